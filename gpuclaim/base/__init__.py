@@ -1,0 +1,1 @@
+"""Small tools that know nothing of claims: errors, units, processes, commands."""

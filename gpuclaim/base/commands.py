@@ -1,0 +1,97 @@
+"""Runs other programs, always with a deadline. Importing subprocess would slow every hook."""
+
+import os
+import select
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../.."))
+_RESETTABLE_SIGNALS = frozenset(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}
+
+
+class Result(NamedTuple):
+    status: int
+    output: bytes
+    errors: str
+
+
+def spawn(
+    command: Sequence[str], environment: Mapping[str, str], streams: Sequence[int | None]
+) -> int:
+    """Starts a program in a session of its own, with `streams` (None: /dev/null) as 0, 1 and 2."""
+    actions = [
+        (os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0)
+        if source is None
+        else (os.POSIX_SPAWN_DUP2, source, number)
+        for number, source in enumerate(streams)
+    ]
+    return os.posix_spawn(
+        command[0],
+        list(command),
+        environment,
+        file_actions=actions,
+        setsid=True,
+        setsigmask=(),
+        setsigdef=_RESETTABLE_SIGNALS,
+    )
+
+
+def spawn_module(module: str, streams: Sequence[int | None], *arguments: str) -> int:
+    """Runs one of gpuclaim's modules in a new interpreter that finds packages as this one does."""
+    command = [sys.executable, "-I", "-m", module, *arguments]
+    if not sys.flags.isolated:
+        # This program may have found its packages in the user's home or on PYTHONPATH.
+        folders = [os.path.abspath(folder) for folder in sys.path[1:]] + [_PACKAGE_PARENT]
+        program = f"import sys, runpy; sys.path[:] = {folders!r}; sys.argv.pop(0); "
+        command[2:3] = ["-c", program + "runpy.run_module(sys.argv[0], run_name='__main__')"]
+    return spawn(command, os.environ, streams)
+
+
+def close_other_descriptors() -> None:
+    """Closes all but 0, 1 and 2. An inherited pipe would keep its reader waiting."""
+    for name in os.listdir("/proc/self/fd"):
+        if int(name) > 2:
+            os.closerange(int(name), int(name) + 1)
+
+
+def wait_readable(descriptors: Sequence[int], deadline: Deadline) -> list[int]:
+    """Those with something to read, or none once the time is up."""
+    poll = select.poll()
+    for fd in descriptors:
+        poll.register(fd, select.POLLIN)
+    return [fd for fd, _ in poll.poll(deadline.left * 1000)]
+
+
+def run(command: Sequence[str], environment: Mapping[str, str], deadline: Deadline) -> Result:
+    allowed = deadline.left
+    (output, output_end), (errors, errors_end) = os.pipe(), os.pipe()
+    received = {output: bytearray(), errors: bytearray()}
+    try:
+        try:
+            pid = spawn(command, environment, (None, output_end, errors_end))
+        except OSError as error:
+            raise SchedulerError(f"cannot run {command[0]}: {error.strerror}") from None
+        finally:
+            os.close(output_end)
+            os.close(errors_end)
+        unfinished = [output, errors]
+        while unfinished and (ready := wait_readable(unfinished, deadline)):
+            for fd in ready:
+                if chunk := os.read(fd, 1 << 16):
+                    received[fd] += chunk
+                else:
+                    unfinished.remove(fd)
+        if unfinished:
+            os.killpg(pid, signal.SIGKILL)
+            raise SchedulerError(f"`{' '.join(command)}` gave no answer in {allowed:.0f} s")
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return Result(status, bytes(received[output]), received[errors].decode(errors="replace"))
+    finally:
+        os.close(output)
+        os.close(errors)

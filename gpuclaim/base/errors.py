@@ -1,0 +1,29 @@
+"""The errors that gpuclaim raises on purpose. Each message names the cause and any remedy."""
+
+
+class GpuClaimError(RuntimeError):
+    """The base of all of gpuclaim's errors."""
+
+
+class ConfigError(GpuClaimError):
+    """A configuration file cannot be used."""
+
+
+class RequestError(GpuClaimError):
+    """The request is at fault, so repeating it will not help."""
+
+
+class DriverError(GpuClaimError):
+    """The NVIDIA driver is missing, or fails."""
+
+
+class NotEnoughGpusError(GpuClaimError):
+    """Too few GPUs are free."""
+
+
+class StateError(GpuClaimError):
+    """The folder of claims cannot be used."""
+
+
+class SchedulerError(GpuClaimError):
+    """The scheduler gave no usable answer."""

@@ -1,0 +1,94 @@
+"""File operations that are safe for root, and cheap enough for a hook."""
+
+import contextlib
+import os
+import stat
+
+MAX_READ = 16 << 20
+
+
+def read_bytes(path: str, limit: int = MAX_READ) -> bytes:
+    """Up to `limit` bytes. It follows no final link and never waits for a pipe."""
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        content = b""
+        while chunk := os.read(fd, min(1 << 16, limit - len(content))):
+            content += chunk
+        return content
+    finally:
+        os.close(fd)
+
+
+def read_text(path: str, limit: int = MAX_READ) -> str:
+    return read_bytes(path, limit).decode(errors="replace")
+
+
+def create(path: str, mode: int = 0o644) -> int:
+    """A descriptor of a new file that has exactly `mode`, whatever the umask."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+    os.fchmod(fd, mode)
+    return fd
+
+
+def write_all(fd: int, text: str) -> None:
+    rest = text.encode()
+    while rest:
+        rest = rest[os.write(fd, rest) :]
+
+
+def append(path: str, text: str, create_with: int | None = None) -> None:
+    """Opens the file anew, so it may be rotated. `create_with` is the mode of a missing one."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    fd = os.open(path, flags if create_with is None else flags | os.O_CREAT, create_with or 0)
+    try:
+        write_all(fd, text)
+    finally:
+        os.close(fd)
+
+
+def replace(path: str, text: str) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = f"{path}.{os.getpid()}.draft"
+    remove(draft)
+    fd = create(draft)
+    try:
+        write_all(fd, text)
+        os.rename(draft, path)
+    except OSError:
+        remove(draft)
+        raise
+    finally:
+        os.close(fd)
+
+
+def remove(path: str) -> bool:
+    """False if the file was missing, or is not ours to remove."""
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+        return True
+    return False
+
+
+def list_folder(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except FileNotFoundError:
+        return []
+
+
+def is_protected(status: os.stat_result) -> bool:
+    """Whether an ordinary user, other than this process's own, is kept from changing the file."""
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & stat.S_IWOTH
+
+
+def resolve_protected(path: str) -> str | None:
+    """The real path, if no ordinary user can have chosen what it leads to."""
+    real = part = os.path.realpath(path)
+    try:
+        while is_protected(os.stat(part)):
+            if part == "/":
+                return real
+            part = os.path.dirname(part)
+    except OSError:
+        pass
+    return None

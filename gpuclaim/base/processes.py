@@ -1,0 +1,150 @@
+"""Processes, as /proc shows them."""
+
+import contextlib
+import os
+import pwd
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuclaim.base import files
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.text import printable
+
+
+class ProcessId(NamedTuple):
+    """A pid with its start time, which a later user of that pid will not share."""
+
+    pid: int
+    start: int
+
+    def alive(self) -> bool:
+        """A process that this user may not see counts as alive."""
+        if process := Process.find(self.pid):
+            return process.id == self and not process.ended
+        try:
+            os.kill(self.pid, 0)
+        except PermissionError:
+            return True
+        except (ProcessLookupError, OverflowError):
+            pass
+        return False
+
+    def kill(self) -> None:
+        """Sends SIGKILL if that is allowed, and never to a later user of the pid."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+            try:
+                handle = os.pidfd_open(self.pid)
+                cleanup.callback(os.close, handle)
+            except (AttributeError, OSError):  # Before Linux 5.3.
+                handle = None
+            process = Process.find(self.pid)
+            if not process or process.id != self:
+                return
+            if handle is None:
+                os.kill(self.pid, signal.SIGKILL)
+            else:
+                signal.pidfd_send_signal(handle, signal.SIGKILL)
+
+    def wait_until_gone(self, deadline: Deadline) -> None:
+        pause = 0.0005
+        while self.alive() and deadline.pause(pause):
+            pause = min(2 * pause, 0.02)
+
+
+class Process(NamedTuple):
+    id: ProcessId
+    name: str
+    parent: int
+    state: str
+    threads: int
+
+    @staticmethod
+    def find(pid: int) -> "Process | None":
+        # The name is the process's own text, and may hold brackets and spaces.
+        head, _, tail = _read(pid, "stat").rpartition(")")
+        fields = tail.split()
+        if len(fields) < 20:
+            return None
+        name = head.partition("(")[2]
+        identity = ProcessId(pid, int(fields[19]))
+        return Process(identity, name, int(fields[1]), fields[0], int(fields[17]))
+
+    @property
+    def ended(self) -> bool:
+        # A zombie's other threads may still have the GPU open.
+        return self.state in "ZX" and self.threads <= 1
+
+    @property
+    def uid(self) -> int | None:
+        return next(iter(self._status("Uid")), None)
+
+    @property
+    def groups(self) -> list[int]:
+        return self._status("Groups")
+
+    def _status(self, key: str) -> list[int]:
+        line = _read(self.id.pid, "status").partition(f"\n{key}:")[2].partition("\n")[0]
+        return [int(word) for word in line.split()]
+
+    def read(self, name: str) -> str:
+        """The text of /proc/PID/NAME, or nothing if it may not be read."""
+        return _read(self.id.pid, name)
+
+    def environment(self) -> dict[str, str]:
+        entries = (entry.partition("=") for entry in self.read("environ").split("\0"))
+        return {name: value for name, _, value in entries if name}
+
+    def ancestors(self) -> Iterator["Process"]:
+        process = Process.find(self.parent)
+        while process:
+            yield process
+            process = Process.find(process.parent)
+
+
+def _read(pid: int, name: str) -> str:
+    try:
+        return files.read_text(f"/proc/{pid}/{name}")
+    except OSError:
+        return ""
+
+
+def current() -> Process:
+    process = Process.find(os.getpid())
+    if not process:
+        raise OSError("/proc is not mounted")
+    return process
+
+
+def running() -> Iterator[Process]:
+    for entry in os.listdir("/proc"):
+        if entry.isdigit() and (process := Process.find(int(entry))) and not process.ended:
+            yield process
+
+
+def others_are_hidden() -> bool:
+    """Whether /proc is mounted with hidepid, and that applies to this user."""
+    return Process.find(1) is None
+
+
+def boot_id() -> str:
+    return files.read_text("/proc/sys/kernel/random/boot_id").strip()
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def owner_name(process: Process) -> str | None:
+    return None if (uid := process.uid) is None else user_name(uid)
+
+
+def describe(pid: int) -> str:
+    """For example "pid 4242 (python, bob)"."""
+    process = Process.find(pid)
+    if not process:
+        return f"pid {pid} (ended, or not visible from here)"
+    return printable(f"pid {pid} ({process.name}, {owner_name(process)})")

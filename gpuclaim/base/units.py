@@ -1,0 +1,50 @@
+"""Sizes and durations as people write them."""
+
+import math
+import re
+
+MIB = 1 << 20
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_size(value: object) -> int:
+    """Bytes in "512M" or "1.5GiB". Units are binary, as in nvidia-smi."""
+    if value in (0, "0") and value is not False:
+        return 0
+    match = re.fullmatch(rf"{_NUMBER} ?([KMGT])(?:I?B)?", str(value).strip().upper())
+    if not match or len(match[1]) > 20:
+        raise ValueError(f"{value!r} is not a size with a unit, such as '512M' or '20G'")
+    return int(float(match[1]) * (1 << 10 * ("KMGT".index(match[2]) + 1)))
+
+
+def parse_duration(value: object) -> float:
+    """Seconds in 90, "90s", "1h30m" or "1:30:00"."""
+    text = str(value).lower().replace(" ", "")
+    seconds = math.nan
+    if re.fullmatch(_NUMBER, text) or type(value) is float:
+        seconds = float(text)
+    elif clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        seconds = float(clock[1]) * 3600 + float(clock[2]) * 60 + float(clock[3])
+    elif re.fullmatch(rf"(?:{_NUMBER}[dhms])+", text):
+        parts = re.findall(rf"{_NUMBER}([dhms])", text)
+        seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"{value!r} is not a duration such as '30s', '1h30m' or '1:30:00'")
+    return seconds
+
+
+def format_size(size: int) -> str:
+    return f"{size / (1 << 30):.1f} GiB" if size >= 1 << 30 else f"{size // MIB} MiB"
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units, as in "3h05m"."""
+    minutes, rest = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

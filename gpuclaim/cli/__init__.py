@@ -1,0 +1,22 @@
+"""The gpuclaim command. Each subcommand parses, calls and prints."""
+
+from typing import Any
+
+import click
+
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.cli.status import status
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except GpuClaimError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, commands=[status])
+@click.version_option(package_name="gpuclaim")
+def main() -> None:
+    """Hand out GPUs on Grid Engine, Slurm and shared workstations."""

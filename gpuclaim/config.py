@@ -1,0 +1,123 @@
+"""The site's settings. They come from one fixed file, and every one has a default."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gpuclaim.base import toml
+from gpuclaim.base.errors import ConfigError
+from gpuclaim.base.text import nearest
+from gpuclaim.base.units import MIB, parse_duration, parse_size
+from gpuclaim.node.names import parse_name
+
+PATH = "/etc/gpuclaim/config.toml"
+HOLDERS = ("auto", "pycuda", "driver", "torch", "cupy", "none")
+
+
+class Config(NamedTuple):
+    """docs/configuration.md explains each setting."""
+
+    exclude: tuple[str, ...] = ()
+    max_unexplained_memory: int = 256 * MIB
+    device_ids: str = "indices"
+    holder: str = "auto"
+    holder_steps_aside: bool = False
+    kill_leftovers: bool = False
+    wait: float = 5
+    max_rounds: int = 10
+    deadline: float = 20
+    complex: str = "gpu"
+    complex_type: str = "count"
+    complex_default: float = 0
+    complex_default_per: str = "job"
+    allow_multi_host: bool = False
+
+
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if value not in choices:
+            options = ", ".join(map(repr, choices))
+            guess = nearest(str(value), choices)
+            raise ValueError(f"{value!r} is not one of {options}; did you mean {guess!r}?")
+        return str(value)
+
+    return parse
+
+
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{value!r} is not true or false (without quotes)")
+    return value
+
+
+def _seconds(least: int, most: int) -> Callable[[object], float]:
+    def parse(value: object) -> float:
+        if not least <= (seconds := parse_duration(value)) <= most:
+            raise ValueError(f"{value!r} is not between {least} and {most} seconds")
+        return seconds
+
+    return parse
+
+
+def _rounds(value: object) -> int:
+    if type(value) is not int or not 1 <= value <= 10_000:
+        raise ValueError(f"{value!r} is not a whole number from 1 to 10000")
+    return value
+
+
+def _amount(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1024:
+        raise ValueError(f"{value!r} is not a number from 0 to 1024")
+    return value
+
+
+def _resource_name(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", value):
+        raise ValueError(f"{value!r} is not a resource's name")
+    return value
+
+
+def _gpu_names(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        raise ValueError(f'{value!r} is not a list such as [0, "GPU-5e2f", "0000:3B:00.0"]')
+    return tuple(map(parse_name, value))
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "exclude": _gpu_names,
+    "max_unexplained_memory": parse_size,
+    "device_ids": _one_of("indices", "uuids"),
+    "holder": _one_of(*HOLDERS),
+    "holder_steps_aside": _switch,
+    "kill_leftovers": _switch,
+    "wait": _seconds(0, 3600),
+    "max_rounds": _rounds,
+    "deadline": _seconds(3, 3600),
+    "complex": _resource_name,
+    "complex_type": _one_of("count", "rsmap", "shared-rsmap"),
+    "complex_default": _amount,
+    "complex_default_per": _one_of("job", "slot"),
+    "allow_multi_host": _switch,
+}
+
+
+def load(path: str = PATH) -> Config:
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        return Config()
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    settings = {}
+    for key, value in toml.load(path).items():
+        if isinstance(value, dict):
+            raise ConfigError(f"{path}: remove the section [{key}]; every key is at the top level")
+        if key not in _PARSERS:
+            guess = nearest(key, _PARSERS)
+            raise ConfigError(f"{path}: unknown key {key!r}; did you mean {guess!r}?")
+        try:
+            settings[key] = _PARSERS[key](value)
+        except ValueError as error:
+            raise ConfigError(f"{path}: {key}: {error}") from None
+    return Config(**settings)

@@ -1,0 +1,1 @@
+"""Placeholder contexts, which show other tools that a GPU is taken."""

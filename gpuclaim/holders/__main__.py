@@ -1,0 +1,105 @@
+"""The holder: it keeps a context on each of a claim's GPUs until the claim ends.
+
+Its orders arrive on standard input. What it writes to standard error reaches the admin's log.
+"""
+
+import contextlib
+import json
+import os
+import pwd
+import resource
+import sys
+import threading
+import time
+
+from gpuclaim.base import commands
+from gpuclaim.base.text import comma_list
+from gpuclaim.claims.ledger import MAX_PART_SIZE, Ledger
+from gpuclaim.claims.record import Record
+from gpuclaim.holders import cuda
+from gpuclaim.holders.backends import BACKENDS
+from gpuclaim.holders.launch import Orders
+from gpuclaim.holders.watch import wait_until_over
+
+_MPS_SOCKET = "/tmp/nvidia-mps/control"
+_STEP_ASIDE_INTERVAL = 1.0
+
+
+def _note(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def _become_owner(claim: Record) -> None:
+    if os.geteuid() != 0:
+        return
+    owner = pwd.getpwnam(claim.user or "")
+    os.initgroups(owner.pw_name, owner.pw_gid)
+    os.setgid(owner.pw_gid)
+    os.setuid(owner.pw_uid)
+
+
+def _make_contexts(orders: Orders) -> dict[int, object]:
+    if os.path.exists(_MPS_SOCKET):
+        _note("took no context, because MPS is running")
+        return {}
+    os.environ["CUDA_VISIBLE_DEVICES"] = comma_list(orders.bus_ids)
+    contexts = {}
+    for ordinal, bus_id in enumerate(orders.bus_ids.values()):
+        try:
+            cuda.check_bus_id(ordinal, bus_id)
+            contexts[ordinal] = BACKENDS[orders.backend](ordinal)
+        except Exception as error:  # Each back end has errors of its own.
+            _note(f"{orders.backend} made no context on {bus_id}: {error}")
+    return contexts
+
+
+def _step_aside(uuids: dict[int, str]) -> None:
+    """Drops each context once its GPU has a second process."""
+    from gpuclaim.node import nvml
+
+    with nvml.started() as count:
+        held = {ordinal: nvml.find_index(uuid, count) for ordinal, uuid in uuids.items()}
+        while held:
+            for ordinal, index in list(held.items()):
+                if index is not None and len(nvml.read_gpu(index).processes or ()) > 1:
+                    cuda.reset(ordinal)
+                    del held[ordinal]
+            time.sleep(_STEP_ASIDE_INTERVAL)
+
+
+def _hold(orders: Orders) -> None:
+    contexts = _make_contexts(orders)
+    if orders.steps_aside:
+        try:
+            _step_aside({n: uuid for n, uuid in enumerate(orders.bus_ids) if n in contexts})
+        except Exception as error:
+            _note(f"cannot step aside: {error}")
+    threading.Event().wait()
+
+
+def main() -> None:
+    commands.close_other_descriptors()
+    os.chdir("/")
+    if not (text := sys.stdin.read()):
+        return
+    orders = Orders(**json.loads(text))
+    ledger = Ledger(orders.folder)
+    claim = next((claim for claim in ledger.read() if claim.id == orders.claim_id), None)
+    if not claim:
+        return
+    with contextlib.suppress(ValueError):  # The limit is lower already.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_PART_SIZE, MAX_PART_SIZE))
+    _become_owner(claim)
+    # The driver may hang, and the holder must still leave with its job.
+    threading.stack_size(8 << 20)
+    threading.Thread(target=_hold, args=(orders,), daemon=True).start()
+    wait_until_over(ledger, claim)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Exception as error:
+        _note(f"failed: {error!r}")
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""The prolog and the epilog, written once for every scheduler."""

@@ -1,0 +1,54 @@
+"""Takes a job's GPUs back, and sees what it left on them."""
+
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import DriverError
+from gpuclaim.base.processes import Process
+from gpuclaim.claims.availability import describe_processes
+from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.record import Record
+from gpuclaim.claims.witnesses import belongs_to
+from gpuclaim.config import Config
+from gpuclaim.lifecycle import log
+from gpuclaim.node.gpus import with_uuids
+from gpuclaim.node.probe import ForkedProbe, Probe
+from gpuclaim.schedulers.protocol import Adapter
+
+# Slurm starts nothing on a node while an epilog runs there.
+_PROBE_TIME = 5.0
+_EXIT_TIME = 2.0
+
+
+def run(adapter: Adapter, ledger: Ledger, config: Config, deadline: Deadline) -> None:
+    adapter.clean_up()
+    for claim in filter(adapter.owns, ledger.read()):
+        with ForkedProbe() as probe:
+            ledger.end(claim, deadline)
+            others = ledger.sweep(deadline)
+            try:
+                _handle_leftovers(claim, others, probe, config, deadline)
+            except DriverError as error:
+                log.write(claim, f"could not look for leftover processes: {error}")
+
+
+def _handle_leftovers(
+    claim: Record, others: list[Record], probe: Probe, config: Config, deadline: Deadline
+) -> None:
+    node = probe.snapshot(deadline.within(min(_PROBE_TIME, deadline.left / 2)), only=claim.uuids)
+    claimed = {uuid for other in others for uuid in other.uuids}
+    for gpu in with_uuids(node, claim.uuids):
+        pids = [process.pid for process in gpu.processes or ()]
+        # NVML's pids may be another namespace's, so being listed proves nothing.
+        own = [p.id for p in filter(None, map(Process.find, pids)) if belongs_to(claim, p)]
+        if gpu.uuid in claimed:
+            pids = [process.pid for process in own]
+        if own and config.kill_leftovers:
+            doomed = [process.pid for process in own]
+            log.write(claim, f"killed on {gpu.uuid}: {describe_processes(doomed)}")
+            pids = [pid for pid in pids if pid not in doomed]
+            patience = deadline.within(min(_EXIT_TIME, deadline.left / 2))
+            for process in own:
+                process.kill()
+            for process in own:
+                process.wait_until_gone(patience)
+        if pids:
+            log.write(claim, f"left on {gpu.uuid}: {describe_processes(pids)}")

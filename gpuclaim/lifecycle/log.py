@@ -1,0 +1,29 @@
+"""The admin's log: one line for each decision."""
+
+import time
+
+from gpuclaim.base import files
+from gpuclaim.base.text import comma_list, printable
+from gpuclaim.claims.ledger import Ended
+from gpuclaim.claims.record import Record
+
+PATH = "/var/log/gpuclaim.log"
+_MAX_HOLDER_NOTES = 500
+
+
+def write(job: Record, event: str) -> None:
+    line = printable(f"{job.scheduler} job={job.job} user={job.user or '?'} {event}")
+    try:
+        files.append(PATH, f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {line}\n", create_with=0o640)
+    except OSError:
+        import syslog
+
+        syslog.openlog("gpuclaim", facility=syslog.LOG_DAEMON)
+        syslog.syslog(line)
+
+
+def write_ending(ended: Ended) -> None:
+    if notes := ended.notes.strip():
+        write(ended.claim, f"holder: {notes[:_MAX_HOLDER_NOTES]}")
+    event = "released" if ended.released else "dropped the claim of a job that has gone:"
+    write(ended.claim, f"{event} uuids={comma_list(ended.claim.uuids)}")

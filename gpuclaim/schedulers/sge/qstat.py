@@ -1,0 +1,60 @@
+"""Asks qmaster what a job requested: no text file on the node says."""
+
+import contextlib
+import os
+import re
+
+from gpuclaim.base import commands, files
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.processes import Process
+from gpuclaim.schedulers.sge.spool import Spool
+
+_CELL_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SGE_EXECD_PORT", "LD_LIBRARY_PATH")
+
+
+def describe_job(number: str, shepherd: Process, spool: Spool, deadline: Deadline) -> bytes:
+    """The output of `qstat -j NUMBER -xml`."""
+    # execd gave the shepherd its own environment, which only root can read.
+    daemon = shepherd.environment()
+    cell = {name: daemon[name] for name in _CELL_VARIABLES if name in daemon}
+    if "SGE_ROOT" in cell:
+        qstat = _find_qstat(cell["SGE_ROOT"], spool)
+    else:
+        cell = _cell_of(spool)
+        qstat = _protected(_find_qstat(cell["SGE_ROOT"], spool))
+    command = [qstat, "-j", number, "-xml"]
+    try:
+        result = commands.run(command, {"PATH": commands.SYSTEM_PATH, **cell}, deadline)
+    except SchedulerError as error:
+        raise SchedulerError(f"{error}; check that qmaster is up") from None
+    return result.output or result.errors.encode()
+
+
+def _find_qstat(root: str, spool: Spool) -> str:
+    """The binary itself: the wrapper in Debian's /usr/bin takes nine times as long."""
+    architecture = spool.variable("SGE_ARCH") or ""
+    if re.fullmatch(r"\w[\w.-]*", architecture):
+        path = f"{root}/bin/{architecture}/qstat"
+        if os.path.exists(path):
+            return path
+    raise SchedulerError(f"there is no qstat in {root}/bin/{architecture}; install the client")
+
+
+def _cell_of(spool: Spool) -> dict[str, str]:
+    root = _protected(spool.variable("SGE_ROOT") or "")
+    name = spool.variable("SGE_CELL") or "default"
+    common = _protected(f"{root}/{name}/common")
+    cell = {"SGE_ROOT": root, "SGE_CELL": name}
+    # The job's own port is the submitter's wherever execd runs without one.
+    with contextlib.suppress(OSError):
+        settings = files.read_text(f"{common}/settings.sh")
+        if port := re.search(r"(?m)^\s*(?:export\s+)?SGE_QMASTER_PORT=[\"']?([0-9]+)", settings):
+            cell["SGE_QMASTER_PORT"] = port[1]
+    return cell
+
+
+def _protected(path: str) -> str:
+    if not (real := files.resolve_protected(path)):
+        raise SchedulerError(f"{path!r} is missing, or an ordinary user could have replaced it")
+    return real

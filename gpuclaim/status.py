@@ -1,0 +1,70 @@
+"""Who has each GPU of this machine, as plain data. It changes nothing, so any user may ask."""
+
+import os
+import time
+from typing import Any
+
+from gpuclaim import config
+from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.processes import Process
+from gpuclaim.base.units import MIB
+from gpuclaim.claims.availability import Rules, Standing, assess
+from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.record import Record
+from gpuclaim.node.gpus import GpuProcess
+from gpuclaim.node.probe import Probe
+
+
+def collect() -> dict[str, Any]:
+    """The document that `gpuclaim status --json` prints."""
+    settings = config.load()
+    with Probe() as probe:
+        node = probe.snapshot(Deadline(settings.deadline / 2))
+    standings = assess(node, Ledger().live(), Rules.of_site(settings))
+    return {"host": os.uname().nodename, "gpus": list(map(_describe_gpu, standings))}
+
+
+def _describe_gpu(standing: Standing) -> dict[str, Any]:
+    gpu = standing.gpu
+    claims = [_describe_claim(claim) for claim in standing.claims]
+    first = claims[0] if claims else {}
+    return {
+        "index": gpu.number,
+        "uuid": gpu.uuid or None,
+        "bus_id": gpu.bus_id or None,
+        "model": gpu.model,
+        "memory_total_mib": _mib(gpu.memory_total),
+        "memory_used_mib": _mib(gpu.memory_used),
+        "memory_free_mib": _mib(gpu.memory_free),
+        "utilization_percent": gpu.utilization,
+        "state": standing.state,
+        "reason": standing.reason(),
+        **{key: first.get(key) for key in ("job", "user", "age_seconds")},
+        "claims": claims,
+        "processes": None if gpu.processes is None else list(map(_describe_process, gpu.processes)),
+    }
+
+
+def _describe_claim(claim: Record) -> dict[str, Any]:
+    return {
+        "scheduler": claim.scheduler,
+        "job": claim.job,
+        "user": claim.user,
+        "age_seconds": None if claim.created is None else max(0, int(time.time() - claim.created)),
+        "shared": claim.shared,
+    }
+
+
+def _describe_process(listed: GpuProcess) -> dict[str, Any]:
+    process = Process.find(listed.pid)
+    return {
+        "pid": listed.pid,
+        "name": process.name if process else None,
+        "user": processes.owner_name(process) if process else None,
+        "memory_mib": _mib(listed.memory),
+    }
+
+
+def _mib(size: int | None) -> int | None:
+    return None if size is None else size // MIB

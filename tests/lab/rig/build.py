@@ -1,0 +1,213 @@
+"""Gathers everything that the lab runs into .cache/, installing nothing on the host.
+
+Each step is skipped while its inputs are unchanged.
+"""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+RIG = Path(__file__).resolve().parent
+CHECKOUT = RIG.parents[2]
+CACHE = CHECKOUT / ".cache"
+
+DEBIAN_PACKAGES = [
+    *(f"gridengine-{part}" for part in ("master", "exec", "client", "common")),
+    *("slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge"),
+    *("iproute2", "shellcheck"),
+]
+HEADER_PACKAGES = [
+    "nvidia-nvml-dev==13.*",
+    "nvidia-cuda-runtime==13.*",
+    "nvidia-cuda-profiler-api==13.*",
+]
+PYCUDA = "pycuda==2026.1"
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+
+
+class Unavailable(Exception):
+    """The lab cannot run here. The message gives the remedy."""
+
+
+def run(*command, **options):
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, **options
+    )
+    if done.returncode:
+        raise Unavailable(f"`{' '.join(done.args)}` failed:\n{done.stdout[-3000:]}{done.stderr}")
+    return done.stdout
+
+
+def check_prerequisites():
+    for program, package in [("gcc", "gcc"), ("g++", "g++"), ("unshare", "util-linux")]:
+        if not shutil.which(program):
+            raise Unavailable(f"{program} is missing: sudo apt-get install {package}")
+    if not shutil.which("apt-get"):
+        raise Unavailable("it takes its schedulers from apt: use Debian or Ubuntu")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise Unavailable("Python's headers are missing: sudo apt-get install python3-dev")
+
+
+def check_namespaces():
+    user = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
+    trial = ["unshare", *user, "--mount", "--net", "--pid", "--fork", "--mount-proc", "true"]
+    done = subprocess.run(trial, capture_output=True, text=True)
+    if done.returncode:
+        raise Unavailable(
+            f"private namespaces are refused ({done.stderr.strip()}). Run as root, give a "
+            "container --privileged, or on Ubuntu 24.04 allow user namespaces: "
+            "sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+        )
+
+
+def step(name, description, inputs, make):
+    """The folder .cache/NAME, filled afresh by `make` if `inputs` have changed."""
+    folder, stamp = CACHE / name, CACHE / f"{name}.stamp"
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    if not (folder.is_dir() and stamp.exists() and stamp.read_text() == digest):
+        print(f"lab: {description}", file=sys.stderr)
+        stamp.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        make(folder)
+        stamp.write_text(digest)
+    return folder
+
+
+def contents(*paths):
+    files = [file for path in paths for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
+    return [(f.name, f.stat().st_mode, f.read_bytes()) for f in files if f.suffix != ".pyc"]
+
+
+def unpack_debian_packages(tree):
+    apt = tree / "apt"
+    for folder in ("lists/partial", "cache/archives/partial", "debs"):
+        (apt / folder).mkdir(parents=True)
+    private = [
+        f"-oDir::State::lists={apt}/lists",
+        f"-oDir::State::extended_states={apt}/extended_states",
+        f"-oDir::Cache={apt}/cache",
+        "-oDebug::NoLocking=1",
+    ]
+    run("apt-get", *private, "update")
+    plan = run("apt-get", *private, "-s", "install", "--no-install-recommends", *DEBIAN_PACKAGES)
+    libraries = re.findall(r"^Inst (lib\S+)", plan, re.MULTILINE)
+    run("apt-get", *private, "download", *DEBIAN_PACKAGES, *libraries, cwd=apt / "debs")
+    for package in (apt / "debs").iterdir():
+        run("dpkg", "--extract", package, tree)
+    shutil.rmtree(apt)
+    for name in ("bin", "sbin", "lib"):
+        if (tree / name).is_dir():
+            run("cp", "-a", f"{tree / name}/.", tree / "usr" / name)
+    # The packages' own set-up scripts would have made these links.
+    for daemon in (tree / "usr/sbin").glob("*-wlm"):
+        daemon.with_name(daemon.name.removesuffix("-wlm")).symlink_to(daemon.name)
+    # Hooks and jobs find the driver where they would find a real one, with no variable set.
+    for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        link = tree / "usr/lib" / sysconfig.get_config_var("MULTIARCH") / library
+        link.symlink_to(f"/run/lab/node/lib/{library}")
+
+
+def download_headers(root):
+    run(*PIP, "install", "--no-deps", "--target", root / "wheels", *HEADER_PACKAGES)
+    (root / "wheels/nvidia/cu13/include").rename(root / "include")
+    shutil.rmtree(root / "wheels")
+
+
+def compile_driver(folder):
+    include, source = f"-I{CACHE}/headers/include", RIG / "simulated"
+    # pycuda binds every function that it knows when it is imported.
+    headers = "#include <cuda.h>\n#include <cudaProfiler.h>\n"
+    declared = run("gcc", include, "-E", "-xc", "-", input=headers)
+    names = sorted(set(re.findall(r"CUresult\s+(cu\w+)\s*\(", declared)))
+    stubs = folder / "stubs.c"
+    stubs.write_text("".join(f"__attribute__((weak)) int {n}() {{ return 801; }}\n" for n in names))
+
+    def link(output, soname, *arguments):
+        shared = ["-O1", "-shared", "-fPIC", "-pthread", f"-Wl,-Bsymbolic,-soname,{soname}"]
+        run("gcc", *shared, include, "-o", folder / output, *arguments)
+
+    link("libcuda.so", "libcuda.so.1", source / "cuda.c", stubs)
+    link("libnvidia-ml.so", "libnvidia-ml.so.1", source / "nvml.c")
+    link("libnvidia-ml-old.so", "libnvidia-ml.so.1", source / "nvml.c", "-DOLD_DRIVER")
+
+
+def build_pycuda(folder):
+    toolkit = CACHE / "headers"
+    environment = {**os.environ, "CUDA_ROOT": str(toolkit)}
+    run(*PIP, "download", "--no-deps", "--no-binary=pycuda", "-d", folder, PYCUDA, env=environment)
+    (archive,) = folder.glob("*.tar.gz")
+    run("tar", "--no-same-owner", "-C", folder, "-xf", archive)
+    source = folder / archive.name.removesuffix(".tar.gz")
+    (source / "siteconf.py").write_text(
+        f"CUDA_ROOT = {str(toolkit)!r}\n"
+        "CUDA_ENABLE_CURAND = False\n"
+        f"CUDADRV_LIB_DIR = [{str(CACHE / 'driver')!r}]\n"
+        "CXXFLAGS = ['-O0', '-g0']\n"
+    )
+    run(*PIP, "wheel", "--no-deps", "-w", folder, source, env=environment)
+    archive.unlink()
+    shutil.rmtree(source)
+
+
+def build_wheel(folder):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=CHECKOUT)
+
+
+def install_dependencies(environment):
+    (wheel,), (pycuda,) = (CACHE / "wheel").glob("*.whl"), (CACHE / "pycuda").glob("*.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    run(*PIP, "--python", environment / "bin/python", "install", pycuda, f"{wheel}[pycuda]")
+
+
+def install_wheel(_):
+    (wheel,) = (CACHE / "wheel").glob("*.whl")
+    python = CACHE / "env/bin/python"
+    run(*PIP, "--python", python, "install", "--force-reinstall", "--no-deps", wheel)
+    # The lab mounts the environment away from the checkout, and pip has written its path here.
+    command = CACHE / "env/bin/gpuclaim"
+    command.write_text(command.read_text().replace(str(python), "/run/lab/env/bin/python"))
+
+
+def debian_tree():
+    release = Path("/etc/os-release").read_text()
+    return step(
+        "tree", "unpacking Debian's packages", (DEBIAN_PACKAGES, release), unpack_debian_packages
+    )
+
+
+def build_all():
+    check_prerequisites()
+    check_namespaces()
+    debian_tree()
+    python = (sys.version, sys.base_prefix)
+    step("headers", "downloading the CUDA and NVML headers", HEADER_PACKAGES, download_headers)
+    step("driver", "compiling the simulated driver", contents(RIG / "simulated"), compile_driver)
+    step("pycuda", "building pycuda (once, a few minutes)", (PYCUDA, python), build_pycuda)
+    project = contents(CHECKOUT / "pyproject.toml")
+    source = contents(CHECKOUT / "gpuclaim", CHECKOUT / "hooks")
+    step("wheel", "building gpuclaim's wheel", (project, source), build_wheel)
+    needs = (project, python, PYCUDA, str(CACHE))
+    step("env", "making the cluster's environment", needs, install_dependencies)
+    step("installed", "installing the wheel there", (needs, source), install_wheel)
+
+
+def main():
+    os.umask(0o022)  # The lab's users must be able to read all of it.
+    CACHE.mkdir(exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            debian_tree() if sys.argv[1:] == ["tools"] else build_all()
+        except Unavailable as problem:
+            sys.exit(f"The lab cannot run: {problem}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,257 @@
+"""A real Grid Engine cell on the lab machine: host node1, queue all.q and consumable gpu."""
+
+import getpass
+import os
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from tests.lab.rig import machine
+from tests.lab.rig.hosts import second_host
+from tests.lab.rig.machine import ALICE, BIN, run, wait_for
+from tests.lab.rig.runs import Workload
+
+FOLDER = machine.LAB / "sge"
+COMMON = FOLDER / "root/default/common"
+SPOOL = FOLDER / "spool"
+SHARE = Path("/usr/share/gridengine")
+ENVIRONMENT = {
+    "SGE_ROOT": str(FOLDER / "root"),
+    "SGE_CELL": "default",
+    "SGE_QMASTER_PORT": "6444",
+    "SGE_EXECD_PORT": "6445",
+}
+HOOKS = {"prolog": f"root@{BIN}/gpuclaim-prolog", "epilog": f"root@{BIN}/gpuclaim-epilog"}
+SLOTS = 64
+
+
+def edited(text, **settings):
+    """A Grid Engine object's text with some settings replaced."""
+    lines = text.replace("\\\n", "").splitlines()
+    kept = [line for line in lines if line.split() and line.split()[0] not in settings]
+    return "".join(f"{line}\n" for line in [*kept, *(f"{k} {v}" for k, v in settings.items())])
+
+
+def qconf(*arguments):
+    return run("qconf", *arguments).stdout
+
+
+def load(option, text):
+    (FOLDER / "global").write_text(text)  # -Mconf takes the file's name for the host's.
+    qconf(option, FOLDER / "global")
+
+
+class Job(Workload):
+    id = None
+
+    def states(self):
+        listing = ElementTree.fromstring(run("qstat", "-xml", "-u", "*").stdout)
+        rows = [row for row in listing.iter("job_list") if row.findtext("JB_job_number") == self.id]
+        return [row.findtext("state") for row in rows]
+
+    def finish(self):
+        """Lets the job end, and returns its first report once the epilog is over."""
+        self.let_go()
+        self.wait_until_gone()
+        assert self.reports(), self.explain()
+        return self.reports()[0]
+
+    def wait_until_gone(self):
+        self.wait_for(lambda: not self.states())
+
+    def wait_until_refused(self):
+        """The job's output, once the job is in its error state without having run."""
+        self.wait_for(lambda: self.reports() or any("E" in state for state in self.states()))
+        assert not self.reports(), self.explain()
+        return self.output
+
+    def shepherd(self):
+        return int(wait_for(lambda: machine.text_of(self.spool / "pid").strip()))
+
+    @property
+    def spool(self):
+        return SPOOL / f"execd/node1/active_jobs/{self.id}.1"
+
+
+class Cell:
+    def __init__(self, admin="sgeadmin"):
+        """`admin` is the bootstrap file's admin_user: "sgeadmin", as Debian has it, or "none"."""
+        self.admin = admin if machine.ROOT else getpass.getuser()
+        self._daemons = {}
+        os.environ.update(ENVIRONMENT)
+        self._spool_defaults()
+        self.start_qmaster()
+        scheduler = {"schedule_interval": "0:0:1", "flush_submit_sec": 1, "flush_finish_sec": 1}
+        load("-Msconf", edited(qconf("-ssconf"), job_load_adjustments="NONE", **scheduler))
+        self._add_parallel_environment("smp", "$pe_slots")
+        self._add_parallel_environment("mpi", "$round_robin")
+        self._queue = edited(
+            qconf("-sq"),
+            qname="all.q",
+            hostlist="node1",
+            slots=SLOTS,
+            pe_list="smp mpi",
+            load_thresholds="NONE",
+            shell="/bin/sh",
+            shell_start_mode="unix_behavior",
+            **HOOKS,
+        )
+        load("-Aq", self._queue)
+        self._complexes, self._reconfigured = qconf("-sc"), False
+        self.start_execd()
+        self.reset()
+
+    def _spool_defaults(self):
+        machine.remove(FOLDER)
+        for folder in (COMMON, SPOOL / "qmaster", SPOOL / "execd"):
+            folder.mkdir(parents=True)
+        for name in ("bin", "lib", "util", "utilbin"):
+            (FOLDER / "root" / name).symlink_to(f"/var/lib/gridengine/{name}")
+        (COMMON / "act_qmaster").write_text("node1\n")
+        (COMMON / "settings.sh").write_text(
+            "".join(f"{name}={value}; export {name}\n" for name, value in ENVIRONMENT.items())
+        )
+        spooling = f"{COMMON};{SPOOL}/qmaster"
+        bootstrap = edited(
+            (SHARE / "default-bootstrap").read_text(),
+            admin_user=self.admin,
+            spooling_method="classic",
+            spooling_lib="libspoolc",
+            spooling_params=spooling,
+            qmaster_spool_dir=SPOOL / "qmaster",
+        )
+        (COMMON / "bootstrap").write_text(bootstrap)
+        configuration = edited(
+            (SHARE / "default-configuration").read_text(),
+            execd_spool_dir=SPOOL / "execd",
+            mailer="/bin/true",
+            administrator_mail="none",
+            min_uid=0,
+            min_gid=0,
+            load_report_time="00:00:01",
+            login_shells="none",
+            reporting_params="accounting=true reporting=false accounting_flush_time=00:00:00",
+        )
+        (FOLDER / "global").write_text(configuration)
+        self._give_to_admin()
+        run("spoolinit", "classic", "libspoolc", spooling, "init")
+        run("spooldefaults", "configuration", FOLDER / "global")
+        run("spooldefaults", "complexes", SHARE / "util/resources/centry")
+        run("spooldefaults", "usersets", SHARE / "util/resources/usersets")
+        run("spooldefaults", "managers", "root" if self.admin == "none" else self.admin)
+        self._give_to_admin()
+
+    def _give_to_admin(self):
+        if self.admin == "sgeadmin":
+            run("chown", "-R", "sgeadmin:", COMMON.parent, SPOOL)
+
+    def _add_parallel_environment(self, name, rule):
+        unused = ("user_lists", "xuser_lists", "start_proc_args", "stop_proc_args", "qsort_args")
+        settings = {"pe_name": name, "slots": 999, "allocation_rule": rule, "urgency_slots": "min"}
+        settings.update(control_slaves=True, job_is_first_task=False, accounting_summary=False)
+        load("-Ap", edited("", **settings, **dict.fromkeys(unused, "NONE")))
+
+    def _start(self, daemon, pid_file, *prefix):
+        # Jobs and hooks inherit the daemon's environment, so it gets a small one.
+        variables = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
+        pid_file.unlink(missing_ok=True)
+        command = ["env", "-i", "PATH=/usr/bin:/bin", *variables, f"/usr/lib/gridengine/{daemon}"]
+        run(*prefix, *machine.WITHOUT_CAPABILITIES, *command, stdout=None, stderr=None)
+        self._daemons[pid_file] = int(wait_for(lambda: machine.text_of(pid_file).strip()))
+
+    def _stop(self, pid_file):
+        machine.kill(self._daemons.pop(pid_file))
+
+    def start_qmaster(self):
+        self._start("sge_qmaster", SPOOL / "qmaster/qmaster.pid")
+        wait_for(lambda: run("qconf", "-sh", check=False).returncode == 0)
+
+    def stop_qmaster(self):
+        self._stop(SPOOL / "qmaster/qmaster.pid")
+
+    @property
+    def qmaster(self):
+        return self._daemons[SPOOL / "qmaster/qmaster.pid"]
+
+    def start_execd(self, host="node1"):
+        prefix = [] if host == "node1" else second_host().enter
+        self._start("sge_execd", SPOOL / f"execd/{host}/execd.pid", *prefix)
+        wait_for(lambda: host not in run("qselect", "-qs", "u", check=False).stdout)
+
+    def stop_execd(self, host="node1"):
+        self._stop(SPOOL / f"execd/{host}/execd.pid")
+
+    def add_node2(self):
+        """Puts the second host in the queue, as an execution and submit host."""
+        if SPOOL / "execd/node2/execd.pid" not in self._daemons:
+            unset = ("load_scaling", "complex_values", "user_lists", "xuser_lists", "projects")
+            unset += ("xprojects", "usage_scaling", "report_variables")
+            load("-Ae", edited("", hostname="node2", **dict.fromkeys(unset, "NONE")))
+            self.set_queue(hostlist="node1 node2")
+            self.start_execd("node2")
+        self.set_queue(hostlist="node1 node2")
+        run("qconf", "-as", "node2", check=False)
+        self._set_capacities("gpu=4")
+        return second_host().reset()
+
+    def stop(self):
+        machine.kill(*self._daemons.values(), *machine.find_processes("sge_shepherd"))
+
+    def reset(self):
+        """Undoes what a test may do to a cell, short of stopping its daemons."""
+        if self.has_jobs():
+            run("qdel", "-f", "-u", "*", check=False)
+        machine.kill(*machine.find_processes(f"{machine.LAB}/workload.py"))
+        wait_for(lambda: not self.has_jobs() and not machine.find_processes("sge_shepherd"))
+        run("qmod", "-cq", "*", check=False)
+        run("qconf", "-as", "node1", check=False)
+        load("-Mq", self._queue)
+        self.define_consumables(gpu="JOB")
+        if self._reconfigured:
+            self.spare_strays(False)
+
+    def spare_strays(self, spare=True):
+        """Whether execd leaves alone the processes that a job has detached from itself."""
+        parameters = f"ENABLE_ADDGRP_KILL={str(not spare).lower()}"
+        load("-Mconf", edited(qconf("-sconf").partition("\n")[2], execd_params=parameters))
+        self._reconfigured = spare
+        # execd fetches a new configuration in its own time, but at once when it starts.
+        self.stop_execd()
+        self.start_execd()
+
+    def has_jobs(self):
+        return bool(run("qstat", "-u", "*").stdout)
+
+    def queue_errors(self):
+        return run("qselect", "-qs", "E", check=False).stdout.split()
+
+    def define_consumables(self, capacity=4, default=0, **kinds):
+        """Each kind is JOB (counted per job) or YES (per slot). "gpu" has the shortcut "g"."""
+        self._set_capacities("NONE")
+        rows = [
+            f"{name} {'g' if name == 'gpu' else name} INT <= YES {kind} {default} 0\n"
+            for name, kind in kinds.items()
+        ]
+        (FOLDER / "complexes").write_text(self._complexes + "".join(rows))
+        run("qconf", "-Mc", FOLDER / "complexes", check=False)  # It fails if nothing changes.
+        self._set_capacities(",".join(f"{name}={capacity}" for name in kinds) or "NONE")
+
+    def _set_capacities(self, values):
+        qconf("-rattr", "exechost", "complex_values", values, *qconf("-sel").split())
+
+    def set_queue(self, **settings):
+        load("-Mq", edited(qconf("-sq", "all.q"), **settings))
+
+    def use_hooks(self, folder=BIN, user="root"):
+        self.set_queue(**{hook: f"{user}@{folder}/gpuclaim-{hook}" for hook in HOOKS})
+
+    def submit(self, *options, hold=False, open=False, extra=(), script='exec "$@"', **start):
+        """Runs qsub. In `script`, "$@" is the workload; False runs that with no shell at all."""
+        job = Job(*(["hold"] if hold else []), *(["open"] if open else []), *extra)
+        (job.folder / "job.sh").write_text(f"#!/bin/sh\n{script}\n")
+        program = [job.folder / "job.sh"] if script else ["-b", "y", "-shell", "n"]
+        common = ["-terse", "-wd", job.folder, "-j", "y", "-o", job.folder / "$TASK_ID.out"]
+        start.setdefault("user", ALICE)
+        answer = run("qsub", *common, *options, *program, *job.command, **start).stdout
+        job.id = re.match(r"\d+", answer)[0]
+        return job

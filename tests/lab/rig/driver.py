@@ -1,0 +1,126 @@
+"""Controls the simulated NVIDIA driver, whose libraries are built from simulated/."""
+
+import dataclasses
+import hashlib
+import uuid
+
+from tests.lab.rig import machine
+from tests.lab.rig.build import CACHE
+
+PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
+GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN_ERROR = 15, 18, 999
+
+
+@dataclasses.dataclass
+class SimulatedGpu:
+    bus_id: str
+    minor: int
+    model: str = "Simulated V100"
+    total_mib: int = 16384
+    speed: int = 1  # CUDA counts the fastest first unless told otherwise
+    numa_node: int = 0
+    nvlinks: str = ""  # the bus id at the far end of each link
+    reserved_mib: int = 480  # kept by the driver for itself
+    unlisted_mib: int = 1  # in use by no listed process
+    context_mib: int = 300
+    context_ms: int = 0
+    compute_mode: int = 0
+    utilization: int = 0
+    display: bool = False
+    graphics_pid: int = 0
+    graphics_mib: int = 0
+    phantom_pid: int = 0  # listed without a context, as a pid of another namespace would be
+    cuda_bus_id: str = ""  # what CUDA reports, if that is to differ from NVML's answer
+    error: int = 0  # NVML's answer to every call
+    hangs: bool = False
+    ecc_errors: int = 0  # negative: not supported
+    remap_failed: bool = False
+    mig: bool = False
+    no_memory_figures: bool = False
+    no_process_list: bool = False
+
+    @property
+    def uuid(self):
+        return f"GPU-{uuid.UUID(bytes=hashlib.md5(self.bus_id.encode()).digest())}"
+
+    @property
+    def address(self):
+        return [int(part, 16) for part in self.bus_id.removesuffix(".0").split(":")]
+
+
+def mixed_node():
+    """Four GPUs whose PCI order, NVML order, minors and default CUDA order all differ."""
+    a100 = {"model": "Simulated A100", "total_mib": 40960, "speed": 2}
+    return [
+        SimulatedGpu("0000:86:00.0", minor=3),
+        SimulatedGpu("0000:3B:00.0", minor=2),
+        SimulatedGpu("0001:05:00.0", minor=1, numa_node=1, **a100),
+        SimulatedGpu("0000:AF:00.0", minor=0, numa_node=1, **a100),
+    ]
+
+
+def uniform_node(count, **settings):
+    return [
+        SimulatedGpu(f"0000:{0x10 + 3 * n:02X}:00.0", minor=count - 1 - n, **settings)
+        for n in range(count)
+    ]
+
+
+class Driver:
+    """One node's driver. Methods name a GPU by its place in PCI order."""
+
+    def __init__(self, gpus=None, folder=machine.LAB / "node"):
+        self.folder = folder
+        self._in_nvml_order = mixed_node() if gpus is None else gpus
+        self.gpus = sorted(self._in_nvml_order, key=lambda gpu: gpu.address)
+        for part in ("gpus", "contexts", "lib"):
+            machine.remove(folder / part)
+            (folder / part).mkdir(parents=True)
+        for index, gpu in enumerate(self.gpus):
+            (folder / "contexts" / gpu.uuid).mkdir()
+            (folder / "contexts" / gpu.uuid).chmod(0o777)
+            self.change(index)
+        self._install("libcuda.so.1", "libcuda.so")
+        self._install("libnvidia-ml.so.1", "libnvidia-ml.so")
+        self.load()
+
+    def _install(self, name, built):
+        (self.folder / "lib" / name).write_bytes((CACHE / "driver" / built).read_bytes())
+
+    def load(self, error=0, hangs=False):
+        machine.write_atomically(self.folder / "driver", f"error {error}\nhangs {hangs:d}\n")
+
+    def unload(self):
+        (self.folder / "driver").unlink()
+
+    def uninstall(self):
+        for library in (self.folder / "lib").iterdir():
+            library.unlink()
+
+    def downgrade(self):
+        self._install("libnvidia-ml.so.1", "libnvidia-ml-old.so")
+
+    def change(self, index, **settings):
+        gpu = self.gpus[index]
+        for name, value in settings.items():
+            assert hasattr(gpu, name), name
+            setattr(gpu, name, value)
+        fields = {"uuid": gpu.uuid, **dataclasses.asdict(gpu)}
+        lines = [f"{k} {v if isinstance(v, str) else int(v)}\n" for k, v in fields.items() if v]
+        number = self._in_nvml_order.index(gpu)
+        machine.write_atomically(self.folder / "gpus" / str(number), "".join(lines))
+
+    def indices(self, bus_ids):
+        known = [gpu.bus_id for gpu in self.gpus]
+        return [known.index(bus_id) for bus_id in bus_ids]
+
+    def uuids(self, *indices):
+        return ",".join(self.gpus[index].uuid for index in indices)
+
+    def pids(self, index):
+        """The processes that have a context on the GPU."""
+        records = (self.folder / "contexts" / self.gpus[index].uuid).iterdir()
+        return sorted(pid for record in records if machine.alive(pid := int(record.name)))
+
+    def in_use(self):
+        return [index for index in range(len(self.gpus)) if self.pids(index)]

@@ -1,0 +1,201 @@
+"""The throw-away machine that tests/lab/enter provides: its paths, users and processes."""
+
+import contextlib
+import getpass
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+LAB = Path("/run/lab")
+BIN = LAB / "env/bin"
+STATE = Path("/run/gpuclaim")
+USER_STATE = Path("/tmp/gpuclaim")
+CONFIG = Path("/etc/gpuclaim/config.toml")
+LOG = Path("/var/log/gpuclaim.log")
+WORK = LAB / "work"
+
+INSIDE = BIN.is_dir()
+ROOT = os.geteuid() == 0
+ALICE, BOB, CAROL = ("alice", "bob", "carol") if ROOT else (getpass.getuser(),) * 3
+WITHOUT_CAPABILITIES = [] if ROOT else ["setpriv", "--ambient-caps=-all", "--inh-caps=-all"]
+
+
+def wait_for(condition, timeout=60, explain=lambda: ""):
+    """The first true value that `condition` returns."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            place = getattr(condition, "__code__", condition)
+            raise TimeoutError(f"still waiting for {place} after {timeout} s\n{explain()}")
+        time.sleep(0.03)
+    return value
+
+
+def as_user(user):
+    """The prefix that makes a command run as `user`, with none of the lab's privileges."""
+    if not ROOT:
+        return WITHOUT_CAPABILITIES
+    home = f"HOME={LAB}/home/{user}"
+    identity = [f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+    return ["setpriv", *identity, "env", home, f"USER={user}", f"LOGNAME={user}"]
+
+
+def start(*command, user=None, env=None, **options):
+    words = [*(as_user(user) if user else []), *map(os.fspath, command)]
+    pipe = subprocess.PIPE
+    defaults = {"stdin": subprocess.DEVNULL, "stdout": pipe, "stderr": pipe, "cwd": WORK}
+    return subprocess.Popen(
+        words, env={**os.environ, **(env or {})}, errors="replace", **{**defaults, **options}
+    )
+
+
+def finish(process, input=None):
+    try:
+        stdout, stderr = process.communicate(input, timeout=90)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(*command, check=True, input=None, **options):
+    if input is not None:
+        options["stdin"] = subprocess.PIPE
+    done = finish(start(*command, **options), input)
+    assert not (check and done.returncode), f"{done.args} failed:\n{done.stdout}{done.stderr}"
+    return done
+
+
+def write_atomically(path, text):
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def script(body, shell="/bin/sh"):
+    """The path of a new script that every user can run."""
+    with tempfile.NamedTemporaryFile("w", dir=LAB, prefix="script-", delete=False) as file:
+        file.write(f"#!{shell}\n{body}\n")
+    os.chmod(file.name, 0o755)
+    return Path(file.name)
+
+
+def hooks_with_interpreter(body):
+    """A folder with copies of the launchers, in which a shell script stands in for Python."""
+    folder = Path(tempfile.mkdtemp(dir=LAB, prefix="hooks-"))
+    folder.chmod(0o755)
+    for launcher in BIN.glob("gpuclaim-*"):
+        shutil.copy(launcher, folder)
+    script(body).rename(folder / "python3")
+    return folder
+
+
+def configure(**settings):
+    CONFIG.parent.mkdir(exist_ok=True)
+    write_atomically(CONFIG, "".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
+
+
+def text_of(path):
+    return path.read_text(errors="replace") if path.exists() else ""
+
+
+def status(user=BOB, **options):
+    return json.loads(run("gpuclaim", "status", "--json", user=user, **options).stdout)["gpus"]
+
+
+def states():
+    return [gpu["state"] for gpu in status()]
+
+
+def claim_files(state=STATE):
+    return sorted(state.glob("claims/GPU-*"))
+
+
+def stat_fields(pid):
+    """/proc/PID/stat from the state on, or None for a process that has ended."""
+    with contextlib.suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if fields[0] == b"Z" else fields
+    return None
+
+
+def alive(pid):
+    return stat_fields(pid) is not None
+
+
+def parent_of(pid):
+    return int(stat_fields(pid)[1])
+
+
+def command_lines():
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            yield int(entry.name), (entry / "cmdline").read_bytes().decode(errors="replace")
+
+
+def find_processes(text):
+    """Only the lab's own processes are in sight."""
+    return [pid for pid, line in command_lines() if text in line.replace("\0", " ")]
+
+
+def holders():
+    return find_processes("gpuclaim.holders ")
+
+
+def kill(*pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: not any(map(alive, pids)))
+
+
+def remove(path):
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def mounted(*arguments):
+    """A mount for the length of the block. The last argument is the mount point."""
+    run("mount", *arguments)
+    try:
+        yield
+    finally:
+        run("umount", "--lazy", arguments[-1])
+
+
+@contextlib.contextmanager
+def syslog():
+    """Gives a function that returns what has been sent to syslog since its last call."""
+
+    def received():
+        messages = b""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                messages += listener.recv(1 << 16, socket.MSG_DONTWAIT) + b"\n"
+        return messages.decode()
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind("/dev/log")
+        os.chmod("/dev/log", 0o666)
+        try:
+            yield received
+        finally:
+            os.unlink("/dev/log")
+
+
+def reset():
+    """Back to a machine that has never run gpuclaim."""
+    kill(*holders(), *find_processes(f"{LAB}/workload.py"))
+    for path in (STATE, USER_STATE, CONFIG.parent, LOG, WORK, Path("/var/lib/gpuclaim")):
+        remove(path)
+    WORK.mkdir()
+    WORK.chmod(0o777)
+    shutil.copy(Path(__file__).with_name("workload.py"), LAB)

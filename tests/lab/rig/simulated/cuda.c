@@ -1,0 +1,316 @@
+/* A simulated libcuda.so.1: devices, contexts and memory accounting. It runs no kernels.
+ * The rest of cuda.h is linked in as weak stubs that answer "not supported". */
+#include "state.h"
+#include <cuda.h>
+#include <pthread.h>
+
+#define MAX_DEPTH 64
+
+struct CUctx_st {
+    int device, references;
+    bool primary;
+};
+
+typedef struct {
+    Gpu gpu;
+    int number, record, contexts;
+    unsigned long long bytes;
+    struct CUctx_st primary;
+} Device;
+
+static Device devices[MAX_GPUS];
+static int device_count;
+static pid_t started_by; /* CUDA is unusable in a child forked after it started. */
+static pthread_mutex_t accounts = PTHREAD_MUTEX_INITIALIZER;
+static __thread CUcontext stack[MAX_DEPTH];
+static __thread int depth;
+
+#define REQUIRE_STARTED if (started_by != getpid()) return CUDA_ERROR_NOT_INITIALIZED
+#define REQUIRE_DEVICE(ordinal) \
+    REQUIRE_STARTED;            \
+    if (ordinal < 0 || ordinal >= device_count) return CUDA_ERROR_INVALID_DEVICE
+#define REQUIRE_CONTEXT \
+    REQUIRE_STARTED;    \
+    if (!depth || !stack[depth - 1]->references) return CUDA_ERROR_INVALID_CONTEXT
+
+/* Numbering */
+
+static unsigned long long address(const Device *device) {
+    unsigned domain, bus, slot;
+    sscanf(device->gpu.bus_id, "%x:%x:%x", &domain, &bus, &slot);
+    return (unsigned long long)domain << 16 | bus << 8 | slot;
+}
+
+static int by_address(const void *one, const void *other) {
+    return address(one) < address(other) ? -1 : 1;
+}
+
+static int fastest_first(const void *one, const void *other) {
+    long lead = ((const Device *)other)->gpu.speed - ((const Device *)one)->gpu.speed;
+    return lead ? lead : by_address(one, other);
+}
+
+/* The position that one entry of CUDA_VISIBLE_DEVICES names, or -1. */
+static int resolve(const char *entry, const Device *all, int count) {
+    if (!strncmp(entry, "GPU-", 4)) {
+        int matches = 0, match = -1;
+        for (int i = 0; i < count; i++)
+            if (!strncmp(all[i].gpu.uuid, entry, strlen(entry))) matches++, match = i;
+        return matches == 1 ? match : -1;
+    }
+    char *end;
+    long index = strtol(entry, &end, 10);
+    return end != entry && index >= 0 && index < count ? index : -1;
+}
+
+static CUresult enumerate(void) {
+    Device all[MAX_GPUS] = {0};
+    int count = 0;
+    for (int number = 0; number < MAX_GPUS && read_gpu(number, &all[count].gpu); number++) {
+        const Gpu *gpu = &all[count].gpu;
+        if (!gpu->error && !gpu->hangs && !gpu->mig && may_open(gpu)) all[count++].number = number;
+    }
+    const char *order = getenv("CUDA_DEVICE_ORDER"), *visible = getenv("CUDA_VISIBLE_DEVICES");
+    bool pci_order = order && !strcmp(order, "PCI_BUS_ID");
+    qsort(all, count, sizeof *all, pci_order ? by_address : fastest_first);
+    device_count = 0;
+    if (!visible) {
+        memcpy(devices, all, sizeof all);
+        device_count = count;
+        return CUDA_SUCCESS;
+    }
+    bool seen[MAX_GPUS] = {0};
+    for (char *rest = strdupa(visible), *entry; (entry = strsep(&rest, ","));) {
+        int position = resolve(entry, all, count);
+        if (position < 0) break;
+        if (seen[position]) return CUDA_ERROR_INVALID_DEVICE;
+        seen[position] = true;
+        devices[device_count++] = all[position];
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned flags) {
+    if (started_by) return started_by == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+    if (access(NODE "/driver", F_OK)) return CUDA_ERROR_NO_DEVICE;
+    CUresult status = enumerate();
+    if (status) return status;
+    if (!device_count) return CUDA_ERROR_NO_DEVICE;
+    started_by = getpid();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    *version = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult status, const char **text) {
+    switch (status) {
+    case CUDA_ERROR_OUT_OF_MEMORY: *text = "out of memory"; break;
+    case CUDA_ERROR_NOT_INITIALIZED: *text = "initialization error"; break;
+    case CUDA_ERROR_DEVICE_UNAVAILABLE: *text = "device busy or unavailable"; break;
+    case CUDA_ERROR_NO_DEVICE: *text = "no CUDA-capable device"; break;
+    case CUDA_ERROR_INVALID_DEVICE: *text = "invalid device ordinal"; break;
+    case CUDA_ERROR_NOT_SUPPORTED: *text = "not simulated"; break;
+    default: *text = "simulated CUDA error";
+    }
+    return CUDA_SUCCESS;
+}
+
+/* Devices */
+
+CUresult cuDeviceGetCount(int *count) {
+    REQUIRE_STARTED;
+    *count = device_count;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char *out, int room, CUdevice ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    const Gpu *gpu = &devices[ordinal].gpu;
+    snprintf(out, room, "%s", gpu->cuda_bus_id[0] ? gpu->cuda_bus_id : gpu->bus_id);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE ? devices[ordinal].gpu.compute_mode : 0;
+    return CUDA_SUCCESS;
+}
+
+/* Accounting */
+
+static void record_path(const Device *device, char *path) {
+    snprintf(path, PATH_MAX, NODE "/contexts/%s/%d", device->gpu.uuid, getpid());
+}
+
+static CUresult charge(Device *device, long long bytes) {
+    if (bytes > 0 && (unsigned long long)bytes > free_bytes(&device->gpu))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    device->bytes += bytes;
+    bool written = pwrite(device->record, &device->bytes, sizeof device->bytes, 0) > 0;
+    return written ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
+}
+
+static CUresult open_record(Device *device) {
+    char path[PATH_MAX];
+    Process others[MAX_PROCESSES];
+    long mode = device->gpu.compute_mode;
+    if (mode == CU_COMPUTEMODE_PROHIBITED ||
+        (mode == CU_COMPUTEMODE_EXCLUSIVE_PROCESS && list_processes(&device->gpu, others)))
+        return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    record_path(device, path);
+    unlink(path); /* A killed process with this pid may have left one. */
+    device->record = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0644);
+    if (device->record < 0) return CUDA_ERROR_OPERATING_SYSTEM;
+    fchmod(device->record, 0644);
+    fcntl(device->record, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK});
+    return CUDA_SUCCESS;
+}
+
+static void close_record(Device *device) {
+    char path[PATH_MAX];
+    record_path(device, path);
+    unlink(path);
+    close(device->record);
+    device->bytes = 0;
+}
+
+static CUresult attach(Device *device) {
+    read_gpu(device->number, &device->gpu);
+    usleep(device->gpu.context_ms * 1000);
+    if (device->gpu.error) return CUDA_ERROR_UNKNOWN;
+    /* One process at a time, so that exclusive mode admits exactly one. */
+    int gate = open(NODE "/contexts", O_RDONLY | O_CLOEXEC);
+    flock(gate, LOCK_EX);
+    pthread_mutex_lock(&accounts);
+    CUresult status = device->contexts ? CUDA_SUCCESS : open_record(device);
+    if (!status) {
+        status = charge(device, device->gpu.context_mib * MIB);
+        if (!status) device->contexts++;
+        else if (!device->contexts) close_record(device);
+    }
+    pthread_mutex_unlock(&accounts);
+    close(gate);
+    return status;
+}
+
+static void detach(Device *device) {
+    pthread_mutex_lock(&accounts);
+    charge(device, -(long long)(device->gpu.context_mib * MIB));
+    if (!--device->contexts) close_record(device);
+    pthread_mutex_unlock(&accounts);
+}
+
+/* Contexts */
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    REQUIRE_STARTED;
+    if (!context || depth == MAX_DEPTH) return CUDA_ERROR_INVALID_VALUE;
+    stack[depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    REQUIRE_STARTED;
+    if (!depth) return CUDA_ERROR_INVALID_CONTEXT;
+    depth--;
+    if (context) *context = stack[depth];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    REQUIRE_STARTED;
+    *context = depth ? stack[depth - 1] : NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    REQUIRE_CONTEXT;
+    *device = stack[depth - 1]->device;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *params, unsigned flags,
+                     CUdevice ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    CUresult status = attach(&devices[ordinal]);
+    if (status) return status;
+    *context = malloc(sizeof **context);
+    **context = (struct CUctx_st){.device = ordinal, .references = 1};
+    return cuCtxPushCurrent(*context);
+}
+
+/* pycuda calls this on primary contexts too, which it does not end. */
+CUresult cuCtxDetach(CUcontext context) {
+    REQUIRE_STARTED;
+    if (!context || (!context->primary && !context->references)) return CUDA_ERROR_INVALID_CONTEXT;
+    if (depth && stack[depth - 1] == context) depth--;
+    if (!context->primary) {
+        context->references = 0;
+        detach(&devices[context->device]);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    CUcontext primary = &devices[ordinal].primary;
+    CUresult status = primary->references ? CUDA_SUCCESS : attach(&devices[ordinal]);
+    if (status) return status;
+    *primary = (struct CUctx_st){ordinal, primary->references + 1, true};
+    *context = primary;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    CUcontext primary = &devices[ordinal].primary;
+    if (!primary->references) return CUDA_ERROR_INVALID_CONTEXT;
+    if (!--primary->references) detach(&devices[ordinal]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    if (devices[ordinal].primary.references) detach(&devices[ordinal]);
+    devices[ordinal].primary.references = 0;
+    return CUDA_SUCCESS;
+}
+
+/* Memory is counted but not backed: a block is a record of its size and device. */
+
+typedef struct {
+    Device *device;
+    size_t size;
+} Block;
+
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
+    REQUIRE_CONTEXT;
+    Device *device = &devices[stack[depth - 1]->device];
+    pthread_mutex_lock(&accounts);
+    CUresult status = charge(device, size);
+    pthread_mutex_unlock(&accounts);
+    if (status) return status;
+    Block *block = malloc(sizeof *block);
+    *block = (Block){device, size};
+    *pointer = (CUdeviceptr)block;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr pointer) {
+    REQUIRE_CONTEXT;
+    Block *block = (Block *)pointer;
+    pthread_mutex_lock(&accounts);
+    CUresult status = charge(block->device, -(long long)block->size);
+    pthread_mutex_unlock(&accounts);
+    free(block);
+    return status;
+}

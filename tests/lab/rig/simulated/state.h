@@ -1,0 +1,103 @@
+/* The state that the simulated NVML and CUDA libraries share. driver.py writes it.
+ *
+ *   /run/lab/node/driver             "key value" lines for the whole driver; absent: not loaded
+ *   /run/lab/node/gpus/N             "key value" lines for the GPU that NVML counts as N
+ *   /run/lab/node/contexts/UUID/PID  the bytes that process PID uses on that GPU
+ *
+ * Files are read on every call, so a test can inject a fault at any time. A context file counts
+ * while it is locked: the kernel ends it with its process, whatever the signal.
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define NODE "/run/lab/node"
+#define MAX_GPUS 64
+#define MAX_PROCESSES 256
+#define MIB (1ULL << 20)
+
+/* Each field is explained on SimulatedGpu in driver.py. */
+typedef struct {
+    char uuid[48], bus_id[24], cuda_bus_id[24], model[64], nvlinks[512];
+    long minor, total_mib, reserved_mib, unlisted_mib, context_mib, context_ms, speed, numa_node;
+    long compute_mode, utilization, display, graphics_pid, graphics_mib, phantom_pid;
+    long error, hangs, ecc_errors, remap_failed, mig, no_memory_figures, no_process_list;
+} Gpu;
+
+typedef struct {
+    unsigned pid;
+    unsigned long long bytes;
+} Process;
+
+static bool read_gpu(int number, Gpu *gpu) {
+    char path[PATH_MAX], key[32], value[512];
+    snprintf(path, sizeof path, NODE "/gpus/%d", number);
+    FILE *file = fopen(path, "re");
+    if (!file) return false;
+    memset(gpu, 0, sizeof *gpu);
+    while (fscanf(file, "%31s %511[^\n]", key, value) == 2) {
+#define TEXT(field) if (!strcmp(key, #field)) strncpy(gpu->field, value, sizeof gpu->field - 1)
+#define NUMBER(field) if (!strcmp(key, #field)) gpu->field = atol(value)
+        TEXT(uuid); TEXT(bus_id); TEXT(cuda_bus_id); TEXT(model); TEXT(nvlinks);
+        NUMBER(minor); NUMBER(total_mib); NUMBER(reserved_mib); NUMBER(unlisted_mib);
+        NUMBER(context_mib); NUMBER(context_ms); NUMBER(speed); NUMBER(numa_node);
+        NUMBER(compute_mode); NUMBER(utilization); NUMBER(display); NUMBER(graphics_pid);
+        NUMBER(graphics_mib); NUMBER(phantom_pid); NUMBER(error); NUMBER(hangs);
+        NUMBER(ecc_errors); NUMBER(remap_failed); NUMBER(mig); NUMBER(no_memory_figures);
+        NUMBER(no_process_list);
+    }
+    fclose(file);
+    return true;
+}
+
+/* The lab's device nodes have no driver behind them: only a refusal means anything. */
+static bool may_open(const Gpu *gpu) {
+    char path[32];
+    snprintf(path, sizeof path, "/dev/nvidia%ld", gpu->minor);
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0) return errno != EPERM && errno != EACCES;
+    close(fd);
+    return true;
+}
+
+static int list_processes(const Gpu *gpu, Process *processes) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, NODE "/contexts/%s", gpu->uuid);
+    DIR *folder = opendir(path);
+    if (!folder) return 0;
+    int count = 0;
+    for (struct dirent *entry; count < MAX_PROCESSES - 1 && (entry = readdir(folder));) {
+        if (entry->d_name[0] == '.') continue;
+        int fd = openat(dirfd(folder), entry->d_name, O_RDONLY | O_CLOEXEC);
+        if (fd < 0) continue;
+        struct flock lock = {.l_type = F_WRLCK};
+        if (!fcntl(fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK) {
+            Process *process = &processes[count++];
+            process->pid = atol(entry->d_name);
+            if (pread(fd, &process->bytes, sizeof process->bytes, 0) <= 0) process->bytes = 0;
+        }
+        close(fd);
+    }
+    closedir(folder);
+    return count;
+}
+
+static unsigned long long used_bytes(const Gpu *gpu) {
+    Process processes[MAX_PROCESSES];
+    unsigned long long sum = (gpu->unlisted_mib + gpu->graphics_mib) * MIB;
+    for (int i = list_processes(gpu, processes); i--;) sum += processes[i].bytes;
+    return sum;
+}
+
+static unsigned long long free_bytes(const Gpu *gpu) {
+    return (gpu->total_mib - gpu->reserved_mib) * MIB - used_bytes(gpu);
+}

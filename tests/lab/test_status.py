@@ -1,0 +1,71 @@
+"""gpuclaim status, as an ordinary user sees it."""
+
+import re
+
+from tests.lab.rig import machine
+from tests.lab.rig.driver import GPU_IS_LOST
+from tests.lab.rig.machine import ALICE, BOB, CONFIG, run
+from tests.lab.rig.runs import Workload, outsider
+
+
+def test_each_state_with_its_reason(cell, driver):
+    job = cell.submit("-l", "gpu=1", hold=True)
+    job.started()
+    pid = outsider(driver, 1)
+    driver.change(2, ecc_errors=3)
+    driver.change(3, utilization=7)
+
+    claimed, busy, sick, free = gpus = machine.status()
+    assert [(g["index"], g["uuid"], g["bus_id"]) for g in gpus] == [
+        (index, gpu.uuid, gpu.bus_id) for index, gpu in enumerate(driver.gpus)
+    ]
+    assert [gpu["state"] for gpu in gpus] == ["claimed", "busy", "unavailable", "free"]
+    assert (claimed["job"], claimed["user"]) == (f"{job.id}.1", ALICE)
+    assert claimed["age_seconds"] >= 0
+    assert busy["reason"] == f"in use by pid {pid} (python, {BOB})"
+    assert "uncorrected ECC errors (3)" in sick["reason"]
+    assert (free["reason"], free["job"]) == (None, None)
+    assert (free["memory_total_mib"], free["memory_used_mib"]) == (40960, 1)
+
+    header, *rows = run("gpuclaim", "status", user=BOB).stdout.splitlines()
+    assert header.split() == "GPU Model Memory Util State Job User Age Reason".split()
+    assert re.fullmatch(rf"0 +Simulated V100 .* claimed +{job.id}\.1 +{ALICE} +\d+s", rows[0])
+    assert rows[1].endswith(busy["reason"])
+    assert re.fullmatch(r"3 +Simulated A100 +0.0/40G +7% +free +- +- +-", rows[3])
+
+
+def test_a_figure_that_the_driver_lacks_is_unknown(driver):
+    driver.change(0, no_memory_figures=True)
+    driver.change(1, no_process_list=True, unlisted_mib=5000)
+    driver.change(2, no_memory_figures=True, no_process_list=True)
+    driver.change(3, error=GPU_IS_LOST)
+
+    unified, unlisted, blind, lost = sorted(machine.status(), key=lambda g: g["bus_id"] or "z")
+    assert (unified["state"], unified["memory_used_mib"]) == ("free", None)
+    assert (unlisted["state"], unlisted["processes"]) == ("busy", None)
+    assert unlisted["reason"] == "4.9 GiB in use by no listed process"
+    assert blind["state"] == "unavailable"
+    assert (lost["state"], lost["uuid"], lost["utilization_percent"]) == ("unavailable", None, None)
+    assert "  ?  " in run("gpuclaim", "status").stdout
+
+
+def test_a_process_name_cannot_drive_the_terminal(driver):
+    workload = Workload("open", "hold")
+    disguise = machine.WORK / "\x1b[31m)[red]\nx"
+    disguise.symlink_to(workload.command[0])
+    machine.start(disguise, *workload.command[1:])
+    workload.started()
+    table = run("gpuclaim", "status").stdout
+    assert r"(\x1b[31m)[red]\nx, " in table
+    assert len(table.splitlines()) == 5
+
+
+def test_errors_are_one_clear_line(driver):
+    driver.uninstall()
+    done = run("gpuclaim", "status", check=False)
+    assert done.returncode == 1
+    assert done.stderr == "Error: libnvidia-ml.so.1 is missing; install the NVIDIA driver\n"
+
+    machine.configure(holdr="none")
+    complaint = run("gpuclaim", "status", check=False).stderr
+    assert complaint == f"Error: {CONFIG}: unknown key 'holdr'; did you mean 'holder'?\n"
