@@ -22,9 +22,11 @@ esac
 cd / || :
 
 # The job's limits are not meant for its hooks. Only root may raise a hard one.
+limited=
 for limit in -v -d -f -t -m; do
     # shellcheck disable=SC3045
-    ulimit "$limit" unlimited 2>/dev/null || ulimit -S "$limit" "$(ulimit -H "$limit")"
+    ulimit "$limit" unlimited 2>/dev/null ||
+        { ulimit -S "$limit" "$(ulimit -H "$limit")"; limited=yes; }
 done
 
 # The nearest daemon among the ancestors tells the scheduler. Any variable could be forged.
@@ -40,17 +42,28 @@ while [ -z "$scheduler" ] && read -r stat 2>/dev/null <"/proc/$daemon/stat"; do
     esac
 done
 
-if [ -n "$scheduler" ]; then
-    env -i PATH="$PATH" "$python" -I -m gpuclaim.lifecycle "$hook" "$scheduler" "$daemon"
+cramped() {
+    # shellcheck disable=SC3045
+    kib=$(ulimit "$1")
+    [ "$kib" != unlimited ] && [ "$kib" -lt 65536 ]
+}
+
+if [ -z "$scheduler" ]; then
+    cause="no scheduler started it, or /proc hides the daemon from its user"
+elif [ -n "$limited" ] && { cramped -v || cramped -d; }; then
+    # Short of memory, Python can spin for good before it runs a line of ours.
+    cause="the job's h_vmem or h_data is under 64M, too little for the hooks; ask for more"
+else
+    # Once Python is up, it ignores this signal and keeps the configured deadline.
+    timeout --foreground --preserve-status --signal VTALRM 15 \
+        env -i PATH="$PATH" "$python" -I -m gpuclaim.lifecycle "$hook" "$scheduler" "$daemon"
     status=$?
     case $hook.$status in
     *.90) exit 0 ;;
     prolog.99 | prolog.100) exit "$status" ;;
-    *.142) cause="it ran past its deadline" ;;
-    *) cause="$python ended with status $status; check that it runs, and the job's h_vmem" ;;
+    *.142 | *.154) cause="it ran past its deadline" ;;
+    *) cause="$python ended with status $status; check that it runs, or reinstall gpuclaim" ;;
     esac
-else
-    cause="no scheduler started it, or /proc hides the daemon from its user"
 fi
 
 echo "gpuclaim: the $hook failed: $cause" >&2

@@ -28,8 +28,10 @@ def load(path: str) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    # With a final newline, an error on the last line is reported by its number too.
+    text = text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
     try:
-        document: dict[str, Any] = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        document: dict[str, Any] = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
     return document

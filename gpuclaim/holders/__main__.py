@@ -44,6 +44,7 @@ def _make_contexts(orders: Orders) -> dict[int, object]:
         _note("took no context, because MPS is running")
         return {}
     os.environ["CUDA_VISIBLE_DEVICES"] = comma_list(orders.bus_ids)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core.
     contexts = {}
     for ordinal, bus_id in enumerate(orders.bus_ids.values()):
         try:

@@ -10,7 +10,7 @@ from gpuclaim.claims.witnesses import belongs_to
 from gpuclaim.config import Config
 from gpuclaim.lifecycle import log
 from gpuclaim.node.gpus import with_uuids
-from gpuclaim.node.probe import ForkedProbe, Probe
+from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.protocol import Adapter
 
 # Slurm starts nothing on a node while an epilog runs there.
@@ -18,16 +18,14 @@ _PROBE_TIME = 5.0
 _EXIT_TIME = 2.0
 
 
-def run(adapter: Adapter, ledger: Ledger, config: Config, deadline: Deadline) -> None:
+def run(adapter: Adapter, ledger: Ledger, probe: Probe, config: Config, deadline: Deadline) -> None:
     adapter.clean_up()
     for claim in filter(adapter.owns, ledger.read()):
-        with ForkedProbe() as probe:
-            ledger.end(claim, deadline)
-            others = ledger.sweep(deadline)
-            try:
-                _handle_leftovers(claim, others, probe, config, deadline)
-            except DriverError as error:
-                log.write(claim, f"could not look for leftover processes: {error}")
+        ledger.end(claim, deadline)
+        try:
+            _handle_leftovers(claim, ledger.sweep(deadline), probe, config, deadline)
+        except DriverError as error:
+            log.write(claim, f"could not look for leftover processes: {error}")
 
 
 def _handle_leftovers(

@@ -1,6 +1,8 @@
 """Gives a job its GPUs, or keeps it from starting."""
 
+import _thread
 import contextlib
+import importlib
 import os
 from collections.abc import Sequence
 
@@ -46,6 +48,8 @@ class Prolog:
         rounds.forget(self._ledger, self._adapter.job)
 
     def _serve(self) -> None:
+        # The lock's library loads while this thread waits for the scheduler and the driver.
+        _thread.start_new_thread(importlib.import_module, ("fasteners",))
         demand = self._ask_scheduler()
         if demand == 0:
             self._adapter.admit({**visibility([], []), "GPUCLAIM_CLAIM": ""})

@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import signal
+import sys
+import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -112,6 +114,7 @@ class ForkedProbe(Probe):
             os.dup2(child_output, 1)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             commands.close_other_descriptors()
+            _skip_ctypes_util()
             from gpuclaim.node import probe_child
 
             probe_child.serve()
@@ -120,6 +123,13 @@ class ForkedProbe(Probe):
 
     def _reap(self, pid: int) -> None:
         """The child is reaped when this process ends."""
+
+
+def _skip_ctypes_util() -> None:
+    """pynvml imports its find_library and never calls it, which costs a tenth of a hook's time."""
+    stand_in = types.ModuleType("ctypes.util")
+    stand_in.__dict__["find_library"] = lambda name: None
+    sys.modules.setdefault("ctypes.util", stand_in)
 
 
 def _decode(fields: list[Any]) -> Gpu:

@@ -97,7 +97,9 @@ def test_raw_bytes_in_a_variable_do_not_stop_the_job(cell, driver):
     assert driver.indices(job.finish().bus_ids) == [0, 1]
 
 
-@pytest.mark.parametrize("limit", ["h_vmem=1", "h_vmem=24M", "h_data=1", "h_fsize=1", "h_cpu=1"])
+@pytest.mark.parametrize(
+    "limit", ["h_vmem=1", "h_vmem=24M", "h_vmem=64M", "h_data=1", "h_fsize=1", "h_cpu=1"]
+)
 def test_tiny_limits_never_put_the_queue_in_error(cell, driver, limit):
     configure(wait=0, max_rounds=1)
     LOG.write_text("\n" * 100_000)  # Past the size limit, as the job's own output file is.

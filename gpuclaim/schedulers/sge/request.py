@@ -1,14 +1,13 @@
 """Reads a job's request from `qstat -j ID -xml`, and works out what it was debited.
 
-The document as a whole is often malformed, since it embeds the job's variables raw. But `<` is
-escaped in all of them, so the one element that matters can be cut out safely and parsed alone.
+An XML parser would often reject the document, which embeds the job's variables raw. But `<` is
+escaped in all of them, so every tag is qstat's own, and the few that matter can be picked out.
 """
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 from gpuclaim.base.errors import RequestError, SchedulerError
 
@@ -16,7 +15,6 @@ PER_SLOT, PER_JOB, PER_HOST = "slot", "job", "host"
 _KINDS = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
 # Open Cluster Scheduler lets a parallel job ask differently for its master task and the others.
 ALL_TASKS, MASTER_TASK, OTHER_TASKS = "0", "1", "2"
-_UNPRINTABLE = re.compile(rb"[^ -~\n]|&")
 
 
 class Request(NamedTuple):
@@ -43,13 +41,14 @@ def read_owner(document: bytes) -> str:
 def read_requests(document: bytes, name: str) -> list[Request]:
     """The hard requests for the complex with exactly this name."""
     requests = []
-    for scope, resources in _hard_lists(document):
-        for entry in _entries(resources):
-            if entry["CE_name"] != name:
-                continue
-            if not (per := _KINDS.get(entry.get("CE_consumable", "").lower())):
-                raise RequestError(f"the complex {name} is not consumable; fix it with `qconf -mc`")
-            requests.append(Request(_amount(entry, name), per, scope))
+    for scope, entry in _hard_requests(document):
+        if entry["CE_name"] != name:
+            continue
+        if not (per := _KINDS.get(entry.get("CE_consumable", "").lower())):
+            raise RequestError(f"the complex {name} is not consumable; fix it with `qconf -mc`")
+        requests.append(Request(_amount(entry, name), per, scope))
+    if len({request.scope for request in requests}) < len(requests):
+        raise SchedulerError(f"qstat's answer has the request for {name} twice")
     return requests
 
 
@@ -76,38 +75,24 @@ def whole_number(amount: float, slots: int, name: str) -> int:
     return count
 
 
-def _hard_lists(document: bytes) -> Iterator[tuple[str, ElementTree.Element]]:
-    if (resources := _cut_out(document, "JB_hard_resource_list")) is not None:
-        yield ALL_TASKS, resources
-    if (sets := _cut_out(document, "JB_request_set_list")) is not None:
-        for request_set in sets.iter():
-            if (resources := request_set.find("JRS_hard_resource_list")) is not None:
-                yield request_set.findtext("JRS_scope", ALL_TASKS).strip(), resources
-
-
-def _cut_out(document: bytes, tag: str) -> ElementTree.Element | None:
-    opening, closing = f"<{tag}>".encode(), f"</{tag}>".encode()
-    _, found, rest = document.partition(opening)
-    if not found:
-        return None
-    content, closed, rest = rest.partition(closing)
-    if opening in rest:
-        raise SchedulerError(f"qstat's answer has {tag} twice")
-    try:
-        return ElementTree.fromstring(opening + _UNPRINTABLE.sub(b" ", content) + closed)
-    except ElementTree.ParseError as error:
-        raise SchedulerError(f"cannot read {tag} in qstat's answer: {error}") from None
-
-
-def _entries(resources: ElementTree.Element) -> list[dict[str, str]]:
-    """Flavours wrap each request in `qstat_l_requests`, in `element`, or in nothing at all."""
-    entries: list[dict[str, str]] = []
-    for field in resources.iter():
-        if field.tag == "CE_name":
-            entries.append({})
-        if entries:
-            entries[-1].setdefault(field.tag, (field.text or "").strip())
-    return entries
+def _hard_requests(document: bytes) -> list[tuple[str, dict[str, str]]]:
+    """Each one's scope and fields. Flavours wrap a request in `qstat_l_requests`, in `element` or
+    in nothing at all, so only CE_name marks where one starts."""
+    if b"</djob_info>" not in document:
+        raise SchedulerError("qstat's answer is cut short")
+    found: list[tuple[str, dict[str, str]]] = []
+    scope, hard = ALL_TASKS, False
+    for raw_tag, raw_text in re.findall(rb"<(/?(?:CE|JB|JRS)_\w+)>([^<]*)", document):
+        tag, text = raw_tag.decode(), raw_text.decode(errors="replace").strip()
+        if tag.endswith("_hard_resource_list"):
+            hard = not tag.startswith("/")
+        elif tag == "JRS_scope":
+            scope = text
+        elif hard and tag == "CE_name":
+            found.append((scope, {tag: text}))
+        elif hard and found:
+            found[-1][1].setdefault(tag, text)
+    return found
 
 
 def _amount(entry: dict[str, str], name: str) -> float:

@@ -1,0 +1,70 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from gpuclaim import config
+from gpuclaim.base.errors import ConfigError
+
+TEXT = '# café\nholder = "driver"\nexclude = [3, "gpu-AB12", "3b:00.0"]\nwait = "1m"\n'
+
+
+def load(tmp_path, content):
+    path = tmp_path / "config.toml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return config.load(str(path))
+
+
+def test_no_file_means_the_defaults(tmp_path):
+    assert config.load(str(tmp_path / "missing")) == config.Config()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_editors_save_them(tmp_path, encoding, newline):
+    loaded = load(tmp_path, TEXT.replace("\n", newline).encode(encoding))
+    assert loaded == config.Config(
+        holder="driver", exclude=("3", "GPU-ab12", "0000:3B:00.0"), wait=60
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("max-round = 3", "unknown key 'max-round'; did you mean 'max_rounds'?"),
+        ('holder = "pycdua"', "holder: 'pycdua' is not one of"),
+        ('device_ids = "uuid"', "did you mean 'uuids'?"),
+        ('kill_leftovers = "false"', "kill_leftovers: 'false' is not true or false"),
+        ("max_unexplained_memory = 256", "256 is not a size with a unit"),
+        ("deadline = 0", "deadline: 0 is not between 3 and 3600 seconds"),
+        ("max_rounds = true", "not a whole number"),
+        ("complex_default = nan", "not a number from 0"),
+        ('complex = "a b"', "not a resource's name"),
+        ('exclude = "0,1"', "is not a list"),
+        ("exclude = [-1]", "-1 is not a GPU's index"),
+        ('exclude = ["GPU-"]', "not a GPU's index"),
+        ("[sge]\nwait = 1", "remove the section [sge]"),
+        ("wait = 1\nwait = 2", "line 2"),
+        ("# café".encode("latin-1"), "line 1 is not UTF-8"),
+        pytest.param("#" * (2 << 20), "limit of 1 MiB", id="huge"),
+        pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
+    ],
+)
+def test_mistakes_are_named_with_the_file(tmp_path, content, complaint):
+    with pytest.raises(ConfigError, match=re.escape(complaint)) as caught:
+        load(tmp_path, content)
+    assert str(caught.value).startswith(f"{tmp_path}/config.toml: ")
+
+
+def test_a_dangling_link_is_not_taken_for_no_file(tmp_path):
+    (tmp_path / "config.toml").symlink_to("unmounted")
+    with pytest.raises(ConfigError, match="No such file"):
+        config.load(str(tmp_path / "config.toml"))
+
+
+def test_the_manual_lists_every_key_with_its_default(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    rows = dict(re.findall(r"(?m)^\| `(\w+)` \| (`.+?`|unset) \|", manual))
+    assert set(rows) == set(config.Config._fields)
+    stated = "".join(f"{key} = {v.strip('`')}\n" for key, v in rows.items() if v != "unset")
+    assert load(tmp_path, stated) == config.Config()

@@ -1,0 +1,144 @@
+"""The real ledger and allocation, with real processes as owners and a model of the GPUs."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.processes import Process
+from gpuclaim.claims import allocation
+from gpuclaim.claims.availability import Rules, assess
+from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.record import Record
+from gpuclaim.node.gpus import GpuProcess
+from tests.unit.nodes import gpu, node
+
+GPUS = 4
+
+
+def claim(ledger, count, snapshot, owner, job="1.1"):
+    def choose(gpus, rivals):
+        return allocation.first_free(count, assess(gpus, rivals, Rules(0)))
+
+    ledger.prepare()
+    return allocation.attempt(ledger, snapshot, choose, Record("sge", job, owner), Deadline(30))
+
+
+class Cluster(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.mkdtemp()
+        self.jobs = []  # (process, claim, GPU numbers)
+        self.outside_use = set()
+        self.numbers = itertools.count(1)
+
+    def teardown(self):
+        for process, *_ in self.jobs:
+            process.kill()
+            process.wait()
+        shutil.rmtree(self.folder)
+
+    def snapshot(self):
+        stranger = (GpuProcess(1, None),)
+        return [gpu(n, processes=stranger * (n in self.outside_use)) for n in range(GPUS)]
+
+    def take_job(self, position):
+        return self.jobs.pop(position % len(self.jobs))
+
+    @rule(count=st.integers(1, GPUS))
+    def start_job(self, count):
+        taken = self.outside_use.union(*(numbers for *_, numbers in self.jobs))
+        free = [number for number in range(GPUS) if number not in taken]
+        process = subprocess.Popen(["sleep", "600"])
+        owner, job = Process.find(process.pid).id, f"{next(self.numbers)}.1"
+        tried = claim(Ledger(self.folder), count, self.snapshot, owner, job)
+        chosen = [g.number for g in tried.chosen]
+        self.jobs.append((process, tried.claim, chosen))
+        # Never a GPU that is taken, and never a refusal while enough are really free.
+        assert chosen == (free[:count] if len(free) >= count else [])
+
+    @precondition(lambda self: self.jobs)
+    @rule(position=st.integers(0), files_lost=st.sets(st.integers(0, GPUS)))
+    def crash(self, position, files_lost):
+        """The owner dies, perhaps part way through adding or removing its files."""
+        process, record, _ = self.take_job(position)
+        process.kill()
+        process.wait()
+        for index, uuid in enumerate(record.uuids if record else ()):
+            if index in files_lost:
+                os.unlink(Ledger(self.folder).path(uuid, record))
+
+    @precondition(lambda self: self.jobs)
+    @rule(position=st.integers(0))
+    def release(self, position):
+        process, record, _ = self.take_job(position)
+        if record:
+            Ledger(self.folder).end(record, Deadline(30))
+            assert record.id not in [other.id for other in Ledger(self.folder).live()]
+        process.kill()
+        process.wait()
+
+    @rule(position=st.integers(0), junk=st.binary())
+    def damage_a_record(self, position, junk):
+        if paths := sorted(Path(self.folder).glob("claims/*")):
+            paths[position % len(paths)].write_bytes(junk)
+
+    @rule(number=st.integers(0, GPUS - 1))
+    def outsider_comes_or_goes(self, number):
+        self.outside_use ^= {number}
+
+    @invariant()
+    def the_live_claims_are_those_of_the_live_jobs_and_never_overlap(self):
+        live = sorted(uuid for record in Ledger(self.folder).live() for uuid in record.uuids)
+        assert live == sorted({gpu(n).uuid for *_, numbers in self.jobs for n in numbers})
+
+
+TestCluster = Cluster.TestCase
+TestCluster.settings = settings(max_examples=40, stateful_step_count=30)
+
+
+@pytest.mark.parametrize(("leaves_a_process", "expected"), [(True, 1), (False, 0)])
+def test_a_claim_that_ends_during_the_probe_means_probing_again(
+    tmp_path, leaves_a_process, expected
+):
+    me, folder, process = processes.current().id, str(tmp_path), (GpuProcess(1, None),)
+    earlier = claim(Ledger(folder), 1, lambda: node(2), me).claim
+    before, after = ((), process) if leaves_a_process else (process, ())
+    snapshots = iter([[gpu(0, processes=before), gpu(1)], [gpu(0, processes=after), gpu(1)]])
+
+    def snapshot():
+        Ledger(folder).end(earlier, Deadline(30))
+        return next(snapshots)
+
+    assert claim(Ledger(folder), 1, snapshot, me, "2.1").chosen[0].number == expected
+
+
+def test_of_two_processes_that_end_a_claim_one_reports_it(tmp_path):
+    endings = []
+    first, second = (Ledger(str(tmp_path), endings.append) for _ in range(2))
+    record = claim(first, 2, lambda: node(2), processes.current().id).claim
+    first.end(record, Deadline(30))
+    second.end(record, Deadline(30))
+    assert [ended.claim for ended in endings] == [record]
+
+
+def test_a_version_1_record_opens_whole(tmp_path):
+    (tmp_path / "claims").mkdir()
+    for uuid in ("GPU-a", "GPU-b"):
+        (tmp_path / "claims" / f"{uuid}@sge-7.2-41-99").write_text(
+            '{"version": 1, "scheduler": "sge", "job": "7.2", "owner": [41, 99], '
+            '"uuids": ["GPU-b", "GPU-a"], "user": "alice", "created": 1798186126.5, '
+            '"boot": "b", "group_id": 20001, "shared": true}'
+        )
+    assert Ledger(str(tmp_path)).read() == [
+        Record("sge", "7.2", (41, 99), ("GPU-b", "GPU-a"), "alice", 1798186126.5, "b", 20001, True)
+    ]
