@@ -32,6 +32,9 @@ class Config(NamedTuple):
     complex_default: float = 0
     complex_default_per: str = "job"
     allow_multi_host: bool = False
+    slurm_gres: str | None = None
+    slurm_on_busy: str = "warn"
+    slurm_on_unhealthy: str = "refuse"
 
 
 def _one_of(*choices: str) -> Callable[[object], str]:
@@ -78,6 +81,12 @@ def _resource_name(value: object) -> str:
     return value
 
 
+def _count_only_gres(value: object) -> str:
+    if value == "gpu":
+        raise ValueError("this key names a count-only GRES; for Slurm's own `gpu`, remove it")
+    return _resource_name(value)
+
+
 def _gpu_names(value: object) -> tuple[str, ...]:
     if not isinstance(value, list):
         raise ValueError(f'{value!r} is not a list such as [0, "GPU-5e2f", "0000:3B:00.0"]')
@@ -99,6 +108,9 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "complex_default": _amount,
     "complex_default_per": _one_of("job", "slot"),
     "allow_multi_host": _switch,
+    "slurm_gres": _count_only_gres,
+    "slurm_on_busy": _one_of("warn", "refuse", "drain"),
+    "slurm_on_unhealthy": _one_of("warn", "refuse", "drain"),
 }
 
 

@@ -1,5 +1,6 @@
 """Who has each GPU of this machine, as plain data. It changes nothing, so any user may ask."""
 
+import contextlib
 import os
 import time
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from gpuclaim import config
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.base.units import MIB
 from gpuclaim.claims.availability import Rules, Standing, assess
@@ -14,6 +16,10 @@ from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
 from gpuclaim.node.gpus import GpuProcess
 from gpuclaim.node.probe import Probe
+from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
+from gpuclaim.schedulers.slurm.controller import Controller
+
+_CONTROLLER_TIME = 2.0
 
 
 def collect() -> dict[str, Any]:
@@ -21,8 +27,21 @@ def collect() -> dict[str, Any]:
     settings = config.load()
     with Probe() as probe:
         node = probe.snapshot(Deadline(settings.deadline / 2))
-    standings = assess(node, Ledger().live(), Rules.of_site(settings))
+    standings = assess(node, _live_job_claims(), Rules.of_site(settings))
     return {"host": os.uname().nodename, "gpus": list(map(_describe_gpu, standings))}
+
+
+def _live_job_claims() -> list[Record]:
+    ledger = Ledger()
+    claims = ledger.live()
+    unseen = [claim for claim in ledger.in_doubt if claim.scheduler == "slurm"]
+    conf_path = os.environ.get("SLURM_CONF", DEFAULT_PATH)
+    with contextlib.suppress(SchedulerError):
+        if unseen and (os.geteuid() == 0 or not SlurmConf(conf_path, "").hides_jobs):
+            controller = Controller(conf_path, os.environ.get("PATH", os.defpath))
+            ended = controller.ended(unseen, Deadline(_CONTROLLER_TIME))
+            return [claim for claim in claims if claim not in ended]
+    return claims
 
 
 def _describe_gpu(standing: Standing) -> dict[str, Any]:

@@ -35,12 +35,16 @@ daemon=$PPID
 while [ -z "$scheduler" ] && read -r stat 2>/dev/null <"/proc/$daemon/stat"; do
     case $stat in
     "$daemon (sge_shepherd) "*) scheduler=sge ;;
+    "$daemon (slurmd) "* | "$daemon (slurmstepd) "*) scheduler=slurm ;;
     *)
         stat=${stat##*) ? }
         daemon=${stat%% *}
         ;;
     esac
 done
+
+# A requeued job keeps its id, and must not meet the verdict on its last run.
+[ "$scheduler" != slurm ] || rm -f "/run/gpuclaim/jobs/slurm-$SLURM_JOB_ID"
 
 cramped() {
     # shellcheck disable=SC3045
@@ -70,5 +74,8 @@ echo "gpuclaim: the $hook failed: $cause" >&2
 umask 027
 echo "$(date +%Y-%m-%dT%H:%M:%S%z) ${scheduler:-?} daemon=$daemon the $hook failed: $cause" \
     2>/dev/null >>/var/log/gpuclaim.log || logger -t gpuclaim "the $hook failed: $cause"
-[ "$hook" = epilog ] || exit 100
-exit 0
+# Under Slurm any other status drains the node. With no daemon left to ask, go by its variable.
+case $hook.${scheduler:-${SLURM_SCRIPT_CONTEXT:+slurm}} in
+epilog.* | *.slurm) exit 0 ;;
+*) exit 100 ;;
+esac

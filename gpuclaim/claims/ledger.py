@@ -51,9 +51,10 @@ class Ledger:
     def prepare(self, subfolder: str = "claims") -> str:
         """Makes a folder of the ledger if it is missing, and checks that users cannot change it."""
         for folder in (self.folder, f"{self.folder}/{subfolder}"):
-            with self._explained(), contextlib.suppress(FileExistsError):
-                os.mkdir(folder, 0o755)
-            status = os.stat(folder)
+            with self.explained():
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(folder, 0o755)
+                status = os.stat(folder)
             if not files.is_protected(status) or status.st_mode & stat.S_IWGRP:
                 raise StateError(
                     f"{folder} must belong to the hooks' user and be writable by no one else"
@@ -78,7 +79,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def locked(self, deadline: Deadline) -> Iterator[None]:
-        with self._explained():
+        with self.explained():
             lock = self._acquire(deadline)
         try:
             yield
@@ -90,7 +91,7 @@ class Ledger:
         draft = self.path("draft", claim)
         self._dead.discard(claim.id)
         try:
-            with self._explained():
+            with self.explained():
                 files.remove(draft)
                 self._write_record(files.create(draft), claim)
                 for uuid in claim.uuids:
@@ -111,7 +112,7 @@ class Ledger:
             self._on_end(ended)
 
     def set_holder(self, claim: Record, holder: ProcessId) -> None:
-        with self._explained(), open(files.create(self.path("holder", claim)), "w") as file:
+        with self.explained(), open(files.create(self.path("holder", claim)), "w") as file:
             file.write(f"{holder.pid} {holder.start}\n")
 
     def holder_of(self, claim: Record) -> ProcessId | None:
@@ -128,7 +129,7 @@ class Ledger:
             return b""
 
     def _names(self) -> list[str]:
-        with self._explained():
+        with self.explained():
             return files.list_folder(f"{self.folder}/claims")
 
     def _entries(self) -> list[Record]:
@@ -139,7 +140,7 @@ class Ledger:
             if claim_id not in self._dead:
                 uuids.setdefault(claim_id, []).extend([part] if part.startswith("GPU-") else [])
         entries = (self._load(claim_id, parts) for claim_id, parts in uuids.items())
-        return [entry for entry in entries if entry]
+        return sorted(filter(None, entries), key=lambda claim: claim.created or 0)
 
     def _load(self, claim_id: str, uuids: list[str]) -> Record | None:
         known = self._records.get(claim_id)
@@ -194,7 +195,7 @@ class Ledger:
             lock.release()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -23,6 +23,8 @@ class Record(NamedTuple):
     group_id: int | None = None
     """The additional group id by which Grid Engine marks the job's processes."""
     shared: bool = False
+    node: str | None = None
+    """Slurm's name for this node."""
 
     @property
     def id(self) -> str:
@@ -41,6 +43,7 @@ _DETAILS: dict[str, tuple[type, ...]] = {
     "boot": (str,),
     "group_id": (int,),
     "shared": (bool,),
+    "node": (str,),
 }
 
 

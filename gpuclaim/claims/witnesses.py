@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from typing import NamedTuple
 
 from gpuclaim.base import processes
@@ -26,9 +27,20 @@ class Witnesses:
     def _boot(self) -> str:
         return processes.boot_id()
 
+    @functools.cached_property
+    def _slurm_steps(self) -> dict[str, list[Witness]]:
+        steps: dict[str, list[Witness]] = {}
+        for process in (p for p in self._running if p.name == "slurmstepd" and _is_daemon(p)):
+            if title := re.match(r"slurmstepd: \[([0-9]+)\.(\w+)", process.read("cmdline")):
+                witness = Witness(process.id, lasts_the_job=title[2] in ("batch", "extern"))
+                steps.setdefault(title[1], []).append(witness)
+        return steps
+
     def find(self, claim: Record) -> Witness | None:
         if claim.owner.alive():
             return Witness(claim.owner, lasts_the_job=claim.scheduler == "sge")
+        if claim.scheduler == "slurm" and (steps := self._slurm_steps.get(claim.job)):
+            return max(steps, key=lambda step: step.lasts_the_job)
         return next((Witness(p.id) for p in self._running if belongs_to(claim, p)), None)
 
     def judge(self, claim: Record) -> bool | None:
@@ -43,10 +55,22 @@ class Witnesses:
 
 def belongs_to(claim: Record, process: Process) -> bool:
     """Whether the process is provably part of the claim's job."""
-    if process.id.start < claim.owner.start or claim.group_id not in process.groups:
+    if process.id.start < claim.owner.start:
+        return False
+    if claim.scheduler == "slurm":
+        return _in_slurm_job(claim, process)
+    if claim.group_id not in process.groups:
         return False
     # Grid Engine reuses group ids, so the mark means nothing under another job's shepherd.
     return not any(_is_shepherd(p) and p.id != claim.owner for p in (process, *process.ancestors()))
+
+
+def _in_slurm_job(claim: Record, process: Process) -> bool:
+    if re.search(rf"/slurm.*/job_{claim.job}(/|$)", process.read("cgroup"), re.MULTILINE):
+        return True
+    # Only the job's owner could have forged this, and only against their own process.
+    marked = process.environment().get("SLURM_JOB_ID") == claim.job
+    return marked and processes.owner_name(process) == claim.user
 
 
 def _is_shepherd(process: Process) -> bool:

@@ -21,6 +21,10 @@ def _adapter(scheduler: str, daemon_pid: int, ledger: Ledger) -> Adapter:
     daemon, launcher = Process.find(daemon_pid), Process.find(os.getppid())
     if not daemon or not launcher:
         raise OSError("the scheduler's daemon has gone, or /proc hides it")
+    if scheduler == "slurm":
+        from gpuclaim.schedulers.slurm.adapter import Slurm
+
+        return Slurm(daemon, launcher, ledger)
     from gpuclaim.schedulers.sge.adapter import GridEngine
 
     return GridEngine(daemon, launcher, ledger)
@@ -34,26 +38,31 @@ def _limit_time(seconds: float) -> Deadline:
     return Deadline(seconds - 2 * _START_UP_TIME)
 
 
-def _prolog(adapter: Adapter, ledger: Ledger, probe: Probe) -> int:
-    from gpuclaim.lifecycle import prolog
-
+def _settings() -> tuple[config.Config, ConfigError | None]:
     try:
-        settings = config.load()
+        return config.load(), None
     except ConfigError as error:
-        prolog.refuse(adapter, str(error))
+        return config.Config(), error
+
+
+def _prolog(adapter: Adapter, ledger: Ledger, probe: Probe) -> int:
+    from gpuclaim.lifecycle.prolog import Prolog
+
+    settings, problem = _settings()
+    prolog = Prolog(adapter, ledger, probe, settings, _limit_time(settings.deadline))
+    if problem:
+        prolog.decline(problem)
     else:
-        prolog.Prolog(adapter, ledger, probe, settings, _limit_time(settings.deadline)).run()
+        prolog.run()
     return adapter.exit_status
 
 
 def _epilog(adapter: Adapter, ledger: Ledger, probe: Probe) -> None:
     from gpuclaim.lifecycle import epilog
 
-    try:
-        settings = config.load()
-    except ConfigError as error:
-        log.write(adapter.job, f"the epilog uses the default settings: {error}")
-        settings = config.Config()
+    settings, problem = _settings()
+    if problem:
+        log.write(adapter.job, f"the epilog uses the default settings: {problem}")
     epilog.run(adapter, ledger, probe, settings, _limit_time(settings.deadline))
 
 

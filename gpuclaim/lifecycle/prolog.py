@@ -7,22 +7,30 @@ import os
 from collections.abc import Sequence
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, NotEnoughGpusError, RequestError, SchedulerError
+from gpuclaim.base.errors import (
+    DriverError,
+    GpuClaimError,
+    NotEnoughGpusError,
+    RequestError,
+    SchedulerError,
+    StateError,
+)
 from gpuclaim.base.text import comma_list, printable
 from gpuclaim.claims import allocation
-from gpuclaim.claims.allocation import Attempt
-from gpuclaim.claims.availability import FREE, Rules, Standing, assess, explain
+from gpuclaim.claims.allocation import Attempt, Choose
+from gpuclaim.claims.availability import BUSY, Rules, assess, explain
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
 from gpuclaim.config import Config
 from gpuclaim.holders import launch
-from gpuclaim.lifecycle import log, rounds
+from gpuclaim.lifecycle import grants, log, rounds
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import visibility
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.protocol import Adapter, Grant
+from gpuclaim.schedulers.protocol import DRAIN, WARN, Adapter, Grant
 
 _RETRY_INTERVAL = 0.25
+_NO_GPUS = {**visibility([], []), "GPUCLAIM_CLAIM": ""}
 
 
 class Prolog:
@@ -36,37 +44,39 @@ class Prolog:
         self._deadline = deadline.within(0.8 * deadline.left)
 
     def run(self) -> None:
-        try:
-            self._serve()
-        except RequestError as error:
-            self._release()
-            refuse(self._adapter, str(error))
-        except GpuClaimError as error:
-            self._release()
-            if self._put_off(f"on {os.uname().nodename}, {error}"):
-                return
-        rounds.forget(self._ledger, self._adapter.job)
-
-    def _serve(self) -> None:
         # The lock's library loads while this thread waits for the scheduler and the driver.
-        _thread.start_new_thread(importlib.import_module, ("fasteners",))
-        demand = self._ask_scheduler()
-        if demand == 0:
-            self._adapter.admit({**visibility([], []), "GPUCLAIM_CLAIM": ""})
-            log.write(self._adapter.job, "asked for no GPU")
-            return
-        self._ledger.prepare()
-        self._release()  # A prolog may be run twice for one job.
-        claim, chosen, node = self._claim(demand)
-        variables = visibility(chosen, node, self._config.device_ids == "uuids")
-        self._adapter.admit({**variables, "GPUCLAIM_CLAIM": claim.id})
-        numbers = comma_list(gpu.number for gpu in chosen)
-        log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
-        config = self._config
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(importlib.import_module, ("fasteners",))
         try:
-            launch.start(self._ledger, claim, chosen, config.holder, config.holder_steps_aside)
-        except (GpuClaimError, OSError) as error:
-            log.write(claim, f"holder: not started: {error}")
+            demand = self._ask_scheduler()
+            if isinstance(demand, Grant):
+                self._adopt(demand)
+            elif demand:
+                self._choose(demand)
+            else:
+                self._admit_without_claim("asked for no GPU")
+        except GpuClaimError as error:
+            self.decline(error)
+        else:
+            rounds.forget(self._ledger, self._adapter.job)
+
+    def decline(self, error: GpuClaimError) -> None:
+        """A fault of this node's earns the job another round, if its rounds can be counted."""
+        self._release()
+        job, limit, reason = self._adapter.job, self._config.max_rounds, printable(str(error))
+        if not isinstance(error, RequestError):
+            reason = f"on {job.node or os.uname().nodename}, {reason}"
+            with contextlib.suppress(GpuClaimError, OSError):
+                number = rounds.count_one(self._ledger, job)
+                numbered = f"{reason} (round {number} of {limit})"
+                if number >= limit:
+                    reason = numbered
+                elif self._adapter.put_off(numbered, self._last_moment):
+                    log.write(job, f"put off: {numbered}")
+                    return
+        log.write(job, f"refused: {reason}")
+        self._adapter.refuse(reason)
+        rounds.forget(self._ledger, job)
 
     def _ask_scheduler(self) -> int | Grant:
         patience = self._patience()
@@ -77,39 +87,110 @@ class Prolog:
                 if not patience.pause(4 * _RETRY_INTERVAL) or not patience.left:
                     raise
 
-    def _claim(self, demand: int | Grant) -> tuple[Record, Sequence[Gpu], Sequence[Gpu]]:
+    def _choose(self, count: int) -> None:
         def choose(node: Sequence[Gpu], rivals: Sequence[Record]) -> Sequence[Gpu]:
-            if isinstance(demand, int):
-                return allocation.first_free(demand, assess(node, rivals, self._rules))
-            return [] if self._obstacles(demand, node, rivals) else demand.select(node)
+            return allocation.first_free(count, assess(node, rivals, self._rules))
 
-        draft = self._adapter.job._replace(shared=isinstance(demand, Grant) and demand.shared)
+        self._begin()
+        patience = self._patience()
+        while not (tried := self._attempt(choose)).claim:
+            in_doubt = self._ledger.in_doubt
+            if in_doubt and self._drop(self._adapter.ended(in_doubt, self._step())):
+                continue
+            if not patience.pause(_RETRY_INTERVAL):
+                raise allocation.shortage(count, assess(tried.node, tried.rivals, self._rules))
+        self._admit(tried.claim, tried)
+        standings = assess(tried.node, tried.rivals, self._rules)
+        if passed_over := explain(standing for standing in standings if standing.state == BUSY):
+            log.write(tried.claim, f"passed over {passed_over}")
+
+    def _adopt(self, grant: Grant) -> None:
+        try:
+            tried, check = self._claim_granted(grant)
+            if tried.claim:
+                self._admit(tried.claim, tried, check.explain(WARN))
+                return
+            if not check.gpus:
+                self._admit_without_claim("was granted no whole GPU")
+                return
+        except StateError as error:
+            if not grant.binding:
+                raise
+            # The scheduler keeps jobs apart without the ledger.
+            self._release()
+            self._admit_without_claim(f"starts without a claim: {error}")
+            return
+        except (DriverError, NotEnoughGpusError) as error:
+            if grant.on_unhealthy == WARN:
+                self._admit_without_claim(f"starts without a claim: {error}", str(error))
+                return
+            if grant.on_unhealthy == DRAIN:
+                self._drain(str(error))
+            raise
+        if check.calls_for(DRAIN):
+            self._drain(check.explain(DRAIN))
+        raise NotEnoughGpusError(f"the granted GPUs fail their check. {check.explain()}")
+
+    def _claim_granted(self, grant: Grant) -> tuple[Attempt, grants.Check]:
+        def choose(node: Sequence[Gpu], rivals: Sequence[Record]) -> Sequence[Gpu]:
+            check = grants.check(grant, node, rivals, self._rules)
+            return check.gpus if check.passes else []
+
+        self._begin()
         patience = self._patience()
         while True:
-            tried = allocation.attempt(self._ledger, self._snapshot, choose, draft, self._deadline)
-            if tried.claim:
-                return tried.claim, tried.chosen, tried.node
-            if not patience.pause(_RETRY_INTERVAL):
-                raise self._shortage(demand, tried)
+            tried = self._attempt(choose, grant.shared)
+            check = grants.check(grant, tried.node, tried.rivals, self._rules)
+            if grant.binding and self._drop(check.rivals):
+                continue
+            if tried.claim or not check.gpus or not patience.pause(_RETRY_INTERVAL):
+                return tried, check
 
-    def _obstacles(
-        self, grant: Grant, node: Sequence[Gpu], rivals: Sequence[Record]
-    ) -> list[Standing]:
-        def may_join(standing: Standing) -> bool:
-            sharers = [grant.shared and claim.shared for claim in standing.claims]
-            return bool(sharers) and all(sharers) and not standing.unfitness
+    def _begin(self) -> None:
+        self._ledger.prepare()
+        self._release()  # A prolog may be run twice for one job.
 
-        standings = assess(grant.select(node), rivals, self._rules)
-        return [s for s in standings if s.state != FREE and not may_join(s)]
+    def _attempt(self, choose: Choose, shared: bool = False) -> Attempt:
+        def snapshot() -> Sequence[Gpu]:
+            return self._probe.snapshot(self._step())
 
-    def _shortage(self, demand: int | Grant, tried: Attempt) -> NotEnoughGpusError:
-        if isinstance(demand, int):
-            return allocation.shortage(demand, assess(tried.node, tried.rivals, self._rules))
-        obstacles = explain(self._obstacles(demand, tried.node, tried.rivals))
-        return NotEnoughGpusError(f"the GPUs that the scheduler granted are not free. {obstacles}")
+        draft = self._adapter.job._replace(shared=shared)
+        return allocation.attempt(self._ledger, snapshot, choose, draft, self._deadline)
 
-    def _snapshot(self) -> Sequence[Gpu]:
-        return self._probe.snapshot(self._step())
+    def _admit(self, claim: Record, tried: Attempt, warning: str = "") -> None:
+        config, gpus = self._config, tried.chosen
+        variables = visibility(gpus, tried.node, config.device_ids == "uuids")
+        self._adapter.admit({**variables, "GPUCLAIM_CLAIM": claim.id}, printable(warning))
+        numbers = comma_list(gpu.number for gpu in gpus)
+        log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
+        if warning:
+            log.write(claim, f"warning: {warning}")
+        try:
+            launch.start(self._ledger, claim, gpus, config.holder, config.holder_steps_aside)
+        except (GpuClaimError, OSError) as error:
+            log.write(claim, f"holder: not started: {error}")
+
+    def _admit_without_claim(self, event: str, warning: str = "") -> None:
+        # With nowhere to leave a verdict, Slurm's TaskProlog falls back on a safe one.
+        with contextlib.suppress(StateError):
+            self._adapter.admit(_NO_GPUS, printable(warning))
+        log.write(self._adapter.job, event)
+
+    def _drain(self, reason: str) -> None:
+        try:
+            self._adapter.drain(printable(reason), self._last_moment)
+            log.write(self._adapter.job, f"drained the node: {reason}")
+        except SchedulerError as error:
+            log.write(self._adapter.job, f"could not drain the node: {error}")
+
+    def _drop(self, stale: Sequence[Record]) -> bool:
+        for claim in stale:
+            self._ledger.end(claim, self._deadline, released=False)
+        return bool(stale)
+
+    def _release(self) -> None:
+        with contextlib.suppress(GpuClaimError):
+            self._drop(list(filter(self._adapter.owns, self._ledger.read())))
 
     def _step(self) -> Deadline:
         """One step that hangs must leave time for the rest."""
@@ -118,25 +199,3 @@ class Prolog:
     def _patience(self) -> Deadline:
         """Until when trying again is worthwhile: the last try needs time to finish."""
         return Deadline(min(self._config.wait, self._deadline.left - self._config.deadline / 4))
-
-    def _release(self) -> None:
-        with contextlib.suppress(GpuClaimError):
-            for claim in filter(self._adapter.owns, self._ledger.read()):
-                self._ledger.end(claim, self._deadline)
-
-    def _put_off(self, reason: str) -> bool:
-        """Refuses the job instead once its rounds are used up, or if they cannot be counted."""
-        job, limit = self._adapter.job, self._config.max_rounds
-        with contextlib.suppress(GpuClaimError, OSError):
-            number = rounds.count_one(self._ledger, job)
-            reason = printable(f"{reason} (round {number} of {limit})")
-            if number < limit and self._adapter.put_off(reason, self._last_moment):
-                log.write(job, f"put off: {reason}")
-                return True
-        refuse(self._adapter, reason)
-        return False
-
-
-def refuse(adapter: Adapter, reason: str) -> None:
-    log.write(adapter.job, f"refused: {reason}")
-    adapter.refuse(printable(reason))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from gpuclaim.base.errors import NotEnoughGpusError
 from gpuclaim.base.text import comma_list
 from gpuclaim.node.gpus import Gpu, format_bus_id, parse_bus_id
 
@@ -21,6 +22,16 @@ def parse_name(value: object) -> str:
 
 def is_named(gpu: Gpu, names: Iterable[str]) -> bool:
     return any(name in (str(gpu.number), gpu.bus_id) or gpu.uuid.startswith(name) for name in names)
+
+
+def select_named(names: Sequence[str], node: Sequence[Gpu]) -> list[Gpu]:
+    chosen = []
+    for name in names:
+        matches = [gpu for gpu in node if is_named(gpu, [name])]
+        if len(matches) != 1:
+            raise NotEnoughGpusError(f"the scheduler granted GPU {name}, which is not on this node")
+        chosen += matches
+    return chosen
 
 
 def visibility(

@@ -8,13 +8,21 @@ from gpuclaim.claims.record import Record
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 
+IGNORE, WARN, REFUSE, DRAIN = "ignore", "warn", "refuse", "drain"
+
+Select = Callable[[Sequence[Gpu]], list[Gpu]]
+"""Finds granted GPUs in a snapshot, or raises NotEnoughGpusError."""
+
 
 class Grant(NamedTuple):
     """GPUs that the scheduler has chosen itself."""
 
-    select: Callable[[Sequence[Gpu]], list[Gpu]]
-    """Finds them in a snapshot, or raises NotEnoughGpusError."""
+    select: Select
     shared: bool = False
+    binding: bool = False
+    """The scheduler also tells the job, and its word outranks the ledger."""
+    on_busy: str = REFUSE
+    on_unhealthy: str = REFUSE
 
 
 class Adapter(Protocol):
@@ -26,7 +34,10 @@ class Adapter(Protocol):
     def demand(self, config: Config, deadline: Deadline) -> int | Grant:
         """How many GPUs gpuclaim is to choose, or which ones it is to adopt."""
 
-    def admit(self, variables: Mapping[str, str]) -> None:
+    def ended(self, claims: Sequence[Record], deadline: Deadline) -> list[Record]:
+        """Of claims with no witness in sight, those that the scheduler says are over."""
+
+    def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
         """Lets the job start, with `variables` in its environment."""
 
     def put_off(self, reason: str, deadline: Deadline) -> bool:
@@ -34,6 +45,9 @@ class Adapter(Protocol):
 
     def refuse(self, reason: str) -> None:
         """Keeps the job from starting, and tells its owner why."""
+
+    def drain(self, reason: str, deadline: Deadline) -> None:
+        """Takes the node out of service, where a grant of this scheduler's asks for that."""
 
     def owns(self, claim: Record) -> bool:
         """Whether this job's epilog ends the claim."""

@@ -4,17 +4,19 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.cell import Cell
+from tests.lab.rig.cluster import CONTROLLERS, Cluster
 from tests.lab.rig.driver import Driver
 
 
 def pytest_runtest_setup(item):
+    # In CI, a test that cannot run must not pass for one that did.
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     if not machine.INSIDE:
-        # In CI, a test that cannot run must not pass for one that did.
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("needs the lab: `make lab-tests`, or `make lab` and `tests/lab/python -m pytest`")
     if item.get_closest_marker("root") and not machine.ROOT:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("needs a lab started by root")
+    if item.get_closest_marker("cgroups") and not all(os.access(c, os.W_OK) for c in CONTROLLERS):
+        give_up("needs root, and the devices and freezer controllers of cgroup v1")
 
 
 @pytest.fixture
@@ -56,3 +58,15 @@ def cell(driver, running):
 def root_cell(driver, running):
     """A cell with `admin_user none`, which interactive jobs need."""
     yield from use_cell(running, "none")
+
+
+@pytest.fixture
+def cluster(driver):
+    """A Slurm cluster for the test to start."""
+    cluster = Cluster()
+    try:
+        yield cluster
+        # The third promise holds in every test.
+        assert cluster.may_drain or not any("drain" in state for state in cluster.node_states())
+    finally:
+        cluster.stop()

@@ -113,10 +113,13 @@ def test_a_broken_config_stops_jobs_but_not_the_epilog(cell):
     running = cell.submit("-l", "gpu=1", hold=True)
     running.started()
     configure(exlude=[0])
-    refusal = cell.submit("-l", "gpu=1").wait_until_refused()
-    assert f"{CONFIG}: unknown key 'exlude'; did you mean 'exclude'?" in refusal
+    waiting = cell.submit("-l", "gpu=1")
+    complaint = f"{CONFIG}: unknown key 'exlude'; did you mean 'exclude'?"
+    waiting.wait_for(lambda: complaint in waiting.output)
     running.finish()
-    assert (machine.claim_files(), machine.holders()) == ([], [])
+    assert (waiting.reports(), machine.claim_files(), machine.holders()) == ([], [], [])
+    configure(exclude=[0])
+    assert len(waiting.finish().bus_ids) == 1
 
 
 def test_a_config_saved_on_windows(cell, driver):

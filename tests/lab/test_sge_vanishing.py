@@ -225,7 +225,7 @@ SUICIDAL_INTERPRETER = """
 import os, runpy, sys
 sys.argv = sys.argv[3:]
 left, me = int(os.readlink(f"/proc/{sys.argv[3]}/cwd").rpartition(".")[2]), os.getpid()
-ACTIONS = ("os.link", "os.remove", "os.rename", "os.chmod", "os.kill", "os.posix_spawn", "fcntl.lockf")
+ACTIONS = "os.link os.remove os.rename os.chmod os.kill os.posix_spawn fcntl.lockf".split()
 def audit(event, arguments):
     global left
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)

@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, NotEnoughGpusError, RequestError
+from gpuclaim.base.errors import GpuClaimError, RequestError, SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
 from gpuclaim.config import Config
-from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.names import is_named, parse_name
+from gpuclaim.node.names import parse_name, select_named
 from gpuclaim.schedulers.protocol import Grant
 from gpuclaim.schedulers.sge.spool import Spool
 
@@ -68,9 +67,13 @@ class GridEngine:
             )
         # An id is repeated for each share of a GPU.
         names = list(dict.fromkeys(map(_gpu_name, ids)))
-        return Grant(functools.partial(_select, names), config.complex_type == "shared-rsmap")
+        return Grant(functools.partial(select_named, names), config.complex_type == "shared-rsmap")
 
-    def admit(self, variables: Mapping[str, str]) -> None:
+    def ended(self, claims: Sequence[Record], deadline: Deadline) -> list[Record]:
+        """qmaster forgets a job whose orphans live on, so its word counts for nothing."""
+        return []
+
+    def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
         self._spool.set_variables(variables)
         # For hooks/gpuclaim-profile.sh. A job can run without it, even with no state folder.
         with contextlib.suppress(GpuClaimError, OSError):
@@ -88,6 +91,9 @@ class GridEngine:
         number = self.job.job.partition(".")[0]
         _tell_owner(f"{reason}. The job is in error state; `qmod -cj {number}` tries it again.")
         self.exit_status = JOB_ERROR
+
+    def drain(self, reason: str, deadline: Deadline) -> None:
+        raise SchedulerError("gpuclaim never disables a Grid Engine queue")
 
     def owns(self, claim: Record) -> bool:
         """Not by job id: a rescheduled job keeps it, and its last run may live on as an orphan."""
@@ -113,13 +119,3 @@ def _gpu_name(rsmap_id: str) -> str:
     if numbered := re.fullmatch(r"[A-Za-z_/-]+([0-9]{1,4})", rsmap_id):
         return parse_name(numbered[1])
     raise RequestError(f"the RSMAP id {rsmap_id!r} names no GPU; use ids such as 0, gpu0 or a UUID")
-
-
-def _select(names: Sequence[str], node: Sequence[Gpu]) -> list[Gpu]:
-    chosen = []
-    for name in names:
-        matches = [gpu for gpu in node if is_named(gpu, [name])]
-        if len(matches) != 1:
-            raise NotEnoughGpusError(f"the scheduler granted GPU {name}, which is not on this node")
-        chosen += matches
-    return chosen
