@@ -1,1 +1,48 @@
-"""Hands out GPUs on Grid Engine, Slurm and shared workstations, and takes them back."""
+"""Hands out GPUs on Grid Engine, Slurm and shared workstations, and takes them back.
+
+The names here and the modules that the manual describes are public. The rest may change.
+"""
+
+# Every hook imports this file, so it imports nothing, not even typing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuclaim.base.errors import (
+        ConfigError,
+        DriverError,
+        GpuClaimError,
+        NotEnoughGpusError,
+        RequestError,
+        SchedulerError,
+        StateError,
+    )
+    from gpuclaim.local.in_process import Claim, claim
+
+__all__ = [
+    "Claim",
+    "ConfigError",
+    "DriverError",
+    "GpuClaimError",
+    "NotEnoughGpusError",
+    "RequestError",
+    "SchedulerError",
+    "StateError",
+    "claim",
+]
+
+_HOMES = {
+    "Claim": "gpuclaim.local.in_process",
+    "claim": "gpuclaim.local.in_process",
+    **{name: "gpuclaim.base.errors" for name in __all__ if name.endswith("Error")},
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpuclaim' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,6 +13,7 @@ from gpuclaim.node.names import parse_name
 
 PATH = "/etc/gpuclaim/config.toml"
 HOLDERS = ("auto", "pycuda", "driver", "torch", "cupy", "none")
+POLICIES = ("pci", "memory", "topology")
 
 
 class Config(NamedTuple):
@@ -20,6 +21,7 @@ class Config(NamedTuple):
 
     exclude: tuple[str, ...] = ()
     max_unexplained_memory: int = 256 * MIB
+    policy: str = "pci"
     device_ids: str = "indices"
     holder: str = "auto"
     holder_steps_aside: bool = False
@@ -37,7 +39,7 @@ class Config(NamedTuple):
     slurm_on_unhealthy: str = "refuse"
 
 
-def _one_of(*choices: str) -> Callable[[object], str]:
+def one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if value not in choices:
             options = ", ".join(map(repr, choices))
@@ -96,21 +98,22 @@ def _gpu_names(value: object) -> tuple[str, ...]:
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "exclude": _gpu_names,
     "max_unexplained_memory": parse_size,
-    "device_ids": _one_of("indices", "uuids"),
-    "holder": _one_of(*HOLDERS),
+    "policy": one_of(*POLICIES),
+    "device_ids": one_of("indices", "uuids"),
+    "holder": one_of(*HOLDERS),
     "holder_steps_aside": _switch,
     "kill_leftovers": _switch,
     "wait": _seconds(0, 3600),
     "max_rounds": _rounds,
     "deadline": _seconds(3, 3600),
     "complex": _resource_name,
-    "complex_type": _one_of("count", "rsmap", "shared-rsmap"),
+    "complex_type": one_of("count", "rsmap", "shared-rsmap"),
     "complex_default": _amount,
-    "complex_default_per": _one_of("job", "slot"),
+    "complex_default_per": one_of("job", "slot"),
     "allow_multi_host": _switch,
     "slurm_gres": _count_only_gres,
-    "slurm_on_busy": _one_of("warn", "refuse", "drain"),
-    "slurm_on_unhealthy": _one_of("warn", "refuse", "drain"),
+    "slurm_on_busy": one_of("warn", "refuse", "drain"),
+    "slurm_on_unhealthy": one_of("warn", "refuse", "drain"),
 }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from gpuclaim import config
@@ -14,7 +15,9 @@ from gpuclaim.base.units import MIB
 from gpuclaim.claims.availability import Rules, Standing, assess
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
-from gpuclaim.node.gpus import GpuProcess
+from gpuclaim.claims.shared_ledger import SharedLedger
+from gpuclaim.local.claimant import is_stopped
+from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
@@ -27,8 +30,15 @@ def collect() -> dict[str, Any]:
     settings = config.load()
     with Probe() as probe:
         node = probe.snapshot(Deadline(settings.deadline / 2))
-    standings = assess(node, _live_job_claims(), Rules.of_site(settings))
-    return {"host": os.uname().nodename, "gpus": list(map(_describe_gpu, standings))}
+    claims = [*_live_job_claims(), *SharedLedger().live()]
+    standings = assess(node, claims, Rules.of_site(settings))
+    return {
+        "host": os.uname().nodename,
+        "gpus": list(map(_describe_gpu, standings)),
+        "queue": [
+            _describe_waiter(waiter, node) for waiter in SharedLedger(section="queue").live()
+        ],
+    }
 
 
 def _live_job_claims() -> list[Record]:
@@ -66,12 +76,25 @@ def _describe_gpu(standing: Standing) -> dict[str, Any]:
 
 
 def _describe_claim(claim: Record) -> dict[str, Any]:
+    local = claim.scheduler == "local"
     return {
         "scheduler": claim.scheduler,
-        "job": claim.job,
+        "job": None if local else claim.job,
+        "pid": claim.owner.pid if local else None,
+        "command": claim.label[:60] or None,
         "user": claim.user,
         "age_seconds": None if claim.created is None else max(0, int(time.time() - claim.created)),
         "shared": claim.shared,
+        "nested": bool(claim.parents),
+    }
+
+
+def _describe_waiter(waiter: Record, node: Sequence[Gpu]) -> dict[str, Any]:
+    return {
+        **_describe_claim(waiter),
+        "count": waiter.wanted,
+        "candidates": [gpu.number for gpu in with_uuids(node, waiter.uuids)],
+        "stopped": is_stopped(waiter),
     }
 
 

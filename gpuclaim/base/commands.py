@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.errors import GpuClaimError, SchedulerError
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../.."))
@@ -42,15 +42,16 @@ def spawn(
     )
 
 
-def spawn_module(module: str, streams: Sequence[int | None], *arguments: str) -> int:
+def module_command(module: str, *arguments: str) -> list[str]:
     """Runs one of gpuclaim's modules in a new interpreter that finds packages as this one does."""
-    command = [sys.executable, "-I", "-m", module, *arguments]
-    if not sys.flags.isolated:
-        # This program may have found its packages in the user's home or on PYTHONPATH.
-        folders = [os.path.abspath(folder) for folder in sys.path[1:]] + [_PACKAGE_PARENT]
-        program = f"import sys, runpy; sys.path[:] = {folders!r}; sys.argv.pop(0); "
-        command[2:3] = ["-c", program + "runpy.run_module(sys.argv[0], run_name='__main__')"]
-    return spawn(command, os.environ, streams)
+    if sys.flags.isolated:
+        return [sys.executable, "-I", "-m", module, *arguments]
+    # This program may have found its packages in the user's home or on PYTHONPATH. Its own
+    # folder is left out, since a user's file there could shadow a standard module.
+    folders = [os.path.abspath(folder) for folder in sys.path[1:]] + [_PACKAGE_PARENT]
+    program = f"import sys, runpy; sys.path[:] = {folders!r}; sys.argv.pop(0); "
+    program += "runpy.run_module(sys.argv[0], run_name='__main__')"
+    return [sys.executable, "-I", "-c", program, module, *arguments]
 
 
 def close_other_descriptors() -> None:
@@ -68,7 +69,12 @@ def wait_readable(descriptors: Sequence[int], deadline: Deadline) -> list[int]:
     return [fd for fd, _ in poll.poll(deadline.left * 1000)]
 
 
-def run(command: Sequence[str], environment: Mapping[str, str], deadline: Deadline) -> Result:
+def run(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    deadline: Deadline,
+    failure: type[GpuClaimError] = SchedulerError,
+) -> Result:
     allowed = deadline.left
     (output, output_end), (errors, errors_end) = os.pipe(), os.pipe()
     received = {output: bytearray(), errors: bytearray()}
@@ -76,7 +82,7 @@ def run(command: Sequence[str], environment: Mapping[str, str], deadline: Deadli
         try:
             pid = spawn(command, environment, (None, output_end, errors_end))
         except OSError as error:
-            raise SchedulerError(f"cannot run {command[0]}: {error.strerror}") from None
+            raise failure(f"cannot run {command[0]}: {error.strerror}") from None
         finally:
             os.close(output_end)
             os.close(errors_end)
@@ -89,7 +95,7 @@ def run(command: Sequence[str], environment: Mapping[str, str], deadline: Deadli
                     unfinished.remove(fd)
         if unfinished:
             os.killpg(pid, signal.SIGKILL)
-            raise SchedulerError(f"`{' '.join(command)}` gave no answer in {allowed:.0f} s")
+            raise failure(f"`{' '.join(command)}` gave no answer in {allowed:.0f} s")
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         return Result(status, bytes(received[output]), received[errors].decode(errors="replace"))
     finally:

@@ -9,7 +9,7 @@ class ConfigError(GpuClaimError):
     """A configuration file cannot be used."""
 
 
-class RequestError(GpuClaimError):
+class RequestError(GpuClaimError, ValueError):
     """The request is at fault, so repeating it will not help."""
 
 

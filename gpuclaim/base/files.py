@@ -3,20 +3,27 @@
 import contextlib
 import os
 import stat
+from collections.abc import Iterator
 
 MAX_READ = 16 << 20
 
 
-def read_bytes(path: str, limit: int = MAX_READ) -> bytes:
-    """Up to `limit` bytes. It follows no final link and never waits for a pipe."""
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[int]:
+    """A descriptor for reading. It follows no final link and never waits for a pipe."""
     fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        content = b""
-        while chunk := os.read(fd, min(1 << 16, limit - len(content))):
-            content += chunk
-        return content
+        yield fd
     finally:
         os.close(fd)
+
+
+def read_bytes(path: str, limit: int = MAX_READ) -> bytes:
+    content = b""
+    with opened(path) as fd:
+        while chunk := os.read(fd, min(1 << 16, limit - len(content))):
+            content += chunk
+    return content
 
 
 def read_text(path: str, limit: int = MAX_READ) -> str:

@@ -46,10 +46,10 @@ class ProcessId(NamedTuple):
             else:
                 signal.pidfd_send_signal(handle, signal.SIGKILL)
 
-    def wait_until_gone(self, deadline: Deadline) -> None:
+    def wait_until_gone(self, deadline: Deadline, longest_pause: float = 0.02) -> None:
         pause = 0.0005
         while self.alive() and deadline.pause(pause):
-            pause = min(2 * pause, 0.02)
+            pause = min(2 * pause, longest_pause)
 
 
 class Process(NamedTuple):

@@ -14,7 +14,7 @@ from gpuclaim.claims.record import Record
 from gpuclaim.node.gpus import Gpu
 
 Choose = Callable[[Sequence[Gpu], Sequence[Record]], Sequence[Gpu]]
-"""Picks from a snapshot, given the live claims. It is pure and quick, and picks none if short."""
+"""Picks from a snapshot, given the live claims. It is pure, and picks none if short."""
 
 
 class Attempt(NamedTuple):
@@ -30,34 +30,47 @@ def attempt(
     choose: Choose,
     draft: Record,
     deadline: Deadline,
+    costly: bool = False,
 ) -> Attempt:
-    """Adds `draft` to the ledger with the GPUs that `choose` picks, if it picks any."""
+    """Adds `draft` to the ledger with the GPUs that `choose` picks, if it picks any.
+
+    A `costly` choice is made outside the lock, and holds if the claims have not changed since.
+    """
     draft = draft._replace(boot=processes.boot_id())
     while True:
         before = _uuids(ledger.sweep(deadline))
         node = snapshot()
-        ledger.read()  # Loads the newest records now, rather than under the lock.
+        expected = ledger.read()  # This also loads the newest records ahead of the lock.
+        plan = _decide(choose, node, before, expected) if costly else None
         with ledger.locked(deadline):
             rivals = ledger.read()
-            # The snapshot cannot show what a claim that has ended since then left behind.
-            changed = before - _uuids(rivals)
-            chosen = choose([_as_idle(g) if g.uuid in changed else g for g in node], rivals)
-            if chosen and changed.isdisjoint(gpu.uuid for gpu in chosen):
-                claim = draft._replace(uuids=tuple(g.uuid for g in chosen), created=time.time())
+            if not costly:
+                plan = _decide(choose, node, before, rivals)
+            elif rivals != expected:
+                plan = None
+            if plan:
+                claim = draft._replace(uuids=tuple(gpu.uuid for gpu in plan), created=time.time())
                 ledger.add(claim)
-                return Attempt(node, rivals, chosen, claim)
-        if not chosen or not deadline.left:
+                return Attempt(node, rivals, plan, claim)
+        if plan is not None or not deadline.left:
             return Attempt(node, rivals)
 
 
-def first_free(count: int, standings: Sequence[Standing]) -> list[Gpu]:
-    free = [standing.gpu for standing in standings if standing.state == FREE]
-    return free[:count] if len(free) >= count else []
+def _decide(
+    choose: Choose, node: Sequence[Gpu], before: set[str], rivals: Sequence[Record]
+) -> Sequence[Gpu] | None:
+    """None if the snapshot is too old: it cannot show what a claim that has ended since left."""
+    changed = before - _uuids(rivals)
+    chosen = choose([_as_idle(gpu) if gpu.uuid in changed else gpu for gpu in node], rivals)
+    return chosen if changed.isdisjoint(gpu.uuid for gpu in chosen) else None
+
+
+def free(standings: Sequence[Standing]) -> list[Gpu]:
+    return [standing.gpu for standing in standings if standing.state == FREE]
 
 
 def shortage(count: int, standings: Sequence[Standing]) -> NotEnoughGpusError:
-    free = sum(standing.state == FREE for standing in standings)
-    summary = f"{counted(count, 'GPU')} needed, {free} of {len(standings)} free"
+    summary = f"{counted(count, 'GPU')} needed, {len(free(standings))} of {len(standings)} free"
     return NotEnoughGpusError(". ".join(filter(None, (summary, explain(standings)))))
 
 
@@ -66,4 +79,6 @@ def _uuids(claims: Sequence[Record]) -> set[str]:
 
 
 def _as_idle(gpu: Gpu) -> Gpu:
-    return gpu._replace(processes=(), memory_used=0, memory_free=gpu.memory_total)
+    if gpu.memory_used is None or gpu.memory_free is None:
+        return gpu._replace(processes=())
+    return gpu._replace(processes=(), memory_used=0, memory_free=gpu.memory_free + gpu.memory_used)

@@ -54,9 +54,9 @@ class Standing(NamedTuple):
 
     @property
     def _unexplained(self) -> int:
-        """Memory that no desktop accounts for. What cannot be worked out makes no GPU busy."""
-        used, graphics = self.gpu.memory_used, self.gpu.graphics_memory
-        return 0 if used is None or graphics is None else used - graphics
+        """Memory that nothing accounts for. What cannot be worked out makes no GPU busy."""
+        used, explained = self.gpu.memory_used, self.gpu.explained_memory
+        return 0 if used is None or explained is None else used - explained
 
     def reason(self) -> str | None:
         """It reads /proc and looks up users, so do not call it under the lock."""

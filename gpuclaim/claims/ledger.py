@@ -39,6 +39,7 @@ class Ledger:
         self, folder: str = HOOKS_FOLDER, on_end: Callable[[Ended], None] = lambda ended: None
     ) -> None:
         self.folder = folder
+        self._section = "claims"
         self._on_end = on_end
         self._records: dict[str, Record] = {}
         self._dead: set[str] = set()
@@ -46,7 +47,7 @@ class Ledger:
         """The claims that the last `live` or `sweep` kept without having seen a witness."""
 
     def path(self, part: str, claim: Record) -> str:
-        return f"{self.folder}/claims/{part}@{claim.id}"
+        return f"{self.folder}/{self._section}/{part}@{claim.id}"
 
     def prepare(self, subfolder: str = "claims") -> str:
         """Makes a folder of the ledger if it is missing, and checks that users cannot change it."""
@@ -90,6 +91,7 @@ class Ledger:
         """Call this under the lock."""
         draft = self.path("draft", claim)
         self._dead.discard(claim.id)
+        self._records.pop(claim.id, None)
         try:
             with self.explained():
                 files.remove(draft)
@@ -130,7 +132,7 @@ class Ledger:
 
     def _names(self) -> list[str]:
         with self.explained():
-            return files.list_folder(f"{self.folder}/claims")
+            return files.list_folder(f"{self.folder}/{self._section}")
 
     def _entries(self) -> list[Record]:
         """Includes, with no UUIDs, what is left of claims that were never completed."""
@@ -139,18 +141,19 @@ class Ledger:
             part, _, claim_id = name.partition("@")
             if claim_id not in self._dead:
                 uuids.setdefault(claim_id, []).extend([part] if part.startswith("GPU-") else [])
-        entries = (self._load(claim_id, parts) for claim_id, parts in uuids.items())
-        return sorted(filter(None, entries), key=lambda claim: claim.created or 0)
+        loaded = (self._load(claim_id, parts) for claim_id, parts in uuids.items())
+        self._records = {claim.id: claim for claim in loaded if claim}
+        return sorted(self._records.values(), key=lambda claim: claim.created or 0)
 
     def _load(self, claim_id: str, uuids: list[str]) -> Record | None:
         known = self._records.get(claim_id)
         if known and set(known.uuids) == set(uuids):
             return known
-        if not (claim := record.from_id(claim_id)):
-            return None
-        content = self.read_part(uuids[0], claim) if uuids else b""
-        self._records[claim_id] = record.decode(claim, uuids, content)
-        return self._records[claim_id]
+        claim = record.from_id(claim_id)
+        return claim and self._decode(claim, uuids)
+
+    def _decode(self, claim: Record, uuids: list[str]) -> Record:
+        return record.decode(claim, uuids, self.read_part(uuids[0], claim) if uuids else b"")
 
     def _partition(self) -> tuple[list[Record], list[Record]]:
         entries, witnesses = self._entries(), Witnesses()

@@ -25,12 +25,20 @@ class Record(NamedTuple):
     shared: bool = False
     node: str | None = None
     """Slurm's name for this node."""
+    parents: tuple[str, ...] = ()
+    """The ids of the claims that this one lies within, outermost first."""
+    label: str = ""
+    wanted: int = 0
+    """For a place in the queue: how many of `uuids` are wanted, each with `min_memory` free."""
+    min_memory: int = 0
 
     @property
     def id(self) -> str:
         return f"{self.scheduler}-{self.job}-{self.owner.pid}-{self.owner.start}"
 
     def describe(self) -> str:
+        if self.scheduler == "local":
+            return f"pid {self.owner.pid} ({', '.join(filter(None, (self.label[:60], self.user)))})"
         return f"job {self.job} ({self.user or 'unknown user'})"
 
     def encode(self) -> str:
@@ -44,6 +52,9 @@ _DETAILS: dict[str, tuple[type, ...]] = {
     "group_id": (int,),
     "shared": (bool,),
     "node": (str,),
+    "label": (str,),
+    "wanted": (int,),
+    "min_memory": (int,),
 }
 
 
@@ -61,6 +72,7 @@ def decode(claim: Record, uuids: Sequence[str], content: bytes) -> Record:
             key: stored[key] for key, kinds in _DETAILS.items() if type(stored.get(key)) in kinds
         }
         if stored["version"] == VERSION and 0 <= details["created"] < 1e11:
+            details["parents"] = tuple(map(str, stored.get("parents", ())))
             order = list(stored["uuids"])
             return claim._replace(uuids=tuple(sorted(uuids, key=order.index)), **details)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.cli.run import run
 from gpuclaim.cli.status import status
 
 
@@ -16,7 +17,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[status])
+@click.group(cls=_Commands, commands=[run, status])
 @click.version_option(package_name="gpuclaim")
 def main() -> None:
     """Hand out GPUs on Grid Engine, Slurm and shared workstations."""

@@ -2,32 +2,57 @@
 
 from typing import Any
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
+from gpuclaim.base.text import comma_list
 from gpuclaim.base.units import format_duration
 from gpuclaim.cli.tables import cell, table
 
 _HEADERS = ("GPU", "Model", "Memory", "Util", "State", "Job", "User", "Age", "Reason")
+_QUEUE_HEADERS = ("Waiting", "User", "For", "Command", "GPUs")
 _COLOURS = {"free": "green", "claimed": "cyan", "busy": "yellow", "unavailable": "red"}
 
 
 def render(document: dict[str, Any]) -> RenderableType:
-    return table(_HEADERS, map(_row, document["gpus"]))
+    gpus = table(_HEADERS, map(_row, document["gpus"]))
+    if not document["queue"]:
+        return gpus
+    return Group(gpus, "", table(_QUEUE_HEADERS, map(_queue_row, document["queue"])))
+
+
+def _owner(claim: dict[str, Any]) -> str:
+    return str(claim["job"] or f"pid {claim['pid']}")
+
+
+def _age(entry: dict[str, Any]) -> str | None:
+    return None if entry["age_seconds"] is None else format_duration(entry["age_seconds"])
+
+
+def _queue_row(waiter: dict[str, Any]) -> list[object]:
+    wants = f"{waiter['count']} of {comma_list(waiter['candidates'])}"
+    note = " (stopped, so passed over)" if waiter["stopped"] else ""
+    return [_owner(waiter), waiter["user"], _age(waiter), waiter["command"], wants + note]
 
 
 def _row(gpu: dict[str, Any]) -> list[object]:
     used, total = gpu["memory_used_mib"], gpu["memory_total_mib"]
-    utilization, age = gpu["utilization_percent"], gpu["age_seconds"]
-    # For a lone claim, the columns before it have said it all.
-    obvious = gpu["state"] == "claimed" and len(gpu["claims"]) == 1
+    utilization = gpu["utilization_percent"]
     return [
         gpu["index"],
         gpu["model"] or "?",
         "?" if total is None else f"{used / 1024:.1f}/{total / 1024:.0f}G",
         "?" if utilization is None else f"{utilization}%",
         cell(gpu["state"], _COLOURS[gpu["state"]]),
-        gpu["job"],
+        _owner(gpu["claims"][0]) if gpu["claims"] else None,
         gpu["user"],
-        None if age is None else format_duration(age),
-        "" if obvious else gpu["reason"] or "",
+        _age(gpu),
+        _remark(gpu),
     ]
+
+
+def _remark(gpu: dict[str, Any]) -> str:
+    if gpu["state"] == "busy":
+        return f"no claim, but {gpu['reason']}"
+    if gpu["state"] == "claimed" and len(gpu["claims"]) == 1:
+        return gpu["claims"][0]["command"] or ""  # The other columns have said the rest.
+    return gpu["reason"] or ""

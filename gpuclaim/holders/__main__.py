@@ -1,6 +1,7 @@
 """The holder: it keeps a context on each of a claim's GPUs until the claim ends.
 
-Its orders arrive on standard input. What it writes to standard error reaches the admin's log.
+Its orders arrive on standard input, and it closes standard output once it has its contexts.
+What it writes to standard error reaches the admin's log.
 """
 
 import contextlib
@@ -16,10 +17,11 @@ from gpuclaim.base import commands
 from gpuclaim.base.text import comma_list
 from gpuclaim.claims.ledger import MAX_PART_SIZE, Ledger
 from gpuclaim.claims.record import Record
-from gpuclaim.holders import cuda
-from gpuclaim.holders.backends import BACKENDS
+from gpuclaim.claims.shared_ledger import SharedLedger
+from gpuclaim.holders.backends import BACKENDS, Context
 from gpuclaim.holders.launch import Orders
 from gpuclaim.holders.watch import wait_until_over
+from gpuclaim.node import cuda
 
 _MPS_SOCKET = "/tmp/nvidia-mps/control"
 _STEP_ASIDE_INTERVAL = 1.0
@@ -31,7 +33,7 @@ def _note(text: str) -> None:
 
 
 def _become_owner(claim: Record) -> None:
-    if os.geteuid() != 0:
+    if os.geteuid() != 0 or claim.scheduler == "local":
         return
     owner = pwd.getpwnam(claim.user or "")
     os.initgroups(owner.pw_name, owner.pw_gid)
@@ -39,7 +41,7 @@ def _become_owner(claim: Record) -> None:
     os.setuid(owner.pw_uid)
 
 
-def _make_contexts(orders: Orders) -> dict[int, object]:
+def _make_contexts(orders: Orders) -> dict[int, Context]:
     if os.path.exists(_MPS_SOCKET):
         _note("took no context, because MPS is running")
         return {}
@@ -71,6 +73,7 @@ def _step_aside(uuids: dict[int, str]) -> None:
 
 def _hold(orders: Orders) -> None:
     contexts = _make_contexts(orders)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     if orders.steps_aside:
         try:
             _step_aside({n: uuid for n, uuid in enumerate(orders.bus_ids) if n in contexts})
@@ -85,7 +88,7 @@ def main() -> None:
     if not (text := sys.stdin.read()):
         return
     orders = Orders(**json.loads(text))
-    ledger = Ledger(orders.folder)
+    ledger = SharedLedger() if orders.claim_id.startswith("local-") else Ledger()
     claim = next((claim for claim in ledger.read() if claim.id == orders.claim_id), None)
     if not claim:
         return

@@ -1,47 +1,71 @@
-"""Each back end makes a context on a CUDA device, and returns what must be kept alive."""
+"""Each back end makes a context on a CUDA device."""
 
+import functools
 import importlib
 from collections.abc import Callable
+from typing import NamedTuple
 
-from gpuclaim.holders import cuda
-
-Backend = Callable[[int], object]
+from gpuclaim.node import cuda
 
 
-def _pycuda(ordinal: int) -> object:
+class Context(NamedTuple):
+    handle: object
+    """It must be kept alive."""
+    release: Callable[[], object] = lambda: None
+    """The frameworks keep their contexts until the process ends."""
+
+
+def _driver(ordinal: int) -> Context:
+    cuda.retain(ordinal)
+    return Context(None, functools.partial(cuda.release, ordinal))
+
+
+def _pycuda(ordinal: int) -> Context:
     import pycuda.driver
 
     pycuda.driver.init()
     # Unlike make_context, this pushes nothing. Exiting with a context pushed aborts the process.
-    return pycuda.driver.Device(ordinal).retain_primary_context()
+    context = pycuda.driver.Device(ordinal).retain_primary_context()
+    return Context(context, context.detach)
 
 
-def _torch(ordinal: int) -> object:
+def _torch(ordinal: int) -> Context:
     import torch
 
-    return torch.zeros(1, device=f"cuda:{ordinal}")
+    return Context(torch.zeros(1, device=f"cuda:{ordinal}"))
 
 
-def _cupy(ordinal: int) -> object:
+def _cupy(ordinal: int) -> Context:
     import cupy
 
     with cupy.cuda.Device(ordinal):
-        return cupy.empty(1)
+        return Context(cupy.empty(1))
 
 
-def _auto(ordinal: int) -> object:
+def _tensorflow(ordinal: int) -> Context:
+    import tensorflow
+
+    with tensorflow.device(f"/GPU:{ordinal}"):
+        tensor = tensorflow.identity(tensorflow.ones(1))
+    # TensorFlow falls back on the CPU without a word.
+    if not tensor.device.endswith(f"GPU:{ordinal}"):
+        raise RuntimeError("this TensorFlow sees no such GPU")
+    return Context(tensor)
+
+
+def _auto(ordinal: int) -> Context:
     try:
         importlib.import_module("pycuda.driver")
     except ImportError:
-        cuda.retain(ordinal)
-        return None
+        return _driver(ordinal)
     return _pycuda(ordinal)
 
 
-BACKENDS: dict[str, Backend] = {
+BACKENDS: dict[str, Callable[[int], Context]] = {
     "auto": _auto,
     "pycuda": _pycuda,
-    "driver": cuda.retain,
+    "driver": _driver,
     "torch": _torch,
     "cupy": _cupy,
+    "tensorflow": _tensorflow,
 }

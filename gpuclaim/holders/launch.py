@@ -1,11 +1,13 @@
 """Starts a claim's holder process."""
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuclaim.base import commands, files
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
@@ -13,7 +15,6 @@ from gpuclaim.node.gpus import Gpu
 
 
 class Orders(NamedTuple):
-    folder: str
     claim_id: str
     backend: str
     steps_aside: bool
@@ -22,22 +23,31 @@ class Orders(NamedTuple):
 
 
 def start(
-    ledger: Ledger, claim: Record, gpus: Sequence[Gpu], backend: str, steps_aside: bool
+    ledger: Ledger,
+    claim: Record,
+    gpus: Sequence[Gpu],
+    backend: str,
+    steps_aside: bool,
+    shown_by: Deadline | None = None,
 ) -> None:
-    """Returns without waiting for the contexts."""
+    """Waits for the contexts only if given `shown_by`."""
     # In exclusive-process mode, a context would lock the job itself out.
     bus_ids = {gpu.uuid: gpu.bus_id for gpu in gpus if not gpu.exclusive}
-    if backend == "none" or claim.shared or not bus_ids:
+    if backend == "none" or not bus_ids:
         return
-    orders = Orders(ledger.folder, claim.id, backend, steps_aside, bus_ids)
+    orders = Orders(claim.id, backend, steps_aside, bus_ids)
+    command = commands.module_command("gpuclaim.holders", claim.id)
     notes = files.create(ledger.path("notes", claim))
-    holder_input, pipe = os.pipe()
-    try:
-        pid = commands.spawn_module("gpuclaim.holders", (holder_input, None, notes), claim.id)
-        # The holder does nothing before it has its orders, so none can run unrecorded.
-        if holder := Process.find(pid):
-            ledger.set_holder(claim, holder.id)
-            files.write_all(pipe, json.dumps(orders._asdict()))
-    finally:
-        for fd in (notes, holder_input, pipe):
-            os.close(fd)
+    (holder_input, pipe), (ready, holder_output) = os.pipe(), os.pipe()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(os.close, ready)
+        with contextlib.ExitStack() as handed_over:
+            for fd in (notes, holder_input, pipe, holder_output):
+                handed_over.callback(os.close, fd)
+            pid = commands.spawn(command, os.environ, (holder_input, holder_output, notes))
+            # The holder does nothing before it has its orders, so none can run unrecorded.
+            if holder := Process.find(pid):
+                ledger.set_holder(claim, holder.id)
+                files.write_all(pipe, json.dumps(orders._asdict()))
+        if shown_by:
+            commands.wait_readable([ready], shown_by)

@@ -5,6 +5,7 @@ import time
 
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
+from gpuclaim.claims.shared_ledger import SharedLedger
 from gpuclaim.claims.witnesses import Witnesses
 
 _INTERVAL = 0.5
@@ -12,6 +13,9 @@ _LONGEST_INTERVAL = 60.0
 
 
 def wait_until_over(ledger: Ledger, claim: Record) -> None:
+    if isinstance(ledger, SharedLedger):
+        ledger.wait_for_end(claim)
+        return
     absence_is_proof, pause = False, _INTERVAL
     while True:
         witnesses = Witnesses()

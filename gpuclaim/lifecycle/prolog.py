@@ -20,17 +20,17 @@ from gpuclaim.claims import allocation
 from gpuclaim.claims.allocation import Attempt, Choose
 from gpuclaim.claims.availability import BUSY, Rules, assess, explain
 from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import Record
 from gpuclaim.config import Config
 from gpuclaim.holders import launch
 from gpuclaim.lifecycle import grants, log, rounds
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.names import visibility
+from gpuclaim.node.names import NO_GPUS, visibility
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.protocol import DRAIN, WARN, Adapter, Grant
 
 _RETRY_INTERVAL = 0.25
-_NO_GPUS = {**visibility([], []), "GPUCLAIM_CLAIM": ""}
 
 
 class Prolog:
@@ -89,11 +89,12 @@ class Prolog:
 
     def _choose(self, count: int) -> None:
         def choose(node: Sequence[Gpu], rivals: Sequence[Record]) -> Sequence[Gpu]:
-            return allocation.first_free(count, assess(node, rivals, self._rules))
+            return policy.pick(allocation.free(assess(node, rivals, self._rules)), count)
 
         self._begin()
+        policy = Policy.named(self._config.policy, self._probe, self._step())
         patience = self._patience()
-        while not (tried := self._attempt(choose)).claim:
+        while not (tried := self._attempt(choose, costly=policy.costly)).claim:
             in_doubt = self._ledger.in_doubt
             if in_doubt and self._drop(self._adapter.ended(in_doubt, self._step())):
                 continue
@@ -150,12 +151,12 @@ class Prolog:
         self._ledger.prepare()
         self._release()  # A prolog may be run twice for one job.
 
-    def _attempt(self, choose: Choose, shared: bool = False) -> Attempt:
+    def _attempt(self, choose: Choose, shared: bool = False, costly: bool = False) -> Attempt:
         def snapshot() -> Sequence[Gpu]:
             return self._probe.snapshot(self._step())
 
         draft = self._adapter.job._replace(shared=shared)
-        return allocation.attempt(self._ledger, snapshot, choose, draft, self._deadline)
+        return allocation.attempt(self._ledger, snapshot, choose, draft, self._deadline, costly)
 
     def _admit(self, claim: Record, tried: Attempt, warning: str = "") -> None:
         config, gpus = self._config, tried.chosen
@@ -165,15 +166,17 @@ class Prolog:
         log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
         if warning:
             log.write(claim, f"warning: {warning}")
+        # A context would take its memory out of a share, or tie up MPS.
+        backend = "none" if claim.shared else config.holder
         try:
-            launch.start(self._ledger, claim, gpus, config.holder, config.holder_steps_aside)
+            launch.start(self._ledger, claim, gpus, backend, config.holder_steps_aside)
         except (GpuClaimError, OSError) as error:
             log.write(claim, f"holder: not started: {error}")
 
     def _admit_without_claim(self, event: str, warning: str = "") -> None:
         # With nowhere to leave a verdict, Slurm's TaskProlog falls back on a safe one.
         with contextlib.suppress(StateError):
-            self._adapter.admit(_NO_GPUS, printable(warning))
+            self._adapter.admit(NO_GPUS, printable(warning))
         log.write(self._adapter.job, event)
 
     def _drain(self, reason: str) -> None:

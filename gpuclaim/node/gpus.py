@@ -20,7 +20,8 @@ class Gpu(NamedTuple):
     memory_total: int | None = None
     memory_used: int | None = None
     memory_free: int | None = None
-    graphics_memory: int | None = None
+    explained_memory: int | None = None
+    """The part of `memory_used` that is no sign of work, such as a desktop's."""
     utilization: int | None = None
     processes: tuple[GpuProcess, ...] | None = None
     """Compute processes only."""

@@ -7,6 +7,13 @@ from gpuclaim.base.errors import NotEnoughGpusError
 from gpuclaim.base.text import comma_list
 from gpuclaim.node.gpus import Gpu, format_bus_id, parse_bus_id
 
+NO_GPUS = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    "GPUCLAIM_UUIDS": "",
+    "GPUCLAIM_CLAIM": "",
+}
+
 
 def parse_name(value: object) -> str:
     """The standard spelling of an index, a UUID (or the start of one) or a bus id."""

@@ -2,6 +2,8 @@
 import this module: the probe's child and the holder."""
 
 import contextlib
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -109,7 +111,7 @@ def _add_load(gpu: Gpu, handle: Any) -> Gpu:
     return gpu._replace(
         utilization=rates.gpu if rates else None,
         processes=_processes(handle, "Compute"),
-        graphics_memory=_graphics_memory(handle),
+        explained_memory=_graphics_memory(handle),
         display=bool(_ask(pynvml.nvmlDeviceGetDisplayActive, handle)),
     )
 
@@ -142,3 +144,33 @@ def find_index(uuid: str, count: int) -> int | None:
             if pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)) == uuid:
                 return index
     return None
+
+
+def read_links(count: int) -> dict[str, dict[str, int]]:
+    """Points for each two GPUs, by bus id: 100 for each NVLink, and 10 to 60 for the PCIe path."""
+    handles, peers = {}, {}
+    for index in range(count):
+        with contextlib.suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            bus_id = _bus_id(pynvml.nvmlDeviceGetPciInfo(handle))
+            peers[bus_id] = _nvlink_peers(handle)
+            handles[bus_id] = handle
+    points: dict[str, dict[str, int]] = {bus_id: {} for bus_id in handles}
+    for one, other in itertools.combinations(handles, 2):
+        distance = _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, handles[one], handles[other])
+        # Links that end on the same switch join the two as well.
+        common = peers[one] & peers[other]
+        switched = sum(links for peer, links in common.items() if peer not in handles)
+        pcie = 0 if distance is None else 60 - distance
+        points[one][other] = points[other][one] = pcie + 100 * (peers[one][other] + switched)
+    return points
+
+
+def _nvlink_peers(handle: Any) -> Counter[str]:
+    peers: Counter[str] = Counter()
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if _ask(pynvml.nvmlDeviceGetNvLinkState, handle, link) and (
+            pci := _ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+        ):
+            peers[_bus_id(pci)] += 1
+    return peers

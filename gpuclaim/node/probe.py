@@ -36,12 +36,8 @@ class Probe:
     def snapshot(self, deadline: Deadline, only: Collection[str] = ()) -> tuple[Gpu, ...]:
         """Every GPU, in PCI order. With `only`, it need not wait for more than those UUIDs."""
         allowed = deadline.left
-        if self._pid is None:
-            self._start()
-        with contextlib.suppress(BrokenPipeError):  # The missing answer will show it.
-            os.write(self._requests, b"\n")
         count, answered = None, {}
-        for message in self._messages(deadline):
+        for message in self._ask(b"s", deadline):
             if "error" in message:
                 self._stop()
                 raise DriverError(message["error"])
@@ -63,7 +59,18 @@ class Probe:
         silent = Gpu(0, fault=_SILENT, cuda_may_skip=True)
         return in_pci_order([answered.get(index, silent) for index in range(count)])
 
-    def _messages(self, deadline: Deadline) -> Iterator[dict[str, Any]]:
+    def links(self, deadline: Deadline) -> dict[str, dict[str, int]]:
+        """How well each two GPUs are linked, by bus id. Nothing if the driver does not say."""
+        answer = next(self._ask(b"l", deadline), {})
+        if "links" not in answer:
+            self._stop()
+        return dict(answer.get("links", {}))
+
+    def _ask(self, question: bytes, deadline: Deadline) -> Iterator[dict[str, Any]]:
+        if self._pid is None:
+            self._start()
+        with contextlib.suppress(BrokenPipeError):  # The missing answer will show it.
+            os.write(self._requests, question)
         patience, pending = deadline, b""
         while commands.wait_readable([self._answers], patience):
             if not (chunk := os.read(self._answers, 1 << 16)):
@@ -83,7 +90,8 @@ class Probe:
         os.close(child_output)
 
     def _launch(self, child_input: int, child_output: int) -> int:
-        return commands.spawn_module("gpuclaim.node.probe_child", (child_input, child_output, None))
+        command = commands.module_command("gpuclaim.node.probe_child")
+        return commands.spawn(command, os.environ, (child_input, child_output, None))
 
     def _stop(self) -> None:
         if self._pid is None:
@@ -113,7 +121,6 @@ class ForkedProbe(Probe):
             os.dup2(child_input, 0)
             os.dup2(child_output, 1)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            commands.close_other_descriptors()
             _skip_ctypes_util()
             from gpuclaim.node import probe_child
 

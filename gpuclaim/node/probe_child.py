@@ -1,14 +1,15 @@
 """The process that talks to NVML for a Probe.
 
-Each line on standard input asks for one snapshot. The answer is JSON lines: {"count": N} and then
-a {"gpu": [...]} for each GPU, in any order, or else {"error": "..."}.
+Each byte on standard input is a question, and is answered in JSON lines. "s" asks for a snapshot:
+{"count": N}, then a {"gpu": [...]} for each GPU in any order. "l" asks for {"links": {...}}.
+Either may get {"error": "..."} instead.
 """
 
 import json
 import os
 import threading
 
-from gpuclaim.base import files
+from gpuclaim.base import commands, files
 from gpuclaim.base.errors import DriverError
 from gpuclaim.node import nvml
 
@@ -37,11 +38,17 @@ def _send_snapshot() -> None:
             thread.join()
 
 
+def _send_links() -> None:
+    with nvml.started() as count:
+        _send(links=nvml.read_links(count))
+
+
 def serve() -> None:
     threading.stack_size(_STACK_SIZE)
-    while os.read(0, 1):
+    commands.close_other_descriptors()
+    while question := os.read(0, 1):
         try:
-            _send_snapshot()
+            _send_snapshot() if question == b"s" else _send_links()
         except DriverError as error:
             _send(error=str(error))
         except Exception as error:

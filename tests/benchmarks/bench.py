@@ -7,7 +7,7 @@ import platform
 
 from tests.lab.rig import machine
 
-BENCHMARKS = ["hooks"]
+BENCHMARKS = ["hooks", "tasks", "claims"]
 
 
 def main():

@@ -1,8 +1,11 @@
 import contextlib
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuclaim.base.errors import RequestError
+from gpuclaim.node import visible
 from gpuclaim.node.gpus import Gpu, in_pci_order
 from gpuclaim.node.names import is_named, parse_name, visibility
 from tests.unit.nodes import gpu, node
@@ -33,3 +36,29 @@ def test_any_bytes_are_a_stable_name_or_refused(raw):
         name = parse_name(raw.decode(errors="surrogateescape"))
         assert parse_name(name) == name
         assert not is_named(Gpu(99999), [name])
+
+
+@pytest.mark.parametrize(
+    ("value", "numbers"),
+    [
+        ("2,0", [2, 0]),
+        (" 1, 2", [1, 2]),
+        ("1gpu2,2ampere", [1, 2]),
+        ("0,2,-1,1", [0, 2]),
+        ("1,4,2", [1]),
+        ("GPU-03,GPU-01aa", [3, 1]),
+        ("GPU-0", []),
+        ("1,1", []),
+        ("", []),
+        ("NoDevFiles", []),
+    ],
+)
+def test_visible_devices_as_cuda_reads_them(value, numbers):
+    assert [g.number for g in visible.parse(value, node(4))] == numbers
+
+
+@given(st.binary() | st.text("GPU-0123a, +", max_size=20).map(str.encode))
+def test_any_bytes_give_distinct_gpus_of_the_node(raw):
+    with contextlib.suppress(RequestError):
+        seen = visible.parse(raw.decode(errors="surrogateescape"), node(4))
+        assert len(set(seen) & set(node(4))) == len(seen)

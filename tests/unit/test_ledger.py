@@ -18,6 +18,7 @@ from gpuclaim.base.processes import Process
 from gpuclaim.claims import allocation
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import Record
 from gpuclaim.node.gpus import GpuProcess
 from tests.unit.nodes import gpu, node
@@ -27,7 +28,7 @@ GPUS = 4
 
 def claim(ledger, count, snapshot, owner, job="1.1"):
     def choose(gpus, rivals):
-        return allocation.first_free(count, assess(gpus, rivals, Rules(0)))
+        return Policy("pci", {}).pick(allocation.free(assess(gpus, rivals, Rules(0))), count)
 
     ledger.prepare()
     return allocation.attempt(ledger, snapshot, choose, Record("sge", job, owner), Deadline(30))

@@ -28,6 +28,7 @@ HEADER_PACKAGES = [
     "nvidia-cuda-profiler-api==13.*",
 ]
 PYCUDA = "pycuda==2026.1"
+RIVAL = "safe-gpu==2.0.0"
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 
@@ -163,7 +164,7 @@ def build_wheel(folder):
 def install_dependencies(environment):
     (wheel,), (pycuda,) = (CACHE / "wheel").glob("*.whl"), (CACHE / "pycuda").glob("*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", environment)
-    run(*PIP, "--python", environment / "bin/python", "install", pycuda, f"{wheel}[pycuda]")
+    run(*PIP, "--python", environment / "bin/python", "install", pycuda, f"{wheel}[pycuda]", RIVAL)
 
 
 def install_wheel(_):
@@ -193,7 +194,7 @@ def build_all():
     project = contents(CHECKOUT / "pyproject.toml")
     source = contents(CHECKOUT / "gpuclaim", CHECKOUT / "hooks")
     step("wheel", "building gpuclaim's wheel", (project, source), build_wheel)
-    needs = (project, python, PYCUDA, str(CACHE))
+    needs = (project, python, PYCUDA, RIVAL, str(CACHE))
     step("env", "making the cluster's environment", needs, install_dependencies)
     step("installed", "installing the wheel there", (needs, source), install_wheel)
 

@@ -124,3 +124,14 @@ class Driver:
 
     def in_use(self):
         return [index for index in range(len(self.gpus)) if self.pids(index)]
+
+
+def v100_mesh():
+    """A DGX-1. Each GPU has two links to two others, and one link to two more."""
+    gpus = uniform_node(8)
+    double, single = "03 04 12 15 23 47 56 67".split(), "01 02 13 26 37 45 46 57".split()
+    for index, gpu in enumerate(gpus):
+        pairs = [pair for pair in double * 2 + single if str(index) in pair]
+        gpu.nvlinks = " ".join(gpus[int(pair.replace(str(index), ""))].bus_id for pair in pairs)
+        gpu.numa_node = index // 4
+    return gpus

@@ -138,9 +138,10 @@ def command_lines():
             yield int(entry.name), (entry / "cmdline").read_bytes().decode(errors="replace")
 
 
-def find_processes(text):
+def find_processes(text, start=""):
     """Only the lab's own processes are in sight."""
-    return [pid for pid, line in command_lines() if text in line.replace("\0", " ")]
+    lines = ((pid, line.replace("\0", " ")) for pid, line in command_lines())
+    return [pid for pid, line in lines if text in line and line.startswith(start)]
 
 
 def holders():
@@ -194,7 +195,17 @@ def syslog():
 def reset():
     """Back to a machine that has never run gpuclaim."""
     kill(*holders(), *find_processes(f"{LAB}/workload.py"))
-    for path in (STATE, USER_STATE, CONFIG.parent, LOG, WORK, Path("/var/lib/gpuclaim")):
+    kill(*find_processes(f"{WORK}/"))
+    for path in (
+        STATE,
+        USER_STATE,
+        Path("/tmp/safe_gpu"),
+        Path("/tmp/gpu_allocation_lock"),
+        CONFIG.parent,
+        LOG,
+        WORK,
+        Path("/var/lib/gpuclaim"),
+    ):
         remove(path)
     WORK.mkdir()
     WORK.chmod(0o777)

@@ -1,0 +1,72 @@
+"""Chooses well-connected GPUs, and leaves well-connected ones for those who come next.
+
+It divides the free GPUs into groups of the size asked for, so that the links inside the groups
+add up to the most, and takes the best group.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+Scores = Sequence[Sequence[int]]
+Group = tuple[int, ...]
+
+# 8 GPUs can be paired in 105 ways, and 16 in two million.
+_MOST_FOR_FULL_SEARCH = 8
+
+
+def best_group(scores: Scores, size: int) -> Group:
+    """Positions in `scores`, a symmetric table of how well each two GPUs are linked."""
+    everyone = tuple(range(len(scores)))
+    if size == 1:
+        # The GPU that would be missed least.
+        return (min(everyone, key=lambda one: sorted(scores[one], reverse=True)),)
+    divide = _divide_exactly if len(scores) <= _MOST_FOR_FULL_SEARCH else _divide_roughly
+    full = sorted(group for group in divide(scores, size) if len(group) == size)
+    return max(full, key=lambda group: _worth(scores, group))
+
+
+def _worth(scores: Scores, group: Group) -> int:
+    return sum(scores[one][other] for one, other in itertools.combinations(group, 2))
+
+
+def _divide_exactly(scores: Scores, size: int) -> list[Group]:
+    @functools.cache
+    def best(rest: Group) -> tuple[int, list[Group]]:
+        if not rest:
+            return 0, []
+        options = []
+        for length in filter(None, (size * (len(rest) >= size), len(rest) % size)):
+            for partners in itertools.combinations(rest[1:], length - 1):
+                group = (rest[0], *partners)
+                worth, groups = best(tuple(one for one in rest if one not in group))
+                options.append((worth + _worth(scores, group), [group, *groups]))
+        return max(options, key=lambda option: option[0])
+
+    return best(tuple(range(len(scores))))[1]
+
+
+def _divide_roughly(scores: Scores, size: int) -> list[Group]:
+    """Grows each group greedily, then swaps members between groups while that helps."""
+
+    def pull(one: int, group: Sequence[int]) -> int:
+        return sum(scores[one][other] for other in group)
+
+    rest, groups = list(range(len(scores))), []
+    while rest:
+        group = [rest.pop(0)]
+        while rest and len(group) < size:
+            group.append(max(rest, key=functools.partial(pull, group=group)))
+            rest.remove(group[-1])
+        groups.append(group)
+
+    improved = True
+    while improved:
+        improved = False
+        for left, right in itertools.combinations(groups, 2):
+            for i, j in itertools.product(range(len(left)), range(len(right))):
+                one, other = left[i], right[j]
+                after = pull(one, right) + pull(other, left) - 2 * scores[one][other]
+                if after > pull(one, left) + pull(other, right):
+                    left[i], right[j], improved = other, one, True
+    return [tuple(sorted(group)) for group in groups]

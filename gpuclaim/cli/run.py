@@ -1,0 +1,50 @@
+"""gpuclaim run"""
+
+import os
+import shutil
+import signal
+import sys
+from typing import Any
+
+import click
+
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.text import printable
+from gpuclaim.cli.options import gpu_filters
+from gpuclaim.config import HOLDERS
+
+# As with env and timeout, so that they are not taken for the command's own.
+_NO_CLAIM, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-n", "--gpus", "count", default=1, show_default=True, help="How many GPUs.")
+@gpu_filters
+@click.option("--wait", metavar="TIME", help="Queue for this long, such as 2h, or 'forever'.")
+@click.option("--share", is_flag=True, help="Make up a shortfall with the least-loaded GPUs.")
+@click.option("--holder", type=click.Choice(HOLDERS), help="What keeps a context on each GPU.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(command: tuple[str, ...], holder: str | None, **wishes: Any) -> None:
+    """Run COMMAND on GPUs of its own.
+
+    The exit status is the command's, or 125 if it got no GPUs.
+    """
+    from gpuclaim.local import request
+    from gpuclaim.local.run import become
+
+    try:
+        # Better now than after two hours in the queue.
+        if not shutil.which(command[0]):
+            there = "/" in command[0] and os.path.exists(command[0])
+            raise PermissionError("not executable") if there else FileNotFoundError("not found")
+        become(command, request.parse(**wishes), holder)
+    except GpuClaimError as error:
+        click.echo(f"gpuclaim: {error}", err=True)
+        sys.exit(_NO_CLAIM)
+    except OSError as error:
+        click.echo(f"gpuclaim: {printable(command[0])}: {error.strerror or error}", err=True)
+        sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
+    except KeyboardInterrupt:
+        # A shell stops its loop only if the signal is what ended us.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)

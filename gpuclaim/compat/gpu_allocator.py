@@ -1,0 +1,41 @@
+"""gpu_allocator's interface: `from gpuclaim.compat import gpu_allocator`."""
+
+import gpuclaim
+from gpuclaim.base.errors import DriverError
+from gpuclaim.base.units import MIB
+from gpuclaim.compat import _survey
+
+__all__ = ["allocate", "get_free_gpus", "get_memory_usage", "use_gpu"]
+
+
+def allocate(n: int = 1) -> None:
+    gpuclaim.claim(n)
+
+
+def use_gpu(gpu: str = "auto", n_autoalloc: int = 1) -> None:
+    """`gpu` is "auto", "none", or a list such as "0,2"."""
+    wish = str(gpu).strip().lower()
+    if wish in ("auto", ""):
+        allocate(n_autoalloc)
+    elif wish == "none":
+        allocate(0)
+    else:
+        names = wish.split(",")
+        gpuclaim.claim(len(names), include=names)
+
+
+def get_free_gpus() -> list[int] | None:
+    """None if the driver does not work."""
+    try:
+        return _survey.free_indices()
+    except DriverError:
+        return None
+
+
+def get_memory_usage() -> dict[int, int] | None:
+    """MiB in use by index, without GPUs for which that is unknown. None if the driver fails."""
+    try:
+        gpus = [standing.gpu for standing in _survey.standings()]
+    except DriverError:
+        return None
+    return {gpu.number: gpu.memory_used // MIB for gpu in gpus if gpu.memory_used is not None}

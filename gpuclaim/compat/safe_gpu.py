@@ -1,0 +1,119 @@
+"""safe-gpu's interface: `from gpuclaim.compat import safe_gpu`."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gpuclaim
+from gpuclaim.base.errors import DriverError
+from gpuclaim.compat import _survey
+from gpuclaim.holders.backends import BACKENDS, Context
+
+__all__ = [
+    "GPUOwner",
+    "NvidiasmiError",
+    "PyCudaPlaceholder",
+    "PytorchPlaceholder",
+    "TensorflowPlaceholder",
+    "claim_gpus",
+    "get_free_gpus",
+    "gpu_owner",
+    "release_gpus",
+]
+
+NvidiasmiError = DriverError
+
+
+class _Placeholder:
+    _backend: str
+
+    def __init__(self, logger: Any = None) -> None:
+        self.logger = logger
+        self._contexts: list[Context] = []
+
+    def __call__(self, device_no: int) -> Any:
+        self._contexts.append(BACKENDS[self._backend](device_no))
+        return self._contexts[-1].handle
+
+    def release(self, placeholder: Any) -> None:
+        for position, context in enumerate(self._contexts):
+            if context.handle is placeholder:
+                self._contexts.pop(position).release()
+                return
+
+
+class PytorchPlaceholder(_Placeholder):
+    _backend = "torch"
+
+
+class TensorflowPlaceholder(_Placeholder):
+    _backend = "tensorflow"
+
+
+class PyCudaPlaceholder(_Placeholder):
+    _backend = "pycuda"
+
+
+class GPUOwner:
+    def __init__(
+        self,
+        nb_gpus: int = 1,
+        placeholder_fn: Callable[[int], Any] | None = None,
+        logger: Any = None,
+        debug_sleep: float = 0.0,
+    ) -> None:
+        self.logger = logger or logging.getLogger("gpuclaim")
+        self.placeholder_fn = placeholder_fn or PytorchPlaceholder()
+        self.placeholders: list[Any] = []
+
+        def place(device_no: int) -> None:
+            time.sleep(debug_sleep if device_no == 0 else 0)
+            self.placeholders.append(self.placeholder_fn(device_no))
+
+        # On a desktop, the one GPU there is may be used whatever else runs on it.
+        gpus = [standing.gpu for standing in _survey.standings()]
+        lone_display = len(gpus) == 1 and gpus[0].display
+        try:
+            self._claim = gpuclaim.claim(nb_gpus, share=lone_display, placeholder=place)
+        except BaseException:
+            self._release_placeholders()
+            raise
+        self.devices_taken = list(self._claim.indices)
+        self.logger.info(f"Claimed GPUs {self.devices_taken}")
+
+    def release_gpus(self) -> None:
+        try:
+            self._release_placeholders()
+        finally:
+            self._claim.release()
+            self.devices_taken = []
+
+    def _release_placeholders(self) -> None:
+        release = getattr(self.placeholder_fn, "release", lambda placeholder: None)
+        while self.placeholders:
+            release(self.placeholders.pop())
+
+
+gpu_owner: GPUOwner | None = None
+
+
+def claim_gpus(
+    nb_gpus: int = 1,
+    placeholder_fn: Callable[[int], Any] | None = None,
+    logger: Any = None,
+    debug_sleep: float = 0.0,
+) -> None:
+    global gpu_owner
+    gpu_owner = GPUOwner(nb_gpus, placeholder_fn, logger, debug_sleep)
+
+
+def release_gpus() -> None:
+    global gpu_owner
+    if gpu_owner:
+        gpu_owner.release_gpus()
+    gpu_owner = None
+
+
+def get_free_gpus() -> list[int]:
+    return _survey.free_indices()

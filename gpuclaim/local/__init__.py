@@ -1,0 +1,1 @@
+"""Claims that users make themselves, with or without a scheduler."""

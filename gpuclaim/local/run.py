@@ -1,0 +1,53 @@
+"""gpuclaim run: claims GPUs, then becomes the command, so that nothing stands between the two."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.holders import launch
+from gpuclaim.local.claimant import Claimant, Granted
+from gpuclaim.local.request import Request
+from gpuclaim.node.names import NO_GPUS
+
+_SHOW_TIME = 30.0
+
+
+def become(command: Sequence[str], request: Request, holder: str | None) -> NoReturn:
+    """Raises OSError if the command cannot be run."""
+    variables = NO_GPUS
+    if request.gpus:
+        with Claimant(request, label=os.path.basename(command[0])) as claimant:
+            config = claimant.config
+            granted = claimant.acquire(
+                lambda granted: start_holder(
+                    granted, holder or config.holder, config.holder_steps_aside
+                )
+            )
+        variables = granted.variables
+        for fd in granted.ledger.descriptors(granted.claim):
+            os.set_inheritable(fd, True)
+    # Undo what Python did at its own start.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    if "LC_CTYPE" not in processes.current().environment():
+        os.environ.pop("LC_CTYPE", None)
+    os.execvpe(command[0], list(command), {**os.environ, **variables})
+
+
+def start_holder(granted: Granted, backend: str, steps_aside: bool) -> None:
+    """Through a short-lived child: a command that waits for all its children must not find one."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        shown_by = Deadline(_SHOW_TIME) if granted.watched else None
+        launch.start(granted.ledger, granted.claim, granted.gpus, backend, steps_aside, shown_by)
+    except (GpuClaimError, OSError) as error:
+        print(f"gpuclaim: the holder did not start: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(0)

@@ -1,0 +1,50 @@
+"""Reads an inherited CUDA_VISIBLE_DEVICES as CUDA does."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from gpuclaim.base import commands
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import DriverError, RequestError
+from gpuclaim.node.gpus import Gpu
+
+
+def parse(value: str, counted: Sequence[Gpu]) -> list[Gpu]:
+    """`counted` is every GPU in CUDA's order. The first bad entry silently ends the list."""
+    visible: list[Gpu] = []
+    for entry in (entry.strip() for entry in value.split(",")):
+        if entry.startswith("MIG-"):
+            raise RequestError("CUDA_VISIBLE_DEVICES names a MIG instance, which gpuclaim skips")
+        if entry.startswith("GPU-"):
+            matches = [gpu for gpu in counted if gpu.uuid.startswith(entry)]
+        else:
+            index = re.match(r"\+?[0-9]{1,9}(?![0-9])", entry)
+            matches = list(counted[int(index[0]) :][:1]) if index else []
+        if len(matches) != 1:
+            break
+        if matches[0] in visible:
+            return []
+        visible += matches
+    return visible
+
+
+def gpus(environment: Mapping[str, str], node: Sequence[Gpu], deadline: Deadline) -> list[Gpu]:
+    """What CUDA would see in `environment`, in CUDA's order."""
+    value = environment.get("CUDA_VISIBLE_DEVICES")
+    by_index = value is None or re.search(r"(^|,)\s*\+?[0-9]", value)
+    fastest_first = environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    mixed = len({gpu.model for gpu in node}) > 1
+    if by_index and ((fastest_first and mixed) or any(gpu.cuda_may_skip for gpu in node)):
+        located = {gpu.bus_id: gpu for gpu in node}
+        return [located[bus_id] for bus_id in _ask_cuda(environment, deadline) if bus_id in located]
+    return list(node) if value is None else parse(value, node)
+
+
+def _ask_cuda(environment: Mapping[str, str], deadline: Deadline) -> list[str]:
+    """Only CUDA knows which GPU it thinks fastest. A child asks, to leave it unstarted here."""
+    command = commands.module_command("gpuclaim.node.cuda")
+    result = commands.run(command, {**os.environ, **environment}, deadline, DriverError)
+    if result.status:
+        raise DriverError(f"cannot tell how CUDA numbers the GPUs: {result.errors.strip()}")
+    return result.output.decode().split()

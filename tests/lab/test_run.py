@@ -1,0 +1,185 @@
+"""gpuclaim run, and claims within claims."""
+
+import os
+import shlex
+import signal
+
+import pytest
+
+from tests.lab.rig import machine
+from tests.lab.rig.cluster import COUNT_ONLY
+from tests.lab.rig.machine import ALICE, BIN, BOB, STATE, configure, run, wait_for
+from tests.lab.rig.programs import (
+    gets,
+    gpuclaim_run,
+    holding,
+    refusal,
+    wait_until_queued,
+    write_program,
+)
+from tests.lab.rig.runs import Workload
+from tests.lab.rig.terminal import Terminal
+
+pytestmark = pytest.mark.usefixtures("driver")
+
+
+def under_run(*command, **options):
+    return run("gpuclaim", "run", *command, user=ALICE, check=False, **options)
+
+
+def test_the_command_gets_its_gpus_and_a_holder_that_leaves_with_it(driver):
+    job = gpuclaim_run("-n", "2", "--min-memory", "20G", "--wait", "2h")
+    report = job.started()
+    assert (report.pid, driver.indices(report.bus_ids)) == (job.process.pid, [2, 3])
+    wait_for(lambda: driver.in_use() == [2, 3])
+    machine.kill(report.pid)
+    assert gets("4", user=BOB) == [0, 1, 2, 3]
+    assert machine.holders() == []
+
+
+def test_it_is_transparent():
+    assert under_run("sh", "-c", "exit 7").returncode == 7
+    assert under_run("sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
+    assert under_run("cat", input="typed\n").stdout == "typed\n"
+    assert under_run("printf", "%s|", "-n", "--help", "a b", "$(x)").stdout == "-n|--help|a b|$(x)|"
+    signals = ["grep", "-E", "SigIgn|SigBlk", "/proc/self/status"]
+    assert under_run(*signals).stdout == run(*signals).stdout
+    assert under_run("cat", "/proc/thread-self/children").stdout == ""
+
+
+def test_a_debugger_has_its_terminal():
+    command = ["gpuclaim", "run", "--", BIN / "python", "-c", "breakpoint()\ninput('asleep')"]
+    with Terminal(*command, user=ALICE) as terminal:
+        terminal.expect("(Pdb)")
+        terminal.type("p 6 * 7\nc\n")
+        terminal.expect("42")
+        terminal.expect("asleep")
+        terminal.type("\x03")
+        terminal.expect("KeyboardInterrupt")
+
+
+def test_its_own_failures_have_their_own_statuses():
+    holding("4")
+    short = under_run("true")
+    assert (short.returncode, short.stdout) == (125, "")
+    assert short.stderr.startswith("gpuclaim: 1 GPU needed, 0 available. GPU 0: claimed by pid")
+    assert under_run("--wait", "forever", "no-such-program").returncode == 127
+    assert under_run("--wait", "forever", "/etc/passwd").returncode == 126
+    assert (
+        "min_memory: '20' is not a size with a unit"
+        in under_run("--min-memory", "20", "true").stderr
+    )
+    assert under_run("-n", "0", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "\n"
+
+
+def test_ctrl_c_in_the_queue():
+    holding("4")
+    job = gpuclaim_run("--wait", "1h")
+    wait_until_queued(job.process.pid)
+    os.kill(job.process.pid, signal.SIGINT)
+    assert machine.finish(job.process).returncode == -signal.SIGINT
+    assert list(machine.USER_STATE.glob("queue/*")) == []
+
+
+def test_a_background_child_keeps_the_claim():
+    workload = Workload("hold")
+    script = ["sh", "-c", 'exec 3>&- 4>&- 5>&-; "$@" >/dev/null 2>&1 &', "sh", *workload.command]
+    under_run("--holder", "none", *script)
+    assert machine.states()[0] == "claimed"
+    machine.kill(workload.started().pid)
+    assert machine.states()[0] == "free"
+
+
+def test_a_program_that_closes_its_descriptors_keeps_the_claim(driver):
+    program = write_program("os.closerange(3, 999); say(None); input()")
+    process = machine.start("gpuclaim", "run", *program, user=ALICE, stdin=-1)
+    process.stdout.readline()
+    wait_for(lambda: driver.pids(0))
+    assert machine.states()[0] == "claimed"
+    machine.finish(process, "\n")
+    wait_for(lambda: not machine.holders())
+
+
+def two_claimants_and_a_third():
+    """Shell text that claims one GPU twice once the holder is up, and then asks for another."""
+    inner = Workload("hold", "open")
+    claim_one = f"{BIN}/gpuclaim run {shlex.join(inner.command)}"
+    script = f"""
+        while [ ! -e {inner.folder}/start ]; do sleep 0.05; done
+        {claim_one} & {claim_one} &
+        while [ "$(ls {inner.folder}/*.json 2>/dev/null | wc -l)" != 2 ]; do sleep 0.05; done
+        {BIN}/gpuclaim run true 2>{inner.folder}/third.out
+        wait
+    """
+    return inner, script
+
+
+def check_nesting(driver, inner, parents):
+    wait_for(lambda: all(map(driver.pids, parents)))
+    (inner.folder / "start").touch()
+    inner.started(2)
+    assert sorted(driver.indices(r.bus_ids) for r in inner.reports()) == [[n] for n in parents]
+    inner.wait_for(lambda: "1 GPU needed, 0 available of the 2 allowed by" in inner.output)
+    inner.let_go()
+
+
+def test_claims_nest_in_a_run(driver):
+    holding("1", user=BOB)
+    inner, script = two_claimants_and_a_third()
+    machine.start("gpuclaim", "run", "-n", "2", "sh", "-c", script, user=ALICE)
+    check_nesting(driver, inner, [1, 2])
+
+
+def test_claims_nest_in_a_grid_engine_job(cell, driver):
+    cell.submit("-l", "gpu=1", hold=True).started()
+    inner, script = two_claimants_and_a_third()
+    cell.submit("-l", "gpu=2", script=script)
+    check_nesting(driver, inner, [1, 2])
+
+
+@pytest.mark.parametrize(
+    "kind", ["count-only", pytest.param("confined", marks=pytest.mark.cgroups)]
+)
+def test_claims_nest_in_a_slurm_job(cluster, driver, kind):
+    inner, script = two_claimants_and_a_third()
+    if kind == "confined":
+        cluster.start(confined=True).submit("--gres=gpu:2", script=script)
+    else:
+        configure(slurm_gres="claim")
+        cluster.start(**COUNT_ONLY).submit("--gres=claim:2", script=script)
+    check_nesting(driver, inner, [2, 3] if kind == "confined" else [0, 1])
+
+
+def test_a_claim_nests_in_a_container_that_hides_the_hooks_ledger(cell, driver):
+    job = cell.submit("-l", "gpu=2", hold=True)
+    variables = {
+        k: v for k, v in job.started().environment.items() if k.startswith(("CUDA", "GPUC"))
+    }
+    wait_for(lambda: driver.pids(1))
+    hidden = STATE.rename("/run/hidden")
+    try:
+        assert gets("2", env=variables) == [0, 1]
+    finally:
+        hidden.rename(STATE)
+
+
+def test_the_child_of_a_claim_outlasts_its_parent():
+    inner = Workload("hold")
+    parent = holding("2")
+    (record, _) = machine.claim_files(machine.USER_STATE)
+    variables = {"GPUCLAIM_CLAIM": record.name.partition("@")[2]}
+    machine.start("gpuclaim", "run", "--holder", "none", *inner.command, user=ALICE, env=variables)
+    inner.started()
+    parent.end()
+    assert gets("3", user=BOB) == [1, 2, 3]
+
+
+def test_outside_a_job_a_node_with_hooks_gives_only_excluded_gpus(cell):
+    job = cell.submit("-l", "gpu=1", hold=True).started()
+    assert "ask for them with `qsub -l gpu=N` or `srun" in refusal()
+    if machine.ROOT:
+        borrowed = {"GPUCLAIM_CLAIM": job.environment["GPUCLAIM_CLAIM"]}
+        assert "belong to its scheduler" in refusal(user=BOB, env=borrowed)
+    configure(exclude=[3])
+    assert gets() == [3]
+    assert "qsub or srun has the rest" in refusal("2")
