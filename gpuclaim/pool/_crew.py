@@ -1,0 +1,89 @@
+"""The workers: a thread and a stream each."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gpuclaim.pool._devices import Devices, Stream
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """A stream on a device: a worker's, or the caller's on a device outside the pool."""
+
+    devices: Devices
+    device: int
+    stream: Stream
+    name: str
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with self.devices.use(self.device, self.stream):
+                yield
+        except Exception as error:
+            _annotate(error, f"raised on {self.devices.noun} {self.device} ({self.name})")
+            raise
+
+
+def _annotate(error: Exception, note: str) -> None:
+    """Keeps the error's type, so that a caller can still catch OutOfMemoryError, say."""
+    if sys.version_info >= (3, 11):
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+    elif note not in repr(error.args):
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"{error.args[0]}; {note}",)
+        else:
+            error.args = (*error.args, note)
+
+
+class Crew:
+    def __init__(self, devices: Devices, ids: Sequence[int]) -> None:
+        self.devices = devices
+        self.lanes = []
+        self.closed = False
+        for position, device in enumerate(ids):
+            with devices.use(device):
+                self.lanes.append(Lane(devices, device, devices.new_stream(), f"worker {position}"))
+        # A thread that fell back to device 0 between tasks would start a context there.
+        self._threads = [
+            futures.ThreadPoolExecutor(1, f"gpuclaim {lane.name}", devices.select, (lane.device,))
+            for lane in self.lanes
+        ]
+        self._threads_taken = threading.Lock()
+
+    def run(self, task: Callable[[int], T], threaded: bool = True) -> list[T]:
+        """`task(position)` in each worker's lane. The first error is raised once all have ended."""
+
+        def in_lane(position: int) -> T:
+            with self.lanes[position].active():
+                return task(position)
+
+        # Whoever has the threads may be waiting for this very call, so it never waits for them.
+        if not (threaded and self._threads_taken.acquire(blocking=False)):
+            return [in_lane(position) for position in range(len(self.lanes))]
+        started = []
+        try:
+            for position, thread in enumerate(self._threads):
+                started.append(thread.submit(in_lane, position))
+            futures.wait(started)
+        except BaseException:
+            futures.wait(started)  # Even after Ctrl-C, the tasks' arrays must outlive them.
+            raise
+        finally:
+            self._threads_taken.release()
+        return [future.result() for future in started]
+
+    def close(self) -> None:
+        self.closed = True
+        idle = not self._threads_taken.locked()  # A worker cannot wait for its own end.
+        for thread in self._threads:
+            thread.shutdown(wait=idle)
+        self.devices.release()

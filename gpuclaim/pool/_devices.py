@@ -1,0 +1,92 @@
+"""What the pool needs of an array module, and how NumPy provides it."""
+
+import contextlib
+import os
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+# CuPy may be absent, so its types cannot be named.
+Array: TypeAlias = Any
+Event: TypeAlias = Any
+
+
+class Stream(Protocol):
+    def record(self) -> Event: ...
+    def wait_event(self, event: Event) -> None: ...
+    def synchronize(self) -> None: ...
+
+
+class Devices(Protocol):
+    """Streams and copies belong to the current device; copies go on its current stream."""
+
+    xp: Any
+    noun: str
+    count: int
+
+    def current(self) -> int: ...
+    def select(self, device: int) -> None: ...
+    def new_stream(self) -> Stream: ...
+    def current_stream(self) -> Stream: ...
+    def share_memory(self, one: int, other: int) -> bool: ...
+    def copy_across(self, out: Array, source: Array) -> None: ...
+    def upload(self, out: Array, source: Array) -> None: ...
+    def download(self, out: Array, source: Array) -> None: ...
+    def release(self) -> None: ...
+
+    def use(self, device: int, stream: Stream | None = None) -> AbstractContextManager[object]:
+        """Makes both current, then restores exactly what was current before."""
+
+    def locate(self, array: Array, expected: int) -> int | None:
+        """The array's device, or None if it must be uploaded."""
+
+
+class _Immediate:
+    """The stream of a CPU, on which work is over as soon as it is issued."""
+
+    def record(self) -> Event:
+        return None
+
+    def wait_event(self, event: Event) -> None:
+        return None
+
+    def synchronize(self) -> None:
+        return None
+
+
+class Cpus:
+    """Device ids are only labels here: every worker sees all memory."""
+
+    xp: Any = np
+    noun = "CPU device"
+
+    def __init__(self) -> None:
+        self.count = len(os.sched_getaffinity(0))
+
+    def current(self) -> int:
+        return 0
+
+    def select(self, device: int) -> None:
+        return None
+
+    def new_stream(self) -> Stream:
+        return _Immediate()
+
+    def share_memory(self, one: int, other: int) -> bool:
+        return True
+
+    def copy_across(self, out: Array, source: Array) -> None:
+        out[...] = source
+
+    def release(self) -> None:
+        return None
+
+    def use(self, device: int, stream: Stream | None = None) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def locate(self, array: Array, expected: int) -> int | None:
+        return expected
+
+    current_stream = new_stream
+    upload = download = copy_across

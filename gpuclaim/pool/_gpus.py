@@ -1,0 +1,134 @@
+"""CuPy's devices, streams and copies."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+
+from gpuclaim.base.errors import DriverError, GpuClaimError
+from gpuclaim.pool._devices import Array, Event, Stream
+
+_PINNED_BYTES = 4 << 20
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        cause = "is not installed"
+        if error.name != "cupy":
+            cause = f"cannot be imported ({' '.join(str(error).split())})"
+        raise GpuClaimError(
+            f"CuPy {cause}: install gpuclaim's extra cupy-cuda12x or cupy-cuda13x, whichever "
+            "matches your CUDA, or run `pip install cupy-cuda12x` or `pip install cupy-cuda13x`"
+        ) from error
+    return cupy
+
+
+class Gpus:
+    noun = "GPU device"
+
+    def __init__(self, xp: Any) -> None:
+        self.xp = xp
+        self._cuda = xp.cuda
+        self._idle_buffers: list[Array] = []
+        try:
+            self.count: int = xp.cuda.runtime.getDeviceCount()
+        except xp.cuda.runtime.CUDARuntimeError as error:
+            raise DriverError(f"CuPy sees no GPU: {error}") from error
+        if not self.count:
+            raise DriverError("CuPy sees no GPU")
+
+    def current(self) -> int:
+        return int(self._cuda.runtime.getDevice())
+
+    def select(self, device: int) -> None:
+        self._cuda.runtime.setDevice(device)
+
+    def new_stream(self) -> Stream:
+        return cast(Stream, self._cuda.Stream(non_blocking=True))
+
+    def current_stream(self) -> Stream:
+        return cast(Stream, self._cuda.get_current_stream())
+
+    @contextlib.contextmanager
+    def use(self, device: int, stream: Any = None) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self._cuda.Device(device))
+            if stream is not None:
+                # Leaving a stream's block forgets a stream that was chosen with `use()`.
+                undo.callback(self._cuda.get_current_stream().use)
+                undo.enter_context(stream)
+                undo.callback(self.select, device)  # The block must end on the stream's device.
+            yield
+
+    def locate(self, array: Array, expected: int) -> int | None:
+        return int(array.device.id) if isinstance(array, self.xp.ndarray) else None
+
+    def share_memory(self, one: int, other: int) -> bool:
+        return one == other
+
+    def copy_across(self, out: Array, source: Array) -> None:
+        """Both are C-contiguous and of one dtype. Unlike a kernel, this needs no peer access."""
+        out.data.copy_from_device_async(source.data, source.nbytes)
+
+    def upload(self, out: Array, source: Array) -> None:
+        """`out` is C-contiguous. One buffer is filled while the other is on its way."""
+        out, source = out.reshape(-1), np.ascontiguousarray(source).reshape(-1)
+        stream = self.current_stream()
+        sent: list[Event] = []
+        with self._staging(out) as chunks:
+            for span, buffer in chunks:
+                if len(sent) >= 2:
+                    sent[-2].synchronize()
+                buffer[...] = source[span]
+                out[span].set(buffer)
+                sent.append(stream.record())
+
+    def download(self, out: Array, source: Array) -> None:
+        """Both are C-contiguous. One buffer is emptied while the other is on its way."""
+        out, source = out.reshape(-1), source.reshape(-1)
+        stream = self.current_stream()
+        arriving: list[tuple[slice, Array, Event]] = []
+
+        def take_oldest() -> None:
+            span, buffer, arrived = arriving.pop(0)
+            arrived.synchronize()
+            out[span] = buffer
+
+        with self._staging(source) as chunks:
+            for span, buffer in chunks:
+                source[span].get(out=buffer, blocking=False)
+                arriving.append((span, buffer, stream.record()))
+                if len(arriving) == 2:
+                    take_oldest()
+            while arriving:
+                take_oldest()
+
+    def release(self) -> None:
+        self._idle_buffers.clear()
+
+    @contextlib.contextmanager
+    def _staging(self, flat: Array) -> Iterator[list[tuple[slice, Array]]]:
+        """The spans of `flat`, each with a view of one of two pinned buffers, which alternate."""
+        step = _PINNED_BYTES // flat.dtype.itemsize
+        starts = range(0, flat.size, step)
+        buffers = [self._borrow_buffer() for _ in starts[:2]]
+        chunks = []
+        for turn, start in enumerate(starts):
+            size = min(step, flat.size - start)
+            view = buffers[turn % 2][: size * flat.dtype.itemsize].view(flat.dtype)
+            chunks.append((slice(start, start + size), view))
+        try:
+            yield chunks
+        finally:
+            self.current_stream().synchronize()
+            self._idle_buffers.extend(buffers)
+
+    def _borrow_buffer(self) -> Array:
+        try:
+            return self._idle_buffers.pop()
+        except IndexError:
+            memory = self._cuda.alloc_pinned_memory(_PINNED_BYTES)
+            return np.frombuffer(memory, np.uint8, _PINNED_BYTES)

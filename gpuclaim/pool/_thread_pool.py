@@ -1,0 +1,171 @@
+"""The pool's public face: it checks arguments and picks a route."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sized
+from typing import Any, SupportsIndex, TypeVar
+
+import numpy as np
+
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.text import counted
+from gpuclaim.pool import _routes
+from gpuclaim.pool._choice import choose
+from gpuclaim.pool._crew import Crew, Lane
+from gpuclaim.pool._devices import Array
+from gpuclaim.pool._shapes import check_axis, even_spans
+from gpuclaim.pool._traffic import Traffic
+
+T = TypeVar("T")
+
+_ENDLESS = (itertools.repeat, itertools.count, itertools.cycle)
+
+
+class ThreadPool:
+    """A thread and a stream for each worker, and collectives between them.
+
+    `workers` is a count, or device ids of which the first is the current device; ids may repeat.
+    The default is every visible GPU. `xp` is CuPy unless NumPy is passed, for CPU workers.
+
+    Every call starts after the work on the caller's current streams, and returns when the devices
+    have finished. Collectives return new arrays and leave their parts unchanged. They take one
+    part for each worker, in the order of `workers`; an argument `worker` is a device id.
+    """
+
+    def __init__(
+        self, workers: SupportsIndex | Iterable[SupportsIndex] | None = None, xp: Any = None
+    ) -> None:
+        devices, ids = choose(workers, xp)
+        self.workers: tuple[int, ...] = ids
+        self.num_workers: int = len(ids)
+        self.device_count: int = devices.count
+        self.xp: Any = devices.xp
+        self._crew = Crew(devices, ids)
+
+    def __repr__(self) -> str:
+        return f"ThreadPool({self.workers}, xp={self.xp.__name__})"
+
+    def __enter__(self) -> "ThreadPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the threads and gives up the pinned buffers. Results stay valid."""
+        self._crew.close()
+
+    def map(self, func: Callable[..., T], /, *iterables: Iterable[Any], **kwargs: Any) -> list[T]:
+        """Calls `func` once on each worker, with its item of each iterable and all of `kwargs`."""
+        columns = [self._one_each(items) for items in iterables]
+        with self._traffic():
+            return self._crew.run(lambda n: func(*[column[n] for column in columns], **kwargs))
+
+    def bcast(self, x: Array) -> list[Array]:
+        """A copy of `x` on every worker."""
+        with self._traffic() as traffic:
+            return _routes.broadcast(traffic, self._array(x))
+
+    def scatter(self, x: Iterable[Array]) -> list[Array]:
+        """A copy of `x[i]` on worker i. To divide a longer array, use `split`."""
+        parts = self._parts(x, advice="; split() divides an array of any length")
+        with self._traffic() as traffic:
+            return _routes.scatter(traffic, parts)
+
+    def split(self, x: Array, axis: int = 0) -> list[Array]:
+        """One chunk of `x` on each worker, cut as `numpy.array_split` does."""
+        x = self._array(x)
+        axis = check_axis(axis, x.ndim)
+        return self.scatter([x[span] for span in even_spans(x.shape[axis], self.num_workers, axis)])
+
+    def gather(self, x: Iterable[Array], worker: int | None = None, axis: int | None = 0) -> Array:
+        """The parts concatenated, on `worker` or else the first."""
+        parts, lane = self._joinable(x, axis), self._lane(worker)
+        with self._traffic() as traffic:
+            return _routes.gather(traffic, parts, lane, axis or 0)
+
+    def all_gather(self, x: Iterable[Array], axis: int | None = 0) -> list[Array]:
+        """The parts concatenated, on every worker."""
+        parts = self._joinable(x, axis)
+        with self._traffic() as traffic:
+            return _routes.all_gather(traffic, parts, axis or 0)
+
+    def gather_host(self, x: Iterable[Array], axis: int | None = 0) -> Array:
+        """The parts concatenated, as a NumPy array."""
+        parts = self._joinable(x, axis)
+        with self._traffic() as traffic:
+            return _routes.gather_host(traffic, parts, axis or 0)
+
+    def reduce_gpu(self, x: Iterable[Array], worker: int | None = None) -> Array:
+        """The sum of the parts, on `worker` or else the first."""
+        parts, lane = self._parts(x), self._lane(worker)
+        with self._traffic() as traffic:
+            return _routes.reduce(traffic, parts, lane).array
+
+    def reduce_cpu(self, x: Iterable[Array], buf: Array = None) -> Array:
+        """The sum of the parts, on the host. Given `buf`, it does `buf += sum` and returns that."""
+        parts = self._parts(x)
+        with self._traffic() as traffic:
+            total = _routes.reduce(traffic, parts, self._lane(None))
+            out = np.empty(total.array.shape, total.array.dtype)
+            traffic.download(out, total)
+        if buf is None:
+            return out if out.ndim else out[()]
+        buf += out
+        return buf
+
+    def allreduce(self, x: Iterable[Array]) -> list[Array]:
+        """The sum of the parts, on every worker."""
+        parts = self._parts(x)
+        with self._traffic() as traffic:
+            return _routes.allreduce(traffic, parts)
+
+    def reduce_mean(self, x: Iterable[Array], axis: int | None, worker: int | None = None) -> Array:
+        """The mean along `axis` of the parts concatenated on it. That axis stays, with length 1."""
+        parts, lane = self._joinable(x, axis), self._lane(worker)
+        with self._traffic() as traffic:
+            return _routes.mean(traffic, parts, lane, axis or 0)
+
+    def _traffic(self) -> Traffic:
+        if self._crew.closed:
+            raise GpuClaimError("the pool is closed")
+        return Traffic(self._crew)
+
+    def _lane(self, worker: int | None) -> Lane:
+        if worker is None:
+            return self._crew.lanes[0]
+        if worker not in self.workers:
+            raise ValueError(f"worker={worker!r} is not among the pool's device ids {self.workers}")
+        return self._crew.lanes[self.workers.index(worker)]
+
+    def _one_each(self, items: Iterable[T], advice: str = "") -> list[T]:
+        spare = 0 if isinstance(items, _ENDLESS) else 1
+        taken = list(itertools.islice(items, self.num_workers + spare))
+        if len(taken) == self.num_workers:
+            return taken
+        got: object = len(taken) if len(taken) < self.num_workers else "more"
+        raise ValueError(
+            f"expected {counted(self.num_workers, 'part')}, one for each worker, "
+            f"but got {len(items) if isinstance(items, Sized) else got}{advice}"
+        )
+
+    def _array(self, x: Array) -> Array:
+        if self.xp is not np and isinstance(x, self.xp.ndarray):
+            return x
+        array = np.asarray(x)
+        if array.dtype.kind not in "biufc":
+            raise TypeError(f"the pool moves arrays of numbers, not of dtype {array.dtype}")
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+    def _parts(self, x: Iterable[Array], advice: str = "") -> list[Array]:
+        return [self._array(part) for part in self._one_each(x, advice)]
+
+    def _joinable(self, x: Iterable[Array], axis: int | None) -> list[Array]:
+        """A scalar counts as one element, so that each worker's loss, say, can be gathered."""
+        return [
+            part if part.ndim and axis is not None else self._flat(part) for part in self._parts(x)
+        ]
+
+    def _flat(self, part: Array) -> Array:
+        device = self._crew.devices.locate(part, self.workers[0])
+        with self._crew.devices.use(self.workers[0] if device is None else device):
+            return part.reshape(-1)
