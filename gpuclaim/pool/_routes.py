@@ -137,7 +137,7 @@ def allreduce(traffic: Traffic, parts: Sequence[Array]) -> list[Array]:
     sums = []
     for receiver, lane in enumerate(lanes):
         own = [terms.pop((receiver, sender)) for sender in range(len(lanes))]
-        sums.append(_sum(traffic, [traffic.handed(term, lane) for term in own], lane, dtype))
+        sums.append(_sum(traffic, own, lane, dtype))
     outs = [traffic.empty(lane, parts[0].shape, dtype) for lane in lanes]
     for receiver, sender in pairs:
         traffic.fill(lanes[receiver], outs[receiver].reshape(-1)[chunks[sender]], sums[sender])

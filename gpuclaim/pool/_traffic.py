@@ -120,10 +120,6 @@ class Traffic:
     def within_reach(self, source: Placed, lane: Lane) -> Placed:
         return source if self.reaches(lane, source) else self.copy(source, lane)
 
-    def handed(self, source: Placed, lane: Lane) -> Placed:
-        """The same array, which must be within reach, as `lane`'s to work on."""
-        return source if source.lane is lane else self.compute(lane, lambda array: array, source)
-
     def copy(self, source: Placed, lane: Lane) -> Placed:
         out = self.empty(lane, source.array.shape, source.array.dtype)
         self.fill(lane, out, source if self.reaches(lane, source) else self.packed(source))

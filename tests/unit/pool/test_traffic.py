@@ -76,3 +76,19 @@ def test_a_call_leaves_no_memory_behind(strict):
     pool = strict.widest_pool()
     pool.all_gather(pool.allreduce(pool.bcast(WHOLE)))
     assert strict.xp.machine.live == 0
+
+
+def test_a_failed_collective_names_its_device_and_leaves_no_work_behind(strict, monkeypatch):
+    pool, xp, allocate = strict.pool((1, 0)), strict.xp, strict.xp.empty
+    outside_the_pool = strict.put(WHOLE, 5, "strided")
+
+    def allocate_except_on_1(*arguments):
+        if xp.cuda.runtime.getDevice() == 1:
+            raise MemoryError("out of memory")
+        return allocate(*arguments)
+
+    monkeypatch.setattr(xp, "empty", allocate_except_on_1)
+    with pytest.raises(MemoryError, match="GPU device 1"):
+        pool.all_gather([outside_the_pool] * 2)
+    streams = *xp.machine.null_streams, *pool.map(xp.cuda.get_current_stream)
+    assert not any(stream.queue for stream in streams)
