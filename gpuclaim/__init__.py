@@ -15,6 +15,8 @@ if TYPE_CHECKING:
         SchedulerError,
         StateError,
     )
+    from gpuclaim.jobs.rendering import render
+    from gpuclaim.jobs.submitting import Job, submit
     from gpuclaim.local.in_process import Claim, claim
 
 __all__ = [
@@ -22,16 +24,22 @@ __all__ = [
     "ConfigError",
     "DriverError",
     "GpuClaimError",
+    "Job",
     "NotEnoughGpusError",
     "RequestError",
     "SchedulerError",
     "StateError",
     "claim",
+    "render",
+    "submit",
 ]
 
 _HOMES = {
     "Claim": "gpuclaim.local.in_process",
     "claim": "gpuclaim.local.in_process",
+    "render": "gpuclaim.jobs.rendering",
+    "Job": "gpuclaim.jobs.submitting",
+    "submit": "gpuclaim.jobs.submitting",
     **{name: "gpuclaim.base.errors" for name in __all__ if name.endswith("Error")},
 }
 

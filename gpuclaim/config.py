@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpuclaim.base import toml
+from gpuclaim.base.checks import one_of, switch, whole_number
 from gpuclaim.base.errors import ConfigError
 from gpuclaim.base.text import nearest
 from gpuclaim.base.units import MIB, parse_duration, parse_size
@@ -39,23 +40,6 @@ class Config(NamedTuple):
     slurm_on_unhealthy: str = "refuse"
 
 
-def one_of(*choices: str) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        if value not in choices:
-            options = ", ".join(map(repr, choices))
-            guess = nearest(str(value), choices)
-            raise ValueError(f"{value!r} is not one of {options}; did you mean {guess!r}?")
-        return str(value)
-
-    return parse
-
-
-def _switch(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{value!r} is not true or false (without quotes)")
-    return value
-
-
 def _seconds(least: int, most: int) -> Callable[[object], float]:
     def parse(value: object) -> float:
         if not least <= (seconds := parse_duration(value)) <= most:
@@ -63,12 +47,6 @@ def _seconds(least: int, most: int) -> Callable[[object], float]:
         return seconds
 
     return parse
-
-
-def _rounds(value: object) -> int:
-    if type(value) is not int or not 1 <= value <= 10_000:
-        raise ValueError(f"{value!r} is not a whole number from 1 to 10000")
-    return value
 
 
 def _amount(value: object) -> float:
@@ -101,16 +79,16 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "policy": one_of(*POLICIES),
     "device_ids": one_of("indices", "uuids"),
     "holder": one_of(*HOLDERS),
-    "holder_steps_aside": _switch,
-    "kill_leftovers": _switch,
+    "holder_steps_aside": switch,
+    "kill_leftovers": switch,
     "wait": _seconds(0, 3600),
-    "max_rounds": _rounds,
+    "max_rounds": whole_number(1, 10_000),
     "deadline": _seconds(3, 3600),
     "complex": _resource_name,
     "complex_type": one_of("count", "rsmap", "shared-rsmap"),
     "complex_default": _amount,
     "complex_default_per": one_of("job", "slot"),
-    "allow_multi_host": _switch,
+    "allow_multi_host": switch,
     "slurm_gres": _count_only_gres,
     "slurm_on_busy": one_of("warn", "refuse", "drain"),
     "slurm_on_unhealthy": one_of("warn", "refuse", "drain"),

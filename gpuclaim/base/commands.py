@@ -1,5 +1,6 @@
 """Runs other programs, always with a deadline. Importing subprocess would slow every hook."""
 
+import contextlib
 import os
 import select
 import signal
@@ -12,7 +13,7 @@ from gpuclaim.base.errors import GpuClaimError, SchedulerError
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../.."))
-_RESETTABLE_SIGNALS = frozenset(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}
+RESETTABLE_SIGNALS = frozenset(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class Result(NamedTuple):
@@ -38,7 +39,7 @@ def spawn(
         file_actions=actions,
         setsid=True,
         setsigmask=(),
-        setsigdef=_RESETTABLE_SIGNALS,
+        setsigdef=RESETTABLE_SIGNALS,
     )
 
 
@@ -61,6 +62,11 @@ def close_other_descriptors() -> None:
             os.closerange(int(name), int(name) + 1)
 
 
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
 def wait_readable(descriptors: Sequence[int], deadline: Deadline) -> list[int]:
     """Those with something to read, or none once the time is up."""
     poll = select.poll()
@@ -74,6 +80,7 @@ def run(
     environment: Mapping[str, str],
     deadline: Deadline,
     failure: type[GpuClaimError] = SchedulerError,
+    name: str = "",
 ) -> Result:
     allowed = deadline.left
     (output, output_end), (errors, errors_end) = os.pipe(), os.pipe()
@@ -94,8 +101,9 @@ def run(
                 else:
                     unfinished.remove(fd)
         if unfinished:
-            os.killpg(pid, signal.SIGKILL)
-            raise failure(f"`{' '.join(command)}` gave no answer in {allowed:.0f} s")
+            kill_group(pid)
+            os.waitpid(pid, os.WNOHANG)
+            raise failure(f"`{name or ' '.join(command)}` gave no answer in {allowed:.0f} s")
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         return Result(status, bytes(received[output]), received[errors].decode(errors="replace"))
     finally:

@@ -18,6 +18,13 @@ def parse_size(value: object) -> int:
     return int(float(match[1]) * (1 << 10 * ("KMGT".index(match[2]) + 1)))
 
 
+def parse_memory(value: object) -> int:
+    """A size, or a number of bytes. A small number was surely meant as something else."""
+    if isinstance(value, int | float) and MIB <= value < math.inf:
+        return int(value)
+    return parse_size(value)
+
+
 def parse_duration(value: object) -> float:
     """Seconds in 90, "90s", "1h30m" or "1:30:00"."""
     text = str(value).lower().replace(" ", "")

@@ -28,3 +28,37 @@ gpu_filters = together(
     click.option("--exclude", metavar="GPUS", help="Never these."),
     click.option("--policy", type=click.Choice(POLICIES), help="Which free GPUs to prefer."),
 )
+job_resources = together(
+    click.option("--queue", help="The queue or partition."),
+    click.option("--time", metavar="TIME", help="The time limit, such as 90m or 2:00:00."),
+    click.option("--memory", metavar="SIZE", help="Host memory for the whole job, such as 32G."),
+    click.option("--cpus", type=int, help="CPU cores, on one host."),
+    click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first."),
+    click.option(
+        "--directive",
+        "directives",
+        multiple=True,
+        metavar="OPTIONS",
+        help="One more #$ or #SBATCH line.",
+    ),
+    click.option(
+        "--pe",
+        "parallel_environment",
+        metavar="NAME",
+        help="Grid Engine's parallel environment.  [default: smp]",
+    ),
+    click.option(
+        "--consumable",
+        type=click.Choice(["job", "slot"]),
+        help="How Grid Engine counts GPUs.  [default: ask qconf]",
+    ),
+    click.option("--templates", metavar="FOLDER", help="A folder of your own templates."),
+)
+timeout = click.option(
+    "--timeout", default="20s", show_default=True, help="The limit for each host."
+)
+
+
+def given(options: dict[str, Any]) -> Any:
+    """Those that the user gave, so that the library's defaults hold for the rest."""
+    return {name: value for name, value in options.items() if value not in (None, ())}

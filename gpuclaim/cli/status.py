@@ -5,17 +5,29 @@ from typing import Any
 
 import click
 
+from gpuclaim.cli import options
+
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-def status(as_json: bool) -> None:
+@options.as_json
+@click.option("--hosts", metavar="A,B", help="Ask these hosts over ssh instead.")
+@options.timeout
+def status(as_json: bool, hosts: str | None, timeout: str) -> None:
     """Show each GPU, who has it, and why it is not free."""
-    from gpuclaim.status import collect
-
-    document: dict[str, Any] = collect()
+    document = _collect(hosts, timeout)
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
         from gpuclaim.cli import status_table, tables
 
         tables.show(status_table.render(document))
+
+
+def _collect(hosts: str | None, timeout: str) -> dict[str, Any]:
+    if hosts is None:
+        from gpuclaim.status import collect
+
+        return collect()
+    from gpuclaim.hosts.remote import survey
+
+    return {"hosts": survey([host.strip() for host in hosts.split(",")], timeout)}

@@ -14,14 +14,25 @@ _COLOURS = {"free": "green", "claimed": "cyan", "busy": "yellow", "unavailable":
 
 
 def render(document: dict[str, Any]) -> RenderableType:
+    if "hosts" in document:
+        return table(
+            ("Host", *_HEADERS), (r for host in document["hosts"] for r in _host_rows(host))
+        )
     gpus = table(_HEADERS, map(_row, document["gpus"]))
     if not document["queue"]:
         return gpus
     return Group(gpus, "", table(_QUEUE_HEADERS, map(_queue_row, document["queue"])))
 
 
+def _host_rows(host: dict[str, Any]) -> list[list[object]]:
+    if host["gpus"]:
+        return [[host["host"], *_row(gpu)] for gpu in host["gpus"]]
+    state = cell("no answer" if host["error"] else "no GPU", "red")
+    return [[host["host"], None, None, None, None, state, None, None, None, host["error"] or ""]]
+
+
 def _owner(claim: dict[str, Any]) -> str:
-    return str(claim["job"] or f"pid {claim['pid']}")
+    return str(claim.get("job") or f"pid {claim.get('pid')}")
 
 
 def _age(entry: dict[str, Any]) -> str | None:
@@ -40,9 +51,9 @@ def _row(gpu: dict[str, Any]) -> list[object]:
     return [
         gpu["index"],
         gpu["model"] or "?",
-        "?" if total is None else f"{used / 1024:.1f}/{total / 1024:.0f}G",
+        "?" if used is None or total is None else f"{used / 1024:.1f}/{total / 1024:.0f}G",
         "?" if utilization is None else f"{utilization}%",
-        cell(gpu["state"], _COLOURS[gpu["state"]]),
+        cell(gpu["state"], _COLOURS.get(gpu["state"], "")),
         _owner(gpu["claims"][0]) if gpu["claims"] else None,
         gpu["user"],
         _age(gpu),
@@ -54,5 +65,5 @@ def _remark(gpu: dict[str, Any]) -> str:
     if gpu["state"] == "busy":
         return f"no claim, but {gpu['reason']}"
     if gpu["state"] == "claimed" and len(gpu["claims"]) == 1:
-        return gpu["claims"][0]["command"] or ""  # The other columns have said the rest.
+        return gpu["claims"][0].get("command") or ""  # The other columns have said the rest.
     return gpu["reason"] or ""

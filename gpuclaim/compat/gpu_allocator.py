@@ -1,15 +1,15 @@
 """gpu_allocator's interface: `from gpuclaim.compat import gpu_allocator`."""
 
-import gpuclaim
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.units import MIB
 from gpuclaim.compat import _survey
+from gpuclaim.local.in_process import claim
 
 __all__ = ["allocate", "get_free_gpus", "get_memory_usage", "use_gpu"]
 
 
 def allocate(n: int = 1) -> None:
-    gpuclaim.claim(n)
+    claim(n)
 
 
 def use_gpu(gpu: str = "auto", n_autoalloc: int = 1) -> None:
@@ -21,7 +21,7 @@ def use_gpu(gpu: str = "auto", n_autoalloc: int = 1) -> None:
         allocate(0)
     else:
         names = wish.split(",")
-        gpuclaim.claim(len(names), include=names)
+        claim(len(names), include=names)
 
 
 def get_free_gpus() -> list[int] | None:

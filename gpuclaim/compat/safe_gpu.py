@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import gpuclaim
 from gpuclaim.base.errors import DriverError
 from gpuclaim.compat import _survey
 from gpuclaim.holders.backends import BACKENDS, Context
+from gpuclaim.local.in_process import claim
 
 __all__ = [
     "GPUOwner",
@@ -75,7 +75,7 @@ class GPUOwner:
         gpus = [standing.gpu for standing in _survey.standings()]
         lone_display = len(gpus) == 1 and gpus[0].display
         try:
-            self._claim = gpuclaim.claim(nb_gpus, share=lone_display, placeholder=place)
+            self._claim = claim(nb_gpus, share=lone_display, placeholder=place)
         except BaseException:
             self._release_placeholders()
             raise

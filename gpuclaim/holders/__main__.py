@@ -65,7 +65,7 @@ def _step_aside(uuids: dict[int, str]) -> None:
         held = {ordinal: nvml.find_index(uuid, count) for ordinal, uuid in uuids.items()}
         while held:
             for ordinal, index in list(held.items()):
-                if index is not None and len(nvml.read_gpu(index).processes or ()) > 1:
+                if index is not None and len(nvml.read_processes(index)) > 1:
                     cuda.reset(ordinal)
                     del held[ordinal]
             time.sleep(_STEP_ASIDE_INTERVAL)

@@ -46,6 +46,8 @@ class Offer(NamedTuple):
         count = self.request.gpus
         usable = [s for s in self.suitable if not self._obstacle(s)]
         free = [s.gpu for s in usable if s.state == FREE]
+        if len(free) < count + self.request.leave_free and self.request.leave_free:
+            return []
         if (include := self.request.include) and len(include) == len(free) == count:
             # Whoever names every GPU also means their order.
             return sorted(free, key=lambda gpu: [is_named(gpu, [n]) for n in include].index(True))
@@ -59,6 +61,8 @@ class Offer(NamedTuple):
         obstacles = [(s, self._obstacle(s)) for s in self.standings]
         usable = sum(not obstacle for _, obstacle in obstacles)
         summary = f"{counted(self.request.gpus, 'GPU')} needed, {usable} available"
+        if self.request.leave_free:
+            summary += f" ({self.request.leave_free} must stay free)"
         if self.scope.limit:
             summary += f" of the {len(self.standings)} allowed by {self.scope.limit}"
         reasons = [

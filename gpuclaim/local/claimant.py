@@ -65,7 +65,7 @@ class Claimant:
             policy = self.request.policy or self.config.policy
             self._policy = Policy.named(policy, self.probe, self._step())
             self.offer = Offer.make(self.request, self.scope, node, [], [])
-            if len(self.offer.suitable) < self.request.gpus:
+            if len(self.offer.suitable) < self.request.gpus + self.request.leave_free:
                 idle = [gpu._replace(processes=(), explained_memory=None) for gpu in node]
                 reasons = Offer.make(self.request, self.scope, idle, [], []).explain()
                 raise NotEnoughGpusError(f"this request can never be met here: {reasons}")

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import DriverError, RequestError
 from gpuclaim.base.text import comma_list
-from gpuclaim.config import one_of
 from gpuclaim.holders.backends import BACKENDS
 from gpuclaim.local import request as requests
 from gpuclaim.local.claimant import Claimant, Granted
@@ -94,7 +94,7 @@ def claim(
     """
     request = requests.parse(count, min_memory, model, include, exclude, policy, wait, share)
     if isinstance(placeholder, str) or not (placeholder is None or callable(placeholder)):
-        placeholder = requests.checked("placeholder", one_of(*BACKENDS, "none"), placeholder)
+        placeholder = checked("placeholder", one_of(*BACKENDS, "none"), placeholder)
     process = _process
     if not process.one_at_a_time.acquire(blocking=False):
         raise RequestError(

@@ -1,19 +1,17 @@
 """What a user asks for."""
 
 import math
-import operator
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from gpuclaim.base.errors import RequestError
-from gpuclaim.base.units import MIB, format_size, parse_duration, parse_size
-from gpuclaim.config import POLICIES, one_of
+from gpuclaim.base.checks import checked, one_of, optional, whole_number
+from gpuclaim.base.units import format_size, parse_duration, parse_memory
+from gpuclaim.config import POLICIES
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named, parse_name
 
 Names = int | str | Iterable[int | str]
 MAX_GPUS = 1024
-T = TypeVar("T")
 
 
 class Request(NamedTuple):
@@ -25,6 +23,7 @@ class Request(NamedTuple):
     policy: str | None = None
     wait: float = 0
     share: bool = False
+    leave_free: int = 0
     only: tuple[str, ...] = ()
     """The UUIDs to which CUDA has already been bound, if it has."""
 
@@ -58,41 +57,15 @@ def parse(
 ) -> Request:
     return Request(
         checked("count", whole_number(0, MAX_GPUS), count),
-        checked("min_memory", memory, min_memory or 0),
+        checked("min_memory", parse_memory, min_memory or 0),
         None if model is None else str(model),
-        None if include is None else checked("include", _names, include),
-        () if exclude is None else checked("exclude", _names, exclude),
-        None if policy is None else checked("policy", one_of(*POLICIES), policy),
+        optional("include", _names, include),
+        optional("exclude", _names, exclude) or (),
+        optional("policy", one_of(*POLICIES), policy),
         math.inf
         if wait is True or wait in ("forever", math.inf)
         else checked("wait", parse_duration, wait or 0),
         bool(share),
-    )
-
-
-def checked(name: str, parser: Callable[[Any], T], value: object) -> T:
-    try:
-        return parser(value)
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"{name}: {error}") from None
-
-
-def whole_number(least: int, most: int) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        whole = hasattr(value, "__index__") and not isinstance(value, bool)
-        if not whole or not least <= value <= most:
-            raise ValueError(f"{value!r} is not a whole number from {least} to {most}")
-        return operator.index(value)
-
-    return parse
-
-
-def memory(value: Any) -> int:
-    """A number is bytes. A small one was surely meant as something else."""
-    return (
-        int(value)
-        if isinstance(value, int | float) and MIB <= value < math.inf
-        else parse_size(value)
     )
 
 

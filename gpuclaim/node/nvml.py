@@ -137,6 +137,13 @@ def read_gpu(index: int) -> Gpu:
         return gpu._replace(fault=fault, cuda_may_skip=True)
 
 
+def read_processes(index: int) -> tuple[GpuProcess, ...]:
+    """The compute processes alone, for those who ask often."""
+    with contextlib.suppress(pynvml.NVMLError):
+        return _processes(pynvml.nvmlDeviceGetHandleByIndex(index), "Compute") or ()
+    return ()
+
+
 def find_index(uuid: str, count: int) -> int | None:
     """NVML's own look-up by UUID can fail while any other GPU is lost."""
     for index in range(count):

@@ -69,9 +69,8 @@ def measure(options):
 
     machine.reset()
     delays = [hand_over() for _ in range(options.rounds)]
-    print(
-        f"From kill -9 to a waiter's grant: median {median_ms(delays):.0f} ms, most {1000 * max(delays):.0f} ms"
-    )
+    median, most = median_ms(delays), 1000 * max(delays)
+    print(f"From kill -9 to a waiter's grant: median {median:.0f} ms, most {most:.0f} ms")
 
     scores = [[v100_score(one, other) for other in range(16)] for one in range(16)]
     slowest = max(

@@ -228,7 +228,7 @@ def main():
     random.seed(options.seed)
     if options.without_lock:
         (module,) = BIN.parent.glob("lib/*/site-packages/fasteners")
-        run("mount", "-t", "tmpfs", "-o", "mode=755", "empty", module)
+        run("mount", "-t", "tmpfs", "-o", "mode=755", "empty", module, cwd="/")
         (module / "__init__.py").write_text(NO_LOCK)
     print("Simulated GPUs")
     passed = [soak(name, systems[name], options.scale) for name in options.names or systems]

@@ -16,7 +16,7 @@ def test_the_lab_runs_the_wheel_and_not_the_checkout(driver):
 def test_installing_from_a_git_url(cell, driver):
     source, environment = machine.WORK / "source", machine.LAB / "from-git"
     source.mkdir()
-    shipped = [name for name in ("gpuclaim", "hooks", "templates") if (CHECKOUT / name).exists()]
+    shipped = ("gpuclaim", "hooks", "templates")
     run("cp", "-r", *shipped, "pyproject.toml", "README.md", ".gitignore", source, cwd=CHECKOUT)
     identity = ["-c", "user.name=lab", "-c", "user.email=lab@localhost"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):

@@ -55,7 +55,7 @@ def test_a_debugger_has_its_terminal():
         terminal.expect("42")
         terminal.expect("asleep")
         terminal.type("\x03")
-        terminal.expect("KeyboardInterrupt")
+        terminal.expect("Program interrupted")
 
 
 def test_its_own_failures_have_their_own_statuses():

@@ -258,7 +258,7 @@ def test_a_hooks_python_killed_at_every_step(cell, hook, steps):
 
 
 def leave_a_process(cell, driver):
-    cell.spare_strays()
+    cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")
     script = 'setsid "$@" & while [ ! -e leave ]; do sleep 0.05; done'
     job = cell.submit("-l", "gpu=1", script=script, hold=True, open=True)
     return job, job.started().pid

@@ -20,7 +20,7 @@ CACHE = CHECKOUT / ".cache"
 DEBIAN_PACKAGES = [
     *(f"gridengine-{part}" for part in ("master", "exec", "client", "common")),
     *("slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge"),
-    *("iproute2", "shellcheck"),
+    *("iproute2", "openssh-client", "openssh-server", "shellcheck"),
 ]
 HEADER_PACKAGES = [
     "nvidia-nvml-dev==13.*",
@@ -192,7 +192,7 @@ def build_all():
     step("driver", "compiling the simulated driver", contents(RIG / "simulated"), compile_driver)
     step("pycuda", "building pycuda (once, a few minutes)", (PYCUDA, python), build_pycuda)
     project = contents(CHECKOUT / "pyproject.toml")
-    source = contents(CHECKOUT / "gpuclaim", CHECKOUT / "hooks")
+    source = contents(CHECKOUT / "gpuclaim", CHECKOUT / "hooks", CHECKOUT / "templates")
     step("wheel", "building gpuclaim's wheel", (project, source), build_wheel)
     needs = (project, python, PYCUDA, RIVAL, str(CACHE))
     step("env", "making the cluster's environment", needs, install_dependencies)

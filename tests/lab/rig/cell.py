@@ -97,7 +97,7 @@ class Cell:
             **HOOKS,
         )
         load("-Aq", self._queue)
-        self._complexes, self._reconfigured = qconf("-sc"), False
+        self._complexes, self._original = qconf("-sc"), {}
         self.start_execd()
         self.reset()
 
@@ -207,17 +207,20 @@ class Cell:
         run("qconf", "-as", "node1", check=False)
         load("-Mq", self._queue)
         self.define_consumables(gpu="JOB")
-        if self._reconfigured:
-            self.spare_strays(False)
+        if self._original:
+            self.reconfigure(**self._original)
+            self._original = {}
 
-    def spare_strays(self, spare=True):
-        """Whether execd leaves alone the processes that a job has detached from itself."""
-        parameters = f"ENABLE_ADDGRP_KILL={str(not spare).lower()}"
-        load("-Mconf", edited(qconf("-sconf").partition("\n")[2], execd_params=parameters))
-        self._reconfigured = spare
-        # execd fetches a new configuration in its own time, but at once when it starts.
-        self.stop_execd()
-        self.start_execd()
+    def reconfigure(self, **settings):
+        """Changes the global configuration until the next reset."""
+        text = edited(qconf("-sconf").partition("\n")[2])
+        current = dict(line.split(None, 1) for line in text.splitlines())
+        self._original = {**{key: current[key] for key in settings}, **self._original}
+        load("-Mconf", edited(text, **settings))
+        if "max_aj_tasks" not in settings:
+            # execd fetches a new configuration in its own time, but at once when it starts.
+            self.stop_execd()
+            self.start_execd()
 
     def has_jobs(self):
         return bool(run("qstat", "-u", "*").stdout)

@@ -1,6 +1,7 @@
 """A second machine, node2, with its own name, network, GPUs and /run. The rest is shared."""
 
 import functools
+import socket
 from pathlib import Path
 
 from tests.lab.rig import machine
@@ -43,3 +44,37 @@ class Host:
 @functools.cache
 def second_host():
     return Host()
+
+
+@functools.cache
+def start_ssh():
+    """A real sshd on each host. ALICE may log in, and `silent` accepts but never answers."""
+    folder = LAB / "ssh"
+    folder.mkdir()
+    for name in ("host", "user"):
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name)
+    if machine.ROOT:
+        run("chown", machine.ALICE, folder / "user")
+    (folder / "server").write_text(
+        f"Port 2222\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
+        "StrictModes no\nUsePAM no\nPidFile none\n"
+    )
+    silent = socket.create_server(("127.0.0.1", 2223))
+    Path("/etc/ssh").mkdir(exist_ok=True)
+    Path("/etc/ssh/ssh_config").write_text(
+        "Host silent\nHostName 127.0.0.1\nPort 2223\nHost down\nHostName 127.0.0.1\nPort 2224\n"
+        f"Host *\nPort 2222\nIdentityFile {folder}/user\nUserKnownHostsFile /dev/null\n"
+        "StrictHostKeyChecking no\nLogLevel error\nCanonicalizeHostname no\n"
+    )
+    for prefix in ([], second_host().enter):
+        run(*prefix, "mkdir", "-p", "/run/sshd")
+        daemon = ["/usr/sbin/sshd", "-De", "-f", folder / "server"]
+        machine.start(*prefix, *machine.WITHOUT_CAPABILITIES, *daemon, stderr=None)
+    for host in ("node1", "node2"):
+        machine.wait_for(lambda host=host: _listens(host))
+    return silent
+
+
+def _listens(host):
+    with socket.socket() as client:
+        return client.connect_ex((host, 2222)) == 0

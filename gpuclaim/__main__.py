@@ -1,0 +1,3 @@
+from gpuclaim.cli import main
+
+main(prog_name="gpuclaim")

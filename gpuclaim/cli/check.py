@@ -1,0 +1,33 @@
+"""gpuclaim check"""
+
+import dataclasses
+import json
+import sys
+
+import click
+
+from gpuclaim.cli import options
+
+
+@click.command()
+@click.argument("targets", nargs=-1, required=True, metavar="HOST[:GPUS]...")
+@options.min_memory
+@options.timeout
+@options.as_json
+def check(targets: tuple[str, ...], min_memory: str | None, timeout: str, as_json: bool) -> None:
+    """Verify GPUs on several hosts, and print their ranks."""
+    from gpuclaim import hosts
+    from gpuclaim.cli import tables
+
+    result = hosts.check(targets, min_memory=min_memory, timeout=timeout)
+    if as_json:
+        summary = {"ok": result.ok, "world_size": result.world_size}
+        click.echo(json.dumps({**summary, **dataclasses.asdict(result)}, indent=2))
+    else:
+        tables.show(
+            tables.table(("Rank", "Host", "GPU", "UUID"), map(dataclasses.astuple, result.ranks))
+        )
+        click.echo(f"World size: {result.world_size}")
+        for shortfall in result.shortfalls:
+            click.echo(f"Shortfall: {shortfall}", err=True)
+    sys.exit(not result.ok)

@@ -1,0 +1,69 @@
+"""gpuclaim render and gpuclaim submit"""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpuclaim.cli.options import given, job_resources, together
+
+if TYPE_CHECKING:
+    from gpuclaim.jobs.submitting import Job
+
+_job_options = together(
+    click.option(
+        "--scheduler",
+        type=click.Choice(["sge", "slurm", "local"]),
+        help="[default: the one found here]",
+    ),
+    click.option("-n", "--gpus", default=1, show_default=True, help="How many GPUs."),
+    click.option(
+        "--workload",
+        metavar="MODULE:FUNCTION",
+        help="Call FUNCTION(pool, COMMAND) on the job's GPUs. Built in: kmeans, bandwidth.",
+    ),
+    click.option(
+        "--array-module",
+        type=click.Choice(["cupy", "numpy"]),
+        help="numpy runs a workload on CPU workers.",
+    ),
+    click.option("--name", help="The job's name."),
+    click.option("--array", metavar="TASKS", help="N, FIRST-LAST or FIRST-LAST:STEP."),
+    click.option("--max-parallel", type=int, help="How many of an array's tasks run at once."),
+    click.option("--log", metavar="FILE", help="The output file. It may hold {job} and {task}."),
+    job_resources,
+    click.argument("command", nargs=-1, type=click.UNPROCESSED),
+)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@_job_options
+def render(command: tuple[str, ...], **options: Any) -> None:
+    """Print a job script that runs COMMAND."""
+    from gpuclaim.jobs import rendering
+
+    click.echo(rendering.render(command, **given(options)), nl=False)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--wait", is_flag=True, help="Follow the job's output, and exit with its status.")
+@_job_options
+def submit(command: tuple[str, ...], scheduler: str | None, wait: bool, **options: Any) -> None:
+    """Submit a job that runs COMMAND, and print its id."""
+    from gpuclaim.jobs import spec, submitting, systems
+
+    submitted: list[Job] = []
+
+    def announce(job: "Job") -> None:
+        submitted.append(job)
+        click.echo(job.id)
+
+    try:
+        job = submitting.send(
+            spec.parse(command, given(options)), systems.named(scheduler), wait, announce
+        )
+    except KeyboardInterrupt:
+        for job in submitted:
+            click.echo(f"gpuclaim: job {job.id} goes on; its output is in {job.log}", err=True)
+        sys.exit(130)
+    sys.exit(job.status)

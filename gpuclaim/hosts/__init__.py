@@ -1,0 +1,5 @@
+"""GPUs across hosts, asked over ssh."""
+
+from gpuclaim.hosts.checking import Check, Rank, check
+
+__all__ = ["Check", "Rank", "check"]

@@ -1,0 +1,80 @@
+"""Verifies the GPUs for a run across hosts, and ranks them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpuclaim.base.checks import checked, words
+from gpuclaim.base.errors import RequestError
+from gpuclaim.base.text import printable
+from gpuclaim.base.units import MIB, format_size, parse_memory
+from gpuclaim.hosts import remote
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    host: str
+    index: int
+    uuid: str | None
+
+
+@dataclass(frozen=True)
+class Check:
+    ranks: tuple[Rank, ...]
+    """The GPUs that passed: by host in the order given, then by index."""
+    shortfalls: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.shortfalls
+
+    @property
+    def world_size(self) -> int:
+        return len(self.ranks)
+
+
+def check(
+    targets: Sequence[str], *, min_memory: int | str | None = None, timeout: float | str = 20
+) -> Check:
+    """Each target is a host ("a": all its GPUs) or a host with indices ("b:0,2")."""
+    needed = checked("min_memory", parse_memory, min_memory or 0)
+    wanted = [_parse_target(target) for target in checked("targets", words, targets)]
+    ranks: list[Rank] = []
+    shortfalls = []
+    answers = remote.survey([host for host, _ in wanted], timeout)
+    for (host, indices), answer in zip(wanted, answers, strict=True):
+        gpus = {gpu["index"]: gpu for gpu in answer["gpus"]}
+        if not gpus:
+            shortfalls.append(f"{host}: {answer['error'] or 'it has no GPU'}")
+            continue
+        for index in sorted(indices or gpus):
+            if problem := _shortfall(gpus.get(index), needed):
+                shortfalls.append(printable(f"{host}: GPU {index}: {problem}"))
+            else:
+                ranks.append(Rank(len(ranks), host, index, gpus[index]["uuid"]))
+    return Check(tuple(ranks), tuple(shortfalls))
+
+
+def _parse_target(target: str) -> tuple[str, list[int]]:
+    host, colon, listed = target.partition(":")
+    if not colon or listed == "all":
+        return host, []
+    parts = listed.split(",")
+    if not all(part.isascii() and part.isdigit() and len(part) < 5 for part in parts):
+        raise RequestError(f"{target!r} is not HOST or HOST:INDEX,INDEX")
+    if len(set(indices := list(map(int, parts)))) < len(parts):
+        raise RequestError(f"{target!r} names a GPU twice")
+    return host, indices
+
+
+def _shortfall(gpu: dict[str, Any] | None, needed: int) -> str | None:
+    if gpu is None:
+        return "there is no such GPU"
+    if gpu["state"] == "unavailable":
+        return str(gpu["reason"])
+    if (free := gpu["memory_free_mib"]) is None:
+        return "its free memory is unknown" if needed else None
+    if free * MIB < needed:
+        return f"{format_size(free * MIB)} is free, and {format_size(needed)} is needed"
+    return None

@@ -1,0 +1,1 @@
+"""Job scripts: rendering and submitting them."""

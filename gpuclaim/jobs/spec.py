@@ -1,0 +1,198 @@
+"""What a job is to run and to ask for, checked before any of it reaches a script."""
+
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from gpuclaim.base.checks import checked, one_of, optional, whole_number, words
+from gpuclaim.base.errors import RequestError
+from gpuclaim.base.text import nearest
+from gpuclaim.base.units import MIB, parse_duration, parse_memory
+from gpuclaim.workloads import parse_workload
+
+MAX_TASK = 10_000_000
+
+
+class JobOptions(TypedDict, total=False):
+    """The keywords of `render` and `submit`. docs/jobs.md explains each."""
+
+    gpus: int
+    workload: str | None
+    array_module: str | None
+    name: str | None
+    queue: str | None
+    time: float | str | None
+    memory: int | str | None
+    cpus: int
+    array: int | str | range | None
+    max_parallel: int | None
+    log: "str | os.PathLike[str] | None"
+    setup: Sequence[str]
+    directives: Sequence[str]
+    parallel_environment: str | None
+    consumable: str | None
+    templates: "str | os.PathLike[str] | None"
+
+
+class JobSpec(NamedTuple):
+    """Templates know this as `job`."""
+
+    command: tuple[str, ...]
+    gpus: int
+    name: str
+    queue: str | None
+    time: int | None
+    """In seconds."""
+    memory: int | None
+    """In MiB, for the whole job."""
+    cpus: int
+    array: range | None
+    max_parallel: int | None
+    log: str | None
+    setup: tuple[str, ...]
+    directives: tuple[str, ...]
+    parallel_environment: str
+    consumable: str | None
+    templates: str | None
+
+    @property
+    def log_pattern(self) -> str:
+        """With {job} and {task} still in it."""
+        return self.log or f"{self.name}-{{job}}{'.{task}' if self.array else ''}.log"
+
+
+def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
+    for key in options.keys() - JobOptions.__annotations__.keys():
+        guess = nearest(key, JobOptions.__annotations__)
+        raise RequestError(f"unknown option {key!r}; did you mean {guess!r}?")
+    gpus = checked("gpus", whole_number(0, 1024), options.get("gpus", 1))
+    program, title = _program(checked("command", words, command), gpus, options)
+    spec = JobSpec(
+        command=program,
+        gpus=gpus,
+        name=optional("name", _name, options.get("name")) or _default_name(title),
+        queue=optional("queue", _matching(r"[\w@*][\w.@*,+-]*"), options.get("queue")),
+        time=optional("time", _seconds, options.get("time")),
+        memory=optional("memory", _mib, options.get("memory")),
+        cpus=checked("cpus", whole_number(1, 100_000), options.get("cpus", 1)),
+        array=optional("array", _array, options.get("array")),
+        max_parallel=optional(
+            "max_parallel", whole_number(1, MAX_TASK), options.get("max_parallel")
+        ),
+        log=optional("log", _log, options.get("log")),
+        setup=checked("setup", _setup, options.get("setup", ())),
+        directives=checked("directives", _directives, options.get("directives", ())),
+        parallel_environment=checked(
+            "parallel_environment",
+            _matching(r"\w[\w.*-]*"),
+            options.get("parallel_environment") or "smp",
+        ),
+        consumable=optional("consumable", one_of("job", "slot"), options.get("consumable")),
+        templates=optional("templates", _folder, options.get("templates")),
+    )
+    if spec.max_parallel and not spec.array:
+        raise RequestError("max_parallel: only an array has tasks to limit")
+    if ("{task}" in spec.log_pattern) != bool(spec.array):
+        raise RequestError("log: it must hold {task} for an array, and only for an array")
+    return spec
+
+
+def _program(
+    command: tuple[str, ...], gpus: int, options: JobOptions
+) -> tuple[tuple[str, ...], str]:
+    """What to run, and the word that says most about it."""
+    module = optional("array_module", one_of("cupy", "numpy"), options.get("array_module"))
+    if workload := options.get("workload"):
+        parse_workload(workload)
+        if gpus == 0 and module != "numpy":
+            raise RequestError("gpus: a workload needs at least one, or array_module numpy")
+        runner = [sys.executable, "-m", "gpuclaim.workloads", "--gpus", str(gpus)]
+        runner += ["--array-module", module] if module else []
+        return (*runner, workload, "--", *command), workload.rpartition(":")[2]
+    if module:
+        raise RequestError("array_module: it is for a workload")
+    if not command or not command[0] or command[0].startswith("-"):
+        raise RequestError("command: give a program to run, or a workload")
+    return command, next((word for word in command[:3] if word.endswith(".py")), command[0])
+
+
+def _default_name(title: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", os.path.splitext(os.path.basename(title))[0])[:40]
+    return name if name[:1].isalpha() else f"job{name}"
+
+
+def _matching(
+    pattern: str, rule: str = "has characters that a scheduler would misread"
+) -> Callable[[Any], str]:
+    def parse_text(value: Any) -> str:
+        if not re.fullmatch(pattern, value, re.ASCII):
+            raise ValueError(f"{value!r} {rule}")
+        return str(value)
+
+    return parse_text
+
+
+_name = _matching(
+    r"[A-Za-z_][\w.+=-]{0,199}", "must start with a letter, and hold only letters, digits and _.+=-"
+)
+
+
+def _seconds(value: Any) -> int:
+    # Slurm would take a bare number for minutes, and Grid Engine for seconds.
+    if isinstance(value, str) and re.fullmatch(r"[0-9. ]+", value):
+        raise ValueError(f"{value!r} needs a unit, as in '30m' or '2h'")
+    if not (seconds := math.ceil(parse_duration(value))):
+        raise ValueError("it must be more than zero")
+    return seconds
+
+
+def _mib(value: Any) -> int:
+    return math.ceil(parse_memory(value) / MIB)
+
+
+def _array(value: Any) -> range:
+    tasks = value
+    if match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+)(?::([1-9][0-9]*))?", str(value)):
+        tasks = range(int(match[1] or 1), int(match[2]) + 1, int(match[3] or 1))
+    if not isinstance(tasks, range) or not tasks or not 1 <= tasks[0] <= tasks[-1] <= MAX_TASK:
+        raise ValueError(
+            f"{value!r} is not N, FIRST-LAST or FIRST-LAST:STEP within 1 to {MAX_TASK}"
+        )
+    return tasks
+
+
+def _log(value: Any) -> str:
+    path = os.path.expanduser(os.fsdecode(value))
+    if not path or not path.isprintable():
+        raise ValueError(f"{path!r} is empty or has a control character")
+    if path.endswith("/") or os.path.isdir(path):
+        raise ValueError(f"{path!r} is a folder; name a file, such as logs/{{job}}.log")
+    return path
+
+
+def _setup(value: Any) -> tuple[str, ...]:
+    lines = tuple(text.replace("\r\n", "\n") for text in _texts(value))
+    for text in lines:
+        if re.search(r"(?m)^\s*#(\$|SBATCH|SLURM|PBS|BSUB)", text):
+            raise ValueError(f"{text!r} would be read as a directive; pass it as one")
+    return lines
+
+
+def _directives(value: Any) -> tuple[str, ...]:
+    for text in (directives := _texts(value)):
+        if not text.startswith("-") or not text.isprintable():
+            raise ValueError(f"{text!r} is not one line of options, such as '--account=lab'")
+    return directives
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return words([value] if isinstance(value, str) else value)
+
+
+def _folder(value: Any) -> str:
+    if not os.path.isdir(value):
+        raise ValueError(f"{os.fspath(value)!r} is not a folder")
+    return os.fsdecode(value)

@@ -1,0 +1,146 @@
+"""gpuclaim.submit(): hands a rendered script to a scheduler, or starts it here."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import IO, TYPE_CHECKING, NamedTuple
+
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.jobs import rendering, spec, systems
+from gpuclaim.jobs.following import Follower
+from gpuclaim.jobs.spec import JobOptions, JobSpec
+from gpuclaim.jobs.systems import SCHEDULERS, System
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_OUTPUT_INTERVAL, _STUCK_INTERVAL = 0.2, 10.0
+
+
+class Job(NamedTuple):
+    id: str
+    """The scheduler's id, or the pid of a local job."""
+    scheduler: str
+    log: str
+    """The file with the job's output. An array's still holds {task}."""
+    status: int | None = None
+    """The exit status, if the job was waited for."""
+
+
+def submit(
+    command: Sequence[str] = (),
+    *,
+    scheduler: str | None = None,
+    wait: bool = False,
+    **options: "Unpack[JobOptions]",
+) -> Job:
+    """Submits what `render` gives. `wait` copies the job's output to sys.stdout until it ends."""
+    return send(spec.parse(command, options), systems.named(scheduler), wait)
+
+
+def send(
+    job_spec: JobSpec,
+    system: System,
+    wait: bool,
+    announce: Callable[[Job], None] = lambda job: None,
+) -> Job:
+    job_spec = job_spec._replace(log=job_spec.log_pattern)
+    script, pattern = rendering.script(job_spec, system), os.path.abspath(job_spec.log_pattern)
+    _make_log_folder(pattern)
+    follower = Follower(pattern) if wait else None
+    with tempfile.TemporaryFile() as script_file, tempfile.TemporaryFile() as errors:
+        script_file.write(os.fsencode(script))
+        script_file.seek(0)
+        if scheduler := SCHEDULERS.get(system.name):
+            client, job_id = _queue(scheduler.submit_command(wait), script_file, errors)
+        else:
+            client, job_id = _start_here(script_file, errors)
+        job = Job(job_id, system.name, pattern.replace("{job}", job_id))
+        try:
+            announce(job)
+            return job._replace(status=_follow(job, client, follower)) if follower else job
+        finally:
+            if scheduler:
+                # Any gentler signal would make a waiting qsub delete the job.
+                client.kill()
+                client.communicate()
+
+
+def _make_log_folder(pattern: str) -> None:
+    """Without it, Grid Engine puts the job in error, and Slurm fails it without a word."""
+    folder = os.path.dirname(pattern)
+    if "{job}" in folder or "{task}" in folder:
+        raise RequestError("log: {job} and {task} may only be in the file's name")
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise RequestError(f"log: cannot make {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise RequestError(f"log: cannot write in {folder}")
+
+
+def _queue(
+    command: list[str], script: IO[bytes], errors: IO[bytes]
+) -> tuple["subprocess.Popen[bytes]", str]:
+    try:
+        client = subprocess.Popen(
+            command, stdin=script, stdout=subprocess.PIPE, stderr=errors, start_new_session=True
+        )
+    except OSError as error:
+        raise SchedulerError(f"cannot run {command[0]}: {error.strerror}") from None
+    said = b""
+    try:
+        for line in client.stdout or ():  # A site's submit filter may print first.
+            if match := re.fullmatch(rb"([0-9]+)([.;]\S*)?\s*", line):
+                return client, match[1].decode()
+            said += line
+    except BaseException:
+        client.kill()
+        raise
+    client.communicate()
+    errors.seek(0)
+    reason = " ".join((errors.read() + said).decode(errors="replace").split())
+    raise SchedulerError(f"{command[0]} did not take the job: {reason}")
+
+
+def _start_here(script: IO[bytes], errors: IO[bytes]) -> tuple["subprocess.Popen[bytes]", str]:
+    """The script has no name on disk, so nothing is left to clean up."""
+    process = subprocess.Popen(
+        ["bash", f"/dev/fd/{script.fileno()}"],
+        stdin=subprocess.DEVNULL,
+        stdout=errors,
+        stderr=errors,
+        pass_fds=[script.fileno()],
+        start_new_session=True,
+    )
+    return process, str(process.pid)
+
+
+def _follow(job: Job, client: "subprocess.Popen[bytes]", follower: Follower) -> int:
+    scheduler, next_check = SCHEDULERS.get(job.scheduler), Deadline(_STUCK_INTERVAL / 2)
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            client.wait(_OUTPUT_INTERVAL)
+        sys.stdout.write(follower.read(job.id, last=client.returncode is not None))
+        sys.stdout.flush()
+        if (status := client.returncode) is not None:
+            return status if status >= 0 else 128 - status
+        if client.stdout:
+            # qsub reports on each task of an array, and would stop at a full pipe.
+            os.set_blocking(client.stdout.fileno(), False)
+            client.stdout.read()
+        if scheduler and not next_check.left:
+            next_check = Deadline(_STUCK_INTERVAL)
+            if _is_stuck(scheduler, job):
+                raise SchedulerError(f"job {job.id} is in error state; see `qstat -j {job.id}`")
+
+
+def _is_stuck(scheduler: systems.Scheduler, job: Job) -> bool:
+    with contextlib.suppress(SchedulerError):
+        return scheduler.is_stuck(job.id)
+    return False

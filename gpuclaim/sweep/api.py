@@ -1,0 +1,169 @@
+"""The public face of sweeps."""
+
+import contextlib
+import inspect
+import os
+import shlex
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+
+from gpuclaim.base import toml
+from gpuclaim.base.checks import checked, one_of, optional, switch, whole_number
+from gpuclaim.base.errors import ConfigError, RequestError
+from gpuclaim.base.text import nearest
+from gpuclaim.jobs.spec import JobOptions
+from gpuclaim.jobs.systems import SCHEDULERS
+from gpuclaim.local import request as requests
+from gpuclaim.local.claimant import Claimant
+from gpuclaim.sweep import arrays, grid, progress
+from gpuclaim.sweep.folder import FAILED, PENDING, SweepFolder
+from gpuclaim.sweep.grid import MAX_TRIALS, Grid, Trial
+from gpuclaim.sweep.here import Dispatcher
+from gpuclaim.sweep.seats import CpuSeats, GpuSeats, Seats
+
+__all__ = ["Outcome", "Trial", "load", "plan", "run"]
+
+_FILTERS = ("min_memory", "model", "include", "exclude", "policy")
+_RESOURCES = (
+    "queue",
+    "time",
+    "memory",
+    "cpus",
+    "setup",
+    "directives",
+    "parallel_environment",
+    "consumable",
+    "templates",
+)
+
+
+class Outcome:
+    """How a sweep's folder stands."""
+
+    def __init__(self, folder: SweepFolder, trials: Grid, jobs: Sequence[str]) -> None:
+        self._folder = folder
+        self.jobs = tuple(jobs)
+        """The array jobs that had, or still have, its trials."""
+        finished = folder.finished()
+        self.statuses = {name: finished.get(name, PENDING) for name in trials.names()}
+        """For each trial's name, in order: succeeded, failed or pending."""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(self.statuses.values()))
+
+    @property
+    def ok(self) -> bool:
+        """No trial has failed."""
+        return FAILED not in self.statuses.values()
+
+    def record(self, name: str) -> dict[str, Any]:
+        """The trial's trial.json, with the path of its `log`."""
+        stored = {"name": name, "status": self.statuses[name], **self._folder.record(name)}
+        return {**stored, "log": self._folder.log_path(name)}
+
+
+def plan(
+    command: Sequence[str], parameters: Mapping[str, Any], repeats: int = 1
+) -> Iterator[Trial]:
+    """The trials, last parameter fastest. It runs nothing."""
+    return iter(grid.parse(command, parameters, repeats))
+
+
+def run(
+    command: Sequence[str],
+    parameters: Mapping[str, Any],
+    *,
+    out: "str | os.PathLike[str]",
+    repeats: int = 1,
+    gpus_per_trial: int = 1,
+    per_gpu: int = 1,
+    max_parallel: int | None = None,
+    leave_free: int = 0,
+    retry_failed: bool = False,
+    scheduler: str = "local",
+    wait: bool = False,
+    **options: Any,
+) -> Outcome:
+    """Runs the trials that `out` has no result for. docs/sweeps.md explains the arguments.
+
+    `options` are the filters of `gpuclaim.claim`, or with a scheduler the resources of
+    `gpuclaim.submit`. With a scheduler, it returns after submitting unless told to `wait`.
+    """
+    trials = grid.parse(command, parameters, repeats)
+    gpus = checked("gpus_per_trial", whole_number(0, requests.MAX_GPUS), gpus_per_trial)
+    per_gpu = checked("per_gpu", whole_number(1, 1024), per_gpu)
+    leave_free = checked("leave_free", whole_number(0, requests.MAX_GPUS), leave_free)
+    max_parallel = optional("max_parallel", whole_number(1, MAX_TRIALS), max_parallel)
+    checked("retry_failed", switch, retry_failed)
+    checked("wait", switch, wait)
+    system = SCHEDULERS.get(checked("scheduler", one_of("local", *SCHEDULERS), scheduler))
+    _check_options(options, {"per_gpu": per_gpu > 1, "leave_free": leave_free}, scheduler)
+    folder = checked("out", SweepFolder, out)
+    if system:
+        resources = cast(JobOptions, {**options, "gpus": gpus, "max_parallel": max_parallel})
+        numbers, again = _unfinished(folder, trials, retry_failed)
+        jobs = arrays.submit(folder, system, numbers, again, resources)
+        if wait:
+            with progress.display() as report:
+                arrays.wait(folder, system, jobs, len(trials), report)
+        return Outcome(folder, trials, jobs)
+
+    request = requests.parse(gpus, **options)._replace(leave_free=leave_free)
+    # Found out later, these would leave a folder that refuses the corrected command.
+    if not shutil.which(program := trials.trial(0).command[0]):
+        raise RequestError(f"command: there is no program {program!r}")
+    with contextlib.ExitStack() as stack:
+        seats: Seats = CpuSeats()
+        if gpus and len(folder.finished()) < len(trials) + retry_failed:
+            seats = GpuSeats(stack.enter_context(Claimant(request, "sweep")), per_gpu)
+        numbers, _ = _unfinished(folder, trials, retry_failed)
+        limit = max_parallel or (MAX_TRIALS if gpus else len(os.sched_getaffinity(0)))
+        Dispatcher(folder, trials, seats, limit).run(
+            numbers, stack.enter_context(progress.display())
+        )
+    return Outcome(folder, trials, ())
+
+
+def _check_options(options: dict[str, Any], local_only: dict[str, Any], scheduler: str) -> None:
+    for key in options.keys() - {*_FILTERS, *_RESOURCES}:
+        raise RequestError(f"unknown option {key!r}; did you mean {nearest(key, _keys())!r}?")
+    used = {*options, *(key for key, is_set in local_only.items() if is_set)}
+    wrong = used & set(_RESOURCES if scheduler == "local" else (*_FILTERS, *local_only))
+    if wrong:
+        raise RequestError(f"{', '.join(sorted(wrong))}: not available with scheduler {scheduler}")
+
+
+def _unfinished(
+    folder: SweepFolder, trials: Grid, retry_failed: bool
+) -> tuple[list[int], set[int]]:
+    """The trials to run, and those among them that have failed before."""
+    folder.prepare(trials)
+    finished, numbers, again = folder.finished(), [], set()
+    for number, name in enumerate(trials.names()):
+        if retry_failed and finished.get(name) == FAILED:
+            folder.reopen(name)
+            again.add(number)
+        if name not in finished or number in again:
+            numbers.append(number)
+    return numbers, again
+
+
+def _keys() -> list[str]:
+    return [*inspect.signature(run).parameters.keys() - {"options"}, *_FILTERS, *_RESOURCES]
+
+
+def load(path: "str | os.PathLike[str]") -> dict[str, Any]:
+    """The arguments for `run` that a TOML file gives."""
+    settings = toml.load(os.fspath(path))
+    for key in settings.keys() - set(_keys()):
+        guess = nearest(key, _keys())
+        raise ConfigError(f"{path}: unknown key {key!r}; did you mean {guess!r}?")
+    if isinstance(settings.get("command"), str):
+        try:
+            settings["command"] = shlex.split(settings["command"])
+        except ValueError as error:
+            raise ConfigError(f"{path}: command: {error}") from None
+    return {"parameters": {}, **settings}

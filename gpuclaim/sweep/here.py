@@ -1,0 +1,140 @@
+"""Runs a sweep's trials on this machine."""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from gpuclaim.base import commands
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
+from gpuclaim.sweep.grid import Grid, Trial
+from gpuclaim.sweep.seats import Seat, Seats
+
+_INTERVAL, _ELSEWHERE_INTERVAL = 0.02, 0.5
+
+
+class Progress(NamedTuple):
+    total: int
+    finished: int
+    running: int
+    waiting_for: str
+
+
+class Running(NamedTuple):
+    trial: Trial
+    seat: Seat
+    supervisor: "subprocess.Popen[bytes]"
+
+
+class Dispatcher:
+    def __init__(self, folder: SweepFolder, grid: Grid, seats: Seats, max_parallel: int) -> None:
+        self._folder, self._grid, self._seats, self._max_parallel = (
+            folder,
+            grid,
+            seats,
+            max_parallel,
+        )
+        self._pending: deque[int] = deque()
+        self._elsewhere: list[int] = []
+        self._running: list[Running] = []
+        self._next: tuple[Trial, int] | None = None
+        """The trial that is waiting for a seat, and its lock."""
+
+    def run(self, numbers: Iterable[int], report: Callable[[Progress], None]) -> None:
+        self._pending.extend(numbers)
+        look_again = Deadline(_ELSEWHERE_INTERVAL)
+        try:
+            while (
+                unfinished := len(self._pending)
+                + len(self._elsewhere)
+                + len(self._running)
+                + bool(self._next)
+            ):
+                total, running = len(self._grid), len(self._running) + len(self._elsewhere)
+                report(Progress(total, total - unfinished, running, self._seats.waiting_for))
+                self._collect()
+                if not look_again.left:
+                    self._pending.extendleft(reversed(self._elsewhere))
+                    self._elsewhere, look_again = [], Deadline(_ELSEWHERE_INTERVAL)
+                while len(self._running) < self._max_parallel and self._start_next():
+                    pass
+                self._seats.release_unused()
+                time.sleep(_INTERVAL)
+        finally:
+            self._stop()
+
+    def _start_next(self) -> bool:
+        self._next = self._next or self._lock_next()
+        if not self._next or not (seat := self._seats.take()):
+            return False
+        (trial, lock), self._next = self._next, None
+        try:
+            with (
+                tempfile.TemporaryFile("w+") as orders,
+                open(self._folder.log_path(trial.name), "a") as log,
+            ):
+                json.dump(trial, orders)
+                orders.seek(0)
+                supervisor = subprocess.Popen(
+                    commands.module_command("gpuclaim.sweep.supervisor", self._folder.path),
+                    env={**os.environ, **seat.variables},
+                    stdin=orders,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock, *seat.descriptors],
+                    start_new_session=True,
+                )
+            self._running.append(Running(trial, seat, supervisor))
+        except BaseException:
+            self._seats.give_back(seat)
+            raise
+        finally:
+            os.close(lock)
+        return True
+
+    def _lock_next(self) -> tuple[Trial, int] | None:
+        while self._pending:
+            trial = self._grid.trial(number := self._pending.popleft())
+            lock = self._folder.lock(trial.name)
+            if (status := self._folder.record(trial.name).get("status")) in FINISHED:
+                self._folder.mark(trial.name, status)
+                if lock is not None:
+                    os.close(lock)
+            elif lock is None:
+                self._elsewhere.append(number)
+            else:
+                return trial, lock
+        return None
+
+    def _collect(self) -> None:
+        for ended in [each for each in self._running if each.supervisor.poll() is not None]:
+            self._running.remove(ended)
+            record = self._folder.record(ended.trial.name)
+            if "exit_status" not in record or record["status"] == PENDING:
+                # Its supervisor died. Unwatched, the trial must not stay on the GPU.
+                commands.kill_group(ended.supervisor.pid)
+                failure = {"status": FAILED, "exit_status": ended.supervisor.returncode}
+                self._folder.update(
+                    ended.trial.name, {**ended.trial._asdict(), **record, **failure}
+                )
+            self._seats.give_back(ended.seat)
+
+    def _stop(self) -> None:
+        if self._next:
+            os.close(self._next[1])
+        for each in self._running:
+            each.supervisor.terminate()
+        try:
+            for each in self._running:
+                each.supervisor.wait()
+        finally:  # A second Ctrl-C means now.
+            for each in self._running:
+                if each.supervisor.poll() is None:
+                    commands.kill_group(each.supervisor.pid)
+                self._seats.give_back(each.seat)
+            self._seats.release_unused()

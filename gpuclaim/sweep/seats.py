@@ -1,0 +1,133 @@
+"""The GPUs that a sweep holds, and the seats that trials take on them."""
+
+import contextlib
+import os
+import time
+from typing import NamedTuple
+
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.claims.record import Record
+from gpuclaim.claims.shared_ledger import new_record
+from gpuclaim.holders import launch
+from gpuclaim.local.claimant import Claimant, Granted
+from gpuclaim.node.names import NO_GPUS
+
+_SHOW_TIME = 30.0
+
+
+class Seat(NamedTuple):
+    variables: dict[str, str]
+    descriptors: list[int]
+    """The trial inherits these, so its claim outlives a sweep that is killed."""
+    claim: Record | None = None
+
+
+class CpuSeats:
+    waiting_for = ""
+
+    def take(self) -> Seat | None:
+        return Seat(NO_GPUS, [])
+
+    def give_back(self, seat: Seat) -> None:
+        pass
+
+    def release_unused(self) -> None:
+        pass
+
+
+class GpuSeats:
+    """Each claim of the sweep's is one trial's worth of GPUs. Its trials are claims inside it."""
+
+    def __init__(self, claimant: Claimant, per_gpu: int) -> None:
+        self._claimant, self._per_gpu = claimant, per_gpu
+        self._seated: dict[Granted, list[Seat]] = {}
+        self._may_find_more = True
+        self.waiting_for = ""
+
+    def take(self) -> Seat | None:
+        """On GPUs of its own if possible, and otherwise beside the fewest others."""
+        open_to_more = self._open_to_more()
+        self._release(
+            [held for held, seats in self._seated.items() if not seats and held not in open_to_more]
+        )
+        emptiest = open_to_more[0] if open_to_more else None
+        if not emptiest or self._seated[emptiest]:
+            emptiest = self._claim_more() or emptiest
+        return self._seat(emptiest) if emptiest else None
+
+    def give_back(self, seat: Seat) -> None:
+        for held, seats in self._seated.items():
+            if seat in seats and seat.claim:
+                seats.remove(seat)
+                held.ledger.end(seat.claim, Deadline(0))
+
+    def release_unused(self) -> None:
+        self._release([held for held, seats in self._seated.items() if not seats])
+
+    def _open_to_more(self) -> list[Granted]:
+        """Emptiest first. GPUs that someone is queueing for are left to run empty."""
+        held = sorted(self._seated, key=lambda granted: len(self._seated[granted]))
+        for waiter in self._claimant.earlier_waiters() if held else ():
+            wanted = waiter.wanted
+            for granted in list(held):
+                if wanted > 0 and (useful := len(set(granted.claim.uuids) & set(waiter.uuids))):
+                    wanted -= useful
+                    held.remove(granted)
+        return [granted for granted in held if len(self._seated[granted]) < self._room(granted)]
+
+    def _room(self, granted: Granted) -> int:
+        return 1 if any(gpu.exclusive for gpu in granted.gpus) else self._per_gpu
+
+    def _claim_more(self) -> Granted | None:
+        if not (self._may_find_more or self._claimant.worth_trying()):
+            return None
+        granted = self._claimant.attempt(self._start_holder)
+        self._may_find_more = bool(granted)
+        self.waiting_for = ""
+        if granted:
+            self._seated[granted] = []
+        elif not self._seated:
+            # A sweep that has some GPUs does not queue for more, or two would take turns for ever.
+            self._claimant.join_queue()
+            self.waiting_for = self._claimant.offer.explain()
+        return granted
+
+    def _start_holder(self, granted: Granted) -> None:
+        config, shown_by = self._claimant.config, Deadline(_SHOW_TIME) if granted.watched else None
+        with contextlib.suppress(GpuClaimError, OSError):
+            launch.start(
+                granted.ledger,
+                granted.claim,
+                granted.gpus,
+                config.holder,
+                config.holder_steps_aside,
+                shown_by,
+            )
+
+    def _seat(self, granted: Granted) -> Seat:
+        outer = granted.claim
+        claim = new_record()._replace(
+            uuids=outer.uuids,
+            created=time.time(),
+            parents=(*outer.parents, outer.id),
+            shared=True,
+            label="trial",
+        )
+        granted.ledger.add(claim)  # No lock is needed: these GPUs are the sweep's already.
+        variables = {**granted.variables, "GPUCLAIM_CLAIM": claim.id}
+        self._seated[granted].append(Seat(variables, granted.ledger.descriptors(claim), claim))
+        return self._seated[granted][-1]
+
+    def _release(self, unused: list[Granted]) -> None:
+        for granted in unused:
+            holder = granted.ledger.holder_of(granted.claim)
+            granted.release()
+            del self._seated[granted]
+            self._may_find_more = True
+            if holder:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(holder.pid, os.WNOHANG)
+
+
+Seats = CpuSeats | GpuSeats

@@ -1,0 +1,135 @@
+"""Runs one trial and records how it went. It outlives a sweep that is killed.
+
+supervisor FOLDER           for a sweep on this machine: the trial is JSON on standard input,
+                            and its lock and claim are inherited
+supervisor FOLDER BATCH     for a task of an array job, whose number is in GPUCLAIM_TASK
+"""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+
+from gpuclaim.base import commands, processes
+from gpuclaim.base.units import MIB
+from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, RUNNING, SUCCEEDED, SweepFolder
+from gpuclaim.sweep.grid import Trial
+
+GRACE = 10
+_FIRST_SAMPLE, _SAMPLE_INTERVAL = 0.2, 0.5
+_CANNOT_RUN = 127
+
+
+class PeakMemory(threading.Thread):
+    """Samples what the trial's own processes use, over all its GPUs."""
+
+    def __init__(self, uuids: list[str]) -> None:
+        super().__init__(daemon=True)
+        self._uuids = uuids
+        self.mib: int | None = None
+
+    def run(self) -> None:
+        time.sleep(_FIRST_SAMPLE)
+        from gpuclaim.node import nvml
+
+        with contextlib.suppress(RuntimeError), nvml.started() as count:
+            indices = [nvml.find_index(uuid, count) for uuid in self._uuids]
+            while True:
+                listed = [p for i in indices if i is not None for p in nvml.read_processes(i)]
+                if sizes := [p.memory for p in listed if p.memory is not None and _is_ours(p.pid)]:
+                    self.mib = max(self.mib or 0, sum(sizes) // MIB)
+                time.sleep(_SAMPLE_INTERVAL)
+
+
+def _is_ours(pid: int) -> bool:
+    process = processes.Process.find(pid)
+    return bool(process and any(parent.id.pid == os.getpid() for parent in process.ancestors()))
+
+
+class Stopper:
+    """Passes a request to stop on to the trial's processes, which share this process's group."""
+
+    def __init__(self) -> None:
+        self.asked = False
+        self.child: int | None = None
+        if os.getpgrp() != os.getpid():
+            os.setpgid(0, 0)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._stop)
+        signal.signal(signal.SIGALRM, self._insist)
+
+    def _stop(self, *_: object) -> None:
+        if not self.asked:
+            self.asked = True
+            os.killpg(0, signal.SIGTERM)
+            signal.alarm(GRACE)
+
+    def _insist(self, *_: object) -> None:
+        if self.child:
+            os.kill(self.child, signal.SIGKILL)
+
+
+def _execute(command: list[str], log_path: str, stopper: Stopper) -> int:
+    with open(log_path, "a") as log:
+        streams = [(os.POSIX_SPAWN_DUP2, log.fileno(), number) for number in (1, 2)]
+        try:
+            stopper.child = os.posix_spawnp(
+                command[0],
+                command,
+                os.environ,
+                file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), *streams],
+                setsigdef=commands.RESETTABLE_SIGNALS,
+            )
+        except (OSError, ValueError) as error:
+            print(f"gpuclaim: cannot run {command[0]!r}: {error}", file=log)
+            return _CANNOT_RUN
+    return os.waitstatus_to_exitcode(os.waitpid(stopper.child, 0)[1])
+
+
+def supervise(folder: SweepFolder, trial: Trial) -> int:
+    stopper = Stopper()
+    uuids = list(filter(None, os.environ.get("GPUCLAIM_UUIDS", "").split(",")))
+    record = {**trial._asdict(), "host": os.uname().nodename, "gpus": uuids, "started": time.time()}
+    folder.update(trial.name, {**record, "status": RUNNING})
+    os.environ["GPUCLAIM_TRIAL"] = f"{folder.path}/trials/{trial.name}"
+    peak, began = PeakMemory(uuids), time.monotonic()
+    if uuids:
+        peak.start()
+    status = 1 if stopper.asked else _execute(trial.command, folder.log_path(trial.name), stopper)
+    record.update(
+        status=INTERRUPTED if stopper.asked else FAILED if status else SUCCEEDED,
+        exit_status=status,
+        duration_seconds=round(time.monotonic() - began, 3),
+        peak_gpu_memory_mib=peak.mib,
+    )
+    folder.update(trial.name, record)
+    if stopper.asked:
+        os.killpg(0, signal.SIGKILL)
+    return status
+
+
+def _array_task(folder: SweepFolder, batch: str) -> int:
+    number = folder.read(f"batches/{batch}.json")["trials"][int(os.environ["GPUCLAIM_TASK"]) - 1]
+    trial = folder.grid().trial(number)
+    if (lock := folder.lock(trial.name)) is None or folder.record(trial.name).get(
+        "status"
+    ) in FINISHED:
+        return 0
+    os.set_inheritable(lock, True)
+    return supervise(folder, trial)
+
+
+def main(path: str, batch: str = "") -> int:
+    folder = SweepFolder(path)
+    status = (
+        _array_task(folder, batch) if batch else supervise(folder, Trial(*json.load(sys.stdin)))
+    )
+    # Not the trial's own status: to Grid Engine, 99 means "run me again" and 100 "keep me".
+    return 1 if status else 0
+
+
+if __name__ == "__main__":
+    os._exit(main(*sys.argv[1:]))

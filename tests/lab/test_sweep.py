@@ -1,0 +1,261 @@
+"""Sweeps on this machine, and as array jobs."""
+
+import json
+import os
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.lab.rig import machine
+from tests.lab.rig.machine import ALICE, BOB, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.programs import claimant, holding, says, wait_until_queued, write_program
+from tests.lab.rig.runs import Workload, overlaps
+from tests.lab.rig.terminal import Terminal
+
+pytestmark = pytest.mark.usefixtures("driver")
+
+
+def command_line(*options, out="runs"):
+    return ["gpuclaim", "sweep", "--out", out, *options]
+
+
+def start(*options, user=ALICE, **settings):
+    return machine.start(*command_line(*options, **settings), user=user)
+
+
+def sweep(*options, **settings):
+    return machine.finish(start(*options, **settings))
+
+
+def trials_of(workload, count):
+    return ["-p", "n=" + ",".join(map(str, range(count))), "--", *workload.command, "n={n}"]
+
+
+def record(name):
+    return json.loads((WORK / "runs/trials" / name / "trial.json").read_text())
+
+
+def test_each_trial_has_its_folder_and_a_failure_shows(driver):
+    program = write_program("""
+        import time
+        print(sys.argv[1:], len(visible_gpus(True)))
+        # Stay until the supervisor has had a look.
+        while "libnvidia-ml" not in open(f"/proc/{os.getppid()}/maps").read(): time.sleep(0.05)
+        time.sleep(1.5)
+        sys.exit(3 if "10" in sys.argv else 0)
+    """)
+    options = ["-p", "dim_z:z=5,10", "-p", "lr=0.1,0.001", "-p", "data=my data/x"]
+    done = sweep(*options, "--", *program, "{name}", "--rate={lr}")
+
+    assert done.returncode == 1
+    assert done.stdout.endswith("4 trials: 2 succeeded, 2 failed\n")
+    assert f"{WORK}/runs/trials/z10lr0.1/output.log" in done.stdout
+    arguments = ["z05lr0.1", "--rate=0.1", "--dim_z", "5", "--data", "my data/x"]
+    assert text_of(WORK / "runs/trials/z05lr0.1/output.log") == f"{arguments} 1\n"
+    failed = record("z10lr0.001")
+    assert failed["parameters"] == {"dim_z": "10", "lr": "0.001", "data": "my data/x"}
+    assert (failed["status"], failed["exit_status"], failed["version"]) == ("failed", 3, 1)
+    assert (failed["peak_gpu_memory_mib"], failed["duration_seconds"] >= 1.5) == (300, True)
+    assert (machine.claim_files(machine.USER_STATE), machine.holders()) == ([], [])
+
+
+def gpus_of(driver, workload):
+    return Counter(tuple(driver.indices(report.bus_ids)) for report in workload.reports())
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--per-gpu 2 --max-parallel 5", {(0,): 2, (1,): 1, (2,): 1, (3,): 1}),
+        ("--per-gpu 2 --leave-free 2", {(0,): 2, (1,): 2}),
+        ("--gpus-per-trial 2 --model a100", {(2, 3): 1}),
+        ("--gpus-per-trial 0 --max-parallel 3", {(): 3}),
+    ],
+)
+def test_how_trials_are_spread(driver, options, expected):
+    workload = Workload("hold")
+    running = start(*options.split(), *trials_of(workload, 6))
+    workload.started(sum(expected.values()))
+    machine.status()
+    assert gpus_of(driver, workload) == expected
+    assert "libcuda" not in text_of(Path(f"/proc/{running.pid}/maps"))
+    workload.let_go()
+    assert machine.finish(running).returncode == 0
+    assert len(workload.reports()) == 6
+
+
+def test_two_sweeps_and_another_user_coexist():
+    owner, first, second = holding("4"), Workload("seconds=0.2"), Workload("seconds=0.2")
+    sweeps = [start(*trials_of(first, 6)), start(*trials_of(second, 6), out="other", user=BOB)]
+    for process in sweeps:
+        assert (
+            f"waiting: 1 GPU needed, 0 available. GPU 0: claimed by pid {owner.pid}"
+            in process.stderr.readline()
+        )
+    owner.end()
+    assert [machine.finish(process).returncode for process in sweeps] == [0, 0]
+    assert overlaps(first.reports() + second.reports()) == []
+
+
+def test_a_sweep_gives_way_to_someone_who_queues():
+    workload = Workload("seconds=0.2")
+    running = start("--per-gpu", "2", *trials_of(workload, 5000))
+    workload.started(4)
+    waiter = claimant("4, wait=True", user=BOB)
+    assert waiter.hear() == [0, 1, 2, 3]
+    wait_until_queued(running.pid)
+    running.terminate()
+    assert machine.finish(running).returncode == 130
+
+
+def test_a_trial_may_claim_within_its_share():
+    program = write_program("say(gpuclaim.claim(1).indices)")
+    assert sweep("--per-gpu", "3", "--include", "2", "--repeats", "3", *program).returncode == 0
+    assert [text_of(log) for log in WORK.glob("runs/trials/*/output.log")] == ["[2]\n"] * 3
+
+
+def test_ctrl_c_stops_the_children_and_the_same_command_resumes():
+    workload = Workload("hold")
+    arguments = [
+        "--max-parallel",
+        "2",
+        "-p",
+        "n=0,1,2",
+        "--",
+        "sh",
+        "-c",
+        '"$@" & wait',
+        "{n}",
+        *workload.command,
+    ]
+    with Terminal(*command_line(*arguments), user=ALICE) as terminal:
+        workload.started(2)
+        terminal.expect("2 running")
+        terminal.type("\x03")
+        assert terminal.process.wait() == 130
+    wait_for(lambda: not any(machine.alive(report.pid) for report in workload.reports()))
+    assert (record("n00")["status"], machine.states()) == ("interrupted", ["free"] * 4)
+    workload.let_go()
+    assert sweep(*arguments).stdout.endswith("3 trials: 3 succeeded\n")
+
+
+def test_after_kill_9_no_trial_is_repeated_or_doubled():
+    workload = Workload("hold")
+    arguments = ["--max-parallel", "2", *trials_of(workload, 4)]
+    killed = start(*arguments)
+    workload.started(2)
+    machine.kill(killed.pid)
+    assert machine.states() == ["claimed", "claimed", "free", "free"]
+
+    resumed = start(*arguments)
+    workload.started(4)
+    workload.let_go()
+    assert machine.finish(resumed).stdout.endswith("4 trials: 4 succeeded\n")
+    assert sweep(*arguments).returncode == 0
+    names = [report.environment["GPUCLAIM_TRIAL"][-3:] for report in workload.reports()]
+    assert sorted(names) == ["n00", "n01", "n02", "n03"]
+    assert overlaps(workload.reports()) == []
+
+
+def test_a_trial_that_died_with_the_machine_is_run_again():
+    workload = Workload("hold")
+    killed = start(*trials_of(workload, 2))
+    workload.started(2)
+    os.kill(killed.pid, signal.SIGSTOP)
+    machine.kill(
+        killed.pid, *machine.find_processes("supervisor"), *(r.pid for r in workload.reports())
+    )
+    workload.let_go()
+    assert sweep(*trials_of(workload, 2)).returncode == 0
+    assert len(workload.reports()) == 4
+
+
+def test_retrying_deleting_and_changing():
+    arguments = [
+        "--gpus-per-trial",
+        "0",
+        "-p",
+        "n=1,2",
+        "--",
+        "sh",
+        "-c",
+        "echo ran; [ -e ok ] || [ {n} = 1 ]",
+    ]
+    assert sweep(*arguments).returncode == 1
+    (WORK / "ok").touch()
+    assert sweep(*arguments).returncode == 1
+    result = json.loads(sweep("--retry-failed", "--json", *arguments).stdout)
+    assert (result["ok"], result["counts"]) == (True, {"succeeded": 2})
+    assert [text_of(Path(t["log"])) for t in result["trials"]] == ["ran\n", "ran\nran\n"]
+
+    machine.remove(WORK / "runs/trials/n01")
+    assert sweep(*arguments).returncode == 0
+    assert record("n01")["status"] == "succeeded"
+    assert "holds a sweep with other parameters" in sweep("-p", "m=3", *arguments).stderr
+
+
+def test_a_file_and_python_define_the_same_sweep():
+    (WORK / "sweep.toml").write_text(
+        'command = ["echo"]\nout = "runs"\n[parameters]\nh = [[1, 2], [3]]\n'
+        'dim = { values = [5], label = "z" }\n'
+    )
+    listing = run("gpuclaim", "sweep", "-f", "sweep.toml", "--dry-run").stdout
+    assert listing == "h1-2z05  echo --h 1 2 --dim 5\nh03z05  echo --h 3 --dim 5\n"
+    assert not (WORK / "runs").exists()
+    run("gpuclaim", "sweep", "-f", "sweep.toml", user=ALICE)
+    assert sweep("-p", "h=[1,2],[3]", "-p", "dim:z=5", "echo").returncode == 0
+    statuses = says("""
+        from gpuclaim import sweep
+        parameters = {"h": [(1, 2), (3,)], "dim": {"values": [5], "label": "z"}}
+        say(sweep.run(["echo"], parameters, out="runs").statuses)
+    """)
+    assert statuses == {"h1-2z05": "succeeded", "h03z05": "succeeded"}
+    assert text_of(WORK / "runs/trials/h03z05/output.log") == "--h 3 --dim 5\n"
+
+
+def test_what_can_never_run_is_refused_before_a_folder_is_made():
+    assert "can never be met" in sweep("--gpus-per-trial", "5", "true").stderr
+    assert "there is no program 'pyhton'" in sweep("pyhton").stderr
+    assert "per_gpu: not available" in sweep("--scheduler", "sge", "--per-gpu", "2", "true").stderr
+    assert not (WORK / "runs").exists()
+
+
+@pytest.mark.parametrize("scheduler", ["sge", "slurm"])
+def test_a_sweep_as_array_jobs(request, scheduler):
+    configure(holder="driver")
+    if scheduler == "sge":
+        request.getfixturevalue("cell").reconfigure(max_aj_tasks=3)
+    else:
+        request.getfixturevalue("cluster").start(MaxArraySize=4)
+    workload = Workload("hold")
+    script = '"$@"; [ {n} != 4 ] || [ -e ok ] || exit 99'
+    arguments = [
+        "--scheduler",
+        scheduler,
+        "--json",
+        "-p",
+        "n=0,1,2,3,4",
+        "--",
+        "sh",
+        "-c",
+        script,
+        "sh",
+    ]
+    arguments += workload.command
+    first = json.loads(sweep(*arguments).stdout)
+    assert (len(first["jobs"]), first["counts"]) == (2, {"pending": 5})
+    workload.started(4)
+    assert json.loads(sweep(*arguments).stdout)["jobs"] == first["jobs"]
+
+    workload.let_go()
+    done = sweep("--wait", *arguments)
+    assert (done.returncode, json.loads(done.stdout)["counts"]) == (
+        1,
+        {"succeeded": 4, "failed": 1},
+    )
+    (WORK / "ok").touch()
+    assert sweep("--wait", "--retry-failed", *arguments).returncode == 0
+    assert [len(report.bus_ids) for report in workload.reports()] == [1] * 6
+    assert len(record("n04")["gpus"]) == 1

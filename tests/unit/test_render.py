@@ -1,0 +1,101 @@
+import os
+import re
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpuclaim
+from gpuclaim.jobs import quoting
+
+OPTIONS = {"gpus": 2, "cpus": 4, "time": "90m", "memory": "8G", "queue": "gpu.q", "array": 10}
+OPTIONS.update(max_parallel=3, setup=["source env/bin/activate"], consumable="slot")
+
+
+def test_a_whole_grid_engine_script(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    script = gpuclaim.render(
+        ["python", "train.py", "a b"], scheduler="sge", directives=["-P ml"], **OPTIONS
+    )
+    assert script == (
+        "#!/bin/bash\n#$ -S /bin/bash\n#$ -N train\n#$ -cwd\n#$ -V\n#$ -j y\n"
+        "#$ -o train-$JOB_ID.$TASK_ID.log\n#$ -q gpu.q\n#$ -pe smp 4\n#$ -l gpu=0.5\n"
+        "#$ -l h_rt=1:30:00\n#$ -l mem_free=8192M\n#$ -t 1-10\n#$ -tc 3\n#$ -P ml\n\n"
+        "set -eo pipefail\nexport GPUCLAIM_TASK=$SGE_TASK_ID\n\nsource env/bin/activate\n\n"
+        "# The prolog has chosen this job's GPUs, and CUDA sees only those.\n"
+        "exec python train.py 'a b'\n"
+    )
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.binary().map(lambda raw: raw.replace(b"\0", b""))
+        | st.text("a'\\$é\n#~ ").map(str.encode),
+        min_size=1,
+    )
+)
+def test_any_bytes_reach_the_program_unchanged(arguments):
+    line = quoting.words(["printf", r"%s\0", *map(os.fsdecode, arguments)])
+    assert not re.search(r"(?m)^\s*#", line)
+    assert subprocess.check_output(["bash", "-c", line]).split(b"\0")[:-1] == arguments
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"name": "x\n#$ -l gpu=9"}, "name: "),
+        ({"queue": "a -l gpu=9"}, "queue: "),
+        ({"log": "a\nb"}, "log: "),
+        ({"log": "$HOME/x"}, "log: Grid Engine gives"),
+        ({"log": 'a"b'}, "no directive can hold"),
+        ({"log": "x", "array": 2}, "log: it must hold {task}"),
+        ({"setup": ["a\n#SBATCH -N9"]}, "would be read as a directive"),
+        ({"directives": ["-P a\nrm x"]}, "directives: "),
+        ({"time": "30"}, "time: '30' needs a unit"),
+        ({"array": "0-3"}, "array: "),
+        ({"max_parallel": 2}, "only an array"),
+        ({"cpus": 2}, "consumable: say whether"),
+        ({"gpu": 2}, "did you mean 'gpus'"),
+        ({"workload": "a b"}, "a b"),
+    ],
+)
+def test_what_cannot_be_passed_on_is_refused_by_name(monkeypatch, options, complaint):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(gpuclaim.RequestError, match=re.escape(complaint)):
+        gpuclaim.render(["true"], scheduler="sge", **options)
+
+
+def render_with(tmp_path, text, name="slurm.sh.j2"):
+    (tmp_path / name).write_bytes(text.encode())
+    return gpuclaim.render(["true"], scheduler="slurm", templates=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["slurm.sh.j2", "base.sh.j2"])
+def test_a_template_of_ones_own_saved_on_windows(tmp_path, name):
+    text = f'\ufeff{{% extends "site/{name}" %}}\r\n'
+    text += "{% block setup %}\r\nmodule load cuda\r\n{% endblock %}\r\n"
+    script = render_with(tmp_path, text, name)
+    assert script.startswith("#!/bin/bash\n#SBATCH --job-name=true\n")
+    assert "\nmodule load cuda\n" in script
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("a\n{{ acount }}", "line 2: 'acount' is undefined"),
+        (
+            '{% extends "gpuclaim/slurm.sh.j2" %}\n{% block run %}\n{{ job.x }}{% endblock %}',
+            "line 3: ",
+        ),
+        ("\n\n{% if %}", "line 3: Expected an expression"),
+        ('{% extends "slurm.sh.j2" %}', "line 1: it extends itself"),
+        ('{% include "missing" %}', "line 1: there is no template missing"),
+    ],
+)
+def test_a_mistake_in_a_template_has_its_file_and_line(tmp_path, text, complaint):
+    with pytest.raises(
+        gpuclaim.ConfigError, match=re.escape(f"{tmp_path}/slurm.sh.j2, {complaint}")
+    ):
+        render_with(tmp_path, text)
