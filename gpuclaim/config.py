@@ -27,6 +27,8 @@ class Config(NamedTuple):
     holder: str = "auto"
     holder_steps_aside: bool = False
     kill_leftovers: bool = False
+    record_usage: bool = True
+    idle_after: float = 600
     wait: float = 5
     max_rounds: int = 10
     deadline: float = 20
@@ -35,6 +37,7 @@ class Config(NamedTuple):
     complex_default: float = 0
     complex_default_per: str = "job"
     allow_multi_host: bool = False
+    print_summary: bool = False
     slurm_gres: str | None = None
     slurm_on_busy: str = "warn"
     slurm_on_unhealthy: str = "refuse"
@@ -81,6 +84,9 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "holder": one_of(*HOLDERS),
     "holder_steps_aside": switch,
     "kill_leftovers": switch,
+    "record_usage": switch,
+    "idle_after": _seconds(1, 1_000_000),
+    "print_summary": switch,
     "wait": _seconds(0, 3600),
     "max_rounds": whole_number(1, 10_000),
     "deadline": _seconds(3, 3600),

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuclaim import config
@@ -19,6 +19,7 @@ from gpuclaim.claims.shared_ledger import SharedLedger
 from gpuclaim.local.claimant import is_stopped
 from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
 from gpuclaim.node.probe import Probe
+from gpuclaim.schedulers.membership import job_of
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 
@@ -34,7 +35,7 @@ def collect() -> dict[str, Any]:
     standings = assess(node, claims, Rules.of_site(settings))
     return {
         "host": os.uname().nodename,
-        "gpus": list(map(_describe_gpu, standings)),
+        "gpus": [_describe_gpu(standing, claims, settings.idle_after) for standing in standings],
         "queue": [
             _describe_waiter(waiter, node) for waiter in SharedLedger(section="queue").live()
         ],
@@ -54,8 +55,10 @@ def _live_job_claims() -> list[Record]:
     return claims
 
 
-def _describe_gpu(standing: Standing) -> dict[str, Any]:
-    gpu = standing.gpu
+def _describe_gpu(
+    standing: Standing, everyone: Sequence[Record], idle_after: float
+) -> dict[str, Any]:
+    gpu, idle = standing.gpu, _idle_seconds(standing)
     claims = [_describe_claim(claim) for claim in standing.claims]
     first = claims[0] if claims else {}
     return {
@@ -70,9 +73,36 @@ def _describe_gpu(standing: Standing) -> dict[str, Any]:
         "state": standing.state,
         "reason": standing.reason(),
         **{key: first.get(key) for key in ("job", "user", "age_seconds")},
+        "idle": idle is not None and idle >= idle_after,
+        "idle_seconds": idle,
+        "intruders": list(_intruders(standing, everyone)),
         "claims": claims,
         "processes": None if gpu.processes is None else list(map(_describe_process, gpu.processes)),
     }
+
+
+def _idle_seconds(standing: Standing) -> int | None:
+    """Only a holder that is still sampling knows."""
+    for claim in standing.claims:
+        ledger = SharedLedger() if claim.scheduler == "local" else Ledger()
+        holder, seconds = (
+            ledger.holder_of(claim),
+            ledger.usage_of(claim)[standing.gpu.uuid].idle_seconds,
+        )
+        if holder and holder.alive() and seconds is not None:
+            return 0 if standing.gpu.utilization else int(seconds)
+    return None
+
+
+def _intruders(standing: Standing, everyone: Sequence[Record]) -> Iterator[dict[str, Any]]:
+    """Processes that belong to a job or a claim, but not to one that has this GPU."""
+    for process in filter(None, (Process.find(p.pid) for p in standing.gpu.processes or ())):
+        job, family = job_of(process), {p.id for p in (process, *process.ancestors())}
+        own = [
+            c for c in everyone if c.job == job or (c.scheduler == "local" and c.owner in family)
+        ]
+        if (job or own) and not set(own) & set(standing.claims):
+            yield {"pid": process.id.pid, "job": job, "user": processes.owner_name(process)}
 
 
 def _describe_claim(claim: Record) -> dict[str, Any]:

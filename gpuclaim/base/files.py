@@ -43,23 +43,40 @@ def write_all(fd: int, text: str) -> None:
         rest = rest[os.write(fd, rest) :]
 
 
-def append(path: str, text: str, create_with: int | None = None) -> None:
-    """Opens the file anew, so it may be rotated. `create_with` is the mode of a missing one."""
-    flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
-    fd = os.open(path, flags if create_with is None else flags | os.O_CREAT, create_with or 0)
+def append(path: str, text: str) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         write_all(fd, text)
     finally:
         os.close(fd)
 
 
-def replace(path: str, text: str) -> None:
+def append_line(path: str, line: str, mode: int) -> None:
+    """Opens the file anew, so it may be rotated. A torn line before this one stays on its own."""
+    fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+    try:
+        torn = (size := os.fstat(fd).st_size) and os.pread(fd, 1, size - 1) != b"\n"
+        write_all(fd, "\n" * bool(torn) + line + "\n")
+    finally:
+        os.close(fd)
+
+
+def make_folder(path: str) -> None:
+    """A new one is readable by everyone, whatever the umask."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o755)
+        os.chmod(path, 0o755)
+
+
+def replace(path: str, text: str, durably: bool = False) -> None:
     """Readers see the old content or the new, never a part."""
     draft = f"{path}.{os.getpid()}.draft"
     remove(draft)
     fd = create(draft)
     try:
         write_all(fd, text)
+        if durably:
+            os.fsync(fd)
         os.rename(draft, path)
     except OSError:
         remove(draft)

@@ -1,11 +1,13 @@
 """Decides whether a GPU is free, and says why not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from gpuclaim.base import processes
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import format_size
+from gpuclaim.claims import drains
 from gpuclaim.claims.record import Record
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
@@ -18,10 +20,11 @@ _MAX_NAMED_PROCESSES = 5
 class Rules(NamedTuple):
     max_unexplained_memory: int
     exclude: tuple[str, ...] = ()
+    drained: Mapping[str, str] = MappingProxyType({})
 
     @staticmethod
     def of_site(config: Config) -> "Rules":
-        return Rules(config.max_unexplained_memory, config.exclude)
+        return Rules(config.max_unexplained_memory, config.exclude, drains.read())
 
 
 class Standing(NamedTuple):
@@ -40,8 +43,8 @@ class Standing(NamedTuple):
     @property
     def unfitness(self) -> str | None:
         """Why the GPU would not be handed out even if nobody were using it."""
-        if self.gpu.fault:
-            return self.gpu.fault
+        if reason := self.rules.drained.get(self.gpu.uuid) or self.gpu.fault:
+            return reason
         if is_named(self.gpu, self.rules.exclude):
             return "the site's configuration excludes it"
         if self.gpu.processes is None and self.gpu.memory_used is None:

@@ -1,7 +1,7 @@
 """The folder of claims.
 
 Every file in `claims/` is named PART@ID. A claim's record is hard-linked under the UUID of each of
-its GPUs, so the names alone say who has what. The parts `holder` and `notes` tell of its holder.
+its GPUs, so the names alone say who has what. `holder`, `notes` and `usage` are its holder's.
 
 Only adding a claim needs the lock. A claim's id is never reused and its death is final, so anyone
 may drop a dead one at any time.
@@ -10,6 +10,7 @@ may drop a dead one at any time.
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.processes import ProcessId
-from gpuclaim.claims import record
+from gpuclaim.claims import record, usage
 from gpuclaim.claims.record import Record
+from gpuclaim.claims.usage import Usage
 from gpuclaim.claims.witnesses import Witnesses
 
 HOOKS_FOLDER = "/run/gpuclaim"
@@ -31,7 +33,9 @@ class Ended(NamedTuple):
     claim: Record
     released: bool
     """False if the claim was found dead, some time after its owner had gone."""
+    time: float
     notes: str
+    usage: dict[str, Usage]
 
 
 class Ledger:
@@ -103,15 +107,20 @@ class Ledger:
             raise
         files.remove(draft)
 
-    def end(self, claim: Record, deadline: Deadline, released: bool = True) -> None:
+    def end(self, claim: Record, deadline: Deadline, released: bool = True) -> Ended:
         """The record goes last, so that whoever comes next can finish an interrupted ending."""
         if holder := self.holder_of(claim):
             holder.kill()
             holder.wait_until_gone(deadline.within(_HOLDER_EXIT_TIME))
-        ended = Ended(claim, released, self.read_part("notes", claim).decode(errors="replace"))
+        notes = self.read_part("notes", claim).decode(errors="replace")
+        ended = Ended(claim, released, time.time(), notes, self.usage_of(claim))
         self._dead.add(claim.id)
         if self._remove_files(claim):
             self._on_end(ended)
+        return ended
+
+    def usage_of(self, claim: Record) -> dict[str, Usage]:
+        return usage.decode(self.read_part("usage", claim), claim, time.time())
 
     def set_holder(self, claim: Record, holder: ProcessId) -> None:
         with self.explained(), open(files.create(self.path("holder", claim)), "w") as file:
@@ -167,7 +176,7 @@ class Ledger:
 
     def _remove_files(self, claim: Record) -> bool:
         """True for exactly one of several processes that end the same claim."""
-        parts = ("draft", "holder", "notes", *claim.uuids)
+        parts = ("draft", "holder", "notes", "usage", *claim.uuids)
         removed = [files.remove(self.path(part, claim)) for part in parts]
         return bool(claim.uuids) and removed[-1]
 

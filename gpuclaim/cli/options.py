@@ -1,6 +1,8 @@
-"""Options that several commands share."""
+"""What several commands share."""
 
-from collections.abc import Callable
+import json
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -62,3 +64,10 @@ timeout = click.option(
 def given(options: dict[str, Any]) -> Any:
     """Those that the user gave, so that the library's defaults hold for the rest."""
     return {name: value for name, value in options.items() if value not in (None, ())}
+
+
+def print_json_rows(head: dict[str, Any], key: str, rows: Iterable[dict[str, Any]]) -> None:
+    """One row at a time, since there may be a million."""
+    sys.stdout.write(json.dumps({**head, key: []}).removesuffix("]}"))
+    sys.stdout.writelines(f"{',' * bool(n)}\n{json.dumps(row)}" for n, row in enumerate(rows))
+    sys.stdout.write("\n]}\n")

@@ -1,26 +1,49 @@
 """gpuclaim status"""
 
+import contextlib
 import json
+import time
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from gpuclaim.base.errors import GpuClaimError, StateError
 from gpuclaim.cli import options
+
+_WATCH_INTERVAL = 2.0
 
 
 @click.command()
 @options.as_json
+@click.option("--watch", is_flag=True, help="Keep the table up to date.")
+@click.option(
+    "--prometheus",
+    metavar="[FILE]",
+    is_flag=False,
+    flag_value="-",
+    help="Write metrics for node_exporter.",
+)
 @click.option("--hosts", metavar="A,B", help="Ask these hosts over ssh instead.")
 @options.timeout
-def status(as_json: bool, hosts: str | None, timeout: str) -> None:
+def status(
+    as_json: bool, watch: bool, prometheus: str | None, hosts: str | None, timeout: str
+) -> None:
     """Show each GPU, who has it, and why it is not free."""
-    document = _collect(hosts, timeout)
-    if as_json:
-        click.echo(json.dumps(document, indent=2))
+    if as_json + watch + bool(prometheus) > 1 or (prometheus and hosts):
+        raise click.UsageError(
+            "--json, --watch and --prometheus exclude each other; --prometheus is for this host."
+        )
+    if prometheus:
+        _write_metrics(prometheus)
+    elif as_json:
+        click.echo(json.dumps(_collect(hosts, timeout), indent=2))
+    elif watch:
+        _watch(lambda: _collect(hosts, timeout))
     else:
         from gpuclaim.cli import status_table, tables
 
-        tables.show(status_table.render(document))
+        tables.show(status_table.render(_collect(hosts, timeout)))
 
 
 def _collect(hosts: str | None, timeout: str) -> dict[str, Any]:
@@ -31,3 +54,44 @@ def _collect(hosts: str | None, timeout: str) -> dict[str, Any]:
     from gpuclaim.hosts.remote import survey
 
     return {"hosts": survey([host.strip() for host in hosts.split(",")], timeout)}
+
+
+def _watch(collect: Callable[[], dict[str, Any]]) -> None:
+    from rich.live import Live
+
+    from gpuclaim.cli import status_table, tables
+
+    with contextlib.suppress(KeyboardInterrupt):
+        content = status_table.render(collect())  # A mistake in the options ends it here.
+        with Live(auto_refresh=False) as live:
+            while True:
+                if live.console.is_terminal:
+                    live.update(content, refresh=True)
+                else:
+                    tables.show(content)
+                time.sleep(_WATCH_INTERVAL)
+                try:
+                    content = status_table.render(collect())
+                except GpuClaimError as error:
+                    content = tables.cell(error, "red")
+
+
+def _write_metrics(path: str) -> None:
+    from prometheus_client import generate_latest
+
+    from gpuclaim.admin.metrics import registry
+    from gpuclaim.base import files
+    from gpuclaim.status import collect
+
+    document = None
+    try:
+        document = collect()
+    finally:  # Stale figures would be worse than none.
+        text = generate_latest(registry(document)).decode()
+        if path == "-":
+            click.echo(text, nl=False)
+        else:
+            try:
+                files.replace(path, text)
+            except OSError as error:
+                raise StateError(f"cannot write {path}: {error.strerror}") from None

@@ -62,6 +62,15 @@ def _row(gpu: dict[str, Any]) -> list[object]:
 
 
 def _remark(gpu: dict[str, Any]) -> str:
+    idle = [f"idle for {format_duration(gpu['idle_seconds'] or 0)}"] * gpu["idle"]
+    intruders = [
+        f"{'job ' * bool(each.get('job'))}{_owner(each)} ({each.get('user')}) is not on its own GPU"
+        for each in gpu["intruders"]
+    ]
+    return "; ".join(filter(None, dict.fromkeys([_reason(gpu), *idle, *intruders])))
+
+
+def _reason(gpu: dict[str, Any]) -> str:
     if gpu["state"] == "busy":
         return f"no claim, but {gpu['reason']}"
     if gpu["state"] == "claimed" and len(gpu["claims"]) == 1:

@@ -1,6 +1,5 @@
 """gpuclaim sweep"""
 
-import json
 import re
 import signal
 import sys
@@ -109,21 +108,14 @@ def _list(trials: Iterable[Any], as_json: bool) -> None:
     from gpuclaim.jobs.quoting import word
 
     if as_json:
-        _print_document({}, (trial._asdict() for trial in trials))
+        options.print_json_rows({}, "trials", (trial._asdict() for trial in trials))
     else:
         sys.stdout.writelines(f"{t.name}  {' '.join(map(word, t.command))}\n" for t in trials)
 
 
-def _print_document(head: dict[str, Any], trials: Iterable[dict[str, Any]]) -> None:
-    """One trial at a time, since there may be a million."""
-    sys.stdout.write(json.dumps({**head, "trials": []}).removesuffix("]}"))
-    sys.stdout.writelines(f"{',' * bool(n)}\n{json.dumps(trial)}" for n, trial in enumerate(trials))
-    sys.stdout.write("\n]}\n")
-
-
 def _print_json(outcome: "Outcome") -> None:
     head = {"ok": outcome.ok, "counts": outcome.counts, "jobs": outcome.jobs}
-    _print_document(head, map(outcome.record, outcome.statuses))
+    options.print_json_rows(head, "trials", map(outcome.record, outcome.statuses))
 
 
 def _print_table(outcome: "Outcome") -> None:

@@ -32,4 +32,4 @@ def show(content: RenderableType) -> None:
         return
     # In a pipe, one row stays one line.
     for line in Console(width=_UNLIMITED_WIDTH).render_lines(content, pad=False):
-        print("".join(segment.text for segment in line).rstrip())
+        print("".join(segment.text for segment in line).rstrip(), flush=True)

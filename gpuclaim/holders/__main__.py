@@ -1,4 +1,4 @@
-"""The holder: it keeps a context on each of a claim's GPUs until the claim ends.
+"""The holder: it keeps a context on each of a claim's GPUs, and samples their use, until the end.
 
 Its orders arrive on standard input, and it closes standard output once it has its contexts.
 What it writes to standard error reaches the admin's log.
@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 
-from gpuclaim.base import commands
+from gpuclaim.base import commands, files
 from gpuclaim.base.text import comma_list
 from gpuclaim.claims.ledger import MAX_PART_SIZE, Ledger
 from gpuclaim.claims.record import Record
@@ -42,7 +42,7 @@ def _become_owner(claim: Record) -> None:
 
 
 def _make_contexts(orders: Orders) -> dict[int, Context]:
-    if os.path.exists(_MPS_SOCKET):
+    if orders.bus_ids and os.path.exists(_MPS_SOCKET):
         _note("took no context, because MPS is running")
         return {}
     os.environ["CUDA_VISIBLE_DEVICES"] = comma_list(orders.bus_ids)
@@ -82,6 +82,15 @@ def _hold(orders: Orders) -> None:
     threading.Event().wait()
 
 
+def _sample(claim: Record, output: int) -> None:
+    try:
+        from gpuclaim.holders.sampling import sample_for_ever
+
+        sample_for_ever(claim.uuids, output)
+    except Exception as error:
+        _note(f"stopped sampling: {error}")
+
+
 def main() -> None:
     commands.close_other_descriptors()
     os.chdir("/")
@@ -94,10 +103,13 @@ def main() -> None:
         return
     with contextlib.suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_PART_SIZE, MAX_PART_SIZE))
+    usage = files.create(ledger.path("usage", claim)) if orders.samples else None
     _become_owner(claim)
     # The driver may hang, and the holder must still leave with its job.
     threading.stack_size(8 << 20)
     threading.Thread(target=_hold, args=(orders,), daemon=True).start()
+    if usage is not None:
+        threading.Thread(target=_sample, args=(claim, usage), daemon=True).start()
     wait_until_over(ledger, claim)
 
 

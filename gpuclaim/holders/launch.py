@@ -11,6 +11,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
+from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 
 
@@ -18,6 +19,7 @@ class Orders(NamedTuple):
     claim_id: str
     backend: str
     steps_aside: bool
+    samples: bool
     bus_ids: dict[str, str]
     """The GPUs that get a context, by UUID."""
 
@@ -26,16 +28,17 @@ def start(
     ledger: Ledger,
     claim: Record,
     gpus: Sequence[Gpu],
-    backend: str,
-    steps_aside: bool,
+    config: Config,
     shown_by: Deadline | None = None,
 ) -> None:
     """Waits for the contexts only if given `shown_by`."""
     # In exclusive-process mode, a context would lock the job itself out.
-    bus_ids = {gpu.uuid: gpu.bus_id for gpu in gpus if not gpu.exclusive}
-    if backend == "none" or not bus_ids:
+    bus_ids = {g.uuid: g.bus_id for g in gpus if not g.exclusive and config.holder != "none"}
+    if not bus_ids and not config.record_usage:
         return
-    orders = Orders(claim.id, backend, steps_aside, bus_ids)
+    orders = Orders(
+        claim.id, config.holder, config.holder_steps_aside, config.record_usage, bus_ids
+    )
     command = commands.module_command("gpuclaim.holders", claim.id)
     notes = files.create(ledger.path("notes", claim))
     (holder_input, pipe), (ready, holder_output) = os.pipe(), os.pipe()

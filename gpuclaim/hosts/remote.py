@@ -24,8 +24,10 @@ _GPU_FIELDS: dict[str, tuple[type, ...]] = {
     "index": (int,),
     "state": (str,),
     "claims": (list,),
+    "intruders": (list,),
+    "idle": (bool,),
     **dict.fromkeys(("uuid", "bus_id", "model", "reason", "user"), _OPTIONAL_TEXT),
-    **dict.fromkeys(("utilization_percent", "age_seconds"), _OPTIONAL_NUMBER),
+    **dict.fromkeys(("utilization_percent", "age_seconds", "idle_seconds"), _OPTIONAL_NUMBER),
     **{f"memory_{kind}_mib": _OPTIONAL_NUMBER for kind in ("total", "used", "free")},
 }
 
@@ -40,37 +42,47 @@ def survey(hosts: Sequence[str], timeout: float | str) -> list[dict[str, Any]]:
             raise RequestError(f"{host!r} is not a host's name")
         if host in hosts[:position]:
             raise RequestError(f"{host} is named twice")
+    with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
+        return list(threads.map(lambda host: _ask(host, seconds), hosts))
+
+
+def run(host: str, arguments: Sequence[str], seconds: float) -> bytes:
+    """The output of a gpuclaim command on `host`."""
     if not (ssh := shutil.which("ssh")):
         raise RequestError("ssh is not installed")
-    with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
-        return list(threads.map(lambda host: _ask(ssh, host, seconds), hosts))
-
-
-def _ask(ssh: str, host: str, seconds: float) -> dict[str, Any]:
     # A login shell may lack the virtual environment, which is usually at the same path there.
     here = shlex.quote(os.path.dirname(sys.executable))
-    script = f'PATH={here}:"$PATH" exec gpuclaim status --json'
+    script = f'PATH={here}:"$PATH" exec gpuclaim {shlex.join(arguments)}'
     command = [ssh, "-T", "-o", "BatchMode=yes", "--", host, shlex.join(["sh", "-c", script])]
-    try:
-        result = commands.run(command, os.environ, Deadline(seconds), name="ssh")
-        if result.status:
-            raise GpuClaimError((result.errors.strip() or "ssh failed").splitlines()[-1])
-        return {"queue": [], **_parse(result.output), "host": host, "error": None}
-    except GpuClaimError as error:
-        return {"host": host, "gpus": [], "queue": [], "error": printable(str(error))}
+    result = commands.run(command, os.environ, Deadline(seconds), name="ssh")
+    if result.status:
+        raise GpuClaimError(printable((result.errors.strip() or "ssh failed").splitlines()[-1]))
+    return result.output
 
 
-def _parse(output: bytes) -> dict[str, Any]:
-    # Shell start-up files may print something first.
+def parse_json(output: bytes) -> dict[str, Any]:
+    """Shell start-up files may have printed something first."""
     text = "\n" + output.decode(errors="replace")
     try:
-        document: dict[str, Any] = json.JSONDecoder().raw_decode(text, text.index("\n{\n") + 1)[0]
-        if all(
-            isinstance(g[key], kinds)
-            for g in document["gpus"]
-            for key, kinds in _GPU_FIELDS.items()
-        ) and all(isinstance(c, dict) for g in document["gpus"] for c in g["claims"]):
-            return document
-    except (ValueError, LookupError, TypeError, RecursionError):
-        pass
-    raise GpuClaimError("its answer is not gpuclaim's status")
+        return dict(json.JSONDecoder().raw_decode(text, text.index("\n{\n") + 1)[0])
+    except (ValueError, RecursionError):
+        raise GpuClaimError("its answer is not gpuclaim's") from None
+
+
+def _ask(host: str, seconds: float) -> dict[str, Any]:
+    try:
+        document = parse_json(run(host, ["status", "--json"], seconds))
+        if not isinstance(gpus := document.get("gpus"), list) or not all(map(_is_gpu, gpus)):
+            raise GpuClaimError("its answer is not gpuclaim's status")
+    except GpuClaimError as error:
+        return {"host": host, "gpus": [], "queue": [], "error": str(error)}
+    return {**document, "host": host, "error": None}
+
+
+def _is_gpu(gpu: Any) -> bool:
+    fields = _GPU_FIELDS.items()
+    if not isinstance(gpu, dict) or not all(
+        isinstance(gpu.get(k, ...), kinds) for k, kinds in fields
+    ):
+        return False
+    return all(isinstance(entry, dict) for entry in (*gpu["claims"], *gpu["intruders"]))

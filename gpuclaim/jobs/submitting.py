@@ -6,7 +6,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from gpuclaim.base.deadline import Deadline
@@ -53,22 +55,16 @@ def send(
     script, pattern = rendering.script(job_spec, system), os.path.abspath(job_spec.log_pattern)
     _make_log_folder(pattern)
     follower = Follower(pattern) if wait else None
-    with tempfile.TemporaryFile() as script_file, tempfile.TemporaryFile() as errors:
+    with tempfile.TemporaryFile() as script_file, contextlib.ExitStack() as cleanup:
         script_file.write(os.fsencode(script))
         script_file.seek(0)
         if scheduler := SCHEDULERS.get(system.name):
-            client, job_id = _queue(scheduler.submit_command(wait), script_file, errors)
+            client, job_id = _queue(scheduler.submit_command(wait), script_file, cleanup)
         else:
-            client, job_id = _start_here(script_file, errors)
+            client, job_id = _start_here(script_file)
         job = Job(job_id, system.name, pattern.replace("{job}", job_id))
-        try:
-            announce(job)
-            return job._replace(status=_follow(job, client, follower)) if follower else job
-        finally:
-            if scheduler:
-                # Any gentler signal would make a waiting qsub delete the job.
-                client.kill()
-                client.communicate()
+        announce(job)
+        return job._replace(status=_follow(job, client, follower)) if follower else job
 
 
 def _make_log_folder(pattern: str) -> None:
@@ -85,36 +81,45 @@ def _make_log_folder(pattern: str) -> None:
 
 
 def _queue(
-    command: list[str], script: IO[bytes], errors: IO[bytes]
+    command: list[str], script: IO[bytes], cleanup: contextlib.ExitStack
 ) -> tuple["subprocess.Popen[bytes]", str]:
+    # Into a pipe, a waiting qsub would not print the job's id until the job had ended.
+    reader, terminal = os.openpty()
     try:
         client = subprocess.Popen(
-            command, stdin=script, stdout=subprocess.PIPE, stderr=errors, start_new_session=True
+            command, stdin=script, stdout=terminal, stderr=terminal, start_new_session=True
         )
     except OSError as error:
+        os.close(reader)
         raise SchedulerError(f"cannot run {command[0]}: {error.strerror}") from None
-    said = b""
-    try:
-        for line in client.stdout or ():  # A site's submit filter may print first.
-            if match := re.fullmatch(rb"([0-9]+)([.;]\S*)?\s*", line):
-                return client, match[1].decode()
-            said += line
-    except BaseException:
-        client.kill()
-        raise
-    client.communicate()
-    errors.seek(0)
-    reason = " ".join((errors.read() + said).decode(errors="replace").split())
+    finally:
+        os.close(terminal)
+    # Any gentler signal would make a waiting qsub delete the job.
+    cleanup.callback(client.wait)
+    cleanup.callback(client.kill)
+    lines, said = _lines(reader), b""
+    for line in lines:  # Warnings may come first.
+        if match := re.fullmatch(rb"([0-9]+)([.;]\S*)?\s*", line):
+            # qsub reports on each task of an array, and would stop if nobody read that.
+            threading.Thread(target=deque, args=(lines, 0), daemon=True).start()
+            return client, match[1].decode()
+        said += line
+    reason = " ".join(said.decode(errors="replace").split())
     raise SchedulerError(f"{command[0]} did not take the job: {reason}")
 
 
-def _start_here(script: IO[bytes], errors: IO[bytes]) -> tuple["subprocess.Popen[bytes]", str]:
+def _lines(terminal: int) -> Iterator[bytes]:
+    with open(terminal, "rb") as file, contextlib.suppress(OSError):  # Its end is an error.
+        yield from file
+
+
+def _start_here(script: IO[bytes]) -> tuple["subprocess.Popen[bytes]", str]:
     """The script has no name on disk, so nothing is left to clean up."""
     process = subprocess.Popen(
         ["bash", f"/dev/fd/{script.fileno()}"],
         stdin=subprocess.DEVNULL,
-        stdout=errors,
-        stderr=errors,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
         pass_fds=[script.fileno()],
         start_new_session=True,
     )
@@ -130,10 +135,6 @@ def _follow(job: Job, client: "subprocess.Popen[bytes]", follower: Follower) -> 
         sys.stdout.flush()
         if (status := client.returncode) is not None:
             return status if status >= 0 else 128 - status
-        if client.stdout:
-            # qsub reports on each task of an array, and would stop at a full pipe.
-            os.set_blocking(client.stdout.fileno(), False)
-            client.stdout.read()
         if scheduler and not next_check.left:
             next_check = Deadline(_STUCK_INTERVAL)
             if _is_stuck(scheduler, job):

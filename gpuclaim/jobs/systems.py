@@ -7,7 +7,7 @@ import re
 import shutil
 from typing import Protocol
 
-from gpuclaim.base import programs
+from gpuclaim.base import commands, programs
 from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.jobs import quoting
@@ -35,6 +35,9 @@ class Scheduler(System, Protocol):
 
     def after(self, job: str) -> str:
         """The directive that holds a job until `job` has ended."""
+
+    def on_this_host(self) -> str:
+        """The directive that sends a job here."""
 
 
 class GridEngine:
@@ -91,6 +94,9 @@ class GridEngine:
     def after(self, job: str) -> str:
         return f"-hold_jid {job}"
 
+    def on_this_host(self) -> str:
+        return f"-l hostname={os.uname().nodename}"
+
 
 class Slurm:
     name = "slurm"
@@ -120,6 +126,14 @@ class Slurm:
     def after(self, job: str) -> str:
         return f"--dependency=afterany:{job}"
 
+    def on_this_host(self) -> str:
+        return f"--nodelist={self.node_name()}"
+
+    @staticmethod
+    def node_name() -> str:
+        aliases = programs.output("scontrol", "show", "aliases").split()
+        return aliases[0] if aliases else os.uname().nodename.partition(".")[0]
+
 
 class Local:
     name = "local"
@@ -142,6 +156,13 @@ SYSTEMS: dict[str, System] = {**SCHEDULERS, "local": Local()}
 
 def named(name: str | None) -> System:
     return SYSTEMS[detect() if name is None else checked("scheduler", one_of(*SYSTEMS), name)]
+
+
+def cancel(system: str, job: str) -> None:
+    if system == "local":
+        commands.kill_group(int(job))
+    else:
+        programs.run("qdel" if system == "sge" else "scancel", job)
 
 
 def detect() -> str:

@@ -1,5 +1,7 @@
 """Takes a job's GPUs back, and sees what it left on them."""
 
+import contextlib
+
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.processes import Process
@@ -8,7 +10,7 @@ from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
 from gpuclaim.claims.witnesses import belongs_to
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import log
+from gpuclaim.lifecycle import history, log
 from gpuclaim.node.gpus import with_uuids
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.protocol import Adapter
@@ -21,7 +23,11 @@ _EXIT_TIME = 2.0
 def run(adapter: Adapter, ledger: Ledger, probe: Probe, config: Config, deadline: Deadline) -> None:
     adapter.clean_up()
     for claim in filter(adapter.owns, ledger.read()):
-        ledger.end(claim, deadline)
+        ended = ledger.end(claim, deadline)
+        # Only Grid Engine sends a hook's output to the job's owner.
+        if config.print_summary and claim.scheduler == "sge":
+            with contextlib.suppress(OSError):
+                print(history.summary(ended), flush=True)
         try:
             _handle_leftovers(claim, ledger.sweep(deadline), probe, config, deadline)
         except DriverError as error:

@@ -8,7 +8,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import ConfigError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.lifecycle import log
+from gpuclaim.lifecycle import history, log
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.protocol import Adapter
 
@@ -69,7 +69,7 @@ def _epilog(adapter: Adapter, ledger: Ledger, probe: Probe) -> None:
 def run(probe: Probe, hook: str, scheduler: str, daemon_pid: str) -> int:
     _limit_time(config.Config().deadline)
     signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # The launcher's guard against a hung start.
-    ledger = Ledger(on_end=log.write_ending)
+    ledger = Ledger(on_end=history.record)
     adapter = _adapter(scheduler, int(daemon_pid), ledger)
     try:
         if hook == "prolog":

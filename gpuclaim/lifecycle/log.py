@@ -12,9 +12,13 @@ _MAX_HOLDER_NOTES = 500
 
 
 def write(job: Record, event: str) -> None:
-    line = printable(f"{job.scheduler} job={job.job} user={job.user or '?'} {event}")
+    write_line(f"{job.scheduler} job={job.job} user={job.user or '?'} {event}")
+
+
+def write_line(text: str) -> None:
+    line = printable(text)
     try:
-        files.append(PATH, f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {line}\n", create_with=0o640)
+        files.append_line(PATH, f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {line}", mode=0o640)
     except OSError:
         import syslog
 

@@ -38,7 +38,6 @@ class Prolog:
         self, adapter: Adapter, ledger: Ledger, probe: Probe, config: Config, deadline: Deadline
     ) -> None:
         self._adapter, self._ledger, self._probe, self._config = adapter, ledger, probe, config
-        self._rules = Rules.of_site(config)
         self._last_moment = deadline
         # Whatever goes wrong, a part of the time is kept for saying so.
         self._deadline = deadline.within(0.8 * deadline.left)
@@ -148,6 +147,7 @@ class Prolog:
                 return tried, check
 
     def _begin(self) -> None:
+        self._rules = Rules.of_site(self._config)
         self._ledger.prepare()
         self._release()  # A prolog may be run twice for one job.
 
@@ -169,7 +169,7 @@ class Prolog:
         # A context would take its memory out of a share, or tie up MPS.
         backend = "none" if claim.shared else config.holder
         try:
-            launch.start(self._ledger, claim, gpus, backend, config.holder_steps_aside)
+            launch.start(self._ledger, claim, gpus, config._replace(holder=backend))
         except (GpuClaimError, OSError) as error:
             log.write(claim, f"holder: not started: {error}")
 

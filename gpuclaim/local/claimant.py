@@ -17,6 +17,7 @@ from gpuclaim.claims.availability import Standing
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import Record
 from gpuclaim.claims.shared_ledger import SharedLedger, new_record
+from gpuclaim.holders import launch
 from gpuclaim.local import legacy_locks, scope
 from gpuclaim.local.choice import Offer
 from gpuclaim.local.request import Request
@@ -28,6 +29,7 @@ log = logging.getLogger("gpuclaim")
 
 _LEDGER_INTERVAL = 0.02
 _PROBE_INTERVAL = 1.0
+_SHOW_TIME = 30.0
 # The driver goes on listing a process for a moment after its claim has ended.
 _SETTLING_TIME, _SETTLING_INTERVAL = 1.0, 0.03
 
@@ -39,6 +41,10 @@ class Granted:
         self.ledger, self.claim, self.gpus, self.variables = ledger, claim, gpus, variables
         self.watched = False
         """Other tools wait on a lock of theirs until this claim shows on its GPUs."""
+
+    def start_holder(self, settings: config.Config) -> None:
+        shown_by = Deadline(_SHOW_TIME) if self.watched else None
+        launch.start(self.ledger, self.claim, self.gpus, settings, shown_by)
 
     def release(self) -> None:
         self.ledger.end(self.claim, Deadline(5))

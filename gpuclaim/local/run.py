@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from gpuclaim.base import processes
-from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
-from gpuclaim.holders import launch
+from gpuclaim.config import Config
 from gpuclaim.local.claimant import Claimant, Granted
 from gpuclaim.local.request import Request
 from gpuclaim.node.names import NO_GPUS
-
-_SHOW_TIME = 30.0
 
 
 def become(command: Sequence[str], request: Request, holder: str | None) -> NoReturn:
@@ -22,12 +19,8 @@ def become(command: Sequence[str], request: Request, holder: str | None) -> NoRe
     variables = NO_GPUS
     if request.gpus:
         with Claimant(request, label=os.path.basename(command[0])) as claimant:
-            config = claimant.config
-            granted = claimant.acquire(
-                lambda granted: start_holder(
-                    granted, holder or config.holder, config.holder_steps_aside
-                )
-            )
+            config = claimant.config._replace(holder=holder or claimant.config.holder)
+            granted = claimant.acquire(lambda granted: _start_holder(granted, config))
         variables = granted.variables
         for fd in granted.ledger.descriptors(granted.claim):
             os.set_inheritable(fd, True)
@@ -39,14 +32,13 @@ def become(command: Sequence[str], request: Request, holder: str | None) -> NoRe
     os.execvpe(command[0], list(command), {**os.environ, **variables})
 
 
-def start_holder(granted: Granted, backend: str, steps_aside: bool) -> None:
+def _start_holder(granted: Granted, config: Config) -> None:
     """Through a short-lived child: a command that waits for all its children must not find one."""
     if child := os.fork():
         os.waitpid(child, 0)
         return
     try:
-        shown_by = Deadline(_SHOW_TIME) if granted.watched else None
-        launch.start(granted.ledger, granted.claim, granted.gpus, backend, steps_aside, shown_by)
+        granted.start_holder(config)
     except (GpuClaimError, OSError) as error:
         print(f"gpuclaim: the holder did not start: {error}", file=sys.stderr, flush=True)
     finally:

@@ -78,6 +78,7 @@ def find(
                 "this node's GPUs belong to its scheduler; ask for them with "
                 "`qsub -l gpu=N` or `srun --gres=gpu:N`"
             )
+        scope = scope._replace(rules=Rules.of_site(config)._replace(exclude=()))
         limits.append(
             "the GPUs that this node keeps from its scheduler (qsub or srun has the rest)"
         )

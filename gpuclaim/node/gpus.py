@@ -27,6 +27,7 @@ class Gpu(NamedTuple):
     """Compute processes only."""
     exclusive: bool = False
     display: bool = False
+    mig: bool = False
     fault: str | None = None
     """Why the GPU must not be handed out, with the remedy."""
     cuda_may_skip: bool = False

@@ -1,11 +1,11 @@
 """The only importer of pynvml. Any call here may block for good, so only expendable processes
-import this module: the probe's child and the holder."""
+import this module: the probe's child, the holder and a trial's supervisor."""
 
 import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -91,7 +91,7 @@ def _add_modes(gpu: Gpu, handle: Any) -> Gpu:
     mig = _ask(pynvml.nvmlDeviceGetMigMode, handle)
     if mig and mig[0]:
         fault = "it is in MIG mode, which gpuclaim skips; to use it whole, `nvidia-smi -mig 0`"
-        return gpu._replace(fault=fault, cuda_may_skip=True)
+        return gpu._replace(fault=fault, mig=True, cuda_may_skip=True)
     mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
         return gpu._replace(
@@ -100,10 +100,14 @@ def _add_modes(gpu: Gpu, handle: Any) -> Gpu:
     return gpu._replace(exclusive=bool(mode), fault=_sickness(handle))
 
 
-def _add_load(gpu: Gpu, handle: Any) -> Gpu:
+def _memory(handle: Any) -> Any:
     # Only version 2 keeps the driver's own reservation out of the memory in use.
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    if memory := memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle):
+    return memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+
+
+def _add_load(gpu: Gpu, handle: Any) -> Gpu:
+    if memory := _memory(handle):
         gpu = gpu._replace(
             memory_total=memory.total, memory_used=memory.used, memory_free=memory.free
         )
@@ -135,6 +139,21 @@ def read_gpu(index: int) -> Gpu:
     except pynvml.NVMLError as error:
         fault = _GPU_FAULTS.get(error.value, f"the driver fails on it ({error}); {_RESET}")
         return gpu._replace(fault=fault, cuda_may_skip=True)
+
+
+class Load(NamedTuple):
+    utilization: int | None = None
+    memory_used: int | None = None
+    millijoules: int | None = None
+
+
+def read_load(index: int) -> Load:
+    with contextlib.suppress(pynvml.NVMLError):
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        rates, memory = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle), _memory(handle)
+        energy = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+        return Load(rates and rates.gpu, memory and memory.used, energy)
+    return Load()
 
 
 def read_processes(index: int) -> tuple[GpuProcess, ...]:

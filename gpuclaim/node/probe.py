@@ -25,6 +25,7 @@ class Probe:
 
     def __init__(self) -> None:
         self._pid: int | None = None
+        self._abandoned: list[int] = []
         self._start()
 
     def __enter__(self) -> "Probe":
@@ -105,10 +106,16 @@ class Probe:
 
     def _reap(self, pid: int) -> None:
         # A child stuck inside the kernel outlasts SIGKILL.
+        self._abandoned.append(pid)
         patience = Deadline(0.2)
-        with contextlib.suppress(ChildProcessError):
-            while not os.waitpid(pid, os.WNOHANG)[0] and patience.pause(0.0005):
-                pass
+        while self.stuck and pid in self._abandoned and patience.pause(0.0005):
+            pass
+
+    @property
+    def stuck(self) -> int:
+        """How many abandoned children have still not ended."""
+        self._abandoned = list(filter(_still_runs, self._abandoned))
+        return len(self._abandoned)
 
 
 class ForkedProbe(Probe):
@@ -130,6 +137,13 @@ class ForkedProbe(Probe):
 
     def _reap(self, pid: int) -> None:
         """The child is reaped when this process ends."""
+
+
+def _still_runs(child: int) -> bool:
+    try:
+        return not os.waitpid(child, os.WNOHANG)[0]
+    except ChildProcessError:
+        return False
 
 
 def _skip_ctypes_util() -> None:

@@ -9,11 +9,8 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims.record import Record
 from gpuclaim.claims.shared_ledger import new_record
-from gpuclaim.holders import launch
 from gpuclaim.local.claimant import Claimant, Granted
 from gpuclaim.node.names import NO_GPUS
-
-_SHOW_TIME = 30.0
 
 
 class Seat(NamedTuple):
@@ -94,16 +91,8 @@ class GpuSeats:
         return granted
 
     def _start_holder(self, granted: Granted) -> None:
-        config, shown_by = self._claimant.config, Deadline(_SHOW_TIME) if granted.watched else None
         with contextlib.suppress(GpuClaimError, OSError):
-            launch.start(
-                granted.ledger,
-                granted.claim,
-                granted.gpus,
-                config.holder,
-                config.holder_steps_aside,
-                shown_by,
-            )
+            granted.start_holder(self._claimant.config)
 
     def _seat(self, granted: Granted) -> Seat:
         outer = granted.claim

@@ -111,7 +111,8 @@ def test_shard_and_mps_jobs_may_name_one_gpu_and_get_no_context(
     second = cluster.submit(f"--gres={kind}:{share}", hold=True)
     assert driver.indices(second.started().bus_ids) == [0]
     assert [claim["job"] for claim in machine.status()[0]["claims"]] == [first.id, second.id]
-    assert (driver.pids(0), machine.holders()) == ([first.started().pid], [])
+    wait_for(lambda: sum(bool(text_of(p)) for p in machine.STATE.glob("claims/usage@*")) == 2)
+    assert driver.pids(0) == [first.started().pid]
     for job in (first, second):
         job.finish()
         assert job.output == ""

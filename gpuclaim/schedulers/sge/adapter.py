@@ -75,10 +75,13 @@ class GridEngine:
 
     def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
         self._spool.set_variables(variables)
-        # For hooks/gpuclaim-profile.sh. A job can run without it, even with no state folder.
+        # For the profile snippet and `gpuclaim status`. A job can run without it.
         with contextlib.suppress(GpuClaimError, OSError):
             self._ledger.prepare("jobs")
-            lines = [self._shepherd.id.pid, *(f"{k}={v}" for k, v in variables.items())]
+            lines = [
+                f"{self._shepherd.id.pid} {self.job.job}",
+                *(f"{k}={v}" for k, v in variables.items()),
+            ]
             files.replace(self._profile_path, "".join(f"{line}\n" for line in lines))
         self.exit_status = START
 

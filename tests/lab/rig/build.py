@@ -172,8 +172,8 @@ def install_wheel(_):
     python = CACHE / "env/bin/python"
     run(*PIP, "--python", python, "install", "--force-reinstall", "--no-deps", wheel)
     # The lab mounts the environment away from the checkout, and pip has written its path here.
-    command = CACHE / "env/bin/gpuclaim"
-    command.write_text(command.read_text().replace(str(python), "/run/lab/env/bin/python"))
+    for command in (CACHE / "env/bin/gpuclaim", CACHE / "env/bin/gpuclaim-sensor"):
+        command.write_text(command.read_text().replace(str(python), "/run/lab/env/bin/python"))
 
 
 def debian_tree():

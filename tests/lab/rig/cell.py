@@ -181,7 +181,7 @@ class Cell:
     def stop_execd(self, host="node1"):
         self._stop(SPOOL / f"execd/{host}/execd.pid")
 
-    def add_node2(self):
+    def add_node2(self, capacity=True):
         """Puts the second host in the queue, as an execution and submit host."""
         if SPOOL / "execd/node2/execd.pid" not in self._daemons:
             unset = ("load_scaling", "complex_values", "user_lists", "xuser_lists", "projects")
@@ -191,7 +191,7 @@ class Cell:
             self.start_execd("node2")
         self.set_queue(hostlist="node1 node2")
         run("qconf", "-as", "node2", check=False)
-        self._set_capacities("gpu=4")
+        self._set_capacities("gpu=4" if capacity else "NONE")
         return second_host().reset()
 
     def stop(self):

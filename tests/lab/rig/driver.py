@@ -26,6 +26,7 @@ class SimulatedGpu:
     context_ms: int = 0
     compute_mode: int = 0
     utilization: int = 0
+    watts: int = 200  # 0: no energy counter
     display: bool = False
     graphics_pid: int = 0
     graphics_mib: int = 0

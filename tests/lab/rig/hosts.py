@@ -1,6 +1,7 @@
 """A second machine, node2, with its own name, network, GPUs and /run. The rest is shared."""
 
 import functools
+import getpass
 import socket
 from pathlib import Path
 
@@ -48,13 +49,13 @@ def second_host():
 
 @functools.cache
 def start_ssh():
-    """A real sshd on each host. ALICE may log in, and `silent` accepts but never answers."""
+    """A real sshd on each host. ALICE and root may log in. `silent` never answers."""
     folder = LAB / "ssh"
     folder.mkdir()
     for name in ("host", "user"):
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name)
-    if machine.ROOT:
-        run("chown", machine.ALICE, folder / "user")
+    for user in {machine.ALICE, getpass.getuser()}:
+        run("install", "-o", user, "-m600", folder / "user", folder / f"key-{user}")
     (folder / "server").write_text(
         f"Port 2222\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
         "StrictModes no\nUsePAM no\nPidFile none\n"
@@ -63,7 +64,7 @@ def start_ssh():
     Path("/etc/ssh").mkdir(exist_ok=True)
     Path("/etc/ssh/ssh_config").write_text(
         "Host silent\nHostName 127.0.0.1\nPort 2223\nHost down\nHostName 127.0.0.1\nPort 2224\n"
-        f"Host *\nPort 2222\nIdentityFile {folder}/user\nUserKnownHostsFile /dev/null\n"
+        f"Host *\nPort 2222\nIdentityFile {folder}/key-%u\nUserKnownHostsFile /dev/null\n"
         "StrictHostKeyChecking no\nLogLevel error\nCanonicalizeHostname no\n"
     )
     for prefix in ([], second_host().enter):

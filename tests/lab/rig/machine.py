@@ -207,6 +207,8 @@ def reset():
         Path("/var/lib/gpuclaim"),
     ):
         remove(path)
+    for path in Path("/etc").glob("*.d/gpuclaim*"):
+        path.unlink()
     WORK.mkdir()
     WORK.chmod(0o777)
     shutil.copy(Path(__file__).with_name("workload.py"), LAB)

@@ -143,6 +143,14 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t handle, nvmlUtilization_
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t handle, unsigned long long *energy) {
+    LOOK_UP(handle, gpu);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *energy = gpu.watts * (now.tv_sec * 1000ULL + now.tv_nsec / 1000000);
+    return gpu.watts ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
 #ifdef OLD_DRIVER
 #define RESERVED_COUNTS_AS_USED 0
 #else

@@ -18,6 +18,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #define NODE "/run/lab/node"
@@ -29,7 +30,7 @@
 typedef struct {
     char uuid[48], bus_id[24], cuda_bus_id[24], model[64], nvlinks[512];
     long minor, total_mib, reserved_mib, unlisted_mib, context_mib, context_ms, speed, numa_node;
-    long compute_mode, utilization, display, graphics_pid, graphics_mib, phantom_pid;
+    long compute_mode, utilization, display, graphics_pid, graphics_mib, phantom_pid, watts;
     long error, hangs, ecc_errors, remap_failed, mig, no_memory_figures, no_process_list;
 } Gpu;
 
@@ -53,7 +54,7 @@ static bool read_gpu(int number, Gpu *gpu) {
         NUMBER(compute_mode); NUMBER(utilization); NUMBER(display); NUMBER(graphics_pid);
         NUMBER(graphics_mib); NUMBER(phantom_pid); NUMBER(error); NUMBER(hangs);
         NUMBER(ecc_errors); NUMBER(remap_failed); NUMBER(mig); NUMBER(no_memory_figures);
-        NUMBER(no_process_list);
+        NUMBER(no_process_list); NUMBER(watts);
     }
     fclose(file);
     return true;

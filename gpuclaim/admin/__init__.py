@@ -1,0 +1,1 @@
+"""An admin's tools: installing, diagnosing, draining and accounting."""

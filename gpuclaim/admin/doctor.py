@@ -1,0 +1,153 @@
+"""gpuclaim doctor: checks this node, and its scheduler if it has one."""
+
+import os
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuclaim import config
+from gpuclaim.admin import node_setup, sge_doctor, slurm_doctor
+from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
+from gpuclaim.base import programs
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
+from gpuclaim.base.text import comma_list, counted
+from gpuclaim.claims.availability import Rules, assess
+from gpuclaim.claims.ledger import HOOKS_FOLDER
+from gpuclaim.jobs import spec, submitting, systems
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.names import is_named
+from gpuclaim.node.probe import Probe
+
+_MODULES = {"pycuda": "pycuda.driver", "torch": "torch", "cupy": "cupy"}
+_JOB_TIME = 180
+
+
+def examine(scheduler: str | None, submit: bool) -> Iterator[Finding]:
+    system, settings = systems.named(scheduler).name, config.Config()
+    try:
+        settings = config.load()
+        yield Finding("config", OK, config.PATH if os.path.exists(config.PATH) else "the defaults")
+    except ConfigError as error:
+        yield Finding(
+            "config", FAULT, str(error), "correct the file; docs/configuration.md has the keys"
+        )
+    node: tuple[Gpu, ...] = ()
+    try:
+        with Probe() as probe:
+            node = probe.snapshot(Deadline(settings.deadline / 2))
+        yield Finding("driver", OK, counted(len(node), "GPU"))
+    except DriverError as error:
+        yield _split("driver", FAULT, str(error))
+    yield from _gpus(node, settings)
+    yield _holder(settings.holder)
+    try:
+        if system != "local":
+            yield from _permissions()
+            doctor = sge_doctor if system == "sge" else slurm_doctor
+            yield from doctor.examine(node, settings)
+        if submit:
+            yield _trial_job(system, node)
+    except GpuClaimError as error:
+        yield Finding(
+            "scheduler", FAULT, str(error), "check that it is up, and that this host may ask it"
+        )
+
+
+def _split(check: str, level: str, text: str) -> Finding:
+    """The probe's messages end in their remedy."""
+    message, _, remedy = text.partition("; ")
+    return Finding(check, level, message, remedy or "see what `nvidia-smi` says")
+
+
+def _gpus(node: tuple[Gpu, ...], settings: config.Config) -> Iterator[Finding]:
+    for gpu, _, rules in assess(node, [], Rules.of_site(settings)):
+        if is_named(gpu, settings.exclude):
+            continue
+        if gpu.fault:
+            yield _split("gpus", WARNING if gpu.mig else FAULT, f"GPU {gpu.number}: {gpu.fault}")
+        elif reason := rules.drained.get(gpu.uuid):
+            yield Finding(
+                "gpus", WARNING, f"GPU {gpu.number}: {reason}", f"gpuclaim resume {gpu.number}"
+            )
+    if exclusive := comma_list(gpu.number for gpu in node if gpu.exclusive):
+        message = f"GPUs {exclusive} are in exclusive mode, so no holder shows them as taken"
+        yield Finding(
+            "compute modes", WARNING, message, "if that is not meant, `nvidia-smi -c DEFAULT`"
+        )
+    elif node:
+        yield Finding("compute modes", OK, "no GPU is in exclusive mode")
+
+
+def _holder(backend: str) -> Finding:
+    if backend == "none":
+        return Finding("holder", OK, "none")
+    program = "import ctypes; ctypes.CDLL('libcuda.so.1')"
+    program += f"; import {_MODULES[backend]}" if backend in _MODULES else ""
+    done = programs.run(sys.executable, "-I", "-c", program)
+    if done.returncode:
+        message = f"{backend} cannot start: {(done.stderr.splitlines() or ['it crashed'])[-1]}"
+        return Finding(
+            "holder", FAULT, message, f'install it in {sys.prefix}, or set holder = "auto"'
+        )
+    return Finding("holder", OK, backend)
+
+
+def _permissions() -> Iterator[Finding]:
+    if path := node_setup.writable_by_users():
+        message = f"an ordinary user can change {path}, and so what the hooks run"
+        yield Finding(
+            "permissions", FAULT, message, "give it to root, and let nobody else write to it"
+        )
+    elif os.path.isdir(HOOKS_FOLDER) and stat.S_IMODE(os.stat(HOOKS_FOLDER).st_mode) != 0o755:
+        message = f"{HOOKS_FOLDER} must be readable by all, and writable by its owner alone"
+        yield Finding("permissions", FAULT, message, f"chmod 755 {HOOKS_FOLDER}")
+    else:
+        yield Finding("permissions", OK, "only root can change what the hooks run")
+    if missing := node_setup.missing_files():
+        yield Finding(
+            "node files", WARNING, f"missing: {', '.join(missing)}", "gpuclaim install node"
+        )
+
+
+def _trial_job(system: str, node: tuple[Gpu, ...]) -> Finding:
+    """A real job on this node, judged by what its CUDA sees."""
+    scheduler = systems.SCHEDULERS.get(system)
+    script = 'seen=$("$0" -I -m gpuclaim.node.cuda); echo "result:$GPUCLAIM_UUIDS:$seen:end"'
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        pin = [scheduler.on_this_host()] if scheduler else []
+        options: spec.JobOptions = {
+            "name": "gpuclaim-doctor",
+            "log": log,
+            "directives": pin,
+            "time": "5m",
+        }
+        job_spec = spec.parse(["sh", "-c", script, sys.executable], options)
+        job, patience = (
+            submitting.send(job_spec, systems.named(system), wait=False),
+            Deadline(_JOB_TIME),
+        )
+        output = ""
+        try:
+            while ":end" not in output and patience.pause(0.5):
+                over = scheduler and (not scheduler.has_job(job.id) or scheduler.is_stuck(job.id))
+                output = log.read_text(errors="replace") if log.exists() else ""
+                if over:
+                    break
+            # The epilog writes to the log too, so its folder has to stay until then.
+            while (
+                ":end" in output and scheduler and scheduler.has_job(job.id) and patience.pause(0.5)
+            ):
+                pass
+        finally:
+            if ":end" not in output:
+                systems.cancel(system, job.id)
+    for gpu in node:
+        if f"result:{gpu.uuid}:{gpu.bus_id}:end" in output:
+            return Finding("job", OK, f"job {job.id} saw GPU {gpu.number}, and no other")
+    said = " ".join(output.split())[-300:] or "it did not start"
+    remedy = "mend the faults above, free a GPU, or run this as an ordinary user"
+    return Finding("job", FAULT, f"job {job.id} did not get exactly one GPU: {said}", remedy)

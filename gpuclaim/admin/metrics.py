@@ -1,0 +1,49 @@
+"""A status document as Prometheus metrics."""
+
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Gauge
+
+from gpuclaim.base.text import printable
+from gpuclaim.base.units import MIB
+from gpuclaim.claims.availability import BUSY, CLAIMED, FREE, UNAVAILABLE
+
+# The field of the status, its factor, and the metric's name and help.
+_FIGURES = [
+    ("memory_total_mib", MIB, "memory_total_bytes", "The GPU's memory."),
+    ("memory_used_mib", MIB, "memory_used_bytes", "Memory in use."),
+    ("utilization_percent", 0.01, "utilization_ratio", "The share of time in which a kernel ran."),
+    ("age_seconds", 1, "claim_age_seconds", "The age of the GPU's oldest claim."),
+    ("idle_seconds", 1, "idle_seconds", "For how long a claimed GPU has done nothing."),
+]
+
+
+def registry(document: dict[str, Any] | None) -> CollectorRegistry:
+    """None stands for a status that could not be taken. An unknown figure has no sample."""
+    metrics = CollectorRegistry()
+
+    def gauge(name: str, description: str, *labels: str) -> Gauge:
+        return Gauge(f"gpuclaim_{name}", description, labels, registry=metrics)
+
+    gauge("up", "Whether the driver and the configuration work.").set(document is not None)
+    if document is None:
+        return metrics
+    gauge("queue_length", "Users' claims that are waiting.").set(len(document["queue"]))
+    state = gauge("gpu_state", "1 for the state that the GPU is in.", "index", "uuid", "state")
+    claims = gauge("gpu_claims", "Who has the GPU.", "index", "uuid", "job_id", "user")
+    intruders = gauge("gpu_intruders", "Processes of jobs whose GPU this is not.", "index", "uuid")
+    figures = [
+        (f, factor, gauge(f"gpu_{name}", text, "index", "uuid"))
+        for f, factor, name, text in _FIGURES
+    ]
+    for gpu in document["gpus"]:
+        labels = (gpu["index"], gpu["uuid"] or "")
+        for name in (FREE, CLAIMED, BUSY, UNAVAILABLE):
+            state.labels(*labels, name).set(gpu["state"] == name)
+        for claim in gpu["claims"]:
+            claims.labels(*labels, claim["job"] or "", printable(claim["user"] or "")).inc()
+        intruders.labels(*labels).set(len(gpu["intruders"]))
+        for field, factor, figure in figures:
+            if gpu[field] is not None:
+                figure.labels(*labels).set(gpu[field] * factor)
+    return metrics

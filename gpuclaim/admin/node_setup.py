@@ -1,0 +1,139 @@
+"""The part of an installation that lies on each node."""
+
+import contextlib
+import itertools
+import os
+import stat
+import sys
+import sysconfig
+from collections.abc import Iterator
+from typing import Any
+
+import gpuclaim
+from gpuclaim import config
+from gpuclaim.base import files
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import GpuClaimError, StateError
+from gpuclaim.claims.ledger import HOOKS_FOLDER, Ledger
+from gpuclaim.lifecycle import log
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.names import is_named
+from gpuclaim.node.probe import Probe
+
+BIN = sysconfig.get_path("scripts")
+PROFILE = "/etc/profile.d/gpuclaim.sh"
+TMPFILES = "/etc/tmpfiles.d/gpuclaim.conf"
+_HEADER = "# Written by `gpuclaim install`.\n"
+FILES = {
+    PROFILE: f"{_HEADER}[ ! -r '{BIN}/gpuclaim-profile.sh' ] || . '{BIN}/gpuclaim-profile.sh'\n",
+    TMPFILES: f"{_HEADER}d {HOOKS_FOLDER} 0755 root root\n",
+    "/etc/logrotate.d/gpuclaim": (
+        f"{_HEADER}{log.PATH} {{\n    monthly\n    rotate 12\n    compress\n    delaycompress\n"
+        "    missingok\n    notifempty\n}\n"
+    ),
+}
+
+
+def _content(path: str) -> str | None:
+    """None if it is missing. A link is not ours, whatever it leads to."""
+    with contextlib.suppress(OSError):
+        return files.read_text(path)
+    return "" if os.path.lexists(path) else None
+
+
+def missing_files() -> list[str]:
+    """An admin's own version of a file counts as present."""
+    stale = [
+        p
+        for p, text in FILES.items()
+        if (c := _content(p)) is None or (c.startswith(_HEADER) and c != text)
+    ]
+    return stale + [HOOKS_FOLDER] * (not os.path.isdir(HOOKS_FOLDER))
+
+
+def install() -> None:
+    with _as_root():
+        for path in missing_files():
+            files.make_folder(os.path.dirname(path) if path in FILES else path)
+            if path in FILES:
+                files.replace(path, FILES[path])
+
+
+def uninstall() -> None:
+    """The history and the drains stay. So does the ledger while jobs still have claims in it."""
+    import shutil
+
+    with _as_root():
+        for path in FILES:
+            if (_content(path) or "").startswith(_HEADER):
+                os.unlink(path)
+        if os.path.isdir(HOOKS_FOLDER) and not Ledger().sweep(Deadline(5)):
+            shutil.rmtree(HOOKS_FOLDER)
+
+
+@contextlib.contextmanager
+def _as_root() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StateError(
+            f"cannot change {error.filename}: {error.strerror}; are you root?"
+        ) from None
+
+
+def schedulable(node: tuple[Gpu, ...], settings: config.Config) -> int:
+    """The node's capacity. Sick and drained GPUs count: the sensor deals with those."""
+    return sum(not gpu.mig and not is_named(gpu, settings.exclude) for gpu in node)
+
+
+def inspect() -> dict[str, Any]:
+    """What an installer on another host needs to know."""
+    facts = {"bin": BIN, "writable": writable_by_users(), "missing": missing_files(), "error": None}
+    try:
+        settings = config.load()
+        with Probe() as probe:
+            return {
+                **facts,
+                "gpus": schedulable(probe.snapshot(Deadline(settings.deadline)), settings),
+            }
+    except GpuClaimError as error:
+        return {**facts, "gpus": 0, "error": str(error)}
+
+
+def writable_by_users() -> str | None:
+    """A path through which an ordinary user could change what the hooks run as root."""
+    trees = {
+        BIN,
+        sysconfig.get_path("purelib"),
+        sysconfig.get_path("stdlib"),
+        os.path.dirname(config.PATH),
+    }
+    trees.add(os.path.dirname(gpuclaim.__file__))
+    singles = [*trees, sys.executable, f"{sys.prefix}/pyvenv.cfg"]
+    paths = itertools.chain(*map(_with_parents, singles), *map(_contents, sorted(trees)))
+    return next(filter(_is_open_to_users, paths), None)
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    for part in (os.path.abspath(path), os.path.realpath(path)):
+        while part != "/":
+            yield part
+            part = os.path.dirname(part)
+
+
+def _contents(tree: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(tree):
+        # The base interpreter's packages are not in use, and its tests never run.
+        if folder == sysconfig.get_path("stdlib"):
+            subfolders[:] = [name for name in subfolders if name not in ("site-packages", "test")]
+        yield from (f"{folder}/{name}" for name in (*subfolders, *names))
+
+
+def _is_open_to_users(path: str) -> bool:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    writers = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
+    sticky = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
+    return status.st_uid != 0 or (bool(status.st_mode & writers) and not sticky)

@@ -1,0 +1,266 @@
+"""gpuclaim install sge, and its undoing.
+
+What each setting was before is kept in the cell's common folder, and is saved ahead of the change.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gpuclaim import config
+from gpuclaim.admin import node_setup, sge_settings
+from gpuclaim.admin.node_setup import BIN
+from gpuclaim.admin.sensor import host_name
+from gpuclaim.admin.sge_settings import (
+    Capacity,
+    ComplexEntry,
+    LoadSensors,
+    QueueHook,
+    Setting,
+    SubmitHost,
+)
+from gpuclaim.base import files
+from gpuclaim.base.errors import GpuClaimError, RequestError, StateError
+from gpuclaim.hosts import remote
+from gpuclaim.schedulers.sge import qconf
+
+VERSION = 1
+SHEPHERD_BUG = (
+    "with admin_user {user}, Grid Engine 8.1.9 kills any hook of a job that has a terminal "
+    "(qrsh, qlogin, qsub -pty y), and the queue goes into error"
+)
+SHEPHERD_REMEDY = "set `admin_user none` in {common}/bootstrap and restart the daemons"
+_SSH_TIME = 60
+
+
+class NodeFiles(NamedTuple):
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: {', '.join(node_setup.FILES)} and /run/gpuclaim"
+
+    def read(self) -> str | None:
+        return None if _inspect(self.host)["missing"] else "present"
+
+    def write(self, value: str | None) -> None:
+        if self.host != host_name():
+            remote.run(self.host, ["install" if value else "uninstall", "node"], _SSH_TIME)
+        elif value:
+            node_setup.install()
+        else:
+            node_setup.uninstall()
+
+
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (ComplexEntry, Capacity, SubmitHost, LoadSensors, QueueHook, NodeFiles)
+}
+
+
+class Change(NamedTuple):
+    setting: Setting
+    old: str | None
+    new: str | None
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {self.old or '(unset)'} -> {self.new or '(unset)'}"
+
+
+class Journal:
+    """For each setting that was changed: its first value, ours, and the queues that need it."""
+
+    def __init__(self) -> None:
+        self._path = f"{sge_settings.common_folder()}/gpuclaim-install.json"
+        self.entries: list[dict[str, Any]] = []
+        if os.path.exists(self._path):
+            try:
+                stored = json.loads(files.read_bytes(self._path))
+                if stored["version"] != VERSION:
+                    raise StateError(f"{self._path} is not of version {VERSION}; upgrade gpuclaim")
+                self.entries = stored["settings"]
+            except (OSError, ValueError, LookupError) as error:
+                raise StateError(f"cannot read {self._path}: {error}") from None
+
+    def find(self, setting: Setting) -> dict[str, Any] | None:
+        return next(
+            (entry for entry in self.entries if str(_setting_of(entry)) == str(setting)), None
+        )
+
+    def note(self, change: Change, queue: str) -> None:
+        entry = self.find(change.setting)
+        if not entry and change.old != change.new:
+            where = list(change.setting)  # type: ignore[call-overload]
+            entry = {
+                "kind": type(change.setting).__name__,
+                "where": where,
+                "before": change.old,
+                "queues": [],
+            }
+            self.entries.append(entry)
+        if entry:
+            entry.update(ours=change.new, queues=sorted({*entry["queues"], queue}))
+            self.save()
+
+    def save(self) -> None:
+        try:
+            if self.entries:
+                document = {"version": VERSION, "settings": self.entries}
+                files.replace(self._path, json.dumps(document, indent=1) + "\n", durably=True)
+            elif os.path.exists(self._path):
+                os.unlink(self._path)
+        except OSError as error:
+            raise StateError(
+                f"cannot write {self._path}: {error.strerror}; are you root?"
+            ) from None
+
+
+def _setting_of(entry: dict[str, Any]) -> Setting:
+    setting: Setting = _KINDS[entry["kind"]](*entry["where"])
+    return setting
+
+
+def _inspect(host: str) -> dict[str, Any]:
+    if host == host_name():
+        return node_setup.inspect()
+    try:
+        return remote.parse_json(remote.run(host, ["install", "node", "--inspect"], _SSH_TIME))
+    except GpuClaimError as error:
+        raise RequestError(
+            f"cannot ask {host} about its GPUs ({error}). It needs gpuclaim in {BIN} and ssh "
+            "access for you; --hosts leaves it out"
+        ) from None
+
+
+def install(
+    queue: str, hosts: Sequence[str], dry_run: bool, force: bool, say: Callable[[str], None]
+) -> None:
+    settings, journal = config.load(), Journal()
+    nodes = {host: _inspect(host) for host in _hosts_of(queue, hosts)}
+    hazards = _hazards(nodes)
+    if hazards and not force and not dry_run:
+        raise RequestError(
+            "\n".join(["nothing was changed, because", *hazards, "--force overrides this."])
+        )
+    for hazard in hazards:
+        say(f"Warning: {hazard}")
+    changes = [_complex(settings)]
+    for host, node in nodes.items():
+        if node["gpus"]:
+            changes += _host_changes(queue, host, node, settings)
+        else:
+            say(f"{host}: left out, since it has no usable GPU")
+    needed = [change for change in changes if change.old != change.new]
+    for change in changes:
+        if change in needed:
+            say(str(change))
+        if not dry_run:
+            journal.note(change, queue)
+            if change in needed:
+                change.setting.write(change.new)
+    say(_closing(len(needed), dry_run))
+    if hazards and not force:
+        raise RequestError("a real run would stop at the warnings above, unless given --force")
+
+
+def uninstall(queue: str, hosts: Sequence[str], dry_run: bool, say: Callable[[str], None]) -> None:
+    journal, made = Journal(), 0
+    chosen = set(_hosts_of(queue, hosts)) if hosts else None
+    for entry in [entry for entry in reversed(journal.entries) if queue in entry["queues"]]:
+        setting = _setting_of(entry)
+        if chosen is not None and getattr(setting, "host", None) not in chosen:
+            continue
+        entry["queues"].remove(queue)
+        if not entry["queues"]:
+            now = entry["ours"] if isinstance(setting, NodeFiles) else setting.read()
+            if now == entry["ours"]:
+                say(str(Change(setting, now, entry["before"])))
+                made += 1
+                if not dry_run:
+                    setting.write(entry["before"])
+            elif now != entry["before"]:
+                say(f"{setting}: left as it is, since someone has changed it to {now}")
+            journal.entries.remove(entry)
+        if not dry_run:
+            journal.save()
+    say(_closing(made, dry_run))
+
+
+def _closing(count: int, dry_run: bool) -> str:
+    if not count:
+        return "Nothing to change."
+    return f"Dry run: {count} changes were not made." if dry_run else f"Made {count} changes."
+
+
+def _hosts_of(queue: str, wanted: Sequence[str]) -> list[str]:
+    if queue not in (queues := qconf.lines("-sql")):
+        raise RequestError(f"there is no queue {queue!r}; there are {', '.join(queues)}")
+    members = [host for _, host in sge_settings.instances(queue)]
+    chosen = []
+    for name in wanted:
+        if not (matches := [host for host in members if name in (host, host.partition(".")[0])]):
+            raise RequestError(f"{name!r} is not a host of {queue}; they are {', '.join(members)}")
+        chosen += matches
+    return list(dict.fromkeys(chosen)) or members
+
+
+def _hazards(nodes: dict[str, dict[str, Any]]) -> list[str]:
+    hazards = []
+    if user := sge_settings.admin_user():
+        remedy = SHEPHERD_REMEDY.format(common=sge_settings.common_folder())
+        hazards.append(f"{SHEPHERD_BUG.format(user=user)}; {remedy}.")
+    for host, node in nodes.items():
+        if node["writable"]:
+            hazards.append(
+                f"on {host}, an ordinary user can change {node['writable']}, and so what the hooks "
+                "run as root; give it to root, and let nobody else write to it."
+            )
+        if node["error"]:
+            hazards.append(f"on {host}, {node['error']}.")
+        if not re.fullmatch(r"[\w/.+-]+", node["bin"]):
+            raise RequestError(
+                f"Grid Engine cannot run a hook in {node['bin']}; use a plainer path"
+            )
+    return hazards
+
+
+def _complex(settings: config.Config) -> Change:
+    name = settings.complex
+    setting, entry = ComplexEntry(name), qconf.complexes().get(name)
+    if entry and entry.consumable == "NO":
+        raise RequestError(f"the complex {name} exists but is not consumable; see `qconf -mc`")
+    old = setting.read()
+    return Change(setting, old, old or f"{name} {name} INT <= YES JOB 0 0")
+
+
+def _host_changes(
+    queue: str, host: str, node: dict[str, Any], settings: config.Config
+) -> list[Change]:
+    """In an order that is safe to stop at: capacity, which draws jobs, comes last."""
+    changes = [Change(NodeFiles(host), None if node["missing"] else "present", "present")]
+    wanted: list[tuple[Setting, str]] = []
+    if host not in qconf.lines("-sh"):
+        wanted.append((SubmitHost(host), "yes"))
+    for hook in ("epilog", "prolog"):
+        existing = sge_settings.effective_hook(queue, host, hook)
+        wanted.append((QueueHook(queue, host, hook), _chained(node["bin"], hook, existing)))
+    if settings.complex_type == "count":
+        sensors = (sge_settings.configured(host, "load_sensor") or "").replace(",", " ").split()
+        others = [sensor for sensor in sensors if not sensor.endswith("/gpuclaim-sensor")]
+        wanted.append((LoadSensors(host), ",".join([*others, f"{node['bin']}/gpuclaim-sensor"])))
+        wanted.append((Capacity(settings.complex, host), str(node["gpus"])))
+    return changes + [Change(setting, setting.read(), value) for setting, value in wanted]
+
+
+def _chained(folder: str, hook: str, existing: str | None) -> str:
+    """Our hook, around the one that is there. Ours from an earlier install is replaced."""
+    if existing and (earlier := re.fullmatch(r"root@\S*/gpuclaim-chain (.*)", existing)):
+        return f"root@{folder}/gpuclaim-chain {earlier[1]}"
+    if not existing or re.fullmatch(rf"\S*/gpuclaim-{hook}", existing):
+        return f"root@{folder}/gpuclaim-{hook}"
+    if re.search(r"[,\[\]]", existing):
+        raise RequestError(f"a queue cannot hold the {hook} {existing!r}; wrap it in a script")
+    prefixed = re.fullmatch(r"([^\s/@]+)@(.*)", existing)
+    user, command = prefixed.groups() if prefixed else ("$job_owner", existing)
+    return f"root@{folder}/gpuclaim-chain {hook} {user} {command}"

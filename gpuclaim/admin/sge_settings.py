@@ -1,0 +1,163 @@
+"""Single settings of a Grid Engine cell, each of which can be read, set and unset."""
+
+import contextlib
+import os
+import re
+import tempfile
+from typing import NamedTuple, Protocol
+
+from gpuclaim.base import programs
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.schedulers.sge import qconf
+
+
+class Setting(Protocol):
+    def read(self) -> str | None: ...
+
+    def write(self, value: str | None) -> None: ...
+
+
+def _load(option: str, lines: list[str], name: str = "object") -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f"{folder}/{name}", "w") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        programs.output("qconf", option, f"{folder}/{name}")
+
+
+def _as_lines(settings: dict[str, str]) -> list[str]:
+    return [f"{key} {value}" for key, value in settings.items()]
+
+
+def unless_none(value: str | None) -> str | None:
+    return None if value is None or value.lower() == "none" else value
+
+
+def common_folder() -> str:
+    root = os.environ.get("SGE_ROOT", "/var/lib/gridengine")
+    return f"{root}/{os.environ.get('SGE_CELL', 'default')}/common"
+
+
+def admin_user() -> str | None:
+    try:
+        with open(f"{common_folder()}/bootstrap") as file:
+            match = re.search(r"(?m)^admin_user\s+(\S+)", file.read())
+    except OSError as error:
+        raise SchedulerError(f"cannot read {error.filename}: {error.strerror}") from None
+    return unless_none(match[1]) if match and match[1] != "root" else None
+
+
+def host_configuration(host: str) -> dict[str, str]:
+    return qconf.show("-sconf", host) if host in local_configurations() else {}
+
+
+def local_configurations() -> list[str]:
+    with contextlib.suppress(SchedulerError):  # It fails when there are none.
+        return qconf.lines("-sconfl")
+    return []
+
+
+def configured(host: str, key: str) -> str | None:
+    """The host's own setting, or else the global one."""
+    return unless_none({**qconf.show("-sconf"), **host_configuration(host)}.get(key))
+
+
+def effective_hook(queue: str, host: str, hook: str) -> str | None:
+    """A queue's hook replaces the configuration's."""
+    return unless_none(qconf.show("-sq", f"{queue}@{host}").get(hook)) or configured(host, hook)
+
+
+def instances(pattern: str) -> list[tuple[str, str]]:
+    """Each matching queue instance's queue and host."""
+    names = programs.run("qselect", "-q", pattern).stdout.split()
+    return [(name.partition("@")[0], name.partition("@")[2]) for name in names if "@" in name]
+
+
+class ComplexEntry(NamedTuple):
+    name: str
+
+    def __str__(self) -> str:
+        return f"complex {self.name}"
+
+    def read(self) -> str | None:
+        entry = qconf.complexes().get(self.name)
+        return " ".join(entry) if entry else None
+
+    def write(self, value: str | None) -> None:
+        # Newer flavours have more columns, which are left as they are.
+        others = [line for line in qconf.lines("-sc") if line.split()[0] != self.name]
+        _load("-Mc", [*others, *filter(None, [value])])
+
+
+class Capacity(NamedTuple):
+    name: str
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: capacity of {self.name}"
+
+    def read(self) -> str | None:
+        values = qconf.show("-se", self.host).get("complex_values", "")
+        match = re.search(rf"(?:^|[, ]){re.escape(self.name)}=([^, ]+)", values)
+        return match[1] if match else None
+
+    def write(self, value: str | None) -> None:
+        action, amount = ("-dattr", self.read()) if value is None else ("-mattr", value)
+        programs.output(
+            "qconf", action, "exechost", "complex_values", f"{self.name}={amount}", self.host
+        )
+
+
+class SubmitHost(NamedTuple):
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: submit host"
+
+    def read(self) -> str | None:
+        return "yes" if self.host in programs.run("qconf", "-ss").stdout.split() else None
+
+    def write(self, value: str | None) -> None:
+        programs.output("qconf", "-as" if value else "-ds", self.host)
+
+
+class LoadSensors(NamedTuple):
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: load_sensor"
+
+    def read(self) -> str | None:
+        return host_configuration(self.host).get("load_sensor")
+
+    def write(self, value: str | None) -> None:
+        exists, settings = self.host in local_configurations(), host_configuration(self.host)
+        settings.pop("load_sensor", None)
+        if settings := {**settings, **({"load_sensor": value} if value else {})}:
+            _load("-Mconf" if exists else "-Aconf", _as_lines(settings), self.host)
+        else:
+            programs.output("qconf", "-dconf", self.host)
+
+
+class QueueHook(NamedTuple):
+    """The queue's setting for one host alone."""
+
+    queue: str
+    host: str
+    hook: str
+
+    def __str__(self) -> str:
+        return f"{self.queue}@{self.host}: {self.hook}"
+
+    @property
+    def _pattern(self) -> str:
+        return rf",\s*\[{re.escape(self.host)}=([^\]]*)\]"
+
+    def read(self) -> str | None:
+        match = re.search(self._pattern, qconf.show("-sq", self.queue)[self.hook])
+        return match[1] if match else None
+
+    def write(self, value: str | None) -> None:
+        settings = qconf.show("-sq", self.queue)
+        entry = f",[{self.host}={value}]" if value else ""
+        changed, count = re.subn(self._pattern, lambda _: entry, settings[self.hook])
+        _load("-Mq", _as_lines({**settings, self.hook: changed if count else changed + entry}))

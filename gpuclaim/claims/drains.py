@@ -1,0 +1,47 @@
+"""GPUs that an admin has taken out of service: a file each, named by UUID, kept over a reboot."""
+
+import json
+import os
+import time
+
+from gpuclaim.base import files
+from gpuclaim.base.errors import StateError
+from gpuclaim.base.text import printable
+
+LASTING_FOLDER = "/var/lib/gpuclaim"
+FOLDER = f"{LASTING_FOLDER}/drains"
+VERSION = 1
+MAX_REASON = 500
+
+
+def read(folder: str = FOLDER) -> dict[str, str]:
+    """Reasons by UUID. A file that cannot be read still drains its GPU."""
+    try:
+        names = files.list_folder(folder)
+    except OSError as error:
+        raise StateError(f"cannot read {folder}: {error.strerror}") from None
+    reasons = {}
+    for name in (name for name in names if name.startswith("GPU-") and "." not in name):
+        try:
+            stored = json.loads(files.read_bytes(f"{folder}/{name}"))
+            reasons[name] = printable(f"drained by {stored['user']}: {stored['reason']}")
+        except (OSError, ValueError, LookupError, TypeError):
+            reasons[name] = "drained"
+    return reasons
+
+
+def add(uuid: str, reason: str, user: str) -> None:
+    record = {"version": VERSION, "reason": reason, "user": user, "time": time.time()}
+    try:
+        for folder in (LASTING_FOLDER, FOLDER):
+            files.make_folder(folder)
+        files.replace(f"{FOLDER}/{uuid}", json.dumps(record) + "\n", durably=True)
+    except OSError as error:
+        raise StateError(f"cannot write in {FOLDER}: {error.strerror}; are you root?") from None
+
+
+def remove(uuid: str) -> None:
+    try:
+        os.unlink(f"{FOLDER}/{uuid}")
+    except OSError as error:
+        raise StateError(f"cannot write in {FOLDER}: {error.strerror}; are you root?") from None

@@ -1,0 +1,57 @@
+"""gpuclaim doctor, drain and resume"""
+
+import json
+import sys
+
+import click
+
+from gpuclaim.base.text import printable
+from gpuclaim.cli import options
+
+_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+
+
+@click.command()
+@click.option(
+    "--scheduler",
+    type=click.Choice(["sge", "slurm", "local"]),
+    help="[default: the one found here]",
+)
+@click.option("--submit", is_flag=True, help="Also prove the set-up with a real job.")
+@options.as_json
+def doctor(scheduler: str | None, submit: bool, as_json: bool) -> None:
+    """Check this node's set-up. The exit status is 1 if anything is at fault."""
+    from gpuclaim.admin.doctor import examine
+
+    findings = []
+    for finding in examine(scheduler, submit):
+        findings.append(finding)
+        if not as_json:
+            level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
+            click.echo(f"{level}{finding.check}: {printable(finding.message)}")
+            if finding.remedy:
+                click.echo(f"{'':8}Remedy: {finding.remedy}")
+    ok = all(finding.level != "fault" for finding in findings)
+    if as_json:
+        click.echo(json.dumps({"ok": ok, "findings": [f._asdict() for f in findings]}, indent=2))
+    sys.exit(not ok)
+
+
+@click.command()
+@click.argument("gpu")
+@click.option("--reason", required=True, help="What `gpuclaim status` will show.")
+def drain(gpu: str, reason: str) -> None:
+    """Give GPU (an index, UUID or bus id) to no new claim. Its running job goes on."""
+    from gpuclaim.admin import draining
+
+    click.echo(f"Drained {draining.drain(gpu, reason)}")
+
+
+@click.command()
+@click.argument("gpu")
+def resume(gpu: str) -> None:
+    """Put a drained GPU back in service."""
+    from gpuclaim.admin import draining
+
+    uuid, was_drained = draining.resume(gpu)
+    click.echo(f"Resumed {uuid}" if was_drained else f"{uuid} was not drained")

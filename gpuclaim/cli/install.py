@@ -1,0 +1,82 @@
+"""gpuclaim install and gpuclaim uninstall"""
+
+import json
+
+import click
+
+from gpuclaim.cli.options import together
+
+_dry_run = click.option("--dry-run", is_flag=True, help="Print every change, and make none.")
+_target = together(
+    click.option("--queue", required=True, help="The cluster queue."),
+    click.option("--hosts", metavar="A,B", default="", help="Only these of its hosts."),
+    _dry_run,
+)
+
+
+def _split(hosts: str) -> list[str]:
+    return hosts.replace(",", " ").split()
+
+
+@click.group()
+def install() -> None:
+    """Put the hooks on a cluster."""
+
+
+@click.group()
+def uninstall() -> None:
+    """Undo `gpuclaim install`."""
+
+
+@install.command("sge")
+@_target
+@click.option("--force", is_flag=True, help="Go ahead although the set-up is unsafe.")
+def install_sge(queue: str, hosts: str, dry_run: bool, force: bool) -> None:
+    """Set up a Grid Engine queue. Run it as root on an admin host."""
+    from gpuclaim.admin import sge_install
+
+    sge_install.install(queue, _split(hosts), dry_run, force, click.echo)
+
+
+@uninstall.command("sge")
+@_target
+def uninstall_sge(queue: str, hosts: str, dry_run: bool) -> None:
+    """Restore what a Grid Engine queue had before."""
+    from gpuclaim.admin import sge_install
+
+    sge_install.uninstall(queue, _split(hosts), dry_run, click.echo)
+
+
+@install.command("slurm")
+def install_slurm() -> None:
+    """Print the lines for slurm.conf."""
+    from gpuclaim.admin.slurm_doctor import conf_lines
+
+    click.echo(
+        "# Add these to slurm.conf, run `gpuclaim install node` on each GPU node, and restart"
+    )
+    click.echo("# slurmctld and slurmd. Every node needs gpuclaim at this path.")
+    click.echo("\n".join(conf_lines()))
+
+
+@install.command("node")
+@_dry_run
+@click.option("--inspect", is_flag=True, hidden=True)
+def install_node(dry_run: bool, inspect: bool) -> None:
+    """Write this node's files in /etc, and mark its GPUs as the scheduler's."""
+    from gpuclaim.admin import node_setup
+
+    if inspect:
+        click.echo(json.dumps(node_setup.inspect(), indent=2))
+        return
+    click.echo("\n".join(node_setup.missing_files()) or "Nothing to change.")
+    if not dry_run:
+        node_setup.install()
+
+
+@uninstall.command("node")
+def uninstall_node() -> None:
+    """Remove this node's files in /etc. Its history and drains stay."""
+    from gpuclaim.admin import node_setup
+
+    node_setup.uninstall()

@@ -1,0 +1,83 @@
+"""gpuclaim report"""
+
+import csv
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from gpuclaim.base.text import counted, printable
+from gpuclaim.cli import options
+
+_FIGURES = ("claims", "gpu_hours", "upper_bound_gpu_hours", "utilization_percent", "idle_gpu_hours")
+
+
+@click.command()
+@click.option("--since", metavar="WHEN", help="A duration such as 30d, or a date.")
+@click.option("--by", type=click.Choice(["user", "job", "gpu"]), default="user", show_default=True)
+@options.as_json
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV instead of a table.")
+@click.argument("files", nargs=-1, type=click.Path())
+def report(since: str | None, by: str, as_json: bool, as_csv: bool, files: tuple[str, ...]) -> None:
+    """Sum up GPU use from this node's history, or from FILES."""
+    from gpuclaim.admin.report import summarise
+
+    if as_json and as_csv:
+        raise click.UsageError("Give --json or --csv, not both.")
+    summary = summarise(files, by, since)
+    for path, count in summary.skipped.items():
+        click.echo(f"gpuclaim: {path}: skipped {counted(count, 'unreadable line')}", err=True)
+    if as_json:
+        options.print_json_rows(
+            {"by": by, "skipped_lines": sum(summary.skipped.values())}, "rows", summary.rows()
+        )
+    elif as_csv:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow([*summary.columns, *_FIGURES])
+        writer.writerows(map(_inert, row.values()) for row in summary.rows())
+    else:
+        _print_table(summary.columns, summary.rows())
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    # Where the list separator is a semicolon, what follows one starts a cell too.
+    parts = printable(value).split(";")
+    return ";".join(
+        "'" * part.lstrip(' "').startswith(("=", "+", "-", "@")) + part for part in parts
+    )
+
+
+def _print_table(columns: tuple[str, ...], rows: Iterable[dict[str, Any]]) -> None:
+    """By hand, since rich takes minutes over a row for each of 100,000 jobs."""
+    headers = [
+        *map(str.capitalize, columns),
+        "Claims",
+        "GPU-hours",
+        "Utilisation",
+        "Idle GPU-hours",
+    ]
+    lines, bounded = [headers], False
+    for row in rows:
+        rate, idle = row["utilization_percent"], row["idle_gpu_hours"]
+        bounded |= (at_most := row["upper_bound_gpu_hours"] > 0)
+        names = [printable(row[column] or "?") for column in columns]
+        hours = f"{'<= ' * at_most}{row['gpu_hours']:.2f}"
+        lines.append(
+            [
+                *names,
+                str(row["claims"]),
+                hours,
+                *(("?", "?") if rate is None else (f"{rate:.0f}%", f"{idle:.2f}")),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    layout = "  ".join(
+        f"{{:{'<' if n < len(columns) else '>'}{width}}}" for n, width in enumerate(widths)
+    )
+    sys.stdout.writelines(layout.format(*line) + "\n" for line in lines)
+    if bounded:
+        print("<= includes jobs that ended without an epilog, counted until that was noticed")

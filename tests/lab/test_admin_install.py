@@ -1,0 +1,232 @@
+"""install, uninstall and doctor, on the real schedulers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.lab.rig import machine
+from tests.lab.rig.cell import COMMON, edited, load, qconf
+from tests.lab.rig.cluster import COUNT_ONLY
+from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
+from tests.lab.rig.hosts import start_ssh
+from tests.lab.rig.machine import ALICE, BIN, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.runs import outsider
+
+pytestmark = pytest.mark.root
+INSTALL, UNINSTALL = (
+    ["gpuclaim", verb, "sge", "--queue", "all.q"] for verb in ("install", "uninstall")
+)
+
+
+def as_new(cell):
+    cell.set_queue(prolog="NONE", epilog="NONE")
+    cell.define_consumables()
+
+
+@pytest.fixture
+def bare(root_cell):
+    as_new(root_cell)
+    yield root_cell
+    if root_cell.has_jobs():
+        run("qdel", "-f", "-u", "*")
+    wait_for(lambda: not root_cell.has_jobs())
+    run(*UNINSTALL)
+
+
+def everything():
+    """The cell's configuration, and the files that an install may add."""
+    shown = [
+        run("qconf", *o.split(), check=False).stdout
+        for o in ("-sc", "-sq all.q", "-sconfl", "-sconf", "-ss")
+    ]
+    capacities = [line for line in qconf("-se", "node1").splitlines() if "complex_values" in line]
+    return (
+        shown,
+        capacities,
+        list(Path("/etc").glob("*.d/gpuclaim*")),
+        list(COMMON.glob("gpuclaim*")),
+    )
+
+
+def doctor(scheduler, *options):
+    done = run(
+        "gpuclaim", "doctor", "--scheduler", scheduler, "--json", *options, user=ALICE, check=False
+    )
+    result = json.loads(done.stdout or pytest.fail(done.stderr))
+    assert done.returncode == (not result["ok"])
+    assert all(finding["remedy"] for finding in result["findings"] if finding["level"] != "ok")
+    return result["findings"]
+
+
+def faults(scheduler, *options):
+    return {f["check"]: f for f in doctor(scheduler, *options) if f["level"] == "fault"}
+
+
+def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
+    before = everything()
+    assert set(faults("sge")) == {"complex", "capacity", "hooks"}
+    planned = run(*INSTALL, "--dry-run").stdout.splitlines()
+    assert everything() == before
+    assert run(*INSTALL).stdout.splitlines()[:-1] == planned[:-1]
+    assert "node1: capacity of gpu: (unset) -> 4" in planned
+    installed = everything()
+    assert (run(*INSTALL).stdout, everything()) == ("Nothing to change.\n", installed)
+
+    findings = doctor("sge", "--submit")
+    assert [finding for finding in findings if finding["level"] != "ok"] == []
+    assert findings[-1]["message"].endswith("saw GPU 0, and no other")
+    run(*UNINSTALL)
+    assert everything() == before
+    assert not machine.STATE.exists()
+
+
+def test_the_sensor_keeps_jobs_from_gpus_that_are_not_really_free(bare, driver):
+    run(*INSTALL)
+    bare.stop_execd()
+    bare.start_execd()
+
+    def offered(count):
+        wait_for(lambda: f":gpu={count}." in run("qhost", "-F", "gpu").stdout)
+
+    pid = outsider(driver, 0)
+    offered(3)
+    run("gpuclaim", "drain", "1", "--reason", "fan")
+    offered(2)
+    job = bare.submit("-l", "gpu=3")
+    driver.unload()
+    offered(0)
+    assert (job.states(), job.output) == (["qw"], "")
+    machine.kill(pid)
+    driver.load()
+    assert driver.indices(job.finish().bus_ids) == [0, 2, 3]
+
+
+def test_existing_hooks_keep_their_arguments_and_users(bare, driver):
+    trace = WORK / "trace"
+    trace.touch()
+    trace.chmod(0o666)
+    own = machine.script(f'echo "$(id -un) $* $MINE $PWD" >>{trace}; exit "${{STATUS:-0}}"')
+    bare.reconfigure(prolog=f"{own} global $job_id")
+    bare.set_queue(epilog=f"NONE,[node1=bob@{own} one two]")
+    before = everything()
+    run(*INSTALL)
+    assert run(*INSTALL).stdout == "Nothing to change.\n"
+
+    job = bare.submit("-l", "gpu=2", "-v", "MINE=x")
+    assert driver.indices(job.finish().bus_ids) == [0, 1]
+    assert text_of(trace).splitlines() == [
+        f"alice global {job.id} x {job.folder}",
+        f"bob one two x {job.folder}",
+    ]
+    bare.submit("-l", "gpu=1", "-v", "STATUS=100").wait_until_refused()
+    assert faults("sge") == {}
+    run("qdel", "-u", "*")
+    run(*UNINSTALL)
+    assert everything() == before
+
+
+def test_trying_it_on_one_host_first(bare):
+    start_ssh()
+    node2 = bare.add_node2(capacity=False).reset(uniform_node(2))
+    run("qconf", "-ds", "node2")
+    before = everything()
+    run(*INSTALL, "--hosts", "node2")
+    assert "gpu=2" in qconf("-se", "node2")
+    assert "gpuclaim" not in qconf("-sq", "all.q@node1")
+    report = bare.submit("-l", "gpu=2").finish()
+    assert node2.driver.indices(report.bus_ids) == [0, 1]
+
+    run(*INSTALL)
+    assert "gpu=4" in qconf("-se", "node1")
+    run(*UNINSTALL)
+    assert everything() == before
+
+
+def test_what_two_queues_share_stays_until_both_are_done(bare):
+    load("-Aq", edited(qconf("-sq", "all.q"), qname="other.q"))
+    try:
+        run(*INSTALL)
+        run(*INSTALL[:-1], "other.q")
+        run(*UNINSTALL)
+        assert len(bare.submit("-q", "other.q", "-l", "gpu=1").finish().bus_ids) == 1
+        run(*UNINSTALL[:-1], "other.q")
+        assert "\ngpu " not in qconf("-sc")
+    finally:
+        qconf("-dq", "other.q")
+
+
+def test_it_stops_where_hooks_would_do_harm(cell):
+    as_new(cell)
+    configure()
+    machine.CONFIG.chmod(0o666)
+    before = everything()
+    refusal = run(*INSTALL, check=False).stderr
+    assert "set `admin_user none`" in refusal
+    assert f"an ordinary user can change {machine.CONFIG}" in refusal
+    assert everything() == before
+    run(*INSTALL, "--force")
+    assert set(faults("sge")) == {"admin user", "permissions"}
+    run(*UNINSTALL)
+
+
+def test_the_doctor_finds_mistakes_on_grid_engine(root_cell, driver):
+    root_cell.define_consumables(capacity=6, default=1, gpu="YES")
+    root_cell.set_queue(epilog=BIN / "gpuclaim-epilog")
+    configure(holder="torch")
+    driver.change(1, ecc_errors=1)
+    driver.change(2, compute_mode=EXCLUSIVE_PROCESS)
+    found = faults("sge")
+    assert set(found) == {"gpus", "holder", "complex", "capacity", "hooks"}
+    assert found["complex"]["remedy"] == 'set complex_default = 1 and complex_default_per = "slot"'
+    assert (
+        "GPUs 2 are in exclusive mode"
+        in run("gpuclaim", "doctor", "--scheduler", "sge", check=False).stdout
+    )
+
+    node2 = root_cell.add_node2()
+    run("qconf", "-ds", "node2")
+    assert (
+        "Remedy: qconf -as node2"
+        in run(*node2.enter, "gpuclaim", "doctor", "--scheduler", "sge", check=False).stdout
+    )
+
+
+def test_a_trial_job_shows_missing_hooks(root_cell):
+    root_cell.set_queue(prolog="NONE")
+    assert "did not get exactly one GPU" in faults("sge", "--submit")["job"]["message"]
+
+
+def test_the_doctor_on_a_workstation(driver):
+    assert faults("local", "--submit") == {}
+    driver.unload()
+    configure(wiat=1)
+    found = faults("local")
+    assert (set(found), found["driver"]["remedy"]) == (
+        {"config", "driver"},
+        "try `modprobe nvidia`",
+    )
+
+
+def test_the_printed_slurm_lines_work_and_the_order_is_checked(cluster):
+    lines = [
+        line for line in run("gpuclaim", "install", "slurm").stdout.splitlines() if line[0] != "#"
+    ]
+    settings = dict(line.split("=") for line in lines)
+    cluster.start(**settings)
+    (order,) = faults("slurm").values()
+    files = order["remedy"].split(": ")[1].split()
+    assert files == [f"/dev/nvidia{minor}" for minor in (2, 3, 0, 1)]
+
+    cluster.stop()
+    cluster.start(gres_conf="\n".join(f"Name=gpu File={file}" for file in files), **settings)
+    run("gpuclaim", "install", "node")
+    assert [f for f in doctor("slurm", "--submit") if f["level"] != "ok"] == []
+
+
+def test_the_doctor_finds_mistakes_on_slurm(cluster):
+    configure(slurm_gres="claim")
+    cluster.start(**{**COUNT_ONLY, "gres": "claim:a100:8"}, TaskProlog=None)
+    found = faults("slurm")
+    assert found["hooks"]["message"] == "TaskProlog does not run gpuclaim-task-prolog"
+    assert found["capacity"]["message"] == "Slurm offers 8 of claim, and the node has 4 to give"

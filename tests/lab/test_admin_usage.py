@@ -1,0 +1,190 @@
+"""Drains, the sensor's protocol, usage, and what status marks."""
+
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.lab.rig import machine
+from tests.lab.rig.machine import ALICE, BOB, LOG, STATE, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.programs import gets, holding
+from tests.lab.rig.terminal import Terminal
+
+HISTORY = Path("/var/lib/gpuclaim/history.jsonl")
+
+
+def history():
+    return [json.loads(line) for line in text_of(HISTORY).splitlines()]
+
+
+def wait_for_samples(seconds):
+    def sampled():
+        text = "".join(map(text_of, STATE.glob("claims/usage@*")))
+        return any(float(n) >= seconds for n in re.findall(r'"sampled_seconds": ([0-9.]+),', text))
+
+    wait_for(sampled)
+
+
+def test_a_drain_spares_the_running_job_and_outlasts_a_reboot(cell, driver):
+    job = cell.submit("-l", "gpu=1", hold=True)
+    job.started()
+    run("gpuclaim", "drain", "0", "--reason", "fan\nnoise", umask=0o077, env={"SUDO_USER": "ops"})
+    shown = machine.status()[0]
+    assert (shown["state"], shown["job"]) == ("unavailable", f"{job.id}.1")
+    assert shown["reason"] == r"drained by ops: fan\nnoise"
+    assert job.finish()
+
+    machine.remove(STATE)
+    assert gets() == [1]
+    assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [1]
+    if machine.ROOT:
+        assert "are you root?" in run("gpuclaim", "resume", "0", user=BOB, check=False).stderr
+    assert "names no GPUs here" in run("gpuclaim", "resume", "9", check=False).stderr
+    run("gpuclaim", "resume", driver.gpus[0].bus_id)
+    assert machine.states() == ["free"] * 4
+
+
+def test_the_sensor_survives_a_hung_driver_and_clears_dead_claims(cell, driver):
+    configure(deadline=8)
+    job = cell.submit("-l", "gpu=2", hold=True)
+    (holder,) = wait_for(lambda: driver.pids(1))
+    os.kill(holder, signal.SIGSTOP)
+    sensor = machine.start("gpuclaim-sensor", stdin=-1)
+
+    def ask():
+        print(file=sensor.stdin, flush=True)
+        begin, value, end = (sensor.stdout.readline().strip() for _ in range(3))
+        assert (begin, end) == ("begin", "end")
+        return value
+
+    assert ask() == "node1:gpu:2"
+    driver.load(hangs=True)
+    assert ask() == "node1:gpu:0"
+    assert "sensor: reports no free GPU: the NVIDIA driver gave no answer" in text_of(LOG)
+    driver.load()
+    machine.kill(job.shepherd(), job.started().pid)
+    assert ask() == "node1:gpu:4"
+    assert machine.finish(sensor, "quit\n").returncode == 0
+
+
+@pytest.mark.parametrize("holder", ["driver", "none"])
+def test_a_jobs_usage_reaches_the_history_and_its_output(cell, driver, holder):
+    configure(holder=holder, print_summary=True)
+    driver.change(0, utilization=80)
+    driver.change(1, utilization=40, watts=0)
+    job = cell.submit("-l", "gpu=2", hold=True)
+    job.started()
+    driver.change(0, unlisted_mib=5000)
+    wait_for_samples(2)
+    job.finish()
+
+    (entry,) = history()
+    first, second = entry["gpus"]
+    assert (entry["version"], entry["job"], entry["user"]) == (1, f"{job.id}.1", ALICE)
+    assert (entry["end"] - entry["start"] >= 2, entry["end_is_upper_bound"]) == (True, False)
+    assert (first["uuid"], first["utilization_percent"]) == (driver.uuids(0), 80)
+    assert first["peak_memory_mib"] == 5000 + 300 * (holder == "driver")
+    assert first["energy_joules"] == pytest.approx(200 * first["sampled_seconds"], rel=0.4)
+    assert second["energy_joules"] is None
+    had, figures = job.output.splitlines()
+    assert re.fullmatch(rf"gpuclaim: job {job.id}\.1 had 2 GPUs for \d+s", had)
+    assert re.fullmatch(
+        r"gpuclaim: mean utilisation 60%, peak memory .* GiB, energy .* Wh", figures
+    )
+    (row,) = json.loads(run("gpuclaim", "report", "--since", "30d", "--json", user=BOB).stdout)[
+        "rows"
+    ]
+    assert (row["user"], row["claims"], row["utilization_percent"]) == (ALICE, 1, 60)
+
+
+def test_a_dead_claim_is_marked_and_rotation_or_a_torn_line_loses_nothing(cell):
+    dead = cell.submit("-l", "gpu=1", hold=True)
+    pid = dead.started().pid
+    machine.kill(dead.shepherd(), pid)
+    cell.submit("-l", "gpu=4").finish()
+    assert [entry["end_is_upper_bound"] for entry in history()] == [True, False]
+
+    LOG.unlink()
+    HISTORY.rename(f"{HISTORY}.1")
+    run("gzip", f"{HISTORY}.1")
+    HISTORY.write_text('{"version":1,"ho')
+    cell.submit("-l", "gpu=1").finish()
+    report = run("gpuclaim", "report")
+    assert report.stdout.splitlines()[1].split()[:2] == [ALICE, "3"]
+    assert "skipped 1 unreadable line" in report.stderr
+    assert "released" in text_of(LOG)
+
+
+def test_slurm_jobs_have_a_history_too(cluster, driver):
+    driver.change(0, utilization=50)
+    job = cluster.start().submit("--gres=gpu:1", hold=True)
+    wait_for_samples(0.4)
+    job.finish()
+    (entry,) = history()
+    assert (entry["job"], entry["gpus"][0]["utilization_percent"]) == (job.id, 50)
+
+
+def test_status_marks_idle_claims(cell, driver):
+    configure(idle_after=1)
+    driver.change(1, utilization=30)
+    cell.submit("-l", "gpu=2", hold=True)
+    wait_for(lambda: machine.status()[0]["idle"])
+    assert [gpu["idle"] for gpu in machine.status()] == [True, False, False, False]
+    assert "idle for" in run("gpuclaim", "status").stdout
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("scheduler", ["cell", "cluster"])
+def test_status_marks_a_job_on_a_gpu_that_is_not_its_own(request, driver, scheduler):
+    system = request.getfixturevalue(scheduler)
+    options = ["-l", "gpu=1"] if scheduler == "cell" else ["--gres=gpu:1"]
+    if scheduler == "cluster":
+        system.start()
+    job = system.submit(*options, script='CUDA_VISIBLE_DEVICES=0,2 "$@"', hold=True, open=True)
+    pid, name = job.started().pid, job.id + ".1" * (scheduler == "cell")
+    intruder = {"pid": pid, "job": name, "user": ALICE}
+    assert [gpu["intruders"] for gpu in machine.status()] == [[], [], [intruder], []]
+    assert f"job {name} (alice) is not on its own GPU" in run("gpuclaim", "status").stdout
+
+
+def test_watching(driver):
+    with Terminal("gpuclaim", "status", "--watch", user=BOB) as terminal:
+        terminal.expect("free")
+        terminal.expect(f"pid {holding().pid}")
+        terminal.type("\x03")
+        assert terminal.process.wait() == 0
+
+
+def test_prometheus(driver):
+    def samples(text):
+        families = text_string_to_metric_families(text)
+        return {
+            (s.name, *map(s.labels.get, ("index", "state"))): s.value
+            for f in families
+            for s in f.samples
+        }
+
+    holding()
+    driver.change(1, no_memory_figures=True)
+    found = samples(run("gpuclaim", "status", "--prometheus").stdout)
+    assert found["gpuclaim_gpu_state", "0", "claimed"] == found["gpuclaim_up", None, None] == 1
+    assert found["gpuclaim_gpu_memory_used_bytes", "0", None] == 301 << 20
+    assert ("gpuclaim_gpu_memory_used_bytes", "1", None) not in found
+
+    driver.unload()
+    assert run("gpuclaim", "status", "--prometheus", "gpus.prom", check=False).returncode == 1
+    assert samples((WORK / "gpus.prom").read_text()) == {("gpuclaim_up", None, None): 0}
+
+
+def test_shell_completion(driver):
+    with Terminal(
+        "bash", "--norc", env={"PS1": "> ", "TERM": "dumb", "LC_ALL": "C.UTF-8"}
+    ) as terminal:
+        terminal.type('eval "$(_GPUCLAIM_COMPLETE=bash_source gpuclaim)"; echo ready$?\n')
+        terminal.expect("ready0")
+        terminal.type("gpuclaim sta\t--prom\t")
+        terminal.expect("gpuclaim status --prometheus")
