@@ -39,8 +39,9 @@ lab: $(READY)
 lab-tests: lab
 	$(BIN)/pytest -q tests/lab --dist worksteal --tx '$(LABS)*popen//python=tests/lab/python'
 
-demo: lab
-	@tests/lab/python -m tests.lab.demo
+demo: $(READY)
+	@if $(BIN)/python tests/lab/rig/build.py; then tests/lab/python -m tests.lab.demo; \
+	else $(BIN)/python -m tests.lab.demo_without_lab; fi
 
 soak: lab
 	tests/lab/python -m tests.benchmarks.soak $(ARGS)
@@ -48,7 +49,9 @@ soak: lab
 bench: lab
 	tests/lab/python -m tests.benchmarks.bench $(ARGS)
 
+# EXTRAS names the back ends to install first, such as EXTRAS=pycuda,torch,cupy-cuda12x.
 hardware: $(READY)
+	$(if $(EXTRAS),$(PIP) install --editable '.[$(EXTRAS)]')
 	$(BIN)/pytest -m gpu -s tests/hardware
 
 clean:

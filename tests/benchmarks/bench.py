@@ -7,7 +7,7 @@ import platform
 
 from tests.lab.rig import machine
 
-BENCHMARKS = ["hooks", "tasks", "claims"]
+BENCHMARKS = ["hooks", "tasks", "claims", "sweeps", "usage"]
 
 
 def main():

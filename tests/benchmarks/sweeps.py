@@ -1,0 +1,82 @@
+"""How well a sweep fills its GPUs, and what a large one costs to plan and to resume."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+from gpuclaim.sweep import grid
+from gpuclaim.sweep.folder import SweepFolder
+from tests.lab.rig import machine
+from tests.lab.rig.driver import Driver, uniform_node
+from tests.lab.rig.machine import WORK, run
+
+GPUS, TRIALS = 4, 40
+TIMED = 'cd "$GPUCLAIM_TRIAL"; date +%s.%N >began; sleep {seconds}; date +%s.%N >ended'
+
+
+def cost(*command):
+    """The seconds and peak megabytes of a command whose output is thrown away."""
+    began = time.perf_counter()
+    with open(os.devnull, "w") as nowhere:
+        process = machine.start(*command, stdout=nowhere)
+    peak = 0
+    while process.poll() is None:
+        status = machine.text_of(Path(f"/proc/{process.pid}/status"))
+        peak = max(peak, int((status.partition("VmHWM:")[2].split() or [0])[0]))
+        time.sleep(0.02)
+    assert process.returncode == 0, process.stderr.read()
+    return f"{time.perf_counter() - began:.1f} s, {peak / 1000:.0f} MB"
+
+
+def occupancy(spans):
+    """The share of the slots in use, from the first start to the last."""
+    first, last = min(began for began, _ in spans), max(began for began, _ in spans)
+    return sum(min(ended, last) - began for began, ended in spans) / (GPUS * (last - first))
+
+
+def round_robin(lengths):
+    """Worked out, not run: trial i waits for slot i mod 4, with no overhead at all."""
+    spans, free_at = [], [0.0] * GPUS
+    for number, length in enumerate(lengths):
+        spans.append((free_at[number % GPUS], free_at[number % GPUS] + length))
+        free_at[number % GPUS] += length
+    return spans
+
+
+def measure(options):
+    Driver(uniform_node(GPUS))
+    choose = random.Random(0)
+    lengths = [round(choose.uniform(1, 5), 3) for _ in range(TRIALS)]
+    run(
+        "gpuclaim",
+        "sweep",
+        "--out",
+        "timed",
+        "-p",
+        f"seconds={','.join(map(str, lengths))}",
+        "sh",
+        "-c",
+        TIMED,
+    )
+    trials = (WORK / "timed/trials").iterdir()
+    spans = [[float((trial / end).read_text()) for end in ("began", "ended")] for trial in trials]
+    print(f"{TRIALS} trials of 1 to 5 s on {GPUS} GPUs: slots occupied while work is waiting")
+    ours, fixed = occupancy(spans), occupancy(round_robin(lengths))
+    print(f"  gpuclaim {ours:.1%}, fixed round-robin {fixed:.1%}")
+
+    parameters = {name: [str(n) for n in range(10)] for name in "abcde"}
+    large = [
+        "gpuclaim",
+        "sweep",
+        "--out",
+        "large",
+        *(f"-p{k}={','.join(v)}" for k, v in parameters.items()),
+    ]
+    print(f"Listing 100,000 trials: {cost(*large, '--dry-run', 'true')}")
+    folder, trials = SweepFolder(WORK / "large"), grid.parse(["true"], parameters, 1)
+    folder.prepare(trials)
+    for name in list(trials.names())[1:]:
+        os.mkdir(f"{folder.path}/trials/{name}")
+        folder.mark(name, "succeeded")
+    print(f"Resuming them with one left to run, on tmpfs: {cost(*large, 'true')}")
