@@ -1,6 +1,6 @@
 # Every target sets up what it needs, in .venv/ and .cache/. Nothing is installed on the host.
 PYTHON ?= python3
-LABS ?= 6
+LABS ?= 8
 
 BIN := .venv/bin
 READY := .venv/ready

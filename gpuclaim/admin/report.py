@@ -4,6 +4,7 @@ import glob
 import gzip
 import os
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -111,7 +112,7 @@ def _lines(path: str) -> Iterator[bytes]:
             if first := file.readline(_LONGEST_LINE).removeprefix(b"\xef\xbb\xbf"):
                 yield first
             yield from iter(lambda: file.readline(_LONGEST_LINE), b"")
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise RequestError(
             f"cannot read {path}: {getattr(error, 'strerror', '') or error}"
         ) from None

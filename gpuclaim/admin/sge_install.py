@@ -99,6 +99,8 @@ class Journal:
                 "queues": [],
             }
             self.entries.append(entry)
+        elif entry and change.old != entry["ours"]:
+            entry["before"] = _sites_own(change, entry["before"])
         if entry:
             entry.update(ours=change.new, queues=sorted({*entry["queues"], queue}))
             self.save()
@@ -114,6 +116,20 @@ class Journal:
             raise StateError(
                 f"cannot write {self._path}: {error.strerror}; are you root?"
             ) from None
+
+
+def _sites_own(change: Change, earlier: str | None) -> str | None:
+    """What to restore in a setting that someone has changed since an earlier install."""
+    if isinstance(change.setting, LoadSensors):
+        return ",".join(_other_sensors(change.old)) or None
+    if isinstance(change.setting, QueueHook) and "/gpuclaim-" not in (change.old or ""):
+        return change.old
+    return earlier
+
+
+def _other_sensors(sensors: str | None) -> list[str]:
+    paths = (sensors or "").replace(",", " ").split()
+    return [path for path in paths if not path.endswith("/gpuclaim-sensor")]
 
 
 def _setting_of(entry: dict[str, Any]) -> Setting:
@@ -246,8 +262,7 @@ def _host_changes(
         existing = sge_settings.effective_hook(queue, host, hook)
         wanted.append((QueueHook(queue, host, hook), _chained(node["bin"], hook, existing)))
     if settings.complex_type == "count":
-        sensors = (sge_settings.configured(host, "load_sensor") or "").replace(",", " ").split()
-        others = [sensor for sensor in sensors if not sensor.endswith("/gpuclaim-sensor")]
+        others = _other_sensors(sge_settings.configured(host, "load_sensor"))
         wanted.append((LoadSensors(host), ",".join([*others, f"{node['bin']}/gpuclaim-sensor"])))
         wanted.append((Capacity(settings.complex, host), str(node["gpus"])))
     return changes + [Change(setting, setting.read(), value) for setting, value in wanted]

@@ -7,8 +7,11 @@ import tempfile
 from typing import NamedTuple, Protocol
 
 from gpuclaim.base import programs
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qconf
+
+_UNREPORTED_WITHIN = 300
 
 
 class Setting(Protocol):
@@ -83,9 +86,20 @@ class ComplexEntry(NamedTuple):
         return " ".join(entry) if entry else None
 
     def write(self, value: str | None) -> None:
+        if value is None:
+            self._wait_until_unreported()
         # Newer flavours have more columns, which are left as they are.
         others = [line for line in qconf.lines("-sc") if line.split()[0] != self.name]
         _load("-Mc", [*others, *filter(None, [value])])
+
+    def _wait_until_unreported(self) -> None:
+        """qmaster keeps a complex while a host has a load value for it, which outlasts the sensor
+        by a few load reports."""
+        patience = Deadline(_UNREPORTED_WITHIN)
+        for host in qconf.lines("-sel"):
+            while f",{self.name}=" in "," + qconf.show("-se", host).get("load_values", ""):
+                if not patience.pause(1):
+                    return
 
 
 class Capacity(NamedTuple):
@@ -136,6 +150,9 @@ class LoadSensors(NamedTuple):
             _load("-Mconf" if exists else "-Aconf", _as_lines(settings), self.host)
         else:
             programs.output("qconf", "-dconf", self.host)
+        if exists != bool(settings):
+            # execd notices that a configuration has changed, but not that one has come or gone.
+            _load("-Mconf", _as_lines(qconf.show("-sconf")), "global")
 
 
 class QueueHook(NamedTuple):

@@ -1,7 +1,6 @@
 """gpuclaim.render(): a job script from the templates."""
 
 import os
-import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,11 +35,14 @@ def script(job: JobSpec, system: System) -> str:
     variables = system.variables(job, site.complex)
     try:
         template = _environment(job.templates).get_template(f"{system.name}.sh.j2")
-        return template.render(job=job, site=site, python=sys.executable, **variables)
+        text = template.render(job=job, site=site, **variables)
     except GpuClaimError:
         raise
     except Exception as error:  # A template's expression can raise anything.
         raise ConfigError(_explain(error)) from None
+    if not text.startswith("#!"):
+        raise ConfigError(f"{template.filename}, line 1: a script must start with #!")
+    return text
 
 
 def _environment(own_folder: str | None) -> jinja2.Environment:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+import sys
 from typing import Protocol
 
 from gpuclaim.base import commands, programs
@@ -147,7 +148,13 @@ class Local:
             logging.getLogger("gpuclaim").warning(message, ", ".join(ignored))
         variables = {"{job}": '"$job_id"', "{task}": '"$GPUCLAIM_TASK"'}
         parts = filter(None, re.split(r"(\{job\}|\{task\})", spec.log_pattern))
-        return {"log": "".join(variables.get(part) or quoting.word(part) for part in parts)}
+        # Under -m, a file in the job's folder could shadow a standard module.
+        script = os.path.join(os.path.dirname(sys.executable), "gpuclaim")
+        command = [script] if os.path.exists(script) else commands.module_command("gpuclaim")
+        return {
+            "log": "".join(variables.get(part) or quoting.word(part) for part in parts),
+            "gpuclaim": command,
+        }
 
 
 SCHEDULERS: dict[str, Scheduler] = {"sge": GridEngine(), "slurm": Slurm()}

@@ -57,6 +57,7 @@ class Claimant:
         self.request, self.config = request, config.load()
         self._label = (label or os.path.basename(sys.argv[0] if sys.argv else ""))[:60]
         self._ledger, self._queue = SharedLedger(), SharedLedger(section="queue")
+        self._environment = dict(os.environ)
         self._draft = self._new_draft()
         self._place: Record | None = None
         self._seen: tuple[set[str], list[str]] | None = None
@@ -67,7 +68,8 @@ class Claimant:
             self.probe = on_error.enter_context(Probe())
             self._ledger.prepare()
             node = self._snapshot()
-            self.scope = scope.find(os.environ, node, self.config, self._step())
+            self._inherited = scope.inherited_gpus(self._environment, node, self._step())
+            self.scope = scope.find(self._environment, self._inherited, self.config)
             policy = self.request.policy or self.config.policy
             self._policy = Policy.named(policy, self.probe, self._step())
             self.offer = Offer.make(self.request, self.scope, node, [], [])
@@ -103,11 +105,14 @@ class Claimant:
     def attempt(self, show: Callable[[Granted], None] = lambda granted: None) -> Granted | None:
         """One try. If it fails, `offer` says why."""
         with legacy_locks.held() as watched, self._undone_on_error():
+            self._refresh_scope()
             self._notice_changes()
             earlier = self.earlier_waiters()
 
             def choose(node: Sequence[Gpu], claims: Sequence[Record]) -> Sequence[Gpu]:
                 self.offer = Offer.make(self.request, self.scope, node, claims, earlier)
+                if self.scope.has_lost_its_parent(claims):
+                    return []
                 return self.offer.choose(self._policy)
 
             draft = self._draft._replace(parents=self.scope.parents)
@@ -131,6 +136,7 @@ class Claimant:
 
     def survey(self) -> list[Standing]:
         """How the GPUs within reach stand now. It claims nothing."""
+        self._refresh_scope()
         claims = self._ledger.live()
         return Offer.make(self.request, self.scope, self._snapshot(), claims, []).standings
 
@@ -166,6 +172,11 @@ class Claimant:
             if waiter.parents == self.scope.parents and not is_stopped(waiter):
                 waiters.append(waiter)
         return waiters
+
+    def _refresh_scope(self) -> None:
+        self.scope = scope.find(self._environment, self._inherited, self.config)
+        if self._place and self._place.parents != self.scope.parents:
+            self.leave_queue()
 
     def _notice_changes(self) -> bool:
         claims = {claim.id for claim in self._ledger.live()}

@@ -35,6 +35,11 @@ class Scope(NamedTuple):
             return True
         return self.parents[-1] in other.parents
 
+    def has_lost_its_parent(self, claims: Sequence[Record]) -> bool:
+        """Anyone may then have taken the parent's GPUs. `claims` are those of the users' ledger."""
+        parent = self.parents[-1] if self.parents else ""
+        return parent.startswith("local-") and all(claim.id != parent for claim in claims)
+
     def as_seen(self, gpu: Gpu) -> Gpu:
         """The GPU without the use that is no obstacle here."""
         if self.expects_strangers or (self.parents and gpu.processes is None):
@@ -50,12 +55,18 @@ class Scope(NamedTuple):
         )
 
 
-def find(
-    environment: Mapping[str, str], node: Sequence[Gpu], config: Config, deadline: Deadline
-) -> Scope:
-    reach, limits = list(node), []
+def inherited_gpus(
+    environment: Mapping[str, str], node: Sequence[Gpu], deadline: Deadline
+) -> list[Gpu]:
+    if "CUDA_VISIBLE_DEVICES" in environment:
+        return visible.gpus(environment, node, deadline)
+    return list(node)
+
+
+def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -> Scope:
+    """Parents end and GPUs are drained, so it holds only for now. `reach` is `inherited_gpus`."""
+    limits = []
     if (inherited := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
-        reach = visible.gpus(environment, node, deadline)
         limits.append(f"CUDA_VISIBLE_DEVICES={inherited!r}")
     scope = Scope(
         frozenset(), "", Rules(config.max_unexplained_memory), (), frozenset({os.getpid()})

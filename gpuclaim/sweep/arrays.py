@@ -1,11 +1,10 @@
 """Sends a sweep's trials to a scheduler as array jobs."""
 
 import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 
-from gpuclaim.base import files
+from gpuclaim.base import commands, files
 from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.jobs.systems import Scheduler
@@ -47,7 +46,7 @@ def _submit_batch(
     options: JobOptions,
 ) -> str:
     name = f"{time.time_ns()}"
-    command = [sys.executable, "-m", "gpuclaim.sweep.supervisor", folder.path, name]
+    command = commands.module_command("gpuclaim.sweep.supervisor", folder.path, name)
     log = os.path.relpath(f"{folder.path}/batches/{{job}}.{{task}}.log")
     job_spec = spec.parse(command, {**options, "name": "sweep", "array": len(numbers), "log": log})
     job_spec = job_spec._replace(directives=(*job_spec.directives, *after))

@@ -6,11 +6,13 @@ import time
 from typing import NamedTuple
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.errors import DriverError, GpuClaimError, StateError
 from gpuclaim.claims.record import Record
 from gpuclaim.claims.shared_ledger import new_record
 from gpuclaim.local.claimant import Claimant, Granted
 from gpuclaim.node.names import NO_GPUS
+
+_PAUSE_AFTER_ERROR = 1.0
 
 
 class Seat(NamedTuple):
@@ -40,10 +42,26 @@ class GpuSeats:
         self._claimant, self._per_gpu = claimant, per_gpu
         self._seated: dict[Granted, list[Seat]] = {}
         self._may_find_more = True
+        self._fit: set[str] = set()
+        self._unchecked, self._pause = False, Deadline(0)
         self.waiting_for = ""
 
     def take(self) -> Seat | None:
         """On GPUs of its own if possible, and otherwise beside the fewest others."""
+        if self._pause.left:
+            return None
+        try:
+            return self._take()
+        except (DriverError, StateError) as error:
+            # The trials that are running must not suffer for it.
+            self.waiting_for, self._pause = str(error), Deadline(_PAUSE_AFTER_ERROR)
+            return None
+
+    def _take(self) -> Seat | None:
+        if self._unchecked:
+            # Trials fail at once on a sick GPU, so it would use up all that are pending.
+            self._fit = {s.gpu.uuid for s in self._claimant.survey() if not s.unfitness}
+            self._unchecked = False
         open_to_more = self._open_to_more()
         self._release(
             [held for held, seats in self._seated.items() if not seats and held not in open_to_more]
@@ -51,9 +69,13 @@ class GpuSeats:
         emptiest = open_to_more[0] if open_to_more else None
         if not emptiest or self._seated[emptiest]:
             emptiest = self._claim_more() or emptiest
-        return self._seat(emptiest) if emptiest else None
+        if not emptiest:
+            return None
+        self.waiting_for = ""
+        return self._seat(emptiest)
 
     def give_back(self, seat: Seat) -> None:
+        self._unchecked = True
         for held, seats in self._seated.items():
             if seat in seats and seat.claim:
                 seats.remove(seat)
@@ -64,7 +86,8 @@ class GpuSeats:
 
     def _open_to_more(self) -> list[Granted]:
         """Emptiest first. GPUs that someone is queueing for are left to run empty."""
-        held = sorted(self._seated, key=lambda granted: len(self._seated[granted]))
+        fit = (granted for granted in self._seated if self._fit.issuperset(granted.claim.uuids))
+        held = sorted(fit, key=lambda granted: len(self._seated[granted]))
         for waiter in self._claimant.earlier_waiters() if held else ():
             wanted = waiter.wanted
             for granted in list(held):
@@ -84,9 +107,12 @@ class GpuSeats:
         self.waiting_for = ""
         if granted:
             self._seated[granted] = []
+            self._fit.update(granted.claim.uuids)
         elif not self._seated:
             # A sweep that has some GPUs does not queue for more, or two would take turns for ever.
-            self._claimant.join_queue()
+            # Nor does one that leaves GPUs free: its place would keep those from everyone.
+            if not self._claimant.request.leave_free:
+                self._claimant.join_queue()
             self.waiting_for = self._claimant.offer.explain()
         return granted
 

@@ -14,6 +14,7 @@ import threading
 import time
 
 from gpuclaim.base import commands, processes
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.units import MIB
 from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, RUNNING, SUCCEEDED, SweepFolder
 from gpuclaim.sweep.grid import Trial
@@ -49,11 +50,17 @@ def _is_ours(pid: int) -> bool:
     return bool(process and any(parent.id.pid == os.getpid() for parent in process.ancestors()))
 
 
+def _is_fellow(process: processes.Process) -> bool:
+    with contextlib.suppress(ProcessLookupError):
+        return os.getpgid(process.id.pid) == os.getpid() != process.id.pid
+    return False
+
+
 class Stopper:
     """Passes a request to stop on to the trial's processes, which share this process's group."""
 
     def __init__(self) -> None:
-        self.asked = False
+        self.asked, self._grace = False, Deadline(0)
         self.child: int | None = None
         if os.getpgrp() != os.getpid():
             os.setpgid(0, 0)
@@ -66,6 +73,14 @@ class Stopper:
             self.asked = True
             os.killpg(0, signal.SIGTERM)
             signal.alarm(GRACE)
+            self._grace = Deadline(GRACE)
+
+    def finish(self) -> None:
+        """A wrapper script dies at once, while the program behind it may still be saving."""
+        self.child = None
+        while any(map(_is_fellow, processes.running())) and self._grace.pause(0.05):
+            pass
+        os.killpg(0, signal.SIGKILL)
 
     def _insist(self, *_: object) -> None:
         if self.child:
@@ -107,7 +122,7 @@ def supervise(folder: SweepFolder, trial: Trial) -> int:
     )
     folder.update(trial.name, record)
     if stopper.asked:
-        os.killpg(0, signal.SIGKILL)
+        stopper.finish()
     return status
 
 

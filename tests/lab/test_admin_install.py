@@ -42,7 +42,7 @@ def everything():
     ]
     capacities = [line for line in qconf("-se", "node1").splitlines() if "complex_values" in line]
     return (
-        shown,
+        "".join(shown).replace("\\\n", "").split(),
         capacities,
         list(Path("/etc").glob("*.d/gpuclaim*")),
         list(COMMON.glob("gpuclaim*")),
@@ -83,8 +83,6 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
 
 def test_the_sensor_keeps_jobs_from_gpus_that_are_not_really_free(bare, driver):
     run(*INSTALL)
-    bare.stop_execd()
-    bare.start_execd()
 
     def offered(count):
         wait_for(lambda: f":gpu={count}." in run("qhost", "-F", "gpu").stdout)
@@ -230,3 +228,19 @@ def test_the_doctor_finds_mistakes_on_slurm(cluster):
     found = faults("slurm")
     assert found["hooks"]["message"] == "TaskProlog does not run gpuclaim-task-prolog"
     assert found["capacity"]["message"] == "Slurm offers 8 of claim, and the node has 4 to give"
+
+
+def test_what_an_admin_adds_between_installs_outlasts_the_uninstall(bare):
+    run(*INSTALL)
+    bare.set_queue(prolog="NONE,[node1=/bin/true later]")
+    run(*INSTALL)
+    run(*UNINSTALL)
+    assert "[node1=/bin/true later]" in qconf("-sq", "all.q")
+
+
+def test_a_chain_that_cannot_change_user_spares_the_queue(cell):
+    chain = f"root@{BIN}/gpuclaim-chain"
+    cell.set_queue(
+        **{hook: f"{chain} {hook} nobody-knows /bin/true" for hook in ("prolog", "epilog")}
+    )
+    assert "nobody-knows" in cell.submit("-l", "gpu=1").wait_until_refused()

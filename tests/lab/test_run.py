@@ -10,6 +10,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.cluster import COUNT_ONLY
 from tests.lab.rig.machine import ALICE, BIN, BOB, STATE, configure, run, wait_for
 from tests.lab.rig.programs import (
+    claimant,
     gets,
     gpuclaim_run,
     holding,
@@ -183,3 +184,33 @@ def test_outside_a_job_a_node_with_hooks_gives_only_excluded_gpus(cell):
     configure(exclude=[3])
     assert gets() == [3]
     assert "qsub or srun has the rest" in refusal("2")
+
+
+def test_a_waiter_whose_parent_has_ended_competes_with_everyone(driver):
+    parent = holding("1, placeholder=None")
+    (record,) = machine.claim_files(machine.USER_STATE)
+    inside = {
+        "GPUCLAIM_CLAIM": record.name.partition("@")[2],
+        "CUDA_VISIBLE_DEVICES": driver.uuids(0),
+    }
+    sibling = holding("1, placeholder=None", env=inside)
+    child = claimant("1, wait=True", env=inside)
+    wait_until_queued(child.pid)
+    os.kill(child.pid, signal.SIGSTOP)
+    machine.kill(parent.pid, sibling.pid)
+    stranger = holding("1, placeholder=None", user=BOB)
+    os.kill(child.pid, signal.SIGCONT)
+    wait_for(lambda: f"claimed by pid {stranger.pid}" in child.errors)
+    stranger.end()
+    assert child.hear() == [0]
+
+
+def test_a_waiter_does_not_get_a_gpu_that_was_drained_meanwhile():
+    first, second = holding("3"), holding("1")
+    waiter = claimant("1, wait=True")
+    wait_until_queued(waiter.pid)
+    run("gpuclaim", "drain", "3", "--reason", "fan")
+    second.end()
+    wait_for(lambda: "GPU 3: drained" in waiter.errors)
+    first.end()
+    assert waiter.hear() == [0]

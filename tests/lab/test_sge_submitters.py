@@ -98,7 +98,17 @@ def test_raw_bytes_in_a_variable_do_not_stop_the_job(cell, driver):
 
 
 @pytest.mark.parametrize(
-    "limit", ["h_vmem=1", "h_vmem=24M", "h_vmem=64M", "h_data=1", "h_fsize=1", "h_cpu=1"]
+    "limit",
+    [
+        "h_vmem=1",
+        "h_vmem=2M",
+        "h_stack=1",
+        "h_vmem=24M",
+        "h_vmem=64M",
+        "h_data=1",
+        "h_fsize=1",
+        "h_cpu=1",
+    ],
 )
 def test_tiny_limits_never_put_the_queue_in_error(cell, driver, limit):
     configure(wait=0, max_rounds=1)

@@ -139,3 +139,12 @@ def test_rendered_scripts_pass_shellcheck(driver, scheduler):
             "gpuclaim", "render", "--scheduler", scheduler, *options, "--", *command
         ).stdout
         run("shellcheck", "-", input=script, env={"LC_ALL": "C.UTF-8"})
+
+
+def test_a_local_array_goes_on_after_a_task_is_killed(driver):
+    (WORK / "signal.py").write_text("raise SystemExit('shadowed')")
+    task = (
+        'echo ran; [ "$GPUCLAIM_TASK" != 1 ] || kill -9 $$; [ "$GPUCLAIM_TASK" != 2 ] || exit 255'
+    )
+    done = submit("local", "--wait", "--array", "3", "--max-parallel", "1", "sh", "-c", task)
+    assert (done.returncode != 0, done.stdout.count("ran")) == (True, 3)

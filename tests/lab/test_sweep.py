@@ -259,3 +259,41 @@ def test_a_sweep_as_array_jobs(request, scheduler):
     assert sweep("--wait", "--retry-failed", *arguments).returncode == 0
     assert [len(report.bus_ids) for report in workload.reports()] == [1] * 6
     assert len(record("n04")["gpus"]) == 1
+
+
+def test_a_sick_driver_or_gpu_costs_no_trial(driver):
+    workload = Workload("hold")
+    running = start("--include", "0,1", *trials_of(workload, 5))
+    workload.started(2)
+    driver.unload()
+    assert "waiting: the NVIDIA driver is not loaded" in running.stderr.readline()
+    driver.change(0, ecc_errors=1)
+    driver.load()
+    workload.let_go()
+    assert machine.finish(running).stdout.endswith("5 trials: 5 succeeded\n")
+    assert gpus_of(driver, workload) == {(0,): 1, (1,): 4}
+
+
+def test_a_sweep_that_waits_to_leave_a_gpu_free_does_not_block_it():
+    holding("3")
+    waiting = start("--leave-free", "1", "true")
+    assert "1 must stay free" in waiting.stderr.readline()
+    assert holding("1", user=BOB).indices == [3]
+    waiting.kill()
+
+
+def test_a_program_behind_a_wrapper_has_time_to_save():
+    program = write_program("""
+        import signal, time
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), say("saved"), sys.exit()))
+        say("ready")
+        time.sleep(600)
+    """)
+    running, log = (
+        start("sh", "-c", '"$@"; true', "sh", *program),
+        WORK / "runs/trials/trial/output.log",
+    )
+    wait_for(lambda: "ready" in text_of(log))
+    running.terminate()
+    assert machine.finish(running).returncode == 130
+    assert "saved" in text_of(log)

@@ -89,6 +89,7 @@ def test_a_template_of_ones_own_saved_on_windows(tmp_path, name):
             '{% extends "gpuclaim/slurm.sh.j2" %}\n{% block run %}\n{{ job.x }}{% endblock %}',
             "line 3: ",
         ),
+        ("", "line 1: a script must start with #!"),
         ("\n\n{% if %}", "line 3: Expected an expression"),
         ('{% extends "slurm.sh.j2" %}', "line 1: it extends itself"),
         ('{% include "missing" %}', "line 1: there is no template missing"),

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 import time
@@ -109,3 +110,11 @@ def test_a_version_1_drain_and_a_damaged_one_both_hold(tmp_path):
     (tmp_path / "GPU-a").write_text('{"version": 1, "reason": "fan", "user": "ops", "time": 1.5}')
     (tmp_path / "GPU-b").write_text("{")
     assert drains.read(str(tmp_path)) == {"GPU-a": "drained by ops: fan", "GPU-b": "drained"}
+
+
+def test_a_damaged_archive_is_named(tmp_path):
+    (tmp_path / "old.gz").write_bytes(gzip.compress(line().encode())[:10] + b"\xff" * 50)
+    assert (
+        f"cannot read {tmp_path}/old.gz"
+        in CliRunner().invoke(main, ["report", f"{tmp_path}/old.gz"]).output
+    )

@@ -28,12 +28,12 @@ WITHOUT_CAPABILITIES = [] if ROOT else ["setpriv", "--ambient-caps=-all", "--inh
 
 def wait_for(condition, timeout=60, explain=lambda: ""):
     """The first true value that `condition` returns."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.02
     while not (value := condition()):
         if time.monotonic() > deadline:
             place = getattr(condition, "__code__", condition)
             raise TimeoutError(f"still waiting for {place} after {timeout} s\n{explain()}")
-        time.sleep(0.03)
+        time.sleep(pause := min(1.3 * pause, 0.2))
     return value
 
 
