@@ -51,7 +51,7 @@ bench: lab
 
 # EXTRAS names the back ends to install first, such as EXTRAS=pycuda,torch,cupy-cuda12x.
 hardware: $(READY)
-	$(if $(EXTRAS),$(PIP) install --editable '.[$(EXTRAS)]')
+	$(PIP) install --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
 	$(BIN)/pytest -m gpu -s tests/hardware
 
 clean:

@@ -4,7 +4,7 @@ import contextlib
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
-from gpuclaim.base.processes import Process
+from gpuclaim.base.processes import Process, ProcessId, describe
 from gpuclaim.claims.availability import describe_processes
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import Record
@@ -45,14 +45,20 @@ def _handle_leftovers(
         own = [p.id for p in filter(None, map(Process.find, pids)) if belongs_to(claim, p)]
         if gpu.uuid in claimed:
             pids = [process.pid for process in own]
-        if own and config.kill_leftovers:
-            doomed = [process.pid for process in own]
-            log.write(claim, f"killed on {gpu.uuid}: {describe_processes(doomed)}")
-            pids = [pid for pid in pids if pid not in doomed]
-            patience = deadline.within(min(_EXIT_TIME, deadline.left / 2))
-            for process in own:
-                process.kill()
-            for process in own:
-                process.wait_until_gone(patience)
+        if config.kill_leftovers:
+            killed = _kill(own, deadline.within(min(_EXIT_TIME, deadline.left / 2)))
+            pids = [pid for pid in pids if pid not in killed]
+            if killed:
+                log.write(claim, f"killed on {gpu.uuid}: {', '.join(killed.values())}")
         if pids:
             log.write(claim, f"left on {gpu.uuid}: {describe_processes(pids)}")
+
+
+def _kill(doomed: list[ProcessId], deadline: Deadline) -> dict[int, str]:
+    """A description of each one that has ended, by pid."""
+    described = {process: describe(process.pid) for process in doomed}
+    for process in doomed:
+        process.kill()
+    for process in doomed:
+        process.wait_until_gone(deadline)
+    return {process.pid: text for process, text in described.items() if not process.alive()}

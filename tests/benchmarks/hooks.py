@@ -85,6 +85,11 @@ def turn_about(cell, stopwatch, peers, rounds):
         "gpuclaim-no-gpu": (0, *ours),
         **{peer.name: (2, peer / "prolog.sh", peer / "epilog.sh") for peer in peers},
     }
+    # Peers list the GPUs with nvidia-smi. This one costs them next to nothing.
+    machine.script("for n in 0 1 2 3 4 5 6 7; do echo GPU $n: Simulated; done").rename(
+        WORK / "nvidia-smi"
+    )
+    path = ["-v", f"PATH={WORK}:/usr/bin:/bin"]
     for _ in range(rounds):
         for name, (count, prolog, epilog) in contestants.items():
             cell.set_queue(
@@ -92,7 +97,7 @@ def turn_about(cell, stopwatch, peers, rounds):
                 epilog=f"root@{stopwatch} {name}/epilog 1 {epilog}",
             )
             # Long enough for the holder to have made its contexts, and gone quiet.
-            job = cell.submit("-l", f"gpu={count}", extra=["seconds=0.6"])
+            job = cell.submit("-l", f"gpu={count}", *path, extra=["seconds=0.6"])
             # Asking qstat over and over would take a core from the hook.
             job.wait_for(lambda job=job: job.reports() and not job.spool.exists())
     wall, _ = timings()
