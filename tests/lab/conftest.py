@@ -13,7 +13,7 @@ def pytest_runtest_setup(item):
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     if not machine.INSIDE:
         give_up("needs the lab: `make lab-tests`, or `make lab` and `tests/lab/python -m pytest`")
-    if item.get_closest_marker("root") and not machine.ROOT:
+    if (item.get_closest_marker("root") or "root_cell" in item.fixturenames) and not machine.ROOT:
         give_up("needs a lab started by root")
     if item.get_closest_marker("cgroups") and not all(os.access(c, os.W_OK) for c in CONTROLLERS):
         give_up("needs root, and the devices and freezer controllers of cgroup v1")
