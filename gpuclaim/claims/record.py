@@ -25,6 +25,8 @@ class Record(NamedTuple):
     shared: bool = False
     node: str | None = None
     """Slurm's name for this node."""
+    contained: bool = False
+    """Slurm keeps a slurmstepd for the whole allocation."""
     parents: tuple[str, ...] = ()
     """The ids of the claims that this one lies within, outermost first."""
     label: str = ""
@@ -52,6 +54,7 @@ _DETAILS: dict[str, tuple[type, ...]] = {
     "group_id": (int,),
     "shared": (bool,),
     "node": (str,),
+    "contained": (bool,),
     "label": (str,),
     "wanted": (int,),
     "min_memory": (int,),

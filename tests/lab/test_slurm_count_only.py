@@ -128,6 +128,7 @@ def test_an_allocation_with_no_step_keeps_its_claim(cluster, driver, flags):
 
 
 def test_no_answer_from_the_controller_means_alive(cluster, driver):
+    configure(holder="none")
     cluster.start(**COUNT_ONLY, Epilog=None)
     cluster.submit("--gres=claim:1").finish()
     assert machine.states() == ["free"] * 4
@@ -202,6 +203,20 @@ def test_a_missed_epilog(cluster, driver):
     wait_for(lambda: not machine.holders())
     assert next_job_gets(cluster, driver, 4) == [0, 1, 2, 3]
     assert f"job={job.id} user={ALICE} dropped the claim" in text_of(LOG)
+
+
+def test_a_holder_that_never_saw_its_job_leaves_too(cluster):
+    # The holder sleeps through the whole job.
+    prolog = machine.script(
+        f"{BIN}/gpuclaim-prolog; kill -STOP $(cut -d' ' -f1 {STATE}/claims/holder@*)"
+    )
+    cluster.start(**COUNT_ONLY, Prolog=prolog, Epilog=None, PrologFlags="Contain")
+    job = cluster.submit("--gres=claim:1")
+    job.finish()
+    wait_for(lambda: not job.stepds())
+    (holder,) = machine.holders()
+    os.kill(holder, signal.SIGCONT)
+    wait_for(lambda: not machine.alive(holder))
 
 
 def test_chaining_with_a_sites_own_hooks(cluster, driver):

@@ -37,14 +37,15 @@ class Slurm:
         self._controller = Controller(conf_path, _search_path(daemon))
 
     def demand(self, config: Config, deadline: Deadline) -> int | Grant:
-        if indices := self._variables.get("SLURM_JOB_GPUS"):
+        indices = self._variables.get("SLURM_JOB_GPUS")
+        if not indices and not config.slurm_gres:
+            return 0
+        self.job = self.job._replace(contained=self._conf.contains_jobs)
+        if indices:
             self._adopting = True
             return self._read_grant([int(i) for i in indices.split(",")], config, deadline)
-        if not config.slurm_gres:
-            return 0
-        return self._controller.granted(self.job.job, self._node, deadline).get(
-            config.slurm_gres, 0
-        )
+        granted = self._controller.granted(self.job.job, self._node, deadline)
+        return granted.get(config.slurm_gres or "", 0)
 
     def _read_grant(self, indices: list[int], config: Config, deadline: Deadline) -> Grant:
         mps = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in self._variables

@@ -33,6 +33,10 @@ class SlurmConf:
         )
 
     @property
+    def contains_jobs(self) -> bool:
+        return "contain" in _setting(self._slurm, "prologflags")
+
+    @property
     def hides_jobs(self) -> bool:
         return "jobs" in _setting(self._slurm, "privatedata")
 
