@@ -3,12 +3,10 @@
 import os
 import stat
 import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 from gpuclaim import config
-from gpuclaim.admin import node_setup, sge_doctor, slurm_doctor
+from gpuclaim.admin import node_setup, sge_doctor, slurm_doctor, trial_job
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.base import programs
 from gpuclaim.base.deadline import Deadline
@@ -16,13 +14,12 @@ from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.text import comma_list, counted
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.claims.ledger import HOOKS_FOLDER
-from gpuclaim.jobs import spec, submitting, systems
+from gpuclaim.jobs import systems
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import Probe
 
 _MODULES = {"pycuda": "pycuda.driver", "torch": "torch", "cupy": "cupy"}
-_JOB_TIME = 180
 
 
 def examine(scheduler: str | None, submit: bool) -> Iterator[Finding]:
@@ -49,7 +46,7 @@ def examine(scheduler: str | None, submit: bool) -> Iterator[Finding]:
             doctor = sge_doctor if system == "sge" else slurm_doctor
             yield from doctor.examine(node, settings)
         if submit:
-            yield _trial_job(system, node)
+            yield trial_job.examine(system, node)
     except GpuClaimError as error:
         yield Finding(
             "scheduler", FAULT, str(error), "check that it is up, and that this host may ask it"
@@ -110,44 +107,3 @@ def _permissions() -> Iterator[Finding]:
         yield Finding(
             "node files", WARNING, f"missing: {', '.join(missing)}", "gpuclaim install node"
         )
-
-
-def _trial_job(system: str, node: tuple[Gpu, ...]) -> Finding:
-    """A real job on this node, judged by what its CUDA sees."""
-    scheduler = systems.SCHEDULERS.get(system)
-    script = 'seen=$("$0" -I -m gpuclaim.node.cuda); echo "result:$GPUCLAIM_UUIDS:$seen:end"'
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "log")
-        pin = [scheduler.on_this_host()] if scheduler else []
-        options: spec.JobOptions = {
-            "name": "gpuclaim-doctor",
-            "log": log,
-            "directives": pin,
-            "time": "5m",
-        }
-        job_spec = spec.parse(["sh", "-c", script, sys.executable], options)
-        job, patience = (
-            submitting.send(job_spec, systems.named(system), wait=False),
-            Deadline(_JOB_TIME),
-        )
-        output = ""
-        try:
-            while ":end" not in output and patience.pause(0.5):
-                over = scheduler and (not scheduler.has_job(job.id) or scheduler.is_stuck(job.id))
-                output = log.read_text(errors="replace") if log.exists() else ""
-                if over:
-                    break
-            # The epilog writes to the log too, so its folder has to stay until then.
-            while (
-                ":end" in output and scheduler and scheduler.has_job(job.id) and patience.pause(0.5)
-            ):
-                pass
-        finally:
-            if ":end" not in output:
-                systems.cancel(system, job.id)
-    for gpu in node:
-        if f"result:{gpu.uuid}:{gpu.bus_id}:end" in output:
-            return Finding("job", OK, f"job {job.id} saw GPU {gpu.number}, and no other")
-    said = " ".join(output.split())[-300:] or "it did not start"
-    remedy = "mend the faults above, free a GPU, or run this as an ordinary user"
-    return Finding("job", FAULT, f"job {job.id} did not get exactly one GPU: {said}", remedy)

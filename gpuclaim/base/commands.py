@@ -81,10 +81,13 @@ def run(
     deadline: Deadline,
     failure: type[GpuClaimError] = SchedulerError,
     name: str = "",
+    cancel: int | None = None,
 ) -> Result:
+    """Kills the program at the deadline, on Ctrl-C, or once `cancel` has something to read."""
     allowed = deadline.left
     (output, output_end), (errors, errors_end) = os.pipe(), os.pipe()
     received = {output: bytearray(), errors: bytearray()}
+    unfinished, pid = [output, errors], None
     try:
         try:
             pid = spawn(command, environment, (None, output_end, errors_end))
@@ -93,19 +96,20 @@ def run(
         finally:
             os.close(output_end)
             os.close(errors_end)
-        unfinished = [output, errors]
-        while unfinished and (ready := wait_readable(unfinished, deadline)):
+        while unfinished:
+            ready = wait_readable(unfinished if cancel is None else [*unfinished, cancel], deadline)
+            if not ready or cancel in ready:
+                raise failure(f"`{name or ' '.join(command)}` gave no answer in {allowed:.0f} s")
             for fd in ready:
                 if chunk := os.read(fd, 1 << 16):
                     received[fd] += chunk
                 else:
                     unfinished.remove(fd)
-        if unfinished:
-            kill_group(pid)
-            os.waitpid(pid, os.WNOHANG)
-            raise failure(f"`{name or ' '.join(command)}` gave no answer in {allowed:.0f} s")
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         return Result(status, bytes(received[output]), received[errors].decode(errors="replace"))
     finally:
         os.close(output)
         os.close(errors)
+        if pid and unfinished:
+            kill_group(pid)
+            os.waitpid(pid, os.WNOHANG)

@@ -10,11 +10,11 @@ import os
 import stat
 from collections.abc import Callable
 
-from gpuclaim.base import file_locks, files, processes
+from gpuclaim.base import file_locks, files, interrupts, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.processes import Process, ProcessId
-from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.ledger import Ended, Ledger
 from gpuclaim.claims.record import Record
 from gpuclaim.claims.witnesses import Witnesses
 
@@ -45,6 +45,11 @@ class SharedLedger(Ledger):
             _make_shared(folder, stat.S_IFDIR | 0o1777, os.mkdir)
             _make_shared(f"{self.folder}/lock", stat.S_IFREG | 0o666, make_file)
         return folder
+
+    def end(self, claim: Record, deadline: Deadline, released: bool = True) -> Ended:
+        """A claim that was half ended would keep its other GPUs for as long as its owner lives."""
+        with interrupts.postponed():
+            return super().end(claim, deadline, released)
 
     def descriptors(self, claim: Record) -> list[int]:
         """What a child must inherit to keep the claim alive."""

@@ -1,14 +1,11 @@
 """gpuclaim render and gpuclaim submit"""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from gpuclaim.cli.options import given, job_resources, together
-
-if TYPE_CHECKING:
-    from gpuclaim.jobs.submitting import Job
 
 _job_options = together(
     click.option(
@@ -52,18 +49,9 @@ def submit(command: tuple[str, ...], scheduler: str | None, wait: bool, **option
     """Submit a job that runs COMMAND, and print its id."""
     from gpuclaim.jobs import spec, submitting, systems
 
-    submitted: list[Job] = []
-
-    def announce(job: "Job") -> None:
-        submitted.append(job)
-        click.echo(job.id)
-
+    job_spec, system = spec.parse(command, given(options)), systems.named(scheduler)
     try:
-        job = submitting.send(
-            spec.parse(command, given(options)), systems.named(scheduler), wait, announce
-        )
+        job = submitting.send_for_user(job_spec, system, wait, lambda job: click.echo(job.id))
     except KeyboardInterrupt:
-        for job in submitted:
-            click.echo(f"gpuclaim: job {job.id} goes on; its output is in {job.log}", err=True)
         sys.exit(130)
     sys.exit(job.status)

@@ -74,7 +74,11 @@ def sweep(
     try:
         outcome = run(**settings)
     except KeyboardInterrupt:
-        click.echo("gpuclaim: interrupted; the same command resumes the sweep", err=True)
+        local = settings.get("scheduler", "local") == "local"
+        aftermath = "" if local else "submitted jobs go on, and "
+        click.echo(
+            f"gpuclaim: interrupted; {aftermath}the same command resumes the sweep", err=True
+        )
         sys.exit(130)
     _print_json(outcome) if as_json else _print_table(outcome)
     left_undone = "pending" in outcome.counts and (settings.get("wait") or not outcome.jobs)

@@ -42,11 +42,13 @@ def survey(hosts: Sequence[str], timeout: float | str) -> list[dict[str, Any]]:
             raise RequestError(f"{host!r} is not a host's name")
         if host in hosts[:position]:
             raise RequestError(f"{host} is named twice")
-    with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
-        return list(threads.map(lambda host: _ask(host, seconds), hosts))
+    # Leaving the block closes the pipe, and so ends each ssh that Ctrl-C has left running.
+    cancel, other_end = os.pipe()
+    with open(cancel, "rb"), ThreadPoolExecutor(_MOST_AT_ONCE) as threads, open(other_end, "wb"):
+        return list(threads.map(lambda host: _ask(host, seconds, cancel), hosts))
 
 
-def run(host: str, arguments: Sequence[str], seconds: float) -> bytes:
+def run(host: str, arguments: Sequence[str], seconds: float, cancel: int | None = None) -> bytes:
     """The output of a gpuclaim command on `host`."""
     if not (ssh := shutil.which("ssh")):
         raise RequestError("ssh is not installed")
@@ -54,7 +56,7 @@ def run(host: str, arguments: Sequence[str], seconds: float) -> bytes:
     here = shlex.quote(os.path.dirname(sys.executable))
     script = f'PATH={here}:"$PATH" exec gpuclaim {shlex.join(arguments)}'
     command = [ssh, "-T", "-o", "BatchMode=yes", "--", host, shlex.join(["sh", "-c", script])]
-    result = commands.run(command, os.environ, Deadline(seconds), name="ssh")
+    result = commands.run(command, os.environ, Deadline(seconds), name="ssh", cancel=cancel)
     if result.status:
         raise GpuClaimError(printable((result.errors.strip() or "ssh failed").splitlines()[-1]))
     return result.output
@@ -69,9 +71,9 @@ def parse_json(output: bytes) -> dict[str, Any]:
         raise GpuClaimError("its answer is not gpuclaim's") from None
 
 
-def _ask(host: str, seconds: float) -> dict[str, Any]:
+def _ask(host: str, seconds: float, cancel: int) -> dict[str, Any]:
     try:
-        document = parse_json(run(host, ["status", "--json"], seconds))
+        document = parse_json(run(host, ["status", "--json"], seconds, cancel))
         if not isinstance(gpus := document.get("gpus"), list) or not all(map(_is_gpu, gpus)):
             raise GpuClaimError("its answer is not gpuclaim's status")
     except GpuClaimError as error:

@@ -1,6 +1,7 @@
 """gpuclaim.submit(): hands a rendered script to a scheduler, or starts it here."""
 
 import contextlib
+import logging
 import os
 import re
 import subprocess
@@ -11,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, NamedTuple
 
+from gpuclaim.base import interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.jobs import rendering, spec, systems
@@ -20,6 +22,8 @@ from gpuclaim.jobs.systems import SCHEDULERS, System
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+log = logging.getLogger("gpuclaim")
 
 _OUTPUT_INTERVAL, _STUCK_INTERVAL = 0.2, 10.0
 
@@ -42,15 +46,34 @@ def submit(
     **options: "Unpack[JobOptions]",
 ) -> Job:
     """Submits what `render` gives. `wait` copies the job's output to sys.stdout until it ends."""
-    return send(spec.parse(command, options), systems.named(scheduler), wait)
+    return send_for_user(spec.parse(command, options), systems.named(scheduler), wait)
 
 
-def send(
+def send_for_user(
     job_spec: JobSpec,
     system: System,
     wait: bool,
-    announce: Callable[[Job], None] = lambda job: None,
+    announce: Callable[[Job], object] = lambda job: None,
 ) -> Job:
+    """Like `send`, and after Ctrl-C it says which job goes on."""
+    sent: list[Job] = []
+
+    def remember(job: Job) -> None:
+        sent.append(job)
+        announce(job)
+
+    try:
+        return send(job_spec, system, remember, wait)
+    except KeyboardInterrupt:
+        for job in sent:
+            log.warning("gpuclaim: job %s goes on; its output is in %s", job.id, job.log)
+        raise
+
+
+def send(
+    job_spec: JobSpec, system: System, announce: Callable[[Job], object], wait: bool = False
+) -> Job:
+    """`announce` hears of the job even if Ctrl-C comes while it is being handed over."""
     job_spec = job_spec._replace(log=job_spec.log_pattern)
     script, pattern = rendering.script(job_spec, system), os.path.abspath(job_spec.log_pattern)
     _make_log_folder(pattern)
@@ -58,12 +81,13 @@ def send(
     with tempfile.TemporaryFile() as script_file, contextlib.ExitStack() as cleanup:
         script_file.write(os.fsencode(script))
         script_file.seek(0)
-        if scheduler := SCHEDULERS.get(system.name):
-            client, job_id = _queue(scheduler.submit_command(wait), script_file, cleanup)
-        else:
-            client, job_id = _start_here(script_file)
-        job = Job(job_id, system.name, pattern.replace("{job}", job_id))
-        announce(job)
+        with interrupts.postponed():
+            if scheduler := SCHEDULERS.get(system.name):
+                client, job_id = _queue(scheduler.submit_command(wait), script_file, cleanup)
+            else:
+                client, job_id = _start_here(script_file)
+            job = Job(job_id, system.name, pattern.replace("{job}", job_id))
+            announce(job)
         return job._replace(status=_follow(job, client, follower)) if follower else job
 
 
@@ -97,15 +121,23 @@ def _queue(
     # Any gentler signal would make a waiting qsub delete the job.
     cleanup.callback(client.wait)
     cleanup.callback(client.kill)
-    lines, said = _lines(reader), b""
+    try:
+        return client, _read_job_id(_lines(reader), command[0])
+    except KeyboardInterrupt:
+        log.warning("gpuclaim: %s was cut short, and may have submitted the job", command[0])
+        raise
+
+
+def _read_job_id(lines: Iterator[bytes], program: str) -> str:
+    said = b""
     for line in lines:  # Warnings may come first.
         if match := re.fullmatch(rb"([0-9]+)([.;]\S*)?\s*", line):
             # qsub reports on each task of an array, and would stop if nobody read that.
             threading.Thread(target=deque, args=(lines, 0), daemon=True).start()
-            return client, match[1].decode()
+            return match[1].decode()
         said += line
     reason = " ".join(said.decode(errors="replace").split())
-    raise SchedulerError(f"{command[0]} did not take the job: {reason}")
+    raise SchedulerError(f"{program} did not take the job: {reason}")
 
 
 def _lines(terminal: int) -> Iterator[bytes]:
@@ -131,14 +163,16 @@ def _follow(job: Job, client: "subprocess.Popen[bytes]", follower: Follower) -> 
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
             client.wait(_OUTPUT_INTERVAL)
-        sys.stdout.write(follower.read(job.id, last=client.returncode is not None))
+        stuck = False
+        if scheduler and client.returncode is None and not next_check.left:
+            next_check, stuck = Deadline(_STUCK_INTERVAL), _is_stuck(scheduler, job)
+        # Read after asking, or the job's last words could be missed.
+        sys.stdout.write(follower.read(job.id, last=stuck or client.returncode is not None))
         sys.stdout.flush()
+        if stuck:
+            raise SchedulerError(f"job {job.id} is in error state; see `qstat -j {job.id}`")
         if (status := client.returncode) is not None:
             return status if status >= 0 else 128 - status
-        if scheduler and not next_check.left:
-            next_check = Deadline(_STUCK_INTERVAL)
-            if _is_stuck(scheduler, job):
-                raise SchedulerError(f"job {job.id} is in error state; see `qstat -j {job.id}`")
 
 
 def _is_stuck(scheduler: systems.Scheduler, job: Job) -> bool:

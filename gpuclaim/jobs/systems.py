@@ -29,6 +29,9 @@ class Scheduler(System, Protocol):
 
     def has_job(self, job: str) -> bool: ...
 
+    def find_job(self, name: str) -> str | None:
+        """The id of a job that has this name, and has not ended."""
+
     def is_stuck(self, job: str) -> bool:
         """Whether the job will go no further by itself, although a waiting client waits on."""
 
@@ -81,13 +84,20 @@ class GridEngine:
     def has_job(self, job: str) -> bool:
         return bool(self._states(job))
 
+    def find_job(self, name: str) -> str | None:
+        return next((job for job, named, _ in self._listing() if named == name), None)
+
     def is_stuck(self, job: str) -> bool:
         states = self._states(job)
         return bool(states) and all("E" in state for state in states)
 
     def _states(self, job: str) -> list[str]:
-        listing = programs.output("qstat", "-xml", "-u", "*")
-        return re.findall(rf"(?s)<JB_job_number>{job}</JB_job_number>.*?<state>(\w+)<", listing)
+        return [state for listed, _, state in self._listing() if listed == job]
+
+    def _listing(self) -> list[tuple[str, str, str]]:
+        """Each job's id, name and state."""
+        row = r"(?s)<JB_job_number>([0-9]+)<.*?<JB_name>([^<]*)<.*?<state>(\w+)<"
+        return re.findall(row, programs.output("qstat", "-xml", "-u", "*"))
 
     def array_limit(self) -> int:
         return int(qconf.show("-sconf").get("max_aj_tasks", 0)) or MAX_TASK
@@ -111,6 +121,10 @@ class Slurm:
 
     def has_job(self, job: str) -> bool:
         return job in programs.output("squeue", "-ah", "--format=%F").split()
+
+    def find_job(self, name: str) -> str | None:
+        found = programs.output("squeue", "-ah", f"--name={name}", "--format=%F")
+        return next(iter(found.split()), None)
 
     def is_stuck(self, job: str) -> bool:
         return False

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuclaim.base import commands, files
 from gpuclaim.jobs import spec, submitting
@@ -24,11 +24,9 @@ def submit(
     """The ids of all the sweep's live jobs. Trials that one of them already has are not sent
     twice, unless they are to be run `again`."""
     jobs, queued = [], set()
-    for name in sorted(files.list_folder(f"{folder.path}/batches")):
-        batch = folder.read(f"batches/{name}") if name.endswith(".json") else {}
-        if batch.get("scheduler") == scheduler.name and scheduler.has_job(batch["job"]):
-            jobs.append(batch["job"])
-            queued.update(batch["trials"])
+    for job, trials in _live_batches(folder, scheduler):
+        jobs.append(job)
+        queued.update(trials)
     unsent = [number for number in numbers if number in again or number not in queued]
     limit = scheduler.array_limit() if unsent else 1
     for start in range(0, len(unsent), limit):
@@ -36,6 +34,20 @@ def submit(
         after = [scheduler.after(jobs[-1])] if jobs and options.get("max_parallel") else []
         jobs.append(_submit_batch(folder, scheduler, unsent[start : start + limit], after, options))
     return jobs
+
+
+def _live_batches(folder: SweepFolder, scheduler: Scheduler) -> Iterator[tuple[str, list[int]]]:
+    for file in sorted(files.list_folder(f"{folder.path}/batches")):
+        batch = folder.read(f"batches/{file}") if file.endswith(".json") else {}
+        if batch.get("scheduler") == scheduler.name:
+            # A sweep that was killed while it submitted never learned the id.
+            job = batch.get("job") or scheduler.find_job(_job_name(file.removesuffix(".json")))
+            if job and scheduler.has_job(job):
+                yield job, batch["trials"]
+
+
+def _job_name(batch: str) -> str:
+    return f"sweep-{batch}"
 
 
 def _submit_batch(
@@ -48,16 +60,16 @@ def _submit_batch(
     name = f"{time.time_ns()}"
     command = commands.module_command("gpuclaim.sweep.supervisor", folder.path, name)
     log = os.path.relpath(f"{folder.path}/batches/{{job}}.{{task}}.log")
-    job_spec = spec.parse(command, {**options, "name": "sweep", "array": len(numbers), "log": log})
+    own: JobOptions = {"name": _job_name(name), "array": len(numbers), "log": log}
+    job_spec = spec.parse(command, {**options, **own})
     job_spec = job_spec._replace(directives=(*job_spec.directives, *after))
     with folder.explained():
         os.makedirs(f"{folder.path}/batches", exist_ok=True)
-    folder.write(f"batches/{name}.json", {"trials": numbers})
-    job = submitting.send(job_spec, scheduler, wait=False).id
-    folder.write(
-        f"batches/{name}.json", {"scheduler": scheduler.name, "job": job, "trials": numbers}
-    )
-    return job
+    path, batch = f"batches/{name}.json", {"scheduler": scheduler.name, "trials": numbers}
+    folder.write(path, batch)
+    return submitting.send(
+        job_spec, scheduler, lambda job: folder.write(path, {**batch, "job": job.id})
+    ).id
 
 
 def wait(

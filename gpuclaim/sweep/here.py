@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from gpuclaim.base import commands
+from gpuclaim.base import commands, interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import Grid, Trial
@@ -33,12 +33,8 @@ class Running(NamedTuple):
 
 class Dispatcher:
     def __init__(self, folder: SweepFolder, grid: Grid, seats: Seats, max_parallel: int) -> None:
-        self._folder, self._grid, self._seats, self._max_parallel = (
-            folder,
-            grid,
-            seats,
-            max_parallel,
-        )
+        self._folder, self._grid, self._seats = folder, grid, seats
+        self._max_parallel = max_parallel
         self._pending: deque[int] = deque()
         self._elsewhere: list[int] = []
         self._running: list[Running] = []
@@ -49,12 +45,7 @@ class Dispatcher:
         self._pending.extend(numbers)
         look_again = Deadline(_ELSEWHERE_INTERVAL)
         try:
-            while (
-                unfinished := len(self._pending)
-                + len(self._elsewhere)
-                + len(self._running)
-                + bool(self._next)
-            ):
+            while unfinished := self._count_unfinished():
                 total, running = len(self._grid), len(self._running) + len(self._elsewhere)
                 report(Progress(total, total - unfinished, running, self._seats.waiting_for))
                 self._collect()
@@ -68,34 +59,39 @@ class Dispatcher:
         finally:
             self._stop()
 
+    def _count_unfinished(self) -> int:
+        return len(self._pending) + len(self._elsewhere) + len(self._running) + bool(self._next)
+
     def _start_next(self) -> bool:
-        self._next = self._next or self._lock_next()
+        with interrupts.postponed():
+            self._next = self._next or self._lock_next()
         if not self._next or not (seat := self._seats.take()):
             return False
-        (trial, lock), self._next = self._next, None
-        try:
-            with (
-                tempfile.TemporaryFile("w+") as orders,
-                open(self._folder.log_path(trial.name), "a") as log,
-            ):
-                json.dump(trial, orders)
-                orders.seek(0)
-                supervisor = subprocess.Popen(
-                    commands.module_command("gpuclaim.sweep.supervisor", self._folder.path),
-                    env={**os.environ, **seat.variables},
-                    stdin=orders,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[lock, *seat.descriptors],
-                    start_new_session=True,
-                )
-            self._running.append(Running(trial, seat, supervisor))
-        except BaseException:
-            self._seats.give_back(seat)
-            raise
-        finally:
+        trial, lock = self._next
+        # A trial that nobody knew of would run on, on GPUs that had been given back.
+        with interrupts.postponed():
+            self._running.append(Running(trial, seat, self._start_supervisor(trial, lock, seat)))
+            self._next = None
             os.close(lock)
         return True
+
+    def _start_supervisor(self, trial: Trial, lock: int, seat: Seat) -> "subprocess.Popen[bytes]":
+        with (
+            self._folder.explained(),
+            tempfile.TemporaryFile("w+") as orders,
+            open(self._folder.log_path(trial.name), "a") as log,
+        ):
+            json.dump(trial, orders)
+            orders.seek(0)
+            return subprocess.Popen(
+                commands.module_command("gpuclaim.sweep.supervisor", self._folder.path),
+                env={**os.environ, **seat.variables},
+                stdin=orders,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock, *seat.descriptors],
+                start_new_session=True,
+            )
 
     def _lock_next(self) -> tuple[Trial, int] | None:
         while self._pending:
@@ -113,28 +109,30 @@ class Dispatcher:
 
     def _collect(self) -> None:
         for ended in [each for each in self._running if each.supervisor.poll() is not None]:
-            self._running.remove(ended)
-            record = self._folder.record(ended.trial.name)
-            if "exit_status" not in record or record["status"] == PENDING:
-                # Its supervisor died. Unwatched, the trial must not stay on the GPU.
-                commands.kill_group(ended.supervisor.pid)
-                failure = {"status": FAILED, "exit_status": ended.supervisor.returncode}
-                self._folder.update(
-                    ended.trial.name, {**ended.trial._asdict(), **record, **failure}
-                )
-            self._seats.give_back(ended.seat)
+            with interrupts.postponed():
+                self._running.remove(ended)
+                self._settle(ended)
+                self._seats.give_back(ended.seat)
+
+    def _settle(self, ended: Running) -> None:
+        record = self._folder.record(ended.trial.name)
+        if "exit_status" not in record or record["status"] == PENDING:
+            # Its supervisor died. Unwatched, the trial must not stay on the GPU.
+            commands.kill_group(ended.supervisor.pid)
+            failure = {"status": FAILED, "exit_status": ended.supervisor.returncode}
+            self._folder.update(ended.trial.name, {**ended.trial._asdict(), **record, **failure})
 
     def _stop(self) -> None:
-        if self._next:
-            os.close(self._next[1])
-        for each in self._running:
-            each.supervisor.terminate()
         try:
+            for each in self._running:
+                each.supervisor.terminate()
             for each in self._running:
                 each.supervisor.wait()
         finally:  # A second Ctrl-C means now.
-            for each in self._running:
-                if each.supervisor.poll() is None:
-                    commands.kill_group(each.supervisor.pid)
-                self._seats.give_back(each.seat)
-            self._seats.release_unused()
+            with interrupts.postponed():
+                for each in self._running:
+                    if each.supervisor.poll() is None:
+                        commands.kill_group(each.supervisor.pid)
+                self._seats.release_all()
+                if self._next:
+                    os.close(self._next[1])

@@ -5,6 +5,7 @@ import os
 import time
 from typing import NamedTuple
 
+from gpuclaim.base import interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, GpuClaimError, StateError
 from gpuclaim.claims.record import Record
@@ -32,6 +33,9 @@ class CpuSeats:
         pass
 
     def release_unused(self) -> None:
+        pass
+
+    def release_all(self) -> None:
         pass
 
 
@@ -72,7 +76,8 @@ class GpuSeats:
         if not emptiest:
             return None
         self.waiting_for = ""
-        return self._seat(emptiest)
+        with interrupts.postponed():
+            return self._seat(emptiest)
 
     def give_back(self, seat: Seat) -> None:
         self._unchecked = True
@@ -83,6 +88,12 @@ class GpuSeats:
 
     def release_unused(self) -> None:
         self._release([held for held, seats in self._seated.items() if not seats])
+
+    def release_all(self) -> None:
+        """Also the seats that were taken, but on which no trial got to start."""
+        for seat in [seat for seats in self._seated.values() for seat in seats]:
+            self.give_back(seat)
+        self.release_unused()
 
     def _open_to_more(self) -> list[Granted]:
         """Emptiest first. GPUs that someone is queueing for are left to run empty."""
@@ -102,13 +113,10 @@ class GpuSeats:
     def _claim_more(self) -> Granted | None:
         if not (self._may_find_more or self._claimant.worth_trying()):
             return None
-        granted = self._claimant.attempt(self._start_holder)
+        granted = self._claimant.attempt(self._hold)
         self._may_find_more = bool(granted)
         self.waiting_for = ""
-        if granted:
-            self._seated[granted] = []
-            self._fit.update(granted.claim.uuids)
-        elif not self._seated:
+        if not self._seated:
             # A sweep that has some GPUs does not queue for more, or two would take turns for ever.
             # Nor does one that leaves GPUs free: its place would keep those from everyone.
             if not self._claimant.request.leave_free:
@@ -116,7 +124,9 @@ class GpuSeats:
             self.waiting_for = self._claimant.offer.explain()
         return granted
 
-    def _start_holder(self, granted: Granted) -> None:
+    def _hold(self, granted: Granted) -> None:
+        self._seated[granted] = []
+        self._fit.update(granted.claim.uuids)
         with contextlib.suppress(GpuClaimError, OSError):
             granted.start_holder(self._claimant.config)
 

@@ -101,6 +101,8 @@ def _execute(command: list[str], log_path: str, stopper: Stopper) -> int:
         except (OSError, ValueError) as error:
             print(f"gpuclaim: cannot run {command[0]!r}: {error}", file=log)
             return _CANNOT_RUN
+    if stopper.asked:  # The request may have come too early to reach the child.
+        os.kill(stopper.child, signal.SIGTERM)
     return os.waitstatus_to_exitcode(os.waitpid(stopper.child, 0)[1])
 
 

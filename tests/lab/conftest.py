@@ -70,3 +70,13 @@ def cluster(driver):
         assert cluster.may_drain or not any("drain" in state for state in cluster.node_states())
     finally:
         cluster.stop()
+
+
+@pytest.fixture(params=["sge", "slurm", "local"])
+def system(request, driver):
+    """Each way to run a job, by name, with its scheduler started."""
+    if request.param == "sge":
+        request.getfixturevalue("cell")
+    elif request.param == "slurm":
+        request.getfixturevalue("cluster").start()
+    return request.param

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import os
-import signal
 
 import numpy
 import pytest
@@ -22,15 +20,6 @@ AWKWARD = [
     "é\\",
     "",
 ]
-
-
-@pytest.fixture(params=["sge", "slurm", "local"])
-def system(request, driver):
-    if request.param == "sge":
-        request.getfixturevalue("cell")
-    elif request.param == "slurm":
-        request.getfixturevalue("cluster").start()
-    return request.param
 
 
 def submit(system, *arguments):
@@ -113,20 +102,6 @@ def test_a_job_that_the_scheduler_or_the_prolog_refuses(cell):
     done = submit("sge", "--wait", "--directive", "-l gpu=0.5", "true")
     assert done.returncode == 1
     assert "ask for whole GPUs" in done.stdout
-
-
-def test_ctrl_c_stops_following_but_not_the_job(cell):
-    workload = Workload("hold")
-    command = ["gpuclaim", "submit", "--scheduler", "sge", "--wait", "--", *workload.command]
-    client = machine.start(*command, user=ALICE)
-    pid = workload.started().pid
-    os.kill(client.pid, signal.SIGINT)
-    done = machine.finish(client)
-    assert done.returncode == 130
-    assert f"job {done.stdout.strip()} goes on" in done.stderr
-    workload.let_go()
-    wait_for(lambda: not machine.alive(pid))
-    assert workload.started().ended
 
 
 @pytest.mark.parametrize("scheduler", ["sge", "slurm", "local"])

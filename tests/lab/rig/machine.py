@@ -95,6 +95,14 @@ def hooks_with_interpreter(body):
     return folder
 
 
+def wrapped(program, body):
+    """Variables under which `program` is a shell script. In `body`, "$@" runs the real one."""
+    folder = Path(tempfile.mkdtemp(dir=LAB, prefix="wrapper-"))
+    folder.chmod(0o755)
+    script(f'set -- {shutil.which(program)} "$@"\n{body}').rename(folder / program)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
 def configure(**settings):
     CONFIG.parent.mkdir(exist_ok=True)
     write_atomically(CONFIG, "".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))

@@ -1,0 +1,53 @@
+"""gpuclaim doctor --submit: a real job on this node, judged by what its CUDA sees."""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuclaim.admin.findings import FAULT, OK, Finding
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.processes import Process
+from gpuclaim.jobs import spec, submitting, systems
+from gpuclaim.jobs.submitting import Job
+from gpuclaim.node.gpus import Gpu
+
+_SCRIPT = 'seen=$("$0" -I -m gpuclaim.node.cuda); echo "result:$GPUCLAIM_UUIDS:$seen:end"'
+_JOB_TIME = 180
+
+
+def examine(system: str, node: Sequence[Gpu]) -> Finding:
+    job, output = _run(system)
+    for gpu in node:
+        if f"result:{gpu.uuid}:{gpu.bus_id}:end" in output:
+            return Finding("job", OK, f"job {job.id} saw GPU {gpu.number}, and no other")
+    said = " ".join(output.split())[-300:] or "it did not start"
+    remedy = "mend the faults above, free a GPU, or run this as an ordinary user"
+    return Finding("job", FAULT, f"job {job.id} did not get exactly one GPU: {said}", remedy)
+
+
+def _run(system: str) -> tuple[Job, str]:
+    """The job and its output. A job that has not ended by itself is cancelled."""
+    scheduler = systems.SCHEDULERS.get(system)
+    # The epilog writes to the log too, so its folder has to stay until the job has gone.
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as unless_ended:
+        log = Path(folder, "log")
+        options: spec.JobOptions = {"name": "gpuclaim-doctor", "log": log, "time": "5m"}
+        options["directives"] = [scheduler.on_this_host()] if scheduler else []
+        job = submitting.send(
+            spec.parse(["sh", "-c", _SCRIPT, sys.executable], options),
+            systems.named(system),
+            announce=lambda job: unless_ended.callback(systems.cancel, system, job.id),
+        )
+        patience = Deadline(_JOB_TIME)
+        while patience.pause(0.5) and not (scheduler and scheduler.is_stuck(job.id)):
+            if not (scheduler.has_job(job.id) if scheduler else _runs_here(job)):
+                unless_ended.pop_all()
+                break
+        return job, log.read_text(errors="replace") if log.exists() else ""
+
+
+def _runs_here(job: Job) -> bool:
+    process = Process.find(int(job.id))
+    return bool(process and not process.ended)

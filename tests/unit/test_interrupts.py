@@ -1,0 +1,47 @@
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpuclaim.base import interrupts
+
+
+@pytest.fixture
+def events():
+    """What has happened, in order. SIGTERM adds to it."""
+    happened = []
+    before = signal.signal(signal.SIGTERM, lambda *_: happened.append("stopped"))
+    yield happened
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_one_request_to_stop_waits_for_the_block(events):
+    with interrupts.postponed(), interrupts.postponed():
+        signal.raise_signal(signal.SIGTERM)
+        events.append("noted")
+    signal.raise_signal(signal.SIGTERM)
+    assert events == ["noted", "stopped", "stopped"]
+
+
+def test_a_second_one_does_not(events):
+    with interrupts.postponed():
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        events.append("noted")
+    assert events == ["stopped", "stopped", "noted"]
+
+
+def test_children_and_other_threads_notice_nothing():
+    def childs_signals():
+        with interrupts.postponed():
+            return subprocess.check_output(command)
+
+    command = ["grep", "-E", "SigIgn|SigBlk", "/proc/self/status"]
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As under nohup.
+    try:
+        with ThreadPoolExecutor() as threads:
+            in_a_thread = threads.submit(childs_signals).result()
+        assert childs_signals() == in_a_thread == subprocess.check_output(command)
+    finally:
+        signal.signal(signal.SIGHUP, before)
