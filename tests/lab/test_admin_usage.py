@@ -21,10 +21,10 @@ def history():
     return [json.loads(line) for line in text_of(HISTORY).splitlines()]
 
 
-def wait_for_samples(seconds):
+def wait_for_sample(field, least):
     def sampled():
         text = "".join(map(text_of, STATE.glob("claims/usage@*")))
-        return any(float(n) >= seconds for n in re.findall(r'"sampled_seconds": ([0-9.]+),', text))
+        return any(float(n) >= least for n in re.findall(rf'"{field}": ([0-9.]+),', text))
 
     wait_for(sampled)
 
@@ -49,7 +49,6 @@ def test_a_drain_spares_the_running_job_and_outlasts_a_reboot(cell, driver):
 
 
 def test_the_sensor_survives_a_hung_driver_and_clears_dead_claims(cell, driver):
-    configure(deadline=8)
     job = cell.submit("-l", "gpu=2", hold=True)
     (holder,) = wait_for(lambda: driver.pids(1))
     os.kill(holder, signal.SIGSTOP)
@@ -62,8 +61,10 @@ def test_the_sensor_survives_a_hung_driver_and_clears_dead_claims(cell, driver):
         return value
 
     assert ask() == "node1:gpu:2"
+    configure(deadline=4)
     driver.load(hangs=True)
     assert ask() == "node1:gpu:0"
+    configure()
     assert "sensor: reports no free GPU: the NVIDIA driver gave no answer" in text_of(LOG)
     driver.load()
     machine.kill(job.shepherd(), job.started().pid)
@@ -79,7 +80,9 @@ def test_a_jobs_usage_reaches_the_history_and_its_output(cell, driver, holder):
     job = cell.submit("-l", "gpu=2", hold=True)
     job.started()
     driver.change(0, unlisted_mib=5000)
-    wait_for_samples(2)
+    peak = 5000 + 300 * (holder == "driver")
+    wait_for_sample("peak_memory_mib", peak)
+    wait_for_sample("sampled_seconds", 3)
     job.finish()
 
     (entry,) = history()
@@ -87,7 +90,7 @@ def test_a_jobs_usage_reaches_the_history_and_its_output(cell, driver, holder):
     assert (entry["version"], entry["job"], entry["user"]) == (1, f"{job.id}.1", ALICE)
     assert (entry["end"] - entry["start"] >= 2, entry["end_is_upper_bound"]) == (True, False)
     assert (first["uuid"], first["utilization_percent"]) == (driver.uuids(0), 80)
-    assert first["peak_memory_mib"] == 5000 + 300 * (holder == "driver")
+    assert first["peak_memory_mib"] == peak
     assert first["energy_joules"] == pytest.approx(200 * first["sampled_seconds"], rel=0.4)
     assert second["energy_joules"] is None
     had, figures = job.output.splitlines()
@@ -99,6 +102,22 @@ def test_a_jobs_usage_reaches_the_history_and_its_output(cell, driver, holder):
         "rows"
     ]
     assert (row["user"], row["claims"], row["utilization_percent"]) == (ALICE, 1, 60)
+
+
+@pytest.mark.parametrize("holder", ["driver", "none"])
+def test_without_sampling_the_history_has_only_times(cell, driver, holder):
+    configure(holder=holder, record_usage=False)
+    job = cell.submit("-l", "gpu=1", hold=True)
+    job.started()
+    if holder == "driver":
+        (pid,) = wait_for(lambda: driver.pids(0))
+        assert "libnvidia-ml" not in text_of(Path(f"/proc/{pid}/maps"))
+    else:
+        assert machine.holders() == []
+    job.finish()
+    (entry,) = history()
+    assert entry["end"] > entry["start"]
+    assert set(entry["gpus"][0].values()) == {driver.uuids(0), None}
 
 
 def test_a_dead_claim_is_marked_and_rotation_or_a_torn_line_loses_nothing(cell):
@@ -122,7 +141,7 @@ def test_a_dead_claim_is_marked_and_rotation_or_a_torn_line_loses_nothing(cell):
 def test_slurm_jobs_have_a_history_too(cluster, driver):
     driver.change(0, utilization=50)
     job = cluster.start().submit("--gres=gpu:1", hold=True)
-    wait_for_samples(0.4)
+    wait_for_sample("sampled_seconds", 0.4)
     job.finish()
     (entry,) = history()
     assert (entry["job"], entry["gpus"][0]["utilization_percent"]) == (job.id, 50)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.driver import EXCLUSIVE_PROCESS, GPU_IS_LOST, Driver, v100_mesh
+from tests.lab.rig.driver import EXCLUSIVE_PROCESS, GPU_IS_LOST, Driver, mixed_node, v100_mesh
 from tests.lab.rig.machine import ALICE, BOB, USER_STATE, configure, run, wait_for
 from tests.lab.rig.programs import (
     Program,
@@ -183,10 +183,14 @@ def test_topology_gives_four_pairs_two_links_each():
     assert sorted(pairs) == [[0, 3], [1, 2], [4, 7], [5, 6]]
 
 
-def test_the_hooks_follow_the_sites_policy(cell):
-    driver = Driver(v100_mesh())
-    configure(policy="topology")
-    assert driver.indices(cell.submit("-l", "gpu=2").finish().bus_ids) == [0, 3]
+@pytest.mark.parametrize(
+    ("policy", "node", "expected"),
+    [("topology", v100_mesh, [0, 3]), ("memory", mixed_node, [2, 3])],
+)
+def test_the_hooks_follow_the_sites_policy(cell, policy, node, expected):
+    driver = Driver(node())
+    configure(policy=policy)
+    assert driver.indices(cell.submit("-l", "gpu=2").finish().bus_ids) == expected
 
 
 def waiter(arguments, **options):

@@ -50,6 +50,14 @@ def test_their_lock_is_held_shared_until_the_placeholder_shows(driver, start):
         assert driver.in_use() == [0]
 
 
+def test_their_lock_is_not_waited_for_for_ever():
+    with open("/tmp/gpu_allocation_lock", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        program = holding()
+    assert program.indices == [0]
+    assert "going on without /tmp/gpu_allocation_lock" in program.errors
+
+
 def test_safe_gpus_interface(driver):
     outsider(driver, 0)
     program = Program(

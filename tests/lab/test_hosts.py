@@ -23,10 +23,10 @@ def gpuclaim(*arguments):
 
 def test_a_dead_host_is_a_row_and_spoils_nothing(node2):
     owner = holding("1")
-    hosts = ["--hosts", "silent,node1,down,node2", "--timeout", "8s"]
+    hosts = ["--hosts", "silent,node1,down,node2"]
     table = machine.start("gpuclaim", "status", *hosts, user=ALICE)
     silent, one, down, two = json.loads(gpuclaim("status", *hosts, "--json").stdout)["hosts"]
-    assert silent["error"] == "`ssh` gave no answer in 8 s"
+    assert silent["error"] == "`ssh` gave no answer in 20 s"
     assert "Connection refused" in down["error"]
     assert (one["error"], one["gpus"][0]["claims"][0]["pid"]) == (None, owner.pid)
     assert [gpu["uuid"] for gpu in two["gpus"]] == [gpu.uuid for gpu in node2.driver.gpus]
@@ -57,6 +57,12 @@ def test_every_shortfall_is_listed(node2, driver):
     assert "GPU 3: it has uncorrected ECC errors" in sick
     assert absent.endswith("node1: GPU 7: there is no such GPU")
     assert "node2: Error: the NVIDIA driver is not loaded" in driverless
+
+
+@pytest.mark.parametrize("command", [["check"], ["status", "--hosts"]])
+def test_the_timeout_can_be_set(node2, command):
+    done = gpuclaim(*command, "silent", "--timeout", "1s", "--json")
+    assert "`ssh` gave no answer in 1 s" in done.stdout
 
 
 @pytest.mark.parametrize("host", ["-oProxyCommand=touch sprung", "a b", "x@-oa", "$(id)", ""])

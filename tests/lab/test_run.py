@@ -35,7 +35,7 @@ def test_the_command_gets_its_gpus_and_a_holder_that_leaves_with_it(driver):
     wait_for(lambda: driver.in_use() == [2, 3])
     machine.kill(report.pid)
     assert gets("4", user=BOB) == [0, 1, 2, 3]
-    assert machine.holders() == []
+    wait_for(lambda: not machine.holders())
 
 
 def test_it_is_transparent():
@@ -49,7 +49,8 @@ def test_it_is_transparent():
 
 
 def test_a_debugger_has_its_terminal():
-    command = ["gpuclaim", "run", "--", BIN / "python", "-c", "breakpoint()\ninput('asleep')"]
+    program = "import time\nbreakpoint()\nprint('ASLEEP'.lower())\nwhile True: time.sleep(0.05)"
+    command = ["gpuclaim", "run", "--", BIN / "python", "-c", program]
     with Terminal(*command, user=ALICE) as terminal:
         terminal.expect("(Pdb)")
         terminal.type("p 6 * 7\nc\n")

@@ -25,12 +25,12 @@ IMPATIENT = {"wait": 0, "max_rounds": 1}
     ids=["missing", "unloaded", "mismatch", "hangs"],
 )
 def test_without_a_driver_only_gpu_jobs_are_refused(cell, driver, fault, message):
-    configure(**IMPATIENT, deadline=10)
+    configure(**IMPATIENT)
     fault(driver)
     with_gpu, without = cell.submit("-l", "gpu=1"), cell.submit()
     assert message in with_gpu.wait_until_refused()
     assert without.finish().environment["CUDA_VISIBLE_DEVICES"] == ""
-    assert machine.find_processes("gpuclaim.lifecycle") == []
+    wait_for(lambda: not machine.find_processes("gpuclaim.lifecycle"))
 
 
 def test_an_old_driver_still_shows_busy_gpus(cell, driver):
@@ -63,7 +63,6 @@ def test_one_sick_gpu_among_healthy_ones(cell, driver, fault, reason):
 
 
 def test_the_epilog_releases_although_the_driver_hangs(cell, driver):
-    configure(deadline=6)
     job = cell.submit("-l", "gpu=1", hold=True)
     job.started()
     driver.load(hangs=True)
@@ -73,7 +72,7 @@ def test_the_epilog_releases_although_the_driver_hangs(cell, driver):
 
 
 def test_a_lock_that_is_never_released(cell):
-    configure(**IMPATIENT, deadline=6)
+    configure(**IMPATIENT)
     STATE.mkdir()
     with (STATE / "lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
@@ -83,7 +82,7 @@ def test_a_lock_that_is_never_released(cell):
 
 @pytest.mark.parametrize("how", ["killed", "stopped"])
 def test_qmaster_down_during_the_prolog(cell, driver, how):
-    configure(wait=0, deadline=8)
+    configure(wait=0)
     gate = machine.script(': >arrived; while [ ! -e proceed ]; do sleep 0.05; done; "$1"')
     cell.set_queue(prolog=f"root@{gate} {BIN}/gpuclaim-prolog")
     job = cell.submit("-l", "gpu=1")

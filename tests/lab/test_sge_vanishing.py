@@ -95,7 +95,8 @@ def test_qdel(cell, driver, command):
 
 
 def test_the_time_limit(cell, driver):
-    job = cell.submit("-l", "gpu=2,h_rt=1", hold=True, open=True)
+    job = cell.submit("-l", "gpu=2,h_rt=8", hold=True, open=True)
+    job.started()
     job.wait_until_gone()
     assert f"job={job.id}.1 user={ALICE} released" in text_of(LOG)
     assert_all_free(cell, driver)

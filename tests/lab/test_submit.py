@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import sys
 
 import numpy
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.build import CHECKOUT
 from tests.lab.rig.machine import ALICE, BIN, LOG, WORK, run, text_of, wait_for
 from tests.lab.rig.programs import says
 from tests.lab.rig.runs import Workload
@@ -114,6 +116,26 @@ def test_rendered_scripts_pass_shellcheck(driver, scheduler):
             "gpuclaim", "render", "--scheduler", scheduler, *options, "--", *command
         ).stdout
         run("shellcheck", "-", input=script, env={"LC_ALL": "C.UTF-8"})
+
+
+def test_a_users_template_extends_the_sites(driver):
+    folders = {"gpuclaim": machine.CONFIG.parent, "site": WORK / ".config/gpuclaim"}
+    for base, folder in folders.items():
+        (folder / "templates").mkdir(parents=True)
+        (folder / "templates/slurm.sh.j2").write_text(
+            f'{{% extends "{base}/slurm.sh.j2" %}}\n'
+            f"{{% block setup %}}\n{{{{ super() }}}}echo on top of {base}\n{{% endblock %}}\n"
+        )
+    home = {"HOME": str(WORK), "XDG_CONFIG_HOME": ""}
+    script = run("gpuclaim", "render", "--scheduler", "slurm", "true", env=home).stdout
+    assert "echo on top of gpuclaim\necho on top of site\n" in script
+
+
+def test_the_demo_for_a_machine_without_a_lab(driver):
+    driver.uninstall()
+    done = run(sys.executable, "-m", "tests.lab.demo_without_lab", cwd=CHECKOUT)
+    found = json.loads(done.stdout.rpartition("Centres found: ")[2])
+    numpy.testing.assert_allclose(found, [[-20, 0], [0, 30], [25, 5]], atol=0.2)
 
 
 def test_a_local_array_goes_on_after_a_task_is_killed(driver):

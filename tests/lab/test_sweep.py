@@ -1,5 +1,6 @@
 """Sweeps on this machine, and as array jobs."""
 
+import itertools
 import json
 import os
 import signal
@@ -261,6 +262,19 @@ def test_a_sweep_as_array_jobs(request, scheduler):
     assert len(record("n04")["gpus"]) == 1
 
 
+@pytest.mark.parametrize("scheduler", ["sge", "slurm"])
+def test_the_cap_holds_across_the_arrays_of_a_split_sweep(request, scheduler):
+    if scheduler == "sge":
+        request.getfixturevalue("cell").reconfigure(max_aj_tasks=2)
+    else:
+        request.getfixturevalue("cluster").start(MaxArraySize=3)
+    workload = Workload("seconds=0.5")
+    options = ["--scheduler", scheduler, "--max-parallel", "1", "--wait", "--json"]
+    result = json.loads(sweep(*options, *trials_of(workload, 3)).stdout)
+    assert (len(result["jobs"]), result["counts"]) == (2, {"succeeded": 3})
+    assert all(a.ended < b.began for a, b in itertools.pairwise(workload.reports()))
+
+
 def test_a_sick_driver_or_gpu_costs_no_trial(driver):
     workload = Workload("hold")
     running = start("--include", "0,1", *trials_of(workload, 5))
@@ -287,7 +301,7 @@ def test_a_program_behind_a_wrapper_has_time_to_save():
         import signal, time
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), say("saved"), sys.exit()))
         say("ready")
-        time.sleep(600)
+        while True: time.sleep(0.05)
     """)
     running, log = (
         start("sh", "-c", '"$@"; true', "sh", *program),

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import time
+from datetime import datetime
 
 import pytest
 from click.testing import CliRunner
@@ -63,6 +64,15 @@ def test_only_the_part_within_the_window_counts(tmp_path):
     )
     assert (claims, hours) == (1, pytest.approx(4, abs=0.1))
     assert "neither a duration" in report(tmp_path, [], "--since", "30").output
+
+
+def test_the_window_may_start_at_a_date(tmp_path):
+    day = datetime.fromtimestamp(NOW - 100 * HOUR).replace(hour=0, minute=0, second=0)
+    ago = (NOW - day.timestamp()) / HOUR
+    lines = [line(hours=(ago + 5, ago - 3)), line(hours=(ago + 9, ago + 1))]
+    ((_, claims, hours, *_),) = rows(tmp_path, lines, "--since", day.date().isoformat())
+    assert (claims, hours) == (1, pytest.approx(3, abs=0.01))
+    assert "nor a date" in report(tmp_path, [], "--since", "2026-02-30").output
 
 
 def test_a_dead_claims_hours_are_an_upper_bound_and_not_idle(tmp_path):
