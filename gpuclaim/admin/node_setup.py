@@ -13,9 +13,9 @@ import gpuclaim
 from gpuclaim import config
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, StateError
+from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims.ledger import HOOKS_FOLDER, Ledger
-from gpuclaim.lifecycle import log
+from gpuclaim.lifecycle import history, log
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import Probe
@@ -52,7 +52,7 @@ def missing_files() -> list[str]:
 
 
 def install() -> None:
-    with _as_root():
+    with files.explained("change", "/etc", "are you root?", precise=True):
         for path in missing_files():
             files.make_folder(os.path.dirname(path) if path in FILES else path)
             if path in FILES:
@@ -63,22 +63,12 @@ def uninstall() -> None:
     """The history and the drains stay. So does the ledger while jobs still have claims in it."""
     import shutil
 
-    with _as_root():
+    with files.explained("change", "/etc", "are you root?", precise=True):
         for path in FILES:
             if (_content(path) or "").startswith(_HEADER):
                 os.unlink(path)
-        if os.path.isdir(HOOKS_FOLDER) and not Ledger().sweep(Deadline(5)):
+        if os.path.isdir(HOOKS_FOLDER) and not Ledger(on_end=history.record).sweep(Deadline(5)):
             shutil.rmtree(HOOKS_FOLDER)
-
-
-@contextlib.contextmanager
-def _as_root() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StateError(
-            f"cannot change {error.filename}: {error.strerror}; are you root?"
-        ) from None
 
 
 def schedulable(node: tuple[Gpu, ...], settings: config.Config) -> int:

@@ -1,18 +1,13 @@
-"""gpuclaim install sge, and its undoing.
+"""gpuclaim install sge, and its undoing."""
 
-What each setting was before is kept in the cell's common folder, and is saved ahead of the change.
-"""
-
-import json
-import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpuclaim import config
-from gpuclaim.admin import node_setup, sge_settings
-from gpuclaim.admin.node_setup import BIN
-from gpuclaim.admin.sensor import host_name
+from gpuclaim.admin import sge_nodes, sge_settings
+from gpuclaim.admin.sge_journal import Change, Journal, setting_of
+from gpuclaim.admin.sge_nodes import NodeFiles
 from gpuclaim.admin.sge_settings import (
     Capacity,
     ComplexEntry,
@@ -21,139 +16,21 @@ from gpuclaim.admin.sge_settings import (
     Setting,
     SubmitHost,
 )
-from gpuclaim.base import files
-from gpuclaim.base.errors import GpuClaimError, RequestError, StateError
-from gpuclaim.hosts import remote
+from gpuclaim.base.errors import RequestError
 from gpuclaim.schedulers.sge import qconf
 
-VERSION = 1
 SHEPHERD_BUG = (
     "with admin_user {user}, Grid Engine 8.1.9 kills any hook of a job that has a terminal "
     "(qrsh, qlogin, qsub -pty y), and the queue goes into error"
 )
 SHEPHERD_REMEDY = "set `admin_user none` in {common}/bootstrap and restart the daemons"
-_SSH_TIME = 60
-
-
-class NodeFiles(NamedTuple):
-    host: str
-
-    def __str__(self) -> str:
-        return f"{self.host}: {', '.join(node_setup.FILES)} and /run/gpuclaim"
-
-    def read(self) -> str | None:
-        return None if _inspect(self.host)["missing"] else "present"
-
-    def write(self, value: str | None) -> None:
-        if self.host != host_name():
-            remote.run(self.host, ["install" if value else "uninstall", "node"], _SSH_TIME)
-        elif value:
-            node_setup.install()
-        else:
-            node_setup.uninstall()
-
-
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (ComplexEntry, Capacity, SubmitHost, LoadSensors, QueueHook, NodeFiles)
-}
-
-
-class Change(NamedTuple):
-    setting: Setting
-    old: str | None
-    new: str | None
-
-    def __str__(self) -> str:
-        return f"{self.setting}: {self.old or '(unset)'} -> {self.new or '(unset)'}"
-
-
-class Journal:
-    """For each setting that was changed: its first value, ours, and the queues that need it."""
-
-    def __init__(self) -> None:
-        self._path = f"{sge_settings.common_folder()}/gpuclaim-install.json"
-        self.entries: list[dict[str, Any]] = []
-        if os.path.exists(self._path):
-            try:
-                stored = json.loads(files.read_bytes(self._path))
-                if stored["version"] != VERSION:
-                    raise StateError(f"{self._path} is not of version {VERSION}; upgrade gpuclaim")
-                self.entries = stored["settings"]
-            except (OSError, ValueError, LookupError) as error:
-                raise StateError(f"cannot read {self._path}: {error}") from None
-
-    def find(self, setting: Setting) -> dict[str, Any] | None:
-        return next(
-            (entry for entry in self.entries if str(_setting_of(entry)) == str(setting)), None
-        )
-
-    def note(self, change: Change, queue: str) -> None:
-        entry = self.find(change.setting)
-        if not entry and change.old != change.new:
-            where = list(change.setting)  # type: ignore[call-overload]
-            entry = {
-                "kind": type(change.setting).__name__,
-                "where": where,
-                "before": change.old,
-                "queues": [],
-            }
-            self.entries.append(entry)
-        elif entry and change.old != entry["ours"]:
-            entry["before"] = _sites_own(change, entry["before"])
-        if entry:
-            entry.update(ours=change.new, queues=sorted({*entry["queues"], queue}))
-            self.save()
-
-    def save(self) -> None:
-        try:
-            if self.entries:
-                document = {"version": VERSION, "settings": self.entries}
-                files.replace(self._path, json.dumps(document, indent=1) + "\n", durably=True)
-            elif os.path.exists(self._path):
-                os.unlink(self._path)
-        except OSError as error:
-            raise StateError(
-                f"cannot write {self._path}: {error.strerror}; are you root?"
-            ) from None
-
-
-def _sites_own(change: Change, earlier: str | None) -> str | None:
-    """What to restore in a setting that someone has changed since an earlier install."""
-    if isinstance(change.setting, LoadSensors):
-        return ",".join(_other_sensors(change.old)) or None
-    if isinstance(change.setting, QueueHook) and "/gpuclaim-" not in (change.old or ""):
-        return change.old
-    return earlier
-
-
-def _other_sensors(sensors: str | None) -> list[str]:
-    paths = (sensors or "").replace(",", " ").split()
-    return [path for path in paths if not path.endswith("/gpuclaim-sensor")]
-
-
-def _setting_of(entry: dict[str, Any]) -> Setting:
-    setting: Setting = _KINDS[entry["kind"]](*entry["where"])
-    return setting
-
-
-def _inspect(host: str) -> dict[str, Any]:
-    if host == host_name():
-        return node_setup.inspect()
-    try:
-        return remote.parse_json(remote.run(host, ["install", "node", "--inspect"], _SSH_TIME))
-    except GpuClaimError as error:
-        raise RequestError(
-            f"cannot ask {host} about its GPUs ({error}). It needs gpuclaim in {BIN} and ssh "
-            "access for you; --hosts leaves it out"
-        ) from None
 
 
 def install(
     queue: str, hosts: Sequence[str], dry_run: bool, force: bool, say: Callable[[str], None]
 ) -> None:
     settings, journal = config.load(), Journal()
-    nodes = {host: _inspect(host) for host in _hosts_of(queue, hosts)}
+    nodes = {host: sge_nodes.inspect(host) for host in _hosts_of(queue, hosts)}
     hazards = _hazards(nodes)
     if hazards and not force and not dry_run:
         raise RequestError(
@@ -184,7 +61,7 @@ def uninstall(queue: str, hosts: Sequence[str], dry_run: bool, say: Callable[[st
     journal, made = Journal(), 0
     chosen = set(_hosts_of(queue, hosts)) if hosts else None
     for entry in [entry for entry in reversed(journal.entries) if queue in entry["queues"]]:
-        setting = _setting_of(entry)
+        setting = setting_of(entry)
         if chosen is not None and getattr(setting, "host", None) not in chosen:
             continue
         entry["queues"].remove(queue)
@@ -262,7 +139,7 @@ def _host_changes(
         existing = sge_settings.effective_hook(queue, host, hook)
         wanted.append((QueueHook(queue, host, hook), _chained(node["bin"], hook, existing)))
     if settings.complex_type == "count":
-        others = _other_sensors(sge_settings.configured(host, "load_sensor"))
+        others = sge_settings.other_sensors(sge_settings.configured(host, "load_sensor"))
         wanted.append((LoadSensors(host), ",".join([*others, f"{node['bin']}/gpuclaim-sensor"])))
         wanted.append((Capacity(settings.complex, host), str(node["gpus"])))
     return changes + [Change(setting, setting.read(), value) for setting, value in wanted]

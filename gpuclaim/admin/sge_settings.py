@@ -64,6 +64,11 @@ def configured(host: str, key: str) -> str | None:
     return unless_none({**qconf.show("-sconf"), **host_configuration(host)}.get(key))
 
 
+def other_sensors(sensors: str | None) -> list[str]:
+    paths = (sensors or "").replace(",", " ").split()
+    return [path for path in paths if not path.endswith("/gpuclaim-sensor")]
+
+
 def effective_hook(queue: str, host: str, hook: str) -> str | None:
     """A queue's hook replaces the configuration's."""
     return unless_none(qconf.show("-sq", f"{queue}@{host}").get(hook)) or configured(host, hook)

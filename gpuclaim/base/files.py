@@ -5,7 +5,19 @@ import os
 import stat
 from collections.abc import Iterator
 
+from gpuclaim.base.errors import StateError
+
 MAX_READ = 16 << 20
+
+
+@contextlib.contextmanager
+def explained(action: str, path: str, remedy: str = "", precise: bool = False) -> Iterator[None]:
+    """Turns an OSError into "cannot ACTION PATH: cause; REMEDY". `precise` names the very file."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot {action} {(precise and error.filename) or path}: {error.strerror}"
+        raise StateError(f"{cause}; {remedy}" if remedy else cause) from None
 
 
 @contextlib.contextmanager

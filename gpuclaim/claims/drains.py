@@ -5,7 +5,6 @@ import os
 import time
 
 from gpuclaim.base import files
-from gpuclaim.base.errors import StateError
 from gpuclaim.base.text import printable
 
 LASTING_FOLDER = "/var/lib/gpuclaim"
@@ -16,10 +15,8 @@ MAX_REASON = 500
 
 def read(folder: str = FOLDER) -> dict[str, str]:
     """Reasons by UUID. A file that cannot be read still drains its GPU."""
-    try:
+    with files.explained("read", folder):
         names = files.list_folder(folder)
-    except OSError as error:
-        raise StateError(f"cannot read {folder}: {error.strerror}") from None
     reasons = {}
     for name in (name for name in names if name.startswith("GPU-") and "." not in name):
         try:
@@ -32,16 +29,12 @@ def read(folder: str = FOLDER) -> dict[str, str]:
 
 def add(uuid: str, reason: str, user: str) -> None:
     record = {"version": VERSION, "reason": reason, "user": user, "time": time.time()}
-    try:
+    with files.explained("write in", FOLDER, "are you root?"):
         for folder in (LASTING_FOLDER, FOLDER):
             files.make_folder(folder)
         files.replace(f"{FOLDER}/{uuid}", json.dumps(record) + "\n", durably=True)
-    except OSError as error:
-        raise StateError(f"cannot write in {FOLDER}: {error.strerror}; are you root?") from None
 
 
 def remove(uuid: str) -> None:
-    try:
+    with files.explained("write in", FOLDER, "are you root?"):
         os.unlink(f"{FOLDER}/{uuid}")
-    except OSError as error:
-        raise StateError(f"cannot write in {FOLDER}: {error.strerror}; are you root?") from None

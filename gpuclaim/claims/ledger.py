@@ -206,12 +206,6 @@ class Ledger:
                     return lock
             lock.release()
 
-    @contextlib.contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StateError(
-                f"cannot use {self.folder}: {error.strerror}; "
-                "check that it has free space and the right owner"
-            ) from None
+    def explained(self) -> contextlib.AbstractContextManager[None]:
+        remedy = "check that it has free space and the right owner"
+        return files.explained("use", self.folder, remedy)

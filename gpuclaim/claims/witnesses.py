@@ -16,6 +16,11 @@ class Witness(NamedTuple):
     """Once this one has gone, the job is over unless it has left orphans."""
 
 
+class SlurmStep(NamedTuple):
+    job: str
+    name: str
+
+
 class Witnesses:
     """Judges any number of claims from at most one pass over /proc."""
 
@@ -31,9 +36,9 @@ class Witnesses:
     def _slurm_steps(self) -> dict[str, list[Witness]]:
         steps: dict[str, list[Witness]] = {}
         for process in (p for p in self._running if p.name == "slurmstepd" and _is_daemon(p)):
-            if title := re.match(r"slurmstepd: \[([0-9]+)\.(\w+)", process.read("cmdline")):
-                witness = Witness(process.id, lasts_the_job=title[2] in ("batch", "extern"))
-                steps.setdefault(title[1], []).append(witness)
+            if step := slurm_step_of(process):
+                witness = Witness(process.id, lasts_the_job=step.name in ("batch", "extern"))
+                steps.setdefault(step.job, []).append(witness)
         return steps
 
     def find(self, claim: Record) -> Witness | None:
@@ -65,8 +70,18 @@ def belongs_to(claim: Record, process: Process) -> bool:
     return not any(_is_shepherd(p) and p.id != claim.owner for p in (process, *process.ancestors()))
 
 
+def slurm_step_of(stepd: Process) -> SlurmStep | None:
+    title = re.match(r"slurmstepd: \[([0-9]+)\.(\w+)", stepd.read("cmdline"))
+    return SlurmStep(title[1], title[2]) if title else None
+
+
+def slurm_job_by_cgroup(process: Process) -> str | None:
+    match = re.search(r"(?m)/slurm.*?/job_([0-9]+)(/|$)", process.read("cgroup"))
+    return match[1] if match else None
+
+
 def _in_slurm_job(claim: Record, process: Process) -> bool:
-    if re.search(rf"/slurm.*/job_{claim.job}(/|$)", process.read("cgroup"), re.MULTILINE):
+    if slurm_job_by_cgroup(process) == claim.job:
         return True
     # Only the job's owner could have forged this, and only against their own process.
     marked = process.environment().get("SLURM_JOB_ID") == claim.job

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from gpuclaim.base.errors import GpuClaimError, StateError
+from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.cli import options
 
 _WATCH_INTERVAL = 2.0
@@ -91,7 +91,5 @@ def _write_metrics(path: str) -> None:
         if path == "-":
             click.echo(text, nl=False)
         else:
-            try:
+            with files.explained("write", path):
                 files.replace(path, text)
-            except OSError as error:
-                raise StateError(f"cannot write {path}: {error.strerror}") from None

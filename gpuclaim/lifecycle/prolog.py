@@ -88,8 +88,9 @@ class Prolog:
 
     def _choose(self, count: int) -> None:
         def choose(node: Sequence[Gpu], rivals: Sequence[Record]) -> Sequence[Gpu]:
-            return policy.pick(allocation.free(assess(node, rivals, self._rules)), count)
+            return policy.pick(allocation.free(assess(node, rivals, rules)), count)
 
+        rules = Rules.of_site(self._config)
         self._begin()
         policy = Policy.named(self._config.policy, self._probe, self._step())
         patience = self._patience()
@@ -98,9 +99,9 @@ class Prolog:
             if in_doubt and self._drop(self._adapter.ended(in_doubt, self._step())):
                 continue
             if not patience.pause(_RETRY_INTERVAL):
-                raise allocation.shortage(count, assess(tried.node, tried.rivals, self._rules))
+                raise allocation.shortage(count, assess(tried.node, tried.rivals, rules))
         self._admit(tried.claim, tried)
-        standings = assess(tried.node, tried.rivals, self._rules)
+        standings = assess(tried.node, tried.rivals, rules)
         if passed_over := explain(standing for standing in standings if standing.state == BUSY):
             log.write(tried.claim, f"passed over {passed_over}")
 
@@ -133,21 +134,21 @@ class Prolog:
 
     def _claim_granted(self, grant: Grant) -> tuple[Attempt, grants.Check]:
         def choose(node: Sequence[Gpu], rivals: Sequence[Record]) -> Sequence[Gpu]:
-            check = grants.check(grant, node, rivals, self._rules)
+            check = grants.check(grant, node, rivals, rules)
             return check.gpus if check.passes else []
 
+        rules = Rules.of_site(self._config)
         self._begin()
         patience = self._patience()
         while True:
             tried = self._attempt(choose, grant.shared)
-            check = grants.check(grant, tried.node, tried.rivals, self._rules)
+            check = grants.check(grant, tried.node, tried.rivals, rules)
             if grant.binding and self._drop(check.rivals):
                 continue
             if tried.claim or not check.gpus or not patience.pause(_RETRY_INTERVAL):
                 return tried, check
 
     def _begin(self) -> None:
-        self._rules = Rules.of_site(self._config)
         self._ledger.prepare()
         self._release()  # A prolog may be run twice for one job.
 

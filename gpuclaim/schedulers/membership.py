@@ -1,24 +1,18 @@
 """Names the job that a process runs in, as far as an ordinary user can tell."""
 
 import contextlib
-import re
 
 from gpuclaim.base import files
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.ledger import HOOKS_FOLDER
+from gpuclaim.claims.witnesses import slurm_job_by_cgroup, slurm_step_of
 
 
 def job_of(process: Process) -> str | None:
     for group in process.groups:
         with contextlib.suppress(OSError, ValueError):
-            first_line = files.read_text(f"{HOOKS_FOLDER}/jobs/sge-group-{group}").partition("\n")[
-                0
-            ]
-            _, job = first_line.split()
+            profile = files.read_text(f"{HOOKS_FOLDER}/jobs/sge-group-{group}")
+            _shepherd, job = profile.partition("\n")[0].split()
             return job
-    if match := re.search(r"(?m)/slurm.*/job_([0-9]+)(/|$)", process.read("cgroup")):
-        return match[1]
-    for ancestor in process.ancestors():
-        if match := re.match(r"slurmstepd: \[([0-9]+)\.", ancestor.read("cmdline")):
-            return match[1]
-    return None
+    steps = filter(None, map(slurm_step_of, process.ancestors()))
+    return slurm_job_by_cgroup(process) or next((step.job for step in steps), None)

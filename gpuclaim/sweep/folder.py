@@ -11,7 +11,6 @@ batches/TIME.json       the trials of one array job
 import contextlib
 import json
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from gpuclaim.base import file_locks, files
@@ -136,11 +135,5 @@ class SweepFolder:
     def _definition(self) -> str:
         return f"{self.path}/sweep.json"
 
-    @contextlib.contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StateError(
-                f"cannot use {error.filename or self.path}: {error.strerror}"
-            ) from None
+    def explained(self) -> contextlib.AbstractContextManager[None]:
+        return files.explained("use", self.path, precise=True)

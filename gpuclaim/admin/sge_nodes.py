@@ -1,0 +1,41 @@
+"""What an install needs of each execution host: here directly, and elsewhere over ssh."""
+
+from typing import Any, NamedTuple
+
+from gpuclaim.admin import node_setup
+from gpuclaim.admin.node_setup import BIN
+from gpuclaim.admin.sensor import host_name
+from gpuclaim.base.errors import GpuClaimError, RequestError
+from gpuclaim.hosts import remote
+
+_SSH_TIME = 60
+
+
+class NodeFiles(NamedTuple):
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: {', '.join(node_setup.FILES)} and /run/gpuclaim"
+
+    def read(self) -> str | None:
+        return None if inspect(self.host)["missing"] else "present"
+
+    def write(self, value: str | None) -> None:
+        if self.host != host_name():
+            remote.run(self.host, ["install" if value else "uninstall", "node"], _SSH_TIME)
+        elif value:
+            node_setup.install()
+        else:
+            node_setup.uninstall()
+
+
+def inspect(host: str) -> dict[str, Any]:
+    if host == host_name():
+        return node_setup.inspect()
+    try:
+        return remote.parse_json(remote.run(host, ["install", "node", "--inspect"], _SSH_TIME))
+    except GpuClaimError as error:
+        raise RequestError(
+            f"cannot ask {host} about its GPUs ({error}). It needs gpuclaim in {BIN} and ssh "
+            "access for you; --hosts leaves it out"
+        ) from None
