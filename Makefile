@@ -5,7 +5,7 @@ LABS ?= 8
 BIN := .venv/bin
 READY := .venv/ready
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-SHELL_SCRIPTS := $(wildcard hooks/*) tests/lab/enter tests/lab/python .ci/run
+SHELL_SCRIPTS := $(filter-out %.csh,$(wildcard hooks/*)) tests/lab/enter tests/lab/python .ci/run
 
 .PHONY: test lint unit lab lab-tests demo soak bench hardware clean
 

@@ -21,12 +21,14 @@ from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import Probe
 
 BIN = sysconfig.get_path("scripts")
-PROFILE = "/etc/profile.d/gpuclaim.sh"
-TMPFILES = "/etc/tmpfiles.d/gpuclaim.conf"
 _HEADER = "# Written by `gpuclaim install`.\n"
+_SH, _CSH = f"'{BIN}/gpuclaim-profile.sh'", f"'{BIN}/gpuclaim-profile.csh'"
+# Debian's csh has a folder of its own.
+_CSH_FOLDER = "/etc/csh/login.d" if os.path.isdir("/etc/csh/login.d") else "/etc/profile.d"
 FILES = {
-    PROFILE: f"{_HEADER}[ ! -r '{BIN}/gpuclaim-profile.sh' ] || . '{BIN}/gpuclaim-profile.sh'\n",
-    TMPFILES: f"{_HEADER}d {HOOKS_FOLDER} 0755 root root\n",
+    "/etc/profile.d/gpuclaim.sh": f"{_HEADER}[ ! -r {_SH} ] || . {_SH}\n",
+    f"{_CSH_FOLDER}/gpuclaim.csh": f"{_HEADER}if (-r {_CSH}) source {_CSH}\n",
+    "/etc/tmpfiles.d/gpuclaim.conf": f"{_HEADER}d {HOOKS_FOLDER} 0755 root root\n",
     "/etc/logrotate.d/gpuclaim": (
         f"{_HEADER}{log.PATH} {{\n    monthly\n    rotate 12\n    compress\n    delaycompress\n"
         "    missingok\n    notifempty\n}\n"

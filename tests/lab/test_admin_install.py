@@ -1,7 +1,6 @@
 """install, uninstall and doctor, on the real schedulers."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -44,7 +43,7 @@ def everything():
     return (
         "".join(shown).replace("\\\n", "").split(),
         capacities,
-        list(Path("/etc").glob("*.d/gpuclaim*")),
+        machine.installed_files(),
         list(COMMON.glob("gpuclaim*")),
     )
 

@@ -1,12 +1,11 @@
 """Interactive jobs, parallel jobs across hosts, and GPUs that the scheduler chose."""
 
 import shlex
-from pathlib import Path
 
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.machine import ALICE, BIN, configure, run, wait_for
+from tests.lab.rig.machine import ALICE, CAROL, configure, run, wait_for
 from tests.lab.rig.runs import Workload
 from tests.lab.rig.terminal import Terminal
 
@@ -38,14 +37,15 @@ def test_qrsh_without_a_pty_avoids_the_shepherds_bug(cell, driver):
 
 
 @pytest.mark.root
+@pytest.mark.parametrize(("user", "prompt"), [(ALICE, "$ "), (CAROL, "> ")], ids=["bash", "tcsh"])
 @pytest.mark.parametrize(("client", "count"), [("qlogin", 2), ("qrsh", 1), ("qlogin", 0)])
-def test_a_login_shell_gets_its_gpus_from_the_profile(root_cell, driver, client, count):
-    link = Path("/etc/profile.d/gpuclaim.sh")
-    link.unlink(missing_ok=True)
-    link.symlink_to(BIN / "gpuclaim-profile.sh")
+def test_a_login_shell_gets_its_gpus_from_the_profile(
+    root_cell, driver, user, prompt, client, count
+):
+    run("gpuclaim", "install", "node")
     workload = Workload()
-    with Terminal(client, "-now", "n", "-l", f"gpu={count}", user=ALICE) as terminal:
-        terminal.expect("$ ")
+    with Terminal(client, "-now", "n", "-l", f"gpu={count}", user=user) as terminal:
+        terminal.expect(prompt)
         terminal.type(shlex.join(workload.command) + "; exit\n")
         assert driver.indices(workload.started().bus_ids) == list(range(count))
         wait_for(lambda: not root_cell.has_jobs())

@@ -20,7 +20,7 @@ CACHE = CHECKOUT / ".cache"
 DEBIAN_PACKAGES = [
     *(f"gridengine-{part}" for part in ("master", "exec", "client", "common")),
     *("slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge"),
-    *("iproute2", "openssh-client", "openssh-server", "shellcheck"),
+    *("iproute2", "openssh-client", "openssh-server", "shellcheck", "tcsh"),
 ]
 HEADER_PACKAGES = [
     "nvidia-nvml-dev==13.*",

@@ -200,6 +200,10 @@ def syslog():
             os.unlink("/dev/log")
 
 
+def installed_files():
+    return [*Path("/etc").glob("*.d/gpuclaim*"), *Path("/etc/csh").glob("*.d/gpuclaim*")]
+
+
 def reset():
     """Back to a machine that has never run gpuclaim."""
     kill(*holders(), *find_processes(f"{LAB}/workload.py"))
@@ -215,7 +219,7 @@ def reset():
         Path("/var/lib/gpuclaim"),
     ):
         remove(path)
-    for path in Path("/etc").glob("*.d/gpuclaim*"):
+    for path in installed_files():
         path.unlink()
     WORK.mkdir()
     WORK.chmod(0o777)
