@@ -39,6 +39,7 @@ def _count_free(probe: Probe, settings: config.Config) -> int:
 
 def main() -> None:
     host, settings, complaint = host_name(), config.Config(), ""
+    history.catch_up()
     with Probe() as probe:
         for request in sys.stdin:
             if request.strip() == "quit":

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pwd
 import signal
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -129,6 +130,10 @@ def others_are_hidden() -> bool:
 
 def boot_id() -> str:
     return files.read_text("/proc/sys/kernel/random/boot_id").strip()
+
+
+def boot_time() -> float:
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def user_name(uid: int) -> str:

@@ -15,6 +15,7 @@ import time
 
 from gpuclaim.base import commands, files
 from gpuclaim.base.text import comma_list
+from gpuclaim.claims.lasting_ledger import LastingLedger
 from gpuclaim.claims.ledger import MAX_PART_SIZE, Ledger
 from gpuclaim.claims.record import Record
 from gpuclaim.claims.shared_ledger import SharedLedger
@@ -82,11 +83,19 @@ def _hold(orders: Orders) -> None:
     threading.Event().wait()
 
 
-def _sample(claim: Record, output: int) -> None:
+def _open_usage_files(ledger: Ledger, claim: Record) -> list[int]:
+    outputs = [files.create(ledger.path("usage", claim))]
+    if claim.scheduler != "local":
+        with contextlib.suppress(OSError):
+            outputs.append(files.create(LastingLedger().path("usage", claim)))
+    return outputs
+
+
+def _sample(claim: Record, outputs: list[int]) -> None:
     try:
         from gpuclaim.holders.sampling import sample_for_ever
 
-        sample_for_ever(claim.uuids, output)
+        sample_for_ever(claim.uuids, outputs)
     except Exception as error:
         _note(f"stopped sampling: {error}")
 
@@ -103,12 +112,12 @@ def main() -> None:
         return
     with contextlib.suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_PART_SIZE, MAX_PART_SIZE))
-    usage = files.create(ledger.path("usage", claim)) if orders.samples else None
+    usage = _open_usage_files(ledger, claim) if orders.samples else []
     _become_owner(claim)
     # The driver may hang, and the holder must still leave with its job.
     threading.stack_size(8 << 20)
     threading.Thread(target=_hold, args=(orders,), daemon=True).start()
-    if usage is not None:
+    if usage:
         threading.Thread(target=_sample, args=(claim, usage), daemon=True).start()
     wait_until_over(ledger, claim)
 

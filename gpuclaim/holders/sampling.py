@@ -1,5 +1,6 @@
 """Keeps running totals of how a claim's GPUs are used."""
 
+import contextlib
 import json
 import os
 import time
@@ -38,14 +39,17 @@ class Meter:
         return Usage(now - self._began, mean, self._peak, energy, now - self._last_active)
 
 
-def sample_for_ever(uuids: Sequence[str], output: int) -> None:
+def sample_for_ever(uuids: Sequence[str], outputs: Sequence[int]) -> None:
     with nvml.started() as count:
         found = {uuid: nvml.find_index(uuid, count) for uuid in uuids}
-        began, size = time.monotonic(), 0
+        began, text = time.monotonic(), ""
         meters = {(uuid, index): Meter(began) for uuid, index in found.items() if index is not None}
         while True:
             now = time.monotonic()
             totals = {u: m.add(nvml.read_load(i), now)._asdict() for (u, i), m in meters.items()}
             # One write that covers the last, since the holder may be killed at any moment.
-            size = os.pwrite(output, json.dumps(totals).ljust(size).encode(), 0)
+            text = json.dumps(totals).ljust(len(text))
+            for output in outputs:
+                with contextlib.suppress(OSError):  # A full disk may have room next time.
+                    os.pwrite(output, text.encode(), 0)
             time.sleep(min(_SHORTEST_INTERVAL + (now - began) / 5, _LONGEST_INTERVAL))

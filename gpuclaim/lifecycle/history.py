@@ -1,13 +1,18 @@
 """The node's history: one JSON line for each job's claim that has ended."""
 
+import contextlib
 import json
 import os
 
-from gpuclaim.base import files
+from gpuclaim.base import files, processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import StateError
 from gpuclaim.base.text import counted
 from gpuclaim.base.units import MIB, format_duration, format_size
 from gpuclaim.claims.drains import LASTING_FOLDER
+from gpuclaim.claims.lasting_ledger import LastingLedger
 from gpuclaim.claims.ledger import Ended
+from gpuclaim.claims.record import Record
 from gpuclaim.lifecycle import log
 
 PATH = f"{LASTING_FOLDER}/history.jsonl"
@@ -15,8 +20,32 @@ VERSION = 1
 _UNKNOWN = "unknown"
 
 
+def begin(claim: Record) -> None:
+    """Notes the claim where a reboot will not lose it. A job can run without that."""
+    with contextlib.suppress(StateError):
+        (lasting := LastingLedger()).prepare()
+        lasting.add(claim)
+
+
 def record(ended: Ended) -> None:
     """Tells the log and the history."""
+    LastingLedger().end(ended.claim, Deadline(0))
+    _write(ended)
+
+
+def catch_up() -> None:
+    """Records the jobs that were running when the node went down."""
+
+    def write(ended: Ended) -> None:
+        booted = processes.boot_time()
+        # The clock may have been set since.
+        _write(ended._replace(time=booted) if booted > (ended.claim.created or 0) else ended)
+
+    with contextlib.suppress(StateError):
+        LastingLedger(on_end=write).sweep(Deadline(0))
+
+
+def _write(ended: Ended) -> None:
     log.write_ending(ended)
     claim = ended.claim
     figures = ("sampled_seconds", "utilization_percent", "peak_memory_mib", "energy_joules")

@@ -24,7 +24,7 @@ from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import Record
 from gpuclaim.config import Config
 from gpuclaim.holders import launch
-from gpuclaim.lifecycle import grants, log, rounds
+from gpuclaim.lifecycle import grants, history, log, rounds
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS, visibility
 from gpuclaim.node.probe import Probe
@@ -167,6 +167,9 @@ class Prolog:
         log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
         if warning:
             log.write(claim, f"warning: {warning}")
+        if not tried.rivals:  # As for the first job after a boot.
+            history.catch_up()
+        history.begin(claim)
         # A context would take its memory out of a share, or tie up MPS.
         backend = "none" if claim.shared else config.holder
         try:

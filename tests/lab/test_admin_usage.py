@@ -15,6 +15,7 @@ from tests.lab.rig.programs import gets, holding
 from tests.lab.rig.terminal import Terminal
 
 HISTORY = Path("/var/lib/gpuclaim/history.jsonl")
+LASTING_CLAIMS = HISTORY.with_name("claims")
 
 
 def history():
@@ -136,6 +137,48 @@ def test_a_dead_claim_is_marked_and_rotation_or_a_torn_line_loses_nothing(cell):
     assert report.stdout.splitlines()[1].split()[:2] == [ALICE, "3"]
     assert "skipped 1 unreadable line" in report.stderr
     assert "released" in text_of(LOG)
+
+
+def another_boot():
+    (WORK / "boot_id").write_text("another boot\n")
+    return machine.mounted("--bind", WORK / "boot_id", "/proc/sys/kernel/random/boot_id")
+
+
+def test_a_job_that_was_running_at_a_reboot_gets_one_line(cell, driver):
+    driver.change(0, utilization=70)
+    lost = cell.submit("-l", "gpu=1", hold=True)
+    pid = lost.started().pid
+    wait_for_sample("sampled_seconds", 0.4)
+    machine.kill(*machine.holders(), lost.shepherd(), pid)
+    machine.remove(STATE)
+    with another_boot():
+        later = [cell.submit("-l", "gpu=1") for _ in range(2)]
+        for job in later:
+            job.finish()
+
+    (entry,) = (entry for entry in history() if entry["end_is_upper_bound"])
+    assert (entry["job"], entry["user"]) == (f"{lost.id}.1", ALICE)
+    assert entry["gpus"][0]["utilization_percent"] == 70
+    assert (len(history()), list(LASTING_CLAIMS.iterdir())) == (3, [])
+
+
+def test_such_a_job_had_ended_by_the_boot_and_the_sensor_records_it_too(driver):
+    booted = int(re.search(r"btime (\d+)", Path("/proc/stat").read_text())[1])
+    stored = {"version": 1, "uuids": ["GPU-a"], "user": BOB, "boot": "old", "created": booted - 900}
+    LASTING_CLAIMS.mkdir(parents=True)
+    (LASTING_CLAIMS / "GPU-a@sge-7.1-1-1").write_text(json.dumps(stored))
+    run("gpuclaim-sensor", input="quit\n")
+    (entry,) = history()
+    assert (entry["job"], entry["end"]) == ("7.1", pytest.approx(booted, abs=60))
+
+
+def test_a_job_runs_although_nothing_lasting_can_be_written(cell):
+    HISTORY.parent.mkdir()
+    with machine.mounted("-t", "tmpfs", "-o", "ro,mode=755", "sealed", HISTORY.parent):
+        job = cell.submit("-l", "gpu=1", hold=True)
+        wait_for_sample("sampled_seconds", 0)
+        assert (len(job.finish().bus_ids), job.output) == (1, "")
+    assert f"is missing from {HISTORY}: Read-only file system" in text_of(LOG)
 
 
 def test_slurm_jobs_have_a_history_too(cluster, driver):

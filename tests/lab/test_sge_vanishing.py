@@ -221,25 +221,28 @@ def test_a_reboot(cell, driver):
     assert_all_free(cell, driver)
 
 
-# Task N of an array dies just before its Nth action on the world.
+# Task N of an array dies just before its Nth action on the world. Retries, and clearing up after
+# other tasks, depend on timing and so do not count.
 SUICIDAL_INTERPRETER = """
-import os, runpy, sys
+import os, runpy, sys, traceback
 sys.argv = sys.argv[3:]
-left, me = int(os.readlink(f"/proc/{sys.argv[3]}/cwd").rpartition(".")[2]), os.getpid()
+last, me = int(os.readlink(f"/proc/{sys.argv[3]}/cwd").rpartition(".")[2]), os.getpid()
 ACTIONS = "os.link os.remove os.rename os.chmod os.kill os.posix_spawn fcntl.lockf".split()
+done = set()
 def audit(event, arguments):
-    global left
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
     if os.getpid() == me and (writes or event in ACTIONS):
-        left -= 1
-        if left == 0:
+        stack = [(f.f_code.co_name, line) for f, line in traceback.walk_stack(sys._getframe(1))]
+        if "sweep" not in dict(stack):
+            done.add((event, *stack, *(path for path in arguments if isinstance(path, str))))
+        if len(done) == last:
             os.kill(me, 9)
 sys.addaudithook(audit)
 runpy.run_module("gpuclaim.lifecycle", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize(("hook", "steps"), [("prolog", 30), ("epilog", 14)])
+@pytest.mark.parametrize(("hook", "steps"), [("prolog", 34), ("epilog", 19)])
 def test_a_hooks_python_killed_at_every_step(cell, hook, steps):
     driver = Driver(uniform_node(16))
     configure(holder="driver", wait=30, deadline=90)
