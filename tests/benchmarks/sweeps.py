@@ -2,6 +2,7 @@
 
 import os
 import random
+import statistics
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import WORK, run
 
-GPUS, TRIALS = 4, 40
+GPUS, TRIALS, SEEDS = 4, 40, 5
 TIMED = 'cd "$GPUCLAIM_TRIAL"; date +%s.%N >began; sleep {seconds}; date +%s.%N >ended'
 
 
@@ -44,26 +45,24 @@ def round_robin(lengths):
     return spans
 
 
+def swept(lengths, out):
+    seconds = ",".join(map(str, lengths))
+    run("gpuclaim", "sweep", "--out", out, "-p", f"seconds={seconds}", "sh", "-c", TIMED)
+    trials = (WORK / out / "trials").iterdir()
+    return [[float((trial / end).read_text()) for end in ("began", "ended")] for trial in trials]
+
+
 def measure(options):
     Driver(uniform_node(GPUS))
-    choose = random.Random(0)
-    lengths = [round(choose.uniform(1, 5), 3) for _ in range(TRIALS)]
-    run(
-        "gpuclaim",
-        "sweep",
-        "--out",
-        "timed",
-        "-p",
-        f"seconds={','.join(map(str, lengths))}",
-        "sh",
-        "-c",
-        TIMED,
-    )
-    trials = (WORK / "timed/trials").iterdir()
-    spans = [[float((trial / end).read_text()) for end in ("began", "ended")] for trial in trials]
+    shares = {"gpuclaim": [], "fixed round-robin": []}
+    for seed in range(SEEDS):  # How well round-robin does is a matter of luck.
+        choose = random.Random(seed)
+        lengths = [round(choose.uniform(1, 5), 3) for _ in range(TRIALS)]
+        shares["gpuclaim"].append(occupancy(swept(lengths, f"timed-{seed}")))
+        shares["fixed round-robin"].append(occupancy(round_robin(lengths)))
     print(f"{TRIALS} trials of 1 to 5 s on {GPUS} GPUs: slots occupied while work is waiting")
-    ours, fixed = occupancy(spans), occupancy(round_robin(lengths))
-    print(f"  gpuclaim {ours:.1%}, fixed round-robin {fixed:.1%}")
+    for name, found in shares.items():
+        print(f"  {name:18} {statistics.median(found):.1%} ({min(found):.1%} to {max(found):.1%})")
 
     parameters = {name: [str(n) for n in range(10)] for name in "abcde"}
     large = [
