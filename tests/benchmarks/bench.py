@@ -23,6 +23,9 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
+    for hook in (f"{peer}/{name}.sh" for peer in options.peer for name in ("prolog", "epilog")):
+        if not os.access(hook, os.X_OK):
+            parser.error(f"{hook} is missing, or is not executable")
     print(f"Simulated GPUs, {os.cpu_count()} cores, Python {platform.python_version()}")
     for name in options.names or BENCHMARKS:
         machine.reset()
