@@ -31,7 +31,7 @@ began = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawn(command[0], command, os.environ), 0)
 wall, cpu = time.perf_counter() - began, usage.ru_utime + usage.ru_stime
 for pid in open(f"/proc/self/task/{{os.getpid()}}/children").read().split():
-    if "gpuclaim.holders" not in open(f"/proc/{{pid}}/cmdline").read():
+    if os.getsid(int(pid)) != int(pid):  # The holder has a session of its own.
         cpu += sum(os.wait4(int(pid), 0)[2][:2])
 with open("{WORK}/times", "a") as file:
     print(json.dumps([label, wall, cpu]), file=file)
