@@ -7,7 +7,7 @@ import re
 from gpuclaim.base import processes
 from gpuclaim.base.checks import checked
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base.errors import DriverError, RequestError
 from gpuclaim.claims import drains
 from gpuclaim.lifecycle import log
 from gpuclaim.node.names import is_named, parse_name
@@ -40,10 +40,18 @@ def resume(gpu: str) -> tuple[str, bool]:
 
 
 def _find(name: str) -> str:
-    if re.fullmatch(r"GPU-[0-9a-f-]{36}", name):
-        return name  # This works for a GPU that is too sick to answer.
-    with Probe() as probe:
-        matches = [gpu for gpu in probe.snapshot(Deadline(_PROBE_TIME)) if is_named(gpu, [name])]
+    # A whole UUID also works for a GPU, or a driver, that is too sick to answer.
+    whole = re.fullmatch(r"GPU-[0-9a-f-]{36}", name)
+    try:
+        with Probe() as probe:
+            node = probe.snapshot(Deadline(_PROBE_TIME))
+    except DriverError:
+        if whole:
+            return name
+        raise
+    if whole and not all(gpu.uuid for gpu in node):
+        return name
+    matches = [gpu for gpu in node if is_named(gpu, [name])]
     if len(matches) != 1:
         raise RequestError(f"{name} names {len(matches) or 'no'} GPUs here; see `gpuclaim status`")
     if not matches[0].uuid:

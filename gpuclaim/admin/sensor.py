@@ -34,12 +34,12 @@ def _count_free(probe: Probe, settings: config.Config) -> int:
     deadline = Deadline(settings.deadline / 2)
     # A node that reports no free GPU gets no prolog, so nobody else would drop a dead claim.
     claims = Ledger(on_end=history.record).sweep(deadline)
+    history.catch_up()
     return len(allocation.free(assess(probe.snapshot(deadline), claims, Rules.of_site(settings))))
 
 
 def main() -> None:
     host, settings, complaint = host_name(), config.Config(), ""
-    history.catch_up()
     with Probe() as probe:
         for request in sys.stdin:
             if request.strip() == "quit":

@@ -14,7 +14,7 @@ from gpuclaim.jobs.submitting import Job
 from gpuclaim.node.gpus import Gpu
 
 _SCRIPT = 'seen=$("$0" -I -m gpuclaim.node.cuda); echo "result:$GPUCLAIM_UUIDS:$seen:end"'
-_JOB_TIME = 180
+_JOB_TIME, _CANCEL_TIME = 180, 20
 
 
 def examine(system: str, node: Sequence[Gpu]) -> Finding:
@@ -38,16 +38,25 @@ def _run(system: str) -> tuple[Job, str]:
         job = submitting.send(
             spec.parse(["sh", "-c", _SCRIPT, sys.executable], options),
             systems.named(system),
-            announce=lambda job: unless_ended.callback(systems.cancel, system, job.id),
+            announce=lambda job: unless_ended.callback(_cancel, job),
         )
         patience = Deadline(_JOB_TIME)
         while patience.pause(0.5) and not (scheduler and scheduler.is_stuck(job.id)):
-            if not (scheduler.has_job(job.id) if scheduler else _runs_here(job)):
+            if _has_gone(job):
                 unless_ended.pop_all()
                 break
         return job, log.read_text(errors="replace") if log.exists() else ""
 
 
-def _runs_here(job: Job) -> bool:
+def _cancel(job: Job) -> None:
+    systems.cancel(job.scheduler, job.id)
+    patience = Deadline(_CANCEL_TIME)
+    while not _has_gone(job) and patience.pause(0.2):
+        pass
+
+
+def _has_gone(job: Job) -> bool:
+    if scheduler := systems.SCHEDULERS.get(job.scheduler):
+        return not scheduler.has_job(job.id)
     process = Process.find(int(job.id))
-    return bool(process and not process.ended)
+    return not process or process.ended

@@ -13,6 +13,7 @@ from gpuclaim.base.errors import GpuClaimError, SchedulerError
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../.."))
+_LONGEST_POLL = 2**31 - 1
 RESETTABLE_SIGNALS = frozenset(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}
 
 
@@ -72,7 +73,7 @@ def wait_readable(descriptors: Sequence[int], deadline: Deadline) -> list[int]:
     poll = select.poll()
     for fd in descriptors:
         poll.register(fd, select.POLLIN)
-    return [fd for fd, _ in poll.poll(deadline.left * 1000)]
+    return [fd for fd, _ in poll.poll(min(deadline.left * 1000, _LONGEST_POLL))]
 
 
 def run(

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from gpuclaim.base.errors import StateError
+from gpuclaim.base.errors import RequestError, StateError
 
 MAX_READ = 16 << 20
 
@@ -40,6 +40,13 @@ def read_bytes(path: str, limit: int = MAX_READ) -> bytes:
 
 def read_text(path: str, limit: int = MAX_READ) -> str:
     return read_bytes(path, limit).decode(errors="replace")
+
+
+def absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise RequestError("the working folder has been deleted; change to another") from None
 
 
 def create(path: str, mode: int = 0o644) -> int:

@@ -3,23 +3,25 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 _REQUESTS_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """A request to stop takes effect after the block. A second one takes effect at once.
+    """Python's handlers of a request to stop run after the block, or at a second Ctrl-C.
 
     Blocking the signals would not do: children would inherit that, and other threads get them.
     """
+    handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
     asked = False
 
-    def note(number: int, _: object) -> None:
+    def note(number: int, frame: FrameType | None) -> None:
         nonlocal asked
-        pending.callback(signal.raise_signal, number)
-        if asked:
+        pending.callback(handlers[number], number, frame)
+        if asked and number == signal.SIGINT:
             undo.close()
         asked = True
 
@@ -27,7 +29,24 @@ def postponed() -> Iterator[None]:
         pending = undo.enter_context(contextlib.ExitStack())
         if threading.current_thread() is threading.main_thread():
             for number in _REQUESTS_TO_STOP:
-                if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
+                # What Python takes for the default may be a library's handler, set from C.
+                if callable(handler := signal.getsignal(number)):
+                    handlers[number] = handler
                     undo.callback(signal.signal, number, handler)
                     signal.signal(number, note)
         yield
+
+
+def raise_on_any_request_to_stop() -> None:
+    """SIGTERM and SIGHUP become a first Ctrl-C, but never a second: a hang-up can come twice."""
+    asked = False
+
+    def stop(number: int, _: object) -> None:
+        nonlocal asked
+        if not asked or number == signal.SIGINT:
+            asked = True
+            raise KeyboardInterrupt
+
+    for number in _REQUESTS_TO_STOP:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)

@@ -53,9 +53,9 @@ class Ledger:
     def path(self, part: str, claim: Record) -> str:
         return f"{self.folder}/{self._section}/{part}@{claim.id}"
 
-    def prepare(self, subfolder: str = "claims") -> str:
+    def prepare(self, subfolder: str = "") -> str:
         """Makes a folder of the ledger if it is missing, and checks that users cannot change it."""
-        for folder in (self.folder, f"{self.folder}/{subfolder}"):
+        for folder in (self.folder, f"{self.folder}/{subfolder or self._section}"):
             with self.explained():
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(folder, 0o755)

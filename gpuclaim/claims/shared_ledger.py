@@ -10,7 +10,7 @@ import os
 import stat
 from collections.abc import Callable
 
-from gpuclaim.base import file_locks, files, interrupts, processes
+from gpuclaim.base import file_locks, files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.processes import Process, ProcessId
@@ -47,9 +47,12 @@ class SharedLedger(Ledger):
         return folder
 
     def end(self, claim: Record, deadline: Deadline, released: bool = True) -> Ended:
-        """A claim that was half ended would keep its other GPUs for as long as its owner lives."""
-        with interrupts.postponed():
+        try:
             return super().end(claim, deadline, released)
+        except BaseException:
+            # Half ended by Ctrl-C, it would keep its other GPUs for as long as its owner lives.
+            self._remove_files(claim)
+            raise
 
     def descriptors(self, claim: Record) -> list[int]:
         """What a child must inherit to keep the claim alive."""

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.cli import options
 
 _WATCH_INTERVAL = 2.0
@@ -83,6 +84,11 @@ def _write_metrics(path: str) -> None:
     from gpuclaim.base import files
     from gpuclaim.status import collect
 
+    # The new file is renamed over the old, which must never happen to /dev/stdout.
+    if path != "-" and (
+        os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path))
+    ):
+        raise RequestError(f"{path} is not a regular file; without a name, the metrics are printed")
     document = None
     try:
         document = collect()

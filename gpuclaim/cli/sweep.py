@@ -1,13 +1,13 @@
 """gpuclaim sweep"""
 
 import re
-import signal
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from gpuclaim.base import interrupts
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import counted
 from gpuclaim.base.units import format_duration
@@ -68,9 +68,7 @@ def sweep(
         return
     if "out" not in settings:
         raise click.UsageError("Missing option '--out'.")
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    interrupts.raise_on_any_request_to_stop()
     try:
         outcome = run(**settings)
     except KeyboardInterrupt:

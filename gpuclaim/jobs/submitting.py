@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from gpuclaim.base import interrupts
+from gpuclaim.base import files, interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.jobs import rendering, spec, systems
@@ -75,7 +75,7 @@ def send(
 ) -> Job:
     """`announce` hears of the job even if Ctrl-C comes while it is being handed over."""
     job_spec = job_spec._replace(log=job_spec.log_pattern)
-    script, pattern = rendering.script(job_spec, system), os.path.abspath(job_spec.log_pattern)
+    script, pattern = rendering.script(job_spec, system), files.absolute(job_spec.log_pattern)
     _make_log_folder(pattern)
     follower = Follower(pattern) if wait else None
     with tempfile.TemporaryFile() as script_file, contextlib.ExitStack() as cleanup:

@@ -34,7 +34,8 @@ def record(ended: Ended) -> None:
 
 
 def catch_up() -> None:
-    """Records the jobs that were running when the node went down."""
+    """Records the jobs that were running when the node went down. Sweep the ledger first: where
+    /run outlasts a reboot, it has them too."""
 
     def write(ended: Ended) -> None:
         booted = processes.boot_time()

@@ -1,6 +1,8 @@
 """gpuclaim run: claims GPUs, then becomes the command, so that nothing stands between the two."""
 
+import errno
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -29,7 +31,14 @@ def become(command: Sequence[str], request: Request, holder: str | None) -> NoRe
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     if "LC_CTYPE" not in processes.current().environment():
         os.environ.pop("LC_CTYPE", None)
-    os.execvpe(command[0], list(command), {**os.environ, **variables})
+    environment = {**os.environ, **variables}
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # As in a shell, a script needs no #! line.
+    os.execve("/bin/sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]], environment)
 
 
 def _start_holder(granted: Granted, config: Config) -> None:

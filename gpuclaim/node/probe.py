@@ -107,7 +107,7 @@ class Probe:
     def _reap(self, pid: int) -> None:
         # A child stuck inside the kernel outlasts SIGKILL.
         self._abandoned.append(pid)
-        patience = Deadline(0.2)
+        patience = Deadline(2)
         while self.stuck and pid in self._abandoned and patience.pause(0.0005):
             pass
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import os
 import shlex
 import shutil
@@ -18,7 +19,7 @@ from gpuclaim.jobs.systems import SCHEDULERS
 from gpuclaim.local import request as requests
 from gpuclaim.local.claimant import Claimant
 from gpuclaim.sweep import arrays, grid, progress
-from gpuclaim.sweep.folder import FAILED, PENDING, SweepFolder
+from gpuclaim.sweep.folder import FAILED, INTERRUPTED, PENDING, RUNNING, SweepFolder
 from gpuclaim.sweep.grid import MAX_TRIALS, Grid, Trial
 from gpuclaim.sweep.here import Dispatcher
 from gpuclaim.sweep.seats import CpuSeats, GpuSeats, Seats
@@ -62,6 +63,10 @@ class Outcome:
     def record(self, name: str) -> dict[str, Any]:
         """The trial's trial.json, with the path of its `log`."""
         stored = {"name": name, "status": self.statuses[name], **self._folder.record(name)}
+        if stored["status"] == RUNNING and not self._folder.is_running(name):
+            stored.update(self._folder.record(name))  # It may have ended just now.
+            if stored["status"] == RUNNING:
+                stored["status"] = INTERRUPTED
         return {**stored, "log": self._folder.log_path(name)}
 
 
@@ -102,7 +107,11 @@ def run(
     system = SCHEDULERS.get(checked("scheduler", one_of("local", *SCHEDULERS), scheduler))
     _check_options(options, {"per_gpu": per_gpu > 1, "leave_free": leave_free}, scheduler)
     folder = checked("out", SweepFolder, out)
+    program = trials.trial(0).command[0]
     if system:
+        if not (shutil.which(program) or options.get("setup")):
+            message = "gpuclaim: there is no program %r here; the nodes must have it"
+            logging.getLogger("gpuclaim").warning(message, program)
         resources = cast(JobOptions, {**options, "gpus": gpus, "max_parallel": max_parallel})
         numbers, again = _unfinished(folder, trials, retry_failed)
         jobs = arrays.submit(folder, system, numbers, again, resources)
@@ -113,7 +122,7 @@ def run(
 
     request = requests.parse(gpus, **options)._replace(leave_free=leave_free)
     # Found out later, these would leave a folder that refuses the corrected command.
-    if not shutil.which(program := trials.trial(0).command[0]):
+    if not shutil.which(program):
         raise RequestError(f"command: there is no program {program!r}")
     with contextlib.ExitStack() as stack:
         seats: Seats = CpuSeats()
@@ -161,6 +170,8 @@ def load(path: "str | os.PathLike[str]") -> dict[str, Any]:
     for key in settings.keys() - set(_keys()):
         guess = nearest(key, _keys())
         raise ConfigError(f"{path}: unknown key {key!r}; did you mean {guess!r}?")
+    if not isinstance(settings.get("parameters", {}), dict):
+        raise ConfigError(f"{path}: parameters: it must be a table, such as [parameters]")
     if isinstance(settings.get("command"), str):
         try:
             settings["command"] = shlex.split(settings["command"])

@@ -30,7 +30,9 @@ FINISHED = (SUCCEEDED, FAILED)
 
 class SweepFolder:
     def __init__(self, path: "str | os.PathLike[str]") -> None:
-        self.path = os.path.abspath(os.path.expanduser(path))
+        if not os.fspath(path):
+            raise RequestError("the folder's name is empty")
+        self.path = files.absolute(os.path.expanduser(path))
 
     def prepare(self, grid: Grid) -> None:
         """Starts the folder, or checks that it holds this very sweep."""
@@ -71,6 +73,14 @@ class SweepFolder:
     def record(self, name: str) -> dict[str, Any]:
         """Nothing if the trial has not begun, or a power cut has emptied the file."""
         return self.read(f"trials/{name}/trial.json")
+
+    def has(self, name: str) -> bool:
+        return os.path.isdir(f"{self.path}/trials/{name}")
+
+    def is_running(self, name: str) -> bool:
+        with contextlib.suppress(OSError), files.opened(f"{self.path}/trials/{name}/lock") as fd:
+            return file_locks.has_writer(fd)
+        return False
 
     def update(self, name: str, record: dict[str, Any]) -> None:
         """Call it with the trial's lock."""

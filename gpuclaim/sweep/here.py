@@ -108,19 +108,20 @@ class Dispatcher:
         return None
 
     def _collect(self) -> None:
-        for ended in [each for each in self._running if each.supervisor.poll() is not None]:
-            with interrupts.postponed():
+        with interrupts.postponed():  # Interrupted, `poll` can keep a lock that `wait` needs.
+            for ended in [each for each in self._running if each.supervisor.poll() is not None]:
                 self._running.remove(ended)
                 self._settle(ended)
                 self._seats.give_back(ended.seat)
 
     def _settle(self, ended: Running) -> None:
-        record = self._folder.record(ended.trial.name)
+        record = self._folder.record(name := ended.trial.name)
         if "exit_status" not in record or record["status"] == PENDING:
             # Its supervisor died. Unwatched, the trial must not stay on the GPU.
             commands.kill_group(ended.supervisor.pid)
             failure = {"status": FAILED, "exit_status": ended.supervisor.returncode}
-            self._folder.update(ended.trial.name, {**ended.trial._asdict(), **record, **failure})
+            if self._folder.has(name):  # Whoever deleted its folder wants it run again.
+                self._folder.update(name, {**ended.trial._asdict(), **record, **failure})
 
     def _stop(self) -> None:
         try:

@@ -22,6 +22,7 @@ from gpuclaim.sweep.grid import Trial
 GRACE = 10
 _FIRST_SAMPLE, _SAMPLE_INTERVAL = 0.2, 0.5
 _CANNOT_RUN = 127
+_AWAITED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 
 
 class PeakMemory(threading.Thread):
@@ -50,60 +51,62 @@ def _is_ours(pid: int) -> bool:
     return bool(process and any(parent.id.pid == os.getpid() for parent in process.ancestors()))
 
 
-def _is_fellow(process: processes.Process) -> bool:
+def _is_fellow(pid: int) -> bool:
     with contextlib.suppress(ProcessLookupError):
-        return os.getpgid(process.id.pid) == os.getpid() != process.id.pid
+        return pid not in (0, os.getpid()) and os.getpgid(pid) == os.getpid()
     return False
 
 
 class Stopper:
-    """Passes a request to stop on to the trial's processes, which share this process's group."""
+    """Passes a request to stop on to the trial's processes. They share this process's group, so
+    that a scheduler which kills the group gets them too."""
 
     def __init__(self) -> None:
         self.asked, self._grace = False, Deadline(0)
-        self.child: int | None = None
         if os.getpgrp() != os.getpid():
             os.setpgid(0, 0)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._stop)
-        signal.signal(signal.SIGALRM, self._insist)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
-    def _stop(self, *_: object) -> None:
-        if not self.asked:
-            self.asked = True
-            os.killpg(0, signal.SIGTERM)
-            signal.alarm(GRACE)
-            self._grace = Deadline(GRACE)
+    def wait(self, child: int) -> int:
+        """The child's wait status."""
+        while news := self._next_signal():
+            # A script's own `kill 0` is no request to stop.
+            if news.si_signo != signal.SIGCHLD and not self.asked and not _is_fellow(news.si_pid):
+                self.asked, self._grace = True, Deadline(GRACE)
+                os.killpg(0, signal.SIGTERM)
+            if (ended := os.waitpid(child, os.WNOHANG))[0]:
+                return ended[1]
+        os.kill(child, signal.SIGKILL)
+        return os.waitpid(child, 0)[1]
 
     def finish(self) -> None:
         """A wrapper script dies at once, while the program behind it may still be saving."""
-        self.child = None
-        while any(map(_is_fellow, processes.running())) and self._grace.pause(0.05):
+        while any(_is_fellow(p.id.pid) for p in processes.running()) and self._grace.pause(0.05):
             pass
         os.killpg(0, signal.SIGKILL)
 
-    def _insist(self, *_: object) -> None:
-        if self.child:
-            os.kill(self.child, signal.SIGKILL)
+    def _next_signal(self) -> signal.struct_siginfo | None:
+        if self.asked:
+            return signal.sigtimedwait(_AWAITED, self._grace.left)
+        return signal.sigwaitinfo(_AWAITED)
 
 
 def _execute(command: list[str], log_path: str, stopper: Stopper) -> int:
     with open(log_path, "a") as log:
         streams = [(os.POSIX_SPAWN_DUP2, log.fileno(), number) for number in (1, 2)]
         try:
-            stopper.child = os.posix_spawnp(
+            child = os.posix_spawnp(
                 command[0],
                 command,
                 os.environ,
                 file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), *streams],
+                setsigmask=(),
                 setsigdef=commands.RESETTABLE_SIGNALS,
             )
         except (OSError, ValueError) as error:
             print(f"gpuclaim: cannot run {command[0]!r}: {error}", file=log)
             return _CANNOT_RUN
-    if stopper.asked:  # The request may have come too early to reach the child.
-        os.kill(stopper.child, signal.SIGTERM)
-    return os.waitstatus_to_exitcode(os.waitpid(stopper.child, 0)[1])
+    return os.waitstatus_to_exitcode(stopper.wait(child))
 
 
 def supervise(folder: SweepFolder, trial: Trial) -> int:
@@ -115,7 +118,7 @@ def supervise(folder: SweepFolder, trial: Trial) -> int:
     peak, began = PeakMemory(uuids), time.monotonic()
     if uuids:
         peak.start()
-    status = 1 if stopper.asked else _execute(trial.command, folder.log_path(trial.name), stopper)
+    status = _execute(trial.command, folder.log_path(trial.name), stopper)
     record.update(
         status=INTERRUPTED if stopper.asked else FAILED if status else SUCCEEDED,
         exit_status=status,
@@ -131,9 +134,8 @@ def supervise(folder: SweepFolder, trial: Trial) -> int:
 def _array_task(folder: SweepFolder, batch: str) -> int:
     number = folder.read(f"batches/{batch}.json")["trials"][int(os.environ["GPUCLAIM_TASK"]) - 1]
     trial = folder.grid().trial(number)
-    if (lock := folder.lock(trial.name)) is None or folder.record(trial.name).get(
-        "status"
-    ) in FINISHED:
+    lock = folder.lock(trial.name)
+    if lock is None or folder.record(trial.name).get("status") in FINISHED:
         return 0
     os.set_inheritable(lock, True)
     return supervise(folder, trial)

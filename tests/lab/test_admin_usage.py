@@ -10,12 +10,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab.rig import machine
+from tests.lab.rig.driver import GPU_IS_LOST
 from tests.lab.rig.machine import ALICE, BOB, LOG, STATE, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.programs import gets, holding
 from tests.lab.rig.terminal import Terminal
 
 HISTORY = Path("/var/lib/gpuclaim/history.jsonl")
-LASTING_CLAIMS = HISTORY.with_name("claims")
+LASTING_CLAIMS = HISTORY.with_name("claims.node1")
 
 
 def history():
@@ -71,6 +72,15 @@ def test_the_sensor_survives_a_hung_driver_and_clears_dead_claims(cell, driver):
     machine.kill(job.shepherd(), job.started().pid)
     assert ask() == "node1:gpu:4"
     assert machine.finish(sensor, "quit\n").returncode == 0
+
+
+def test_an_unknown_uuid_is_drained_only_if_a_gpu_is_too_sick_to_tell(driver):
+    unknown = ["gpuclaim", "drain", "GPU-00000000-0000-0000-0000-000000000000", "--reason", "x"]
+    assert "names no GPUs here" in run(*unknown, check=False).stderr
+    driver.change(0, error=GPU_IS_LOST)
+    assert run(*unknown).stdout.startswith("Drained")
+    driver.unload()
+    assert run(*unknown).stdout.startswith("Drained")
 
 
 @pytest.mark.parametrize("holder", ["driver", "none"])
@@ -165,11 +175,19 @@ def test_a_job_that_was_running_at_a_reboot_gets_one_line(cell, driver):
 def test_such_a_job_had_ended_by_the_boot_and_the_sensor_records_it_too(driver):
     booted = int(re.search(r"btime (\d+)", Path("/proc/stat").read_text())[1])
     stored = {"version": 1, "uuids": ["GPU-a"], "user": BOB, "boot": "old", "created": booted - 900}
-    LASTING_CLAIMS.mkdir(parents=True)
-    (LASTING_CLAIMS / "GPU-a@sge-7.1-1-1").write_text(json.dumps(stored))
-    run("gpuclaim-sensor", input="quit\n")
-    (entry,) = history()
-    assert (entry["job"], entry["end"]) == ("7.1", pytest.approx(booted, abs=60))
+    # Job 8 is also in a /run that has outlasted the reboot, and job 9 is another node's.
+    elsewhere = LASTING_CLAIMS.with_suffix(".node2")
+    for job, folder in [
+        (7, LASTING_CLAIMS),
+        (8, LASTING_CLAIMS),
+        (8, STATE / "claims"),
+        (9, elsewhere),
+    ]:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"GPU-a@sge-{job}.1-1-1").write_text(json.dumps(stored))
+    run("gpuclaim-sensor", input="\nquit\n")
+    assert [entry["job"] for entry in history()] == ["8.1", "7.1"]
+    assert history()[1]["end"] == pytest.approx(booted, abs=60)
 
 
 def test_a_job_runs_although_nothing_lasting_can_be_written(cell):
@@ -236,6 +254,10 @@ def test_prometheus(driver):
     assert found["gpuclaim_gpu_state", "0", "claimed"] == found["gpuclaim_up", None, None] == 1
     assert found["gpuclaim_gpu_memory_used_bytes", "0", None] == 301 << 20
     assert ("gpuclaim_gpu_memory_used_bytes", "1", None) not in found
+
+    for special in ("/dev/stdout", "/dev/null"):
+        refusal = run("gpuclaim", "status", "--prometheus", special, check=False).stderr
+        assert f"{special} is not a regular file" in refusal
 
     driver.unload()
     assert run("gpuclaim", "status", "--prometheus", "gpus.prom", check=False).returncode == 1

@@ -63,6 +63,7 @@ def test_every_shortfall_is_listed(node2, driver):
 def test_the_timeout_can_be_set(node2, command):
     done = gpuclaim(*command, "silent", "--timeout", "1s", "--json")
     assert "`ssh` gave no answer in 1 s" in done.stdout
+    assert gpuclaim(*command, "node2", "--timeout", "30d").returncode == 0
 
 
 @pytest.mark.parametrize("host", ["-oProxyCommand=touch sprung", "a b", "x@-oa", "$(id)", ""])

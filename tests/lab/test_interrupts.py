@@ -139,6 +139,18 @@ def test_a_program_that_survives_ctrl_c_at_any_step_leaks_nothing(driver, action
     assert leaks == {}
 
 
+def test_a_librarys_own_signal_handler_is_left_alone(driver):
+    assert says("""
+        import faulthandler, signal
+        from gpuclaim import sweep
+        faulthandler.register(signal.SIGTERM)
+        sweep.run(["true"], {}, out="runs")
+        gpuclaim.claim(1).release()
+        signal.raise_signal(signal.SIGTERM)
+        say(True)
+    """)
+
+
 def test_ctrl_c_does_not_wait_for_a_silent_host(driver):
     start_ssh()
     client = machine.start("gpuclaim", "check", "silent", "--timeout", "1h", user=ALICE)

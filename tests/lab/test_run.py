@@ -48,6 +48,12 @@ def test_it_is_transparent():
     assert under_run("cat", "/proc/thread-self/children").stdout == ""
 
 
+def test_a_script_needs_no_first_line():
+    (machine.WORK / "plain").write_text('echo "$1 $CUDA_VISIBLE_DEVICES"')
+    (machine.WORK / "plain").chmod(0o755)
+    assert under_run("./plain", "a  b").stdout == "a  b 0\n"
+
+
 def test_a_debugger_has_its_terminal():
     program = "import time\nbreakpoint()\nprint('ASLEEP'.lower())\nwhile True: time.sleep(0.05)"
     command = ["gpuclaim", "run", "--", BIN / "python", "-c", program]

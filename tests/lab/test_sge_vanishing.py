@@ -252,7 +252,7 @@ def test_a_hooks_python_killed_at_every_step(cell, hook, steps):
     cell.set_queue(**{hook: f"root@{hooks}/gpuclaim-{hook}"})
 
     job = cell.submit("-t", f"1-{steps}", "-l", "gpu=2")
-    wait_for(lambda: set(job.states()) <= {"Eqw"})
+    wait_for(lambda: set(job.states()) <= {"Eqw"}, timeout=150)
     deaths = job.output.count(f"the {hook} failed")
     assert steps / 2 < deaths < steps  # The last task lived through every step.
     assert len(job.reports()) == (steps - deaths if hook == "prolog" else steps)

@@ -220,7 +220,16 @@ def test_what_can_never_run_is_refused_before_a_folder_is_made():
     assert "can never be met" in sweep("--gpus-per-trial", "5", "true").stderr
     assert "there is no program 'pyhton'" in sweep("pyhton").stderr
     assert "per_gpu: not available" in sweep("--scheduler", "sge", "--per-gpu", "2", "true").stderr
-    assert not (WORK / "runs").exists()
+    assert "out: the folder's name is empty" in sweep("true", out="").stderr
+    (WORK / "bad.toml").write_text("parameters = 3")
+    assert "parameters: it must be a table" in sweep("-f", "bad.toml", "-p", "a=1", "true").stderr
+    assert [path.name for path in WORK.iterdir()] == ["bad.toml"]
+
+
+@pytest.mark.parametrize("command", ["sweep --out runs", "submit --scheduler local"])
+def test_a_working_folder_that_has_been_deleted(command):
+    done = run("sh", "-c", f"mkdir a; cd a; rmdir ../a; gpuclaim {command} true", check=False)
+    assert done.stderr.endswith("the working folder has been deleted; change to another\n")
 
 
 @pytest.mark.parametrize("scheduler", ["sge", "slurm"])
@@ -296,18 +305,66 @@ def test_a_sweep_that_waits_to_leave_a_gpu_free_does_not_block_it():
     waiting.kill()
 
 
-def test_a_program_behind_a_wrapper_has_time_to_save():
+def start_saver():
+    """A sweep whose program, behind a wrapper, answers SIGTERM by saving once `saved` exists."""
     program = write_program("""
         import signal, time
-        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), say("saved"), sys.exit()))
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         say("ready")
-        while True: time.sleep(0.05)
+        signal.sigwait([signal.SIGTERM])
+        say("saving")
+        while not os.path.exists("saved"): time.sleep(0.05)
+        say("done")
     """)
-    running, log = (
-        start("sh", "-c", '"$@"; true', "sh", *program),
-        WORK / "runs/trials/trial/output.log",
-    )
+    running = start("sh", "-c", '"$@"; true', "sh", *program)
+    log = WORK / "runs/trials/trial/output.log"
     wait_for(lambda: "ready" in text_of(log))
+    return running, log
+
+
+@pytest.mark.parametrize("request_to_stop", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
+def test_a_program_has_time_to_save_unless_ctrl_c_comes_again(request_to_stop):
+    running, log = start_saver()
+    running.send_signal(request_to_stop)
+    wait_for(lambda: "saving" in text_of(log))
+    running.send_signal(request_to_stop)
+    if request_to_stop != signal.SIGINT:
+        machine.status()
+        (WORK / "saved").touch()
+    assert machine.finish(running).returncode == 130
+    assert ("done" in text_of(log)) == (request_to_stop != signal.SIGINT)
+    wait_for(lambda: not machine.find_processes("train.py"))
+
+
+def test_a_trial_that_ignores_the_request_is_killed():
+    workload = Workload("hold")
+    running = start("sh", "-c", 'trap "" TERM; exec "$@"', "sh", *workload.command)
+    workload.started()
     running.terminate()
     assert machine.finish(running).returncode == 130
-    assert "saved" in text_of(log)
+    assert (record("trial")["status"], record("trial")["exit_status"]) == ("interrupted", -9)
+
+
+def test_a_trial_may_clean_up_with_kill_0():
+    done = sweep("sh", "-c", "sleep 600 & trap 'trap \"\" TERM; kill 0' EXIT")
+    assert done.stdout.endswith("1 trial: 1 succeeded\n")
+
+
+def test_deleting_a_running_trial_spoils_no_other():
+    workload = Workload("hold")
+    running = start(*trials_of(workload, 2))
+    workload.started(2)
+    machine.remove(WORK / "runs/trials/n00")
+    workload.let_go()
+    assert machine.finish(running).stdout.endswith("2 trials: 1 pending, 1 succeeded\n")
+    assert sweep(*trials_of(workload, 2)).stdout.endswith("2 trials: 2 succeeded\n")
+
+
+def test_a_trial_that_its_scheduler_killed_shows_as_interrupted(cell):
+    workload = Workload("hold")
+    running = start("--scheduler", "sge", "--wait", "--json", *workload.command)
+    report = workload.started()
+    run("qdel", report.environment["JOB_ID"])
+    assert json.loads(machine.finish(running).stdout)["trials"][0]["status"] == "interrupted"
+    assert not machine.alive(report.pid)
+    assert "there is no program 'pyhton' here" in sweep("--scheduler=sge", "pyhton", out="b").stderr

@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -24,12 +25,32 @@ def test_one_request_to_stop_waits_for_the_block(events):
     assert events == ["noted", "stopped", "stopped"]
 
 
-def test_a_second_one_does_not(events):
-    with interrupts.postponed():
-        signal.raise_signal(signal.SIGTERM)
-        signal.raise_signal(signal.SIGTERM)
-        events.append("noted")
-    assert events == ["stopped", "stopped", "noted"]
+def test_only_ctrl_c_cuts_it_short(events):
+    before = signal.signal(signal.SIGINT, lambda *_: events.append("interrupted"))
+    try:
+        with interrupts.postponed():
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
+            events.append("noted")
+            signal.raise_signal(signal.SIGINT)
+            events.append("too late")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert events == ["noted", "interrupted", "stopped", "stopped", "too late"]
+
+
+def test_an_event_loop_hears_of_a_signal_once():
+    async def heard():
+        calls, done, loop = [], asyncio.Event(), asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, calls.append, "stopped")
+        loop.add_signal_handler(signal.SIGUSR1, done.set)
+        with interrupts.postponed():
+            signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGUSR1)
+        await done.wait()
+        return calls
+
+    assert asyncio.run(heard()) == ["stopped"]
 
 
 def test_children_and_other_threads_notice_nothing():
