@@ -114,6 +114,8 @@ def test_a_rescheduled_job_gets_a_new_claim(cell, driver):
 
 @pytest.mark.root
 def test_a_rerun_does_not_release_the_claim_of_its_own_orphan(cell, driver):
+    # A new execd hands out the same group ids again, and would kill the orphan with the rerun.
+    cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")
     job = held_job(cell, driver, "-r", "y")
     orphan = job.started().pid
     # With execd down, nobody reports the job as over.
