@@ -147,8 +147,9 @@ def command_lines():
 
 
 def find_processes(text, start=""):
-    """Only the lab's own processes are in sight."""
-    lines = ((pid, line.replace("\0", " ")) for pid, line in command_lines())
+    """Only the lab's own processes are in sight. Not pytest, whose arguments may be anything."""
+    ours = (1, os.getpid())
+    lines = ((pid, line.replace("\0", " ")) for pid, line in command_lines() if pid not in ours)
     return [pid for pid, line in lines if text in line and line.startswith(start)]
 
 
