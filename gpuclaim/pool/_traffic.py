@@ -18,6 +18,12 @@ _SLABS_PER_PART = 16
 _MIN_SLAB_SIZE = 1024
 
 
+def _view(array: Array, index: Index) -> Array:
+    # The ellipsis keeps a single element an array, and not a copy of its value.
+    key = (*index, ...)
+    return array[key]
+
+
 class Placed(NamedTuple):
     """An array that `lane` may use, and any other lane after `ready`."""
 
@@ -26,7 +32,7 @@ class Placed(NamedTuple):
     ready: Event
 
     def view(self, index: Index) -> "Placed":
-        return self._replace(array=self.array[(*index, ...)])
+        return self._replace(array=_view(self.array, index))
 
 
 class Traffic:
@@ -184,7 +190,7 @@ class Traffic:
             with source.lane.active():
                 slab[...] = piece
             with self.reading(lane, self.filled(source.lane, slab)):
-                self.devices.copy_across(out[(*index, ...)], slab)
+                self.devices.copy_across(_view(out, index), slab)
                 taken = lane.stream.record()
             with source.lane.active():
                 source.lane.stream.wait_event(taken)
