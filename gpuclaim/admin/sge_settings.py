@@ -91,20 +91,22 @@ class ComplexEntry(NamedTuple):
         return " ".join(entry) if entry else None
 
     def write(self, value: str | None) -> None:
-        if value is None:
-            self._wait_until_unreported()
-        # Newer flavours have more columns, which are left as they are.
-        others = [line for line in qconf.lines("-sc") if line.split()[0] != self.name]
-        _load("-Mc", [*others, *filter(None, [value])])
-
-    def _wait_until_unreported(self) -> None:
-        """qmaster keeps a complex while a host has a load value for it, which outlasts the sensor
-        by a few load reports."""
+        # qmaster keeps a complex while a host has a load value for it. That outlasts the sensor by
+        # a few load reports, and a new sensor's first may still be on its way.
         patience = Deadline(_UNREPORTED_WITHIN)
-        for host in qconf.lines("-sel"):
-            while f",{self.name}=" in "," + qconf.show("-se", host).get("load_values", ""):
-                if not patience.pause(1):
-                    return
+        while True:
+            was_reported = self._is_reported()
+            # Newer flavours have more columns, which are left as they are.
+            others = [line for line in qconf.lines("-sc") if line.split()[0] != self.name]
+            try:
+                return _load("-Mc", [*others, *filter(None, [value])])
+            except SchedulerError:
+                if value or not (was_reported or self._is_reported()) or not patience.pause(1):
+                    raise
+
+    def _is_reported(self) -> bool:
+        loads = (qconf.show("-se", host).get("load_values", "") for host in qconf.lines("-sel"))
+        return any(f",{self.name}=" in f",{values}" for values in loads)
 
 
 class Capacity(NamedTuple):

@@ -167,6 +167,19 @@ def test_it_stops_where_hooks_would_do_harm(cell):
     run(*UNINSTALL)
 
 
+def test_a_load_report_that_arrives_during_the_uninstall(bare):
+    run(*INSTALL)
+    wait_for(lambda: "gpu=" in qconf("-se", "node1").partition("load_values")[2])
+    # The report shows only once the removal of the complex has been tried.
+    late = f"""
+        [ "$2" != -Mc ] || : >{WORK}/tried
+        [ "$2" = -se ] && [ ! -e {WORK}/tried ] || exec "$@"
+        "$@" | sed '/^complex_values/!s/gpu=/hidden=/'
+    """
+    run(*UNINSTALL, env=machine.wrapped("qconf", late))
+    assert "\ngpu " not in qconf("-sc")
+
+
 def test_the_doctor_finds_mistakes_on_grid_engine(root_cell, driver):
     root_cell.define_consumables(capacity=6, default=1, gpu="YES")
     root_cell.set_queue(epilog=BIN / "gpuclaim-epilog")
