@@ -20,7 +20,8 @@ INSTALL, UNINSTALL = (
 
 def as_new(cell):
     cell.set_queue(prolog="NONE", epilog="NONE")
-    cell.define_consumables()
+    # qmaster keeps the complex while it has a report from an earlier test's sensor.
+    wait_for(lambda: cell.define_consumables() or "\ngpu " not in qconf("-sc"))
 
 
 @pytest.fixture

@@ -166,7 +166,9 @@ def test_a_time_limit(cluster):
     cluster.start(**COUNT_ONLY)
     job = cluster.submit("--gres=claim:2", "--time=5", hold=True)
     job.started()
-    run("scontrol", "update", f"JobId={job.id}", "EndTime=now")
+    # slurmctld refuses a time that has passed by when it hears of it.
+    end_soon = ["scontrol", "update", f"JobId={job.id}", "EndTime=now+1"]
+    wait_for(lambda: run(*end_soon, check=False).returncode == 0)
     job.wait_until("TIMEOUT")
     assert (machine.claim_files(), machine.holders()) == ([], [])
 
