@@ -95,13 +95,14 @@ class ComplexEntry(NamedTuple):
         # a few load reports, and a new sensor's first may still be on its way.
         patience = Deadline(_UNREPORTED_WITHIN)
         while True:
-            was_reported = self._is_reported()
+            while value is None and self._is_reported() and patience.pause(1):
+                pass
             # Newer flavours have more columns, which are left as they are.
             others = [line for line in qconf.lines("-sc") if line.split()[0] != self.name]
             try:
                 return _load("-Mc", [*others, *filter(None, [value])])
             except SchedulerError:
-                if value or not (was_reported or self._is_reported()) or not patience.pause(1):
+                if value or not patience.left or not self._is_reported():
                     raise
 
     def _is_reported(self) -> bool:

@@ -49,6 +49,10 @@ def everything():
     )
 
 
+def wait_for_sensor(host):
+    wait_for(lambda: "gpu=" in qconf("-se", host).partition("load_values")[2])
+
+
 def doctor(scheduler, *options):
     done = run(
         "gpuclaim", "doctor", "--scheduler", scheduler, "--json", *options, user=ALICE, check=False
@@ -137,6 +141,8 @@ def test_trying_it_on_one_host_first(bare):
 
     run(*INSTALL)
     assert "gpu=4" in qconf("-se", "node1")
+    for host in ("node1", "node2"):
+        wait_for_sensor(host)
     run(*UNINSTALL)
     assert everything() == before
 
@@ -170,7 +176,7 @@ def test_it_stops_where_hooks_would_do_harm(cell):
 
 def test_a_load_report_that_arrives_during_the_uninstall(bare):
     run(*INSTALL)
-    wait_for(lambda: "gpu=" in qconf("-se", "node1").partition("load_values")[2])
+    wait_for_sensor("node1")
     # The report shows only once the removal of the complex has been tried.
     late = f"""
         [ "$2" != -Mc ] || : >{WORK}/tried
