@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gpuclaim.base import toml
 from gpuclaim.base.checks import one_of, switch, whole_number
 from gpuclaim.base.errors import ConfigError
-from gpuclaim.base.text import nearest
+from gpuclaim.base.text import suggestion
 from gpuclaim.base.units import MIB, parse_duration, parse_size
 from gpuclaim.node.names import parse_name
 
@@ -18,7 +18,7 @@ POLICIES = ("pci", "memory", "topology")
 
 
 class Config(NamedTuple):
-    """docs/configuration.md explains each setting."""
+    """The site's settings, each with its default. docs/configuration.md explains them."""
 
     exclude: tuple[str, ...] = ()
     max_unexplained_memory: int = 256 * MIB
@@ -83,7 +83,7 @@ def _gpu_names(value: object) -> tuple[str, ...]:
 
 
 def _program_names(value: object) -> tuple[str, ...]:
-    """A path, as nvidia-smi shows it, stands for its last part."""
+    """Parses programs' names. A path, as nvidia-smi shows it, stands for its last part."""
     if not isinstance(value, list):
         raise ValueError(f'{value!r} is not a list such as ["sunshine", "nxnode.bin"]')
     for name in value:
@@ -119,6 +119,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
 
 
 def load(path: str = PATH) -> Config:
+    """Returns the file's settings, or the defaults if there is no file."""
     try:
         os.lstat(path)
     except FileNotFoundError:
@@ -130,8 +131,7 @@ def load(path: str = PATH) -> Config:
         if isinstance(value, dict):
             raise ConfigError(f"{path}: remove the section [{key}]; every key is at the top level")
         if key not in _PARSERS:
-            guess = nearest(key, _PARSERS)
-            raise ConfigError(f"{path}: unknown key {key!r}; did you mean {guess!r}?")
+            raise ConfigError(f"{path}: unknown key {key!r}{suggestion(key, _PARSERS)}")
         try:
             settings[key] = _PARSERS[key](value)
         except ValueError as error:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from gpuclaim import config
 from gpuclaim.admin import hardware, node_setup, sge_doctor, slurm_doctor, trial_job
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.base import programs
+from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.text import comma_list, counted
@@ -100,7 +100,7 @@ def _holder(backend: str) -> Finding:
         return Finding("holder", OK, "none")
     program = "import ctypes; ctypes.CDLL('libcuda.so.1')"
     program += f"; import {_MODULES[backend]}" if backend in _MODULES else ""
-    done = programs.run(sys.executable, "-I", "-c", program)
+    done = commands.run([sys.executable, "-I", "-c", program])
     if done.returncode:
         message = f"{backend} cannot start: {(done.stderr.splitlines() or ['it crashed'])[-1]}"
         return Finding(

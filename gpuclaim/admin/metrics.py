@@ -1,15 +1,19 @@
 """A status document as Prometheus metrics."""
 
-from typing import Any
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Gauge
 
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import MIB
 from gpuclaim.claims.availability import BUSY, CLAIMED, FREE, UNAVAILABLE
+from gpuclaim.status.schema import Status
 
+_Field = Literal[
+    "memory_total_mib", "memory_used_mib", "utilization_percent", "age_seconds", "idle_seconds"
+]
 # The field of the status, its factor, and the metric's name and help.
-_FIGURES = [
+_FIGURES: list[tuple[_Field, float, str, str]] = [
     ("memory_total_mib", MIB, "memory_total_bytes", "The GPU's memory."),
     ("memory_used_mib", MIB, "memory_used_bytes", "Memory in use."),
     ("utilization_percent", 0.01, "utilization_ratio", "The share of time in which a kernel ran."),
@@ -18,8 +22,8 @@ _FIGURES = [
 ]
 
 
-def registry(document: dict[str, Any] | None) -> CollectorRegistry:
-    """None stands for a status that could not be taken. An unknown figure has no sample."""
+def registry(document: Status | None) -> CollectorRegistry:
+    """Returns the metrics. None stands for a status that failed. Unknown figures are left out."""
     metrics = CollectorRegistry()
 
     def gauge(name: str, description: str, *labels: str) -> Gauge:
@@ -44,6 +48,6 @@ def registry(document: dict[str, Any] | None) -> CollectorRegistry:
             claims.labels(*labels, claim["job"] or "", printable(claim["user"] or "")).inc()
         intruders.labels(*labels).set(len(gpu["intruders"]))
         for field, factor, figure in figures:
-            if gpu[field] is not None:
-                figure.labels(*labels).set(gpu[field] * factor)
+            if (value := gpu[field]) is not None:
+                figure.labels(*labels).set(value * factor)
     return metrics

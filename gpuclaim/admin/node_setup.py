@@ -7,7 +7,7 @@ import stat
 import sys
 import sysconfig
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict
 
 import gpuclaim
 from gpuclaim import config
@@ -78,18 +78,26 @@ def schedulable(node: tuple[Gpu, ...], settings: config.Config) -> int:
     return sum(not gpu.mig and not is_named(gpu, settings.exclude) for gpu in node)
 
 
-def inspect() -> dict[str, Any]:
-    """What an installer on another host needs to know."""
-    facts = {"bin": BIN, "writable": writable_by_users(), "missing": missing_files(), "error": None}
+class NodeFacts(TypedDict):
+    """What an installer on another host needs to know of this node."""
+
+    bin: str
+    writable: str | None
+    missing: list[str]
+    error: str | None
+    gpus: int
+
+
+def inspect() -> NodeFacts:
+    gpus, problem = 0, None
     try:
         settings = config.load()
         with Probe() as probe:
-            return {
-                **facts,
-                "gpus": schedulable(probe.snapshot(Deadline(settings.driver_wait)), settings),
-            }
+            gpus = schedulable(probe.snapshot(Deadline(settings.driver_wait)), settings)
     except GpuClaimError as error:
-        return {**facts, "gpus": 0, "error": str(error)}
+        problem = str(error)
+    writable, missing = writable_by_users(), missing_files()
+    return NodeFacts(bin=BIN, writable=writable, missing=missing, error=problem, gpus=gpus)
 
 
 def writable_by_users() -> str | None:

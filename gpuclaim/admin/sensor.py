@@ -6,7 +6,7 @@ import os
 import sys
 
 from gpuclaim import config
-from gpuclaim.base import programs
+from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, SchedulerError
 from gpuclaim.claims import allocation
@@ -24,7 +24,7 @@ def host_name() -> str:
     root = glob.escape(os.environ.get("SGE_ROOT", "/var/lib/gridengine"))
     for program in glob.glob(f"{root}/utilbin/*/gethostname"):
         with contextlib.suppress(SchedulerError):
-            return programs.output(program, "-aname").strip()
+            return commands.output(program, "-aname").strip()
     return os.uname().nodename
 
 

@@ -6,7 +6,7 @@ from gpuclaim.admin import node_setup, sge_settings
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding, runs_hook
 from gpuclaim.admin.sensor import host_name
 from gpuclaim.admin.sge_install import SHEPHERD_BUG, SHEPHERD_REMEDY
-from gpuclaim.base import programs
+from gpuclaim.base import commands
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.sge import qconf
@@ -15,7 +15,7 @@ _INSTALL = "gpuclaim install sge --queue {queue}"
 
 
 def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
-    host, answer = host_name(), programs.run("qstat", "-u", "nobody")
+    host, answer = host_name(), commands.run(["qstat", "-u", "nobody"])
     if answer.returncode:
         said = " ".join((answer.stderr or answer.stdout).split())
         remedy = f"qconf -as {host}" if "submit" in said else "check that qmaster is up"

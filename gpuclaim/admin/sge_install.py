@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from gpuclaim import config
 from gpuclaim.admin import sge_nodes, sge_settings
+from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge_journal import Change, Journal, setting_of
 from gpuclaim.admin.sge_nodes import NodeFiles
 from gpuclaim.admin.sge_settings import (
@@ -98,7 +98,7 @@ def _hosts_of(queue: str, wanted: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(chosen)) or members
 
 
-def _hazards(nodes: dict[str, dict[str, Any]]) -> list[str]:
+def _hazards(nodes: dict[str, NodeFacts]) -> list[str]:
     hazards = []
     if user := sge_settings.admin_user():
         remedy = SHEPHERD_REMEDY.format(common=sge_settings.common_folder())
@@ -127,9 +127,7 @@ def _complex(settings: config.Config) -> Change:
     return Change(setting, old, old or f"{name} {name} INT <= YES JOB 0 0")
 
 
-def _host_changes(
-    queue: str, host: str, node: dict[str, Any], settings: config.Config
-) -> list[Change]:
+def _host_changes(queue: str, host: str, node: NodeFacts, settings: config.Config) -> list[Change]:
     """In an order that is safe to stop at: capacity, which draws jobs, comes last."""
     changes = [Change(NodeFiles(host), None if node["missing"] else "present", "present")]
     wanted: list[tuple[Setting, str]] = []

@@ -1,9 +1,9 @@
 """What an install needs of each execution host: here directly, and elsewhere over ssh."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuclaim.admin import node_setup
-from gpuclaim.admin.node_setup import BIN
+from gpuclaim.admin.node_setup import BIN, NodeFacts
 from gpuclaim.admin.sensor import host_name
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.hosts import remote
@@ -29,11 +29,13 @@ class NodeFiles(NamedTuple):
             node_setup.uninstall()
 
 
-def inspect(host: str) -> dict[str, Any]:
+def inspect(host: str) -> NodeFacts:
     if host == host_name():
         return node_setup.inspect()
     try:
-        return remote.parse_json(remote.run(host, ["install", "node", "--inspect"], _SSH_TIME))
+        return remote.decode(
+            remote.run(host, ["install", "node", "--inspect"], _SSH_TIME), NodeFacts
+        )
     except GpuClaimError as error:
         raise RequestError(
             f"cannot ask {host} about its GPUs ({error}). It needs gpuclaim in {BIN} and ssh "

@@ -6,7 +6,7 @@ import re
 import tempfile
 from typing import NamedTuple, Protocol
 
-from gpuclaim.base import programs
+from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qconf
@@ -24,7 +24,7 @@ def _load(option: str, lines: list[str], name: str = "object") -> None:
     with tempfile.TemporaryDirectory() as folder:
         with open(f"{folder}/{name}", "w") as file:
             file.writelines(f"{line}\n" for line in lines)
-        programs.output("qconf", option, f"{folder}/{name}")
+        commands.output("qconf", option, f"{folder}/{name}")
 
 
 def _as_lines(settings: dict[str, str]) -> list[str]:
@@ -76,7 +76,7 @@ def effective_hook(queue: str, host: str, hook: str) -> str | None:
 
 def instances(pattern: str) -> list[tuple[str, str]]:
     """Each matching queue instance's queue and host."""
-    names = programs.run("qselect", "-q", pattern).stdout.split()
+    names = commands.run(["qselect", "-q", pattern]).stdout.split()
     return [(name.partition("@")[0], name.partition("@")[2]) for name in names if "@" in name]
 
 
@@ -124,7 +124,7 @@ class Capacity(NamedTuple):
 
     def write(self, value: str | None) -> None:
         action, amount = ("-dattr", self.read()) if value is None else ("-mattr", value)
-        programs.output(
+        commands.output(
             "qconf", action, "exechost", "complex_values", f"{self.name}={amount}", self.host
         )
 
@@ -136,10 +136,10 @@ class SubmitHost(NamedTuple):
         return f"{self.host}: submit host"
 
     def read(self) -> str | None:
-        return "yes" if self.host in programs.run("qconf", "-ss").stdout.split() else None
+        return "yes" if self.host in commands.run(["qconf", "-ss"]).stdout.split() else None
 
     def write(self, value: str | None) -> None:
-        programs.output("qconf", "-as" if value else "-ds", self.host)
+        commands.output("qconf", "-as" if value else "-ds", self.host)
 
 
 class LoadSensors(NamedTuple):
@@ -157,7 +157,7 @@ class LoadSensors(NamedTuple):
         if settings := {**settings, **({"load_sensor": value} if value else {})}:
             _load("-Mconf" if exists else "-Aconf", _as_lines(settings), self.host)
         else:
-            programs.output("qconf", "-dconf", self.host)
+            commands.output("qconf", "-dconf", self.host)
         if exists != bool(settings):
             # execd notices that a configuration has changed, but not that one has come or gone.
             _load("-Mconf", _as_lines(qconf.show("-sconf")), "global")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding, runs_hook
-from gpuclaim.base import programs
+from gpuclaim.base import commands
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.jobs.systems import Slurm
@@ -27,7 +27,7 @@ def conf_lines() -> list[str]:
 
 
 def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
-    shown = programs.output("scontrol", "show", "config")
+    shown = commands.output("scontrol", "show", "config")
     name = Slurm.node_name()
 
     def values(key: str) -> list[str]:
@@ -52,7 +52,7 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
 
 
 def _capacity(name: str, real: int, gres: str) -> Finding:
-    listed = programs.output("sinfo", "-haN", f"--nodes={name}", "--format=%G").partition("\n")[0]
+    listed = commands.output("sinfo", "-haN", f"--nodes={name}", "--format=%G").partition("\n")[0]
     stated = sum(
         map(int, re.findall(rf"(?:^|,){re.escape(gres)}(?::[^:,(]+)??:([0-9]+)(?=[,(]|$)", listed))
     )

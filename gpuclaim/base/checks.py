@@ -1,16 +1,17 @@
 """Checks of arguments and settings. Each raises ValueError, which `checked` gives a name."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from gpuclaim.base.errors import RequestError
-from gpuclaim.base.text import nearest
+from gpuclaim.base.text import suggestion
 
 T = TypeVar("T")
 
 
 def checked(name: str, parser: Callable[[Any], T], value: object) -> T:
+    """Returns the parsed value, or raises a RequestError that starts with its name."""
     try:
         return parser(value)
     except (TypeError, ValueError) as error:
@@ -18,13 +19,27 @@ def checked(name: str, parser: Callable[[Any], T], value: object) -> T:
 
 
 def optional(name: str, parser: Callable[[Any], T], value: object) -> T | None:
+    """Does what `checked` does, but lets None through."""
     return None if value is None else checked(name, parser, value)
 
 
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    """Raises RequestError for the first of the given options that is not known."""
+    for key in given:
+        if key not in known:
+            raise RequestError(f"unknown option {key!r}{suggestion(key, known)}")
+
+
+def is_whole_number(value: object) -> bool:
+    """Whether the value is an int or one of NumPy's, and not True or False."""
+    return hasattr(value, "__index__") and not isinstance(value, bool)
+
+
 def whole_number(least: int, most: int) -> Callable[[Any], int]:
+    """Returns a parser of whole numbers in this range."""
+
     def parse(value: Any) -> int:
-        whole = hasattr(value, "__index__") and not isinstance(value, bool)
-        if not whole or not least <= value <= most:
+        if not is_whole_number(value) or not least <= value <= most:
             raise ValueError(f"{value!r} is not a whole number from {least} to {most}")
         return operator.index(value)
 
@@ -32,24 +47,26 @@ def whole_number(least: int, most: int) -> Callable[[Any], int]:
 
 
 def one_of(*choices: str) -> Callable[[object], str]:
+    """Returns a parser that takes only these texts."""
+
     def parse(value: object) -> str:
         if value not in choices:
             options = ", ".join(map(repr, choices))
-            guess = nearest(str(value), choices)
-            raise ValueError(f"{value!r} is not one of {options}; did you mean {guess!r}?")
+            raise ValueError(f"{value!r} is not one of {options}{suggestion(str(value), choices)}")
         return str(value)
 
     return parse
 
 
 def switch(value: object) -> bool:
+    """Parses a setting that is on or off."""
     if not isinstance(value, bool):
         raise ValueError(f"{value!r} is not true or false (without quotes)")
     return value
 
 
 def words(value: Any) -> tuple[str, ...]:
-    """A command or its arguments. No shell is there to split a string."""
+    """Parses a command or its arguments. One string is refused, since no shell will split it."""
     if isinstance(value, str | bytes):
         raise ValueError(f"{value!r} must be a list of words, such as ['python', 'train.py']")
     result = tuple(map(str, value))

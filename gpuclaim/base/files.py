@@ -4,10 +4,12 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from gpuclaim.base.errors import RequestError, StateError
 
 MAX_READ = 16 << 20
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @contextlib.contextmanager
@@ -22,7 +24,7 @@ def explained(action: str, path: str, remedy: str = "", precise: bool = False) -
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[int]:
-    """A descriptor for reading. It follows no final link and never waits for a pipe."""
+    """Gives a descriptor for reading. It follows no final link and never waits for a pipe."""
     fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         yield fd
@@ -43,6 +45,7 @@ def read_text(path: str, limit: int = MAX_READ) -> str:
 
 
 def absolute(path: str) -> str:
+    """Returns the absolute path, or raises RequestError if the working folder has gone."""
     try:
         return os.path.abspath(path)
     except FileNotFoundError:
@@ -50,7 +53,7 @@ def absolute(path: str) -> str:
 
 
 def create(path: str, mode: int = 0o644) -> int:
-    """A descriptor of a new file that has exactly `mode`, whatever the umask."""
+    """Creates a file with exactly `mode`, whatever the umask, and returns its descriptor."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
     os.fchmod(fd, mode)
     return fd
@@ -63,6 +66,7 @@ def write_all(fd: int, text: str) -> None:
 
 
 def append(path: str, text: str) -> None:
+    """Adds the text to a file that exists."""
     fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         write_all(fd, text)
@@ -71,41 +75,54 @@ def append(path: str, text: str) -> None:
 
 
 def append_line(path: str, line: str, mode: int) -> None:
-    """Opens the file anew, so it may be rotated. A torn line before this one stays on its own."""
+    """Adds a line to a log, which may be rotated. A torn line before it stays on its own."""
     fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
     try:
-        torn = (size := os.fstat(fd).st_size) and os.pread(fd, 1, size - 1) != b"\n"
-        write_all(fd, "\n" * bool(torn) + line + "\n")
+        size = os.fstat(fd).st_size
+        torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
+        write_all(fd, f"\n{line}\n" if torn else f"{line}\n")
     finally:
         os.close(fd)
 
 
 def make_folder(path: str) -> None:
-    """A new one is readable by everyone, whatever the umask."""
+    """Makes the folder if it is missing, readable by everyone whatever the umask."""
     with contextlib.suppress(FileExistsError):
         os.mkdir(path, 0o755)
         os.chmod(path, 0o755)
 
 
-def replace(path: str, text: str, durably: bool = False) -> None:
-    """Readers see the old content or the new, never a part."""
-    draft = f"{path}.{os.getpid()}.draft"
-    remove(draft)
-    fd = create(draft)
+@contextlib.contextmanager
+def replacing(path: str, mode: int | None = None, durably: bool = False) -> Iterator[BinaryIO]:
+    """Gives a new file, which takes the place of `path` if the block succeeds.
+
+    Readers see the old content or the new, never a part. Without a `mode`, the umask decides.
+    """
+    folder, name = os.path.split(path)
+    # Processes on several hosts may share the folder, so a pid would not be unique.
+    draft = os.path.join(folder, f".{name[:50]}.{os.urandom(8).hex()}.draft")
     try:
-        write_all(fd, text)
-        if durably:
-            os.fsync(fd)
-        os.rename(draft, path)
-    except OSError:
+        with open(draft, "xb") as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
+            yield file
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
         remove(draft)
         raise
-    finally:
-        os.close(fd)
+
+
+def replace(path: str, text: str, mode: int | None = 0o644, durably: bool = False) -> None:
+    """Writes the text as `replacing` does. By default, everyone can read the file."""
+    with replacing(path, mode, durably) as file:
+        file.write(text.encode())
 
 
 def remove(path: str) -> bool:
-    """False if the file was missing, or is not ours to remove."""
+    """Removes the file. Returns False if it was missing, or is not ours to remove."""
     with contextlib.suppress(OSError):
         os.unlink(path)
         return True
@@ -113,6 +130,7 @@ def remove(path: str) -> bool:
 
 
 def list_folder(path: str) -> list[str]:
+    """Returns the names in the folder, or none if it is missing."""
     try:
         return os.listdir(path)
     except FileNotFoundError:
@@ -125,7 +143,7 @@ def is_protected(status: os.stat_result) -> bool:
 
 
 def resolve_protected(path: str) -> str | None:
-    """The real path, if no ordinary user can have chosen what it leads to."""
+    """Returns the real path, if no ordinary user can have chosen what it leads to."""
     real = part = os.path.realpath(path)
     try:
         while is_protected(os.stat(part)):

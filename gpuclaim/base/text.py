@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot forge a line or a colour."""
+    """Spells out control characters, so that the text cannot forge a line or a colour."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns "1 GPU" or "2 GPUs"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
@@ -18,12 +19,14 @@ def comma_list(items: Iterable[object]) -> str:
     return ",".join(map(str, items))
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Returns "; did you mean 'CHOICE'?" if one of the choices is close, and otherwise nothing."""
     import difflib
 
-    return difflib.get_close_matches(word.lower().replace("-", "_"), list(choices), 1, 0)[0]
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), list(choices), 1, cutoff=0.7)
+    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def describe_exception(error: BaseException) -> str:
-    """The error's type and text on one line, as in "KeyError: 'name'"."""
+    """Returns the error's type and text on one line, as in "KeyError: 'name'"."""
     return " ".join(f"{type(error).__name__}: {error}".split())

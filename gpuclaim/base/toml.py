@@ -1,6 +1,7 @@
 """Reads TOML files as people's editors save them."""
 
-import codecs
+import io
+import json
 import sys
 from typing import Any
 
@@ -10,6 +11,7 @@ MAX_SIZE = 1 << 20
 
 
 def load(path: str) -> dict[str, Any]:
+    """Returns the file's contents. It may be UTF-8 or UTF-16, with any kind of line ending."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -22,16 +24,11 @@ def load(path: str) -> dict[str, Any]:
         raise ConfigError(f"{path}: {error.strerror}") from None
     if len(content) > MAX_SIZE:
         raise ConfigError(f"{path}: larger than the limit of 1 MiB")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if wide else "utf-8").removeprefix("\ufeff")
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        # With a final newline, an error on the last line is reported by its number too.
+        return dict(tomllib.loads(text + "\n"))
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    # With a final newline, an error on the last line is reported by its number too.
-    text = text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
-    try:
-        document: dict[str, Any] = tomllib.loads(text)
+        raise ConfigError(f"{path}: save the file as UTF-8 ({error})") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
-    return document

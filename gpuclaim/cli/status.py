@@ -4,13 +4,15 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.cli import options
+
+if TYPE_CHECKING:
+    from gpuclaim.status.schema import RemoteStatus, Status
 
 _WATCH_INTERVAL = 2.0
 
@@ -31,39 +33,42 @@ def status(
     as_json: bool, watch: bool, prometheus: str | None, hosts: str | None, timeout: str
 ) -> None:
     """Show each GPU, who has it, and why it is not free."""
-    if as_json + watch + bool(prometheus) > 1 or (prometheus and hosts):
+    if [as_json, watch, bool(prometheus)].count(True) > 1 or (prometheus and hosts):
         raise click.UsageError(
             "--json, --watch and --prometheus exclude each other; --prometheus is for this host."
         )
     if prometheus:
         _write_metrics(prometheus)
     elif as_json:
-        click.echo(json.dumps(_collect(hosts, timeout), indent=2))
+        found = _collect(hosts, timeout)
+        click.echo(json.dumps({"hosts": found} if isinstance(found, list) else found, indent=2))
     elif watch:
-        _watch(lambda: _collect(hosts, timeout))
+        _watch(hosts, timeout)
     else:
         from gpuclaim.cli import status_table, tables
 
         tables.show(status_table.render(_collect(hosts, timeout)))
 
 
-def _collect(hosts: str | None, timeout: str) -> dict[str, Any]:
+def _collect(hosts: str | None, timeout: str) -> "Status | list[RemoteStatus]":
     if hosts is None:
         from gpuclaim.status import collect
 
         return collect()
     from gpuclaim.hosts.remote import survey
 
-    return {"hosts": survey([host.strip() for host in hosts.split(",")], timeout)}
+    return survey([host.strip() for host in hosts.split(",")], timeout)
 
 
-def _watch(collect: Callable[[], dict[str, Any]]) -> None:
+def _watch(hosts: str | None, timeout: str) -> None:
     from rich.live import Live
 
     from gpuclaim.cli import status_table, tables
 
     with contextlib.suppress(KeyboardInterrupt):
-        content = status_table.render(collect())  # A mistake in the options ends it here.
+        content = status_table.render(
+            _collect(hosts, timeout)
+        )  # A mistake in the options ends it here.
         with Live(auto_refresh=False) as live:
             while True:
                 if live.console.is_terminal:
@@ -72,7 +77,7 @@ def _watch(collect: Callable[[], dict[str, Any]]) -> None:
                     tables.show(content)
                 time.sleep(_WATCH_INTERVAL)
                 try:
-                    content = status_table.render(collect())
+                    content = status_table.render(_collect(hosts, timeout))
                 except GpuClaimError as error:
                     content = tables.cell(error, "red")
 

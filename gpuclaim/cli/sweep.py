@@ -107,7 +107,7 @@ def _split(text: str) -> list[Any]:
 
 
 def _list(trials: Iterable[Any], as_json: bool) -> None:
-    from gpuclaim.jobs.quoting import word
+    from gpuclaim.base.quoting import word
 
     if as_json:
         options.print_json_rows({}, "trials", (trial._asdict() for trial in trials))

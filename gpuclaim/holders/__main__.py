@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gpuclaim.base import commands, files
+from gpuclaim.base import children, files
 from gpuclaim.base.text import describe_exception
 from gpuclaim.claims.lasting_ledger import LastingLedger
 from gpuclaim.claims.ledger import Ledger
@@ -76,7 +76,7 @@ def _monitor(orders: Orders, gpus: dict[str, "WatchedGpu"], usage_files: list[in
 
 
 def main() -> None:
-    commands.close_other_descriptors()
+    children.close_other_descriptors()
     os.chdir("/")
     # The job's own limit on file size may apply here, and Python would install a cut .pyc file.
     sys.dont_write_bytecode = True

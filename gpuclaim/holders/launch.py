@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuclaim.base import commands, files
+from gpuclaim.base import children, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.ledger import Ledger
@@ -50,7 +50,7 @@ def start(
         held,
         config.ignore_processes,
     )
-    command = commands.module_command("gpuclaim.holders", claim.id)
+    command = children.module_command("gpuclaim.holders", claim.id)
     notes = files.create(ledger.path("notes", claim))
     (holder_input, pipe), (ready, holder_output) = os.pipe(), os.pipe()
     with contextlib.ExitStack() as cleanup:
@@ -58,10 +58,10 @@ def start(
         with contextlib.ExitStack() as handed_over:
             for fd in (notes, holder_input, pipe, holder_output):
                 handed_over.callback(os.close, fd)
-            pid = commands.spawn(command, os.environ, (holder_input, holder_output, notes))
+            pid = children.spawn(command, os.environ, (holder_input, holder_output, notes))
             # The holder does nothing before it has its orders, so none can run unrecorded.
             if holder := Process.find(pid):
                 ledger.set_holder(claim, holder.id)
                 files.write_all(pipe, json.dumps(orders._asdict()))
         if shown_by:
-            commands.wait_readable([ready], shown_by)
+            children.wait_readable(ready, shown_by)

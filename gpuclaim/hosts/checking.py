@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from gpuclaim.base.checks import checked, words
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import MIB, format_size, parse_memory
 from gpuclaim.hosts import remote
+from gpuclaim.status.schema import GpuEntry
 
 
 @dataclass(frozen=True)
 class Rank:
+    """A GPU's place in a run across hosts."""
+
     rank: int
     host: str
     index: int
@@ -21,6 +23,8 @@ class Rank:
 
 @dataclass(frozen=True)
 class Check:
+    """The result of `check`."""
+
     ranks: tuple[Rank, ...]
     """The GPUs that passed: by host in the order given, then by index."""
     shortfalls: tuple[str, ...]
@@ -37,7 +41,10 @@ class Check:
 def check(
     targets: Sequence[str], *, min_memory: int | str | None = None, timeout: float | str = 20
 ) -> Check:
-    """Each target is a host ("a": all its GPUs) or a host with indices ("b:0,2")."""
+    """Checks that the GPUs work and have `min_memory` free, and gives each a rank.
+
+    Each target is a host ("a", for all its GPUs) or a host with indices ("b:0,2").
+    """
     needed = checked("min_memory", parse_memory, min_memory or 0)
     wanted = [_parse_target(target) for target in checked("targets", words, targets)]
     ranks: list[Rank] = []
@@ -63,12 +70,14 @@ def _parse_target(target: str) -> tuple[str, list[int]]:
     parts = listed.split(",")
     if not all(part.isascii() and part.isdigit() and len(part) < 5 for part in parts):
         raise RequestError(f"{target!r} is not HOST or HOST:INDEX,INDEX")
-    if len(set(indices := list(map(int, parts)))) < len(parts):
+    indices = list(map(int, parts))
+    if len(set(indices)) < len(indices):
         raise RequestError(f"{target!r} names a GPU twice")
     return host, indices
 
 
-def _shortfall(gpu: dict[str, Any] | None, needed: int) -> str | None:
+def _shortfall(gpu: GpuEntry | None, needed: int) -> str | None:
+    """Says why the GPU fails the check, or returns None if it passes."""
     if gpu is None:
         return "there is no such GPU"
     if gpu["state"] == "unavailable":

@@ -1,14 +1,16 @@
-"""Asks other hosts for their `gpuclaim status --json`, all at once."""
+"""Runs gpuclaim's commands on other hosts, over ssh."""
 
-import json
 import os
 import re
 import shlex
 import shutil
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
+
+import msgspec
 
 from gpuclaim.base import commands
 from gpuclaim.base.checks import checked
@@ -16,24 +18,18 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import parse_duration
+from gpuclaim.status.schema import RemoteStatus, Status
+
+T = TypeVar("T")
 
 MAX_HOSTS = 1024
 _MOST_AT_ONCE = 64
-_OPTIONAL_NUMBER, _OPTIONAL_TEXT = (int, type(None)), (str, type(None))
-_GPU_FIELDS: dict[str, tuple[type, ...]] = {
-    "index": (int,),
-    "state": (str,),
-    "claims": (list,),
-    "intruders": (list,),
-    "idle": (bool,),
-    **dict.fromkeys(("uuid", "bus_id", "model", "reason", "user"), _OPTIONAL_TEXT),
-    **dict.fromkeys(("utilization_percent", "age_seconds", "idle_seconds"), _OPTIONAL_NUMBER),
-    **{f"memory_{kind}_mib": _OPTIONAL_NUMBER for kind in ("total", "used", "free")},
-}
+# A line on each side of the answer sets it apart from what the shell's own files print.
+_MARK = "gpuclaim-answer"
 
 
-def survey(hosts: Sequence[str], timeout: float | str) -> list[dict[str, Any]]:
-    """A status document for each host, with an `error` that is None if it answered."""
+def survey(hosts: Sequence[str], timeout: float | str) -> list[RemoteStatus]:
+    """Asks all the hosts for their status at once, and returns the answers in the same order."""
     seconds = checked("timeout", parse_duration, timeout)
     if not 0 < len(hosts) <= MAX_HOSTS:
         raise RequestError(f"name from 1 to {MAX_HOSTS} hosts")
@@ -42,52 +38,42 @@ def survey(hosts: Sequence[str], timeout: float | str) -> list[dict[str, Any]]:
             raise RequestError(f"{host!r} is not a host's name")
         if host in hosts[:position]:
             raise RequestError(f"{host} is named twice")
-    # Leaving the block closes the pipe, and so ends each ssh that Ctrl-C has left running.
-    cancel, other_end = os.pipe()
-    with open(cancel, "rb"), ThreadPoolExecutor(_MOST_AT_ONCE) as threads, open(other_end, "wb"):
-        return list(threads.map(lambda host: _ask(host, seconds, cancel), hosts))
+    cancel = threading.Event()
+    with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
+        try:
+            return list(threads.map(lambda host: _ask(host, seconds, cancel), hosts))
+        finally:
+            cancel.set()  # Ends each ssh that Ctrl-C has left running.
 
 
-def run(host: str, arguments: Sequence[str], seconds: float, cancel: int | None = None) -> bytes:
-    """The output of a gpuclaim command on `host`."""
+def run(
+    host: str, arguments: Sequence[str], seconds: float, cancel: threading.Event | None = None
+) -> str:
+    """Runs a gpuclaim command on the host, and returns its output."""
     if not (ssh := shutil.which("ssh")):
         raise RequestError("ssh is not installed")
     # A login shell may lack the virtual environment, which is usually at the same path there.
     here = shlex.quote(os.path.dirname(sys.executable))
-    script = f'PATH={here}:"$PATH" exec gpuclaim {shlex.join(arguments)}'
+    mark = f"echo && echo {_MARK}"
+    script = f'{mark} && PATH={here}:"$PATH" gpuclaim {shlex.join(arguments)} && {mark}'
     command = [ssh, "-T", "-o", "BatchMode=yes", "--", host, shlex.join(["sh", "-c", script])]
-    result = commands.run(command, os.environ, Deadline(seconds), name="ssh", cancel=cancel)
-    if result.status:
-        raise GpuClaimError(printable((result.errors.strip() or "ssh failed").splitlines()[-1]))
-    return result.output
+    done = commands.run(command, deadline=Deadline(seconds), name="ssh", cancel=cancel)
+    if done.returncode:
+        raise GpuClaimError(printable((done.stderr.strip() or "ssh failed").splitlines()[-1]))
+    return done.stdout.partition(f"\n{_MARK}\n")[2].partition(f"\n{_MARK}\n")[0]
 
 
-def parse_json(output: bytes) -> dict[str, Any]:
-    """Shell start-up files may have printed something first."""
-    text = "\n" + output.decode(errors="replace")
+def decode(answer: str, schema: type[T]) -> T:
+    """Returns the JSON document, or raises GpuClaimError if it does not fit the schema."""
     try:
-        return dict(json.JSONDecoder().raw_decode(text, text.index("\n{\n") + 1)[0])
-    except (ValueError, RecursionError):
-        raise GpuClaimError("its answer is not gpuclaim's") from None
+        return msgspec.json.decode(answer, type=schema)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise GpuClaimError(f"its answer is not gpuclaim's: {error}") from None
 
 
-def _ask(host: str, seconds: float, cancel: int) -> dict[str, Any]:
+def _ask(host: str, seconds: float, cancel: threading.Event) -> RemoteStatus:
     try:
-        document = parse_json(run(host, ["status", "--json"], seconds, cancel))
-        if not isinstance(gpus := document.get("gpus"), list) or not all(map(_is_gpu, gpus)):
-            raise GpuClaimError("its answer is not gpuclaim's status")
+        status = decode(run(host, ["status", "--json"], seconds, cancel), Status)
     except GpuClaimError as error:
         return {"host": host, "gpus": [], "queue": [], "error": str(error)}
-    return {**document, "host": host, "error": None}
-
-
-def _is_gpu(gpu: Any) -> bool:
-    fields = _GPU_FIELDS.items()
-    if not isinstance(gpu, dict) or not all(
-        isinstance(gpu.get(k, ...), kinds) for k, kinds in fields
-    ):
-        return False
-    warnings = gpu.get("warnings", [])
-    if not isinstance(warnings, list) or not all(isinstance(text, str) for text in warnings):
-        return False
-    return all(isinstance(entry, dict) for entry in (*gpu["claims"], *gpu["intruders"]))
+    return {**status, "host": host, "error": None}

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from gpuclaim import config
+from gpuclaim.base import quoting
 from gpuclaim.base.errors import ConfigError, GpuClaimError
-from gpuclaim.jobs import quoting, spec, systems
+from gpuclaim.jobs import spec, systems
 from gpuclaim.jobs.spec import JobOptions, JobSpec
 from gpuclaim.jobs.systems import System
 

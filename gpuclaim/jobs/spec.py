@@ -7,9 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from gpuclaim.base.checks import checked, one_of, optional, whole_number, words
+from gpuclaim.base.checks import checked, one_of, optional, refuse_unknown, whole_number, words
 from gpuclaim.base.errors import RequestError
-from gpuclaim.base.text import nearest
 from gpuclaim.base.units import MIB, parse_duration, parse_memory
 from gpuclaim.workloads import parse_workload
 
@@ -65,9 +64,7 @@ class JobSpec(NamedTuple):
 
 
 def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
-    for key in options.keys() - JobOptions.__annotations__.keys():
-        guess = nearest(key, JobOptions.__annotations__)
-        raise RequestError(f"unknown option {key!r}; did you mean {guess!r}?")
+    refuse_unknown(options, JobOptions.__annotations__)
     gpus = checked("gpus", whole_number(0, 1024), options.get("gpus", 1))
     program, title = _program(checked("command", words, command), gpus, options)
     spec = JobSpec(

@@ -8,10 +8,9 @@ import shutil
 import sys
 from typing import Protocol
 
-from gpuclaim.base import commands, programs
+from gpuclaim.base import children, commands, quoting
 from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.jobs import quoting
 from gpuclaim.jobs.spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.sge import qconf
 
@@ -97,7 +96,7 @@ class GridEngine:
     def _listing(self) -> list[tuple[str, str, str]]:
         """Each job's id, name and state."""
         row = r"(?s)<JB_job_number>([0-9]+)<.*?<JB_name>([^<]*)<.*?<state>(\w+)<"
-        return re.findall(row, programs.output("qstat", "-xml", "-u", "*"))
+        return re.findall(row, commands.output("qstat", "-xml", "-u", "*"))
 
     def array_limit(self) -> int:
         return int(qconf.show("-sconf").get("max_aj_tasks", 0)) or MAX_TASK
@@ -120,17 +119,17 @@ class Slurm:
         return ["sbatch", "--parsable", *(["--wait"] if wait else [])]
 
     def has_job(self, job: str) -> bool:
-        return job in programs.output("squeue", "-ah", "--format=%F").split()
+        return job in commands.output("squeue", "-ah", "--format=%F").split()
 
     def find_job(self, name: str) -> str | None:
-        found = programs.output("squeue", "-ah", f"--name={name}", "--format=%F")
+        found = commands.output("squeue", "-ah", f"--name={name}", "--format=%F")
         return next(iter(found.split()), None)
 
     def is_stuck(self, job: str) -> bool:
         return False
 
     def array_limit(self) -> int:
-        settings = programs.output("scontrol", "show", "config")
+        settings = commands.output("scontrol", "show", "config")
         # MaxArraySize bounds the index, and ours start at 1.
         limits = [int(size) - 1 for size in re.findall(r"MaxArraySize\s*=\s*([0-9]+)", settings)]
         limits += map(int, re.findall(r"max_array_tasks=([0-9]+)", settings))
@@ -146,7 +145,7 @@ class Slurm:
 
     @staticmethod
     def node_name() -> str:
-        aliases = programs.output("scontrol", "show", "aliases").split()
+        aliases = commands.output("scontrol", "show", "aliases").split()
         return aliases[0] if aliases else os.uname().nodename.partition(".")[0]
 
 
@@ -164,7 +163,7 @@ class Local:
         parts = filter(None, re.split(r"(\{job\}|\{task\})", spec.log_pattern))
         # Under -m, a file in the job's folder could shadow a standard module.
         script = os.path.join(os.path.dirname(sys.executable), "gpuclaim")
-        command = [script] if os.path.exists(script) else commands.module_command("gpuclaim")
+        command = [script] if os.path.exists(script) else children.module_command("gpuclaim")
         return {
             "log": "".join(variables.get(part) or quoting.word(part) for part in parts),
             "gpuclaim": command,
@@ -181,9 +180,9 @@ def named(name: str | None) -> System:
 
 def cancel(system: str, job: str) -> None:
     if system == "local":
-        commands.kill_group(int(job))
+        children.kill_group(int(job))
     else:
-        programs.run("qdel" if system == "sge" else "scancel", job)
+        commands.run(["qdel" if system == "sge" else "scancel", job])
 
 
 def detect() -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuclaim.base import commands
+from gpuclaim.base import children, commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
 from gpuclaim.node import cuda
@@ -18,6 +18,8 @@ _WITH_CONTEXT = "--with-context"
 
 
 class CudaView(NamedTuple):
+    """The GPUs that CUDA sees, and how long it took to start."""
+
     devices: list[Identity]
     """In CUDA's order."""
     start_seconds: float
@@ -27,14 +29,15 @@ class CudaView(NamedTuple):
 
 def ask(environment: Mapping[str, str], deadline: Deadline, with_context: bool = False) -> CudaView:
     """Starts CUDA with `environment` added to this process's own."""
-    command = commands.module_command(MODULE, *([_WITH_CONTEXT] if with_context else []))
-    result = commands.run(command, {**os.environ, **environment}, deadline, DriverError, "CUDA")
-    if result.status:
-        raise DriverError(result.errors.strip() or f"CUDA crashed with status {result.status}")
-    return decode(result.output.splitlines()[-1])
+    command = children.module_command(MODULE, *([_WITH_CONTEXT] if with_context else []))
+    variables = {**os.environ, **environment}
+    done = commands.run(command, variables, deadline, failure=DriverError, name="CUDA")
+    if done.returncode:
+        raise DriverError(done.stderr.strip() or f"CUDA crashed with status {done.returncode}")
+    return decode(done.stdout.splitlines()[-1])
 
 
-def decode(line: str | bytes) -> CudaView:
+def decode(line: str) -> CudaView:
     """Reads what this module prints when it is run as a program."""
     devices, *seconds = json.loads(line)
     return CudaView([Identity(*device) for device in devices], *seconds)

@@ -9,7 +9,7 @@ import types
 from collections.abc import Collection
 from typing import Any
 
-from gpuclaim.base import commands
+from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
 from gpuclaim.node import waker
@@ -113,7 +113,7 @@ class Probe:
 
     def _receive(self, deadline: Deadline) -> dict[str, Any] | None:
         while b"\n" not in self._unread:
-            if not commands.wait_readable([self._answers], deadline):
+            if not children.wait_readable(self._answers, deadline):
                 return None
             if not (chunk := os.read(self._answers, 1 << 16)):
                 self._stop()
@@ -131,8 +131,8 @@ class Probe:
         os.close(child_output)
 
     def _launch(self, child_input: int, child_output: int) -> int:
-        command = commands.module_command("gpuclaim.node.probe_child")
-        return commands.spawn(command, os.environ, (child_input, child_output, None))
+        command = children.module_command("gpuclaim.node.probe_child")
+        return children.spawn(command, os.environ, (child_input, child_output, None))
 
     def _stop(self) -> None:
         if self._pid is None:

@@ -11,7 +11,7 @@ import json
 import os
 import threading
 
-from gpuclaim.base import commands, files, threads
+from gpuclaim.base import children, files, threads
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.text import describe_exception
 
@@ -40,7 +40,7 @@ def _answer(question: bytes) -> None:
 
 
 def serve() -> None:
-    commands.close_other_descriptors()
+    children.close_other_descriptors()
     # This loads pynvml ahead of the first question. Should it fail, the answer will say why.
     with contextlib.suppress(Exception):
         importlib.import_module("gpuclaim.node.nvml.snapshot")

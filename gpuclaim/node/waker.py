@@ -8,9 +8,7 @@ The waker is a background process that waits for the GPUs and keeps them open fo
 import contextlib
 import os
 
-from gpuclaim.base import commands, processes
-from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import DriverError
+from gpuclaim.base import children, processes
 from gpuclaim.base.processes import Process
 
 # Slurm holds a requeued job back for two minutes, and the driver must still be awake then.
@@ -25,9 +23,9 @@ def wake() -> bool:
     if wakers := list(filter(_is_waker, processes.running())):
         return all(waker.age < _LONGEST_START for waker in wakers)
     # Through a shell that ends at once, so that the caller has no child to wait for.
-    command = ["/bin/sh", "-c", '"$@" >/dev/null 2>&1 &', "sh", *commands.module_command(_MODULE)]
-    with contextlib.suppress(DriverError):
-        commands.run(command, os.environ, Deadline(1), DriverError)
+    command = ["/bin/sh", "-c", '"$@" &', "sh", *children.module_command(_MODULE)]
+    with contextlib.suppress(OSError):
+        os.waitpid(children.spawn(command, os.environ, (None, None, None)), 0)
     return True
 
 

@@ -3,16 +3,18 @@
 import operator
 import warnings
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 
+from gpuclaim.base.checks import is_whole_number
 from gpuclaim.base.text import counted
 from gpuclaim.pool._devices import Cpus, Devices
 from gpuclaim.pool._gpus import Gpus, import_cupy
 
 
 def choose(workers: object, xp: Any) -> tuple[Devices, tuple[int, ...]]:
+    """Returns the kind of device that `xp` stands for, and the id of each worker's device."""
     wanted = _parse(workers)
     if xp is np:
         cpus = Cpus()
@@ -27,6 +29,7 @@ def choose(workers: object, xp: Any) -> tuple[Devices, tuple[int, ...]]:
 
 
 def _parse(workers: object) -> int | tuple[int, ...] | None:
+    """Returns a count of workers, their device ids, or None for all devices."""
     if workers is None:
         return None
     if not isinstance(workers, Iterable) or getattr(workers, "ndim", None) == 0:
@@ -40,13 +43,14 @@ def _parse(workers: object) -> int | tuple[int, ...] | None:
     return ids
 
 
-def _whole_number(value: object, workers: object) -> int:
-    if isinstance(value, bool | np.bool_) or not isinstance(value, SupportsIndex):
+def _whole_number(value: Any, workers: object) -> int:
+    if isinstance(value, np.bool_) or not is_whole_number(value):
         raise TypeError(f"workers must be a count or a tuple of device ids, not {workers!r}")
     return operator.index(value)
 
 
 def _gpu_ids(wanted: int | tuple[int, ...] | None, count: int, current: int) -> tuple[int, ...]:
+    """Returns the workers' GPUs among the `count` visible ones. The current one comes first."""
     if wanted is None:
         return (current, *[device for device in range(count) if device != current])
     visible = f"CuPy sees {counted(count, 'GPU')}"

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from gpuclaim.base import toml
-from gpuclaim.base.checks import checked, one_of, optional, switch, whole_number
+from gpuclaim.base.checks import checked, one_of, optional, refuse_unknown, switch, whole_number
 from gpuclaim.base.errors import ConfigError, RequestError
-from gpuclaim.base.text import nearest
+from gpuclaim.base.text import suggestion
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.jobs.systems import SCHEDULERS
 from gpuclaim.local import request as requests
@@ -137,8 +137,7 @@ def run(
 
 
 def _check_options(options: dict[str, Any], local_only: dict[str, Any], scheduler: str) -> None:
-    for key in options.keys() - {*_FILTERS, *_RESOURCES}:
-        raise RequestError(f"unknown option {key!r}; did you mean {nearest(key, _keys())!r}?")
+    refuse_unknown(options, _keys())
     used = {*options, *(key for key, is_set in local_only.items() if is_set)}
     wrong = used & set(_RESOURCES if scheduler == "local" else (*_FILTERS, *local_only))
     if wrong:
@@ -167,9 +166,9 @@ def _keys() -> list[str]:
 def load(path: "str | os.PathLike[str]") -> dict[str, Any]:
     """The arguments for `run` that a TOML file gives."""
     settings = toml.load(os.fspath(path))
-    for key in settings.keys() - set(_keys()):
-        guess = nearest(key, _keys())
-        raise ConfigError(f"{path}: unknown key {key!r}; did you mean {guess!r}?")
+    for key in settings:
+        if key not in _keys():
+            raise ConfigError(f"{path}: unknown key {key!r}{suggestion(key, _keys())}")
     if not isinstance(settings.get("parameters", {}), dict):
         raise ConfigError(f"{path}: parameters: it must be a table, such as [parameters]")
     if isinstance(settings.get("command"), str):

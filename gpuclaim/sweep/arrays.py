@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuclaim.base import commands, files
+from gpuclaim.base import children, files
 from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.jobs.systems import Scheduler
@@ -58,7 +58,7 @@ def _submit_batch(
     options: JobOptions,
 ) -> str:
     name = f"{time.time_ns()}"
-    command = commands.module_command("gpuclaim.sweep.supervisor", folder.path, name)
+    command = children.module_command("gpuclaim.sweep.supervisor", folder.path, name)
     log = os.path.relpath(f"{folder.path}/batches/{{job}}.{{task}}.log")
     own: JobOptions = {"name": _job_name(name), "array": len(numbers), "log": log}
     job_spec = spec.parse(command, {**options, **own})

@@ -43,7 +43,7 @@ class SweepFolder:
                     raise RequestError(
                         f"{self.path} has trials, but no sweep.json; use another folder"
                     )
-                self.write("sweep.json", grid.definition(), overwrite=False)
+                self.write("sweep.json", grid.definition())
             stored, wanted = self.grid().definition(), grid.definition()
             if changed := [key for key in wanted if stored[key] != wanted[key]]:
                 raise RequestError(
@@ -129,17 +129,11 @@ class SweepFolder:
                 return stored
         return {}
 
-    def write(self, name: str, content: dict[str, Any], overwrite: bool = True) -> None:
-        path = f"{self.path}/{name}"
-        draft = f"{path}.{os.urandom(4).hex()}.draft"
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        """Replaces a JSON file of the folder."""
+        text = json.dumps({"version": VERSION, **content}, indent=1) + "\n"
         with self.explained():
-            try:
-                with open(draft, "w") as file:
-                    file.write(json.dumps({"version": VERSION, **content}, indent=1) + "\n")
-                if overwrite or not os.path.exists(path):
-                    os.rename(draft, path)
-            finally:
-                files.remove(draft)
+            files.replace(f"{self.path}/{name}", text, mode=None)
 
     @property
     def _definition(self) -> str:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from gpuclaim.base import commands, interrupts
+from gpuclaim.base import children, interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import Grid, Trial
@@ -84,7 +84,7 @@ class Dispatcher:
             json.dump(trial, orders)
             orders.seek(0)
             return subprocess.Popen(
-                commands.module_command("gpuclaim.sweep.supervisor", self._folder.path),
+                children.module_command("gpuclaim.sweep.supervisor", self._folder.path),
                 env={**os.environ, **seat.variables},
                 stdin=orders,
                 stdout=log,
@@ -118,7 +118,7 @@ class Dispatcher:
         record = self._folder.record(name := ended.trial.name)
         if "exit_status" not in record or record["status"] == PENDING:
             # Its supervisor died. Unwatched, the trial must not stay on the GPU.
-            commands.kill_group(ended.supervisor.pid)
+            children.kill_group(ended.supervisor.pid)
             failure = {"status": FAILED, "exit_status": ended.supervisor.returncode}
             if self._folder.has(name):  # Whoever deleted its folder wants it run again.
                 self._folder.update(name, {**ended.trial._asdict(), **record, **failure})
@@ -133,7 +133,7 @@ class Dispatcher:
             with interrupts.postponed():
                 for each in self._running:
                     if each.supervisor.poll() is None:
-                        commands.kill_group(each.supervisor.pid)
+                        children.kill_group(each.supervisor.pid)
                 self._seats.release_all()
                 if self._next:
                     os.close(self._next[1])

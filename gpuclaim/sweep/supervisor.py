@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 
-from gpuclaim.base import commands, processes
+from gpuclaim.base import children, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.units import MIB
 from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, RUNNING, SUCCEEDED, SweepFolder
@@ -100,7 +100,7 @@ def _execute(command: list[str], log_path: str, stopper: Stopper) -> int:
                 os.environ,
                 file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), *streams],
                 setsigmask=(),
-                setsigdef=commands.RESETTABLE_SIGNALS,
+                setsigdef=children.RESETTABLE_SIGNALS,
             )
         except (OSError, ValueError) as error:
             print(f"gpuclaim: cannot run {command[0]!r}: {error}", file=log)

@@ -1,7 +1,6 @@
 """Reads a user's table of points, and saves a result."""
 
 import os
-import secrets
 import stat
 from typing import Any
 
@@ -15,17 +14,15 @@ _REMEDY = "save one array of numbers with numpy.save"
 
 
 def open_points(path: str) -> NDArray[Any]:
-    """One row for each point, mapped rather than read. A 1-D array is one column."""
+    """Maps a .npy file as a table with one row for each point. A 1-D array is one column."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise RequestError(f"{path} is not a regular file")
-        with open(path, "rb") as file:
-            _check_format(path, file.read(1024))
-        points: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
+        points: NDArray[Any] = np.lib.format.open_memmap(path, "r")
     except OSError as error:
         raise RequestError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, EOFError) as error:
-        raise RequestError(f"{path} is cut short or damaged: {error}") from error
+        raise RequestError(f"{path} is not a whole .npy file ({error}); {_REMEDY}") from error
     if points.dtype.kind not in "biuf":
         raise RequestError(f"{path} holds dtype {points.dtype}, not real numbers")
     if points.ndim not in (1, 2):
@@ -35,21 +32,8 @@ def open_points(path: str) -> NDArray[Any]:
     return np.asarray(points[:, None] if points.ndim == 1 else points)
 
 
-def _check_format(path: str, start: bytes) -> None:
-    if not start:
-        raise RequestError(f"{path} is empty")
-    if start.startswith(b"PK"):
-        raise RequestError(f"{path} is an archive, such as .npz: {_REMEDY}")
-    if start.startswith(b"\x80"):
-        raise RequestError(f"{path} is a pickle, which is unsafe to load: {_REMEDY}")
-    if not start.startswith(b"\x93NUMPY"):
-        raise RequestError(f"{path} is not a .npy file: {_REMEDY}")
-    if b"'|O'" in start.partition(b"}")[0]:
-        raise RequestError(f"{path} holds pickled objects, which are unsafe to load: {_REMEDY}")
-
-
 def check_destination(path: str, input_path: str) -> None:
-    """Finds out before the work, not after it, that the result has nowhere to go."""
+    """Raises RequestError if the result could not be saved. Call it before the work."""
     folder = os.path.dirname(real := os.path.realpath(path))
     if path.endswith("/") or (os.path.exists(real) and not os.path.isfile(real)):
         raise RequestError(f"cannot write {path}: it is not a regular file")
@@ -62,17 +46,9 @@ def check_destination(path: str, input_path: str) -> None:
 
 
 def save(path: str, array: NDArray[Any]) -> None:
-    """Readers see the old file or the whole new one. No suffix is added to the name."""
-    real = os.path.realpath(path)
-    # Jobs on several hosts may share the folder, so a process id is not unique enough.
-    draft = os.path.join(os.path.dirname(real), f".{secrets.token_hex(8)}.draft")
+    """Replaces the file with the array. No suffix is added to the name."""
     try:
-        with open(draft, "xb") as file:
+        with files.replacing(os.path.realpath(path), durably=True) as file:
             np.save(file, array)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, real)
     except OSError as error:
         raise GpuClaimError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        files.remove(draft)

@@ -48,7 +48,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
         ('ignore_processes = [" "]', "is not a program's name"),
         ("[sge]\nwait = 1", "remove the section [sge]"),
         ("wait = 1\nwait = 2", "line 2"),
-        ("# café".encode("latin-1"), "line 1 is not UTF-8"),
+        ("# café".encode("latin-1"), "save the file as UTF-8"),
         pytest.param("#" * (2 << 20), "limit of 1 MiB", id="huge"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
     ],
@@ -71,3 +71,10 @@ def test_the_manual_lists_every_key_with_its_default(tmp_path):
     assert set(rows) == set(config.Config._fields)
     stated = "".join(f"{key} = {v.strip('`')}\n" for key, v in rows.items() if v != "unset")
     assert load(tmp_path, stated) == config.Config()
+
+
+@pytest.mark.parametrize("content", ["cgroups = true", 'policy = "random"'])
+def test_there_is_no_guess_when_nothing_is_close(tmp_path, content):
+    with pytest.raises(ConfigError) as caught:
+        load(tmp_path, content)
+    assert "did you mean" not in str(caught.value)

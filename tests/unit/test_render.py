@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuclaim
-from gpuclaim.jobs import quoting
+from gpuclaim.base import quoting
 
 OPTIONS = {"gpus": 2, "cpus": 4, "time": "90m", "memory": "8G", "queue": "gpu.q", "array": 10}
 OPTIONS.update(max_parallel=3, setup=["source env/bin/activate"], consumable="slot")

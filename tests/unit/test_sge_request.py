@@ -21,13 +21,12 @@ def wrapped(tag, *contents):
     return "".join(f"<{tag}>{content}</{tag}>" for content in contents)
 
 
-def job(body, variable=b""):
+def job(body, variable=""):
     return (
         f"<?xml version='1.0'?><detailed_job_info><djob_info><element>"
-        f"<JB_owner>alice</JB_owner>{body}<JB_env_list><VA_value>".encode()
-        + variable
-        + b"</VA_value></JB_env_list></element></djob_info>"
-        + b"<messages><job ids>1</job ids></messages></detailed_job_info>"
+        f"<JB_owner>alice</JB_owner>{body}"
+        f"<JB_env_list><VA_value>{variable}</VA_value></JB_env_list></element></djob_info>"
+        "<messages><job ids>1</job ids></messages></detailed_job_info>"
     )
 
 
@@ -52,8 +51,8 @@ def gpus(document, slots=(1,)):
 
 
 @pytest.mark.parametrize("body", FLAVOURS.values(), ids=FLAVOURS)
-@given(variable=st.binary().map(lambda raw: raw.replace(b"<", b"%lt;")))
-def test_every_flavour_with_any_bytes_in_a_variable(body, variable):
+@given(variable=st.text().map(lambda raw: raw.replace("<", "%lt;")))
+def test_every_flavour_with_any_text_in_a_variable(body, variable):
     assert read_owner(job(body, variable)) == "alice"
     assert gpus(job(body, variable)) == (2, 0)
 
@@ -94,7 +93,7 @@ def test_requests_that_cannot_be_served(entry, complaint):
         gpus(job(wrapped("JB_hard_resource_list", entry)))
 
 
-@pytest.mark.parametrize("answer", [b"", b"<unknown_jobs></unknown_jobs>", b"error: no such cell"])
+@pytest.mark.parametrize("answer", ["", "<unknown_jobs></unknown_jobs>", "error: no such cell"])
 def test_a_failure_is_never_read_as_no_request(answer):
     with pytest.raises(SchedulerError):
         read_owner(answer)
@@ -102,14 +101,12 @@ def test_a_failure_is_never_read_as_no_request(answer):
 
 def test_a_list_that_is_cut_short_or_doubled_is_not_guessed_at():
     whole = job(FLAVOURS["Univa"])
-    for document in (whole[: whole.index(b"<CE_name>gpu")], whole * 2):
+    for document in (whole[: whole.index("<CE_name>gpu")], whole * 2):
         with pytest.raises(SchedulerError):
             gpus(document)
 
 
-@given(
-    st.sampled_from(list(FLAVOURS.values())), st.integers(0, 900), st.integers(0, 40), st.binary()
-)
+@given(st.sampled_from(list(FLAVOURS.values())), st.integers(0, 900), st.integers(0, 40), st.text())
 def test_any_damage_gives_an_amount_or_a_clear_error(body, start, length, junk):
     whole = job(body)
     with contextlib.suppress(RequestError, SchedulerError):

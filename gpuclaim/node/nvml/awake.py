@@ -7,7 +7,7 @@ import time
 
 import pynvml
 
-from gpuclaim.base import commands, threads
+from gpuclaim.base import children, threads
 from gpuclaim.node.nvml.calls import started
 from gpuclaim.node.waker import LIFETIME
 
@@ -23,7 +23,7 @@ def _keep_awake(index: int) -> None:
 
 def main() -> None:
     signal.alarm(LIFETIME)  # This ends the process even while the driver hangs.
-    commands.close_other_descriptors()
+    children.close_other_descriptors()
     os.chdir("/")
     with started() as count:
         threads.run_each(_keep_awake, range(count))

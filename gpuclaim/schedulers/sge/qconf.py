@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuclaim.base import programs
+from gpuclaim.base import commands
 
 
 class Complex(NamedTuple):
@@ -19,7 +19,7 @@ class Complex(NamedTuple):
 
 def lines(*arguments: str) -> list[str]:
     """qconf folds long lines with backslashes."""
-    first, *rest = programs.output("qconf", *arguments).split("\\\n")
+    first, *rest = commands.output("qconf", *arguments).split("\\\n")
     unfolded = "".join([first, *(part.lstrip() for part in rest)])
     return [line for line in unfolded.splitlines() if line.strip() and not line.startswith("#")]
 

@@ -13,8 +13,8 @@ from gpuclaim.schedulers.sge.spool import Spool
 _CELL_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SGE_EXECD_PORT", "LD_LIBRARY_PATH")
 
 
-def describe_job(number: str, shepherd: Process, spool: Spool, deadline: Deadline) -> bytes:
-    """The output of `qstat -j NUMBER -xml`."""
+def describe_job(number: str, shepherd: Process, spool: Spool, deadline: Deadline) -> str:
+    """Returns the output of `qstat -j NUMBER -xml`."""
     # execd gave the shepherd its own environment, which only root can read.
     daemon = shepherd.environment()
     cell = {name: daemon[name] for name in _CELL_VARIABLES if name in daemon}
@@ -25,10 +25,10 @@ def describe_job(number: str, shepherd: Process, spool: Spool, deadline: Deadlin
         qstat = _protected(_find_qstat(cell["SGE_ROOT"], spool))
     command = [qstat, "-j", number, "-xml"]
     try:
-        result = commands.run(command, {"PATH": commands.SYSTEM_PATH, **cell}, deadline)
+        done = commands.run(command, {"PATH": files.SYSTEM_PATH, **cell}, deadline)
     except SchedulerError as error:
         raise SchedulerError(f"{error}; check that qmaster is up") from None
-    return result.output or result.errors.encode()
+    return done.stdout or done.stderr
 
 
 def _find_qstat(root: str, spool: Spool) -> str:

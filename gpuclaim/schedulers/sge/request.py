@@ -23,14 +23,14 @@ class Request(NamedTuple):
     scope: str = ALL_TASKS
 
 
-def read_owner(document: bytes) -> str:
+def read_owner(document: str) -> str:
     """It raises SchedulerError unless the document describes a job: qstat exits 0 regardless."""
-    if b"<djob_info" in document and (owner := re.search(rb"<JB_owner>([^<]+)<", document)):
-        return owner[1].decode(errors="replace")
-    if b"<unknown_jobs" in document:
+    if "<djob_info" in document and (owner := re.search(r"<JB_owner>([^<]+)<", document)):
+        return owner[1]
+    if "<unknown_jobs" in document:
         raise SchedulerError("qmaster no longer knows the job")
-    words = re.findall(rb"<AN_text>([^<]*)<", document) or [re.sub(rb"<[^<>]*>", b" ", document)]
-    said = " ".join(b" ".join(words).decode(errors="replace").split())[:300]
+    words = re.findall(r"<AN_text>([^<]*)<", document) or [re.sub(r"<[^<>]*>", " ", document)]
+    said = " ".join(" ".join(words).split())[:300]
     if "submit" in said:
         remedy = "make this node a submit host with `qconf -as`"
     else:
@@ -38,7 +38,7 @@ def read_owner(document: bytes) -> str:
     raise SchedulerError(f"qstat could not ask qmaster ({said or 'no output'}); {remedy}")
 
 
-def read_requests(document: bytes, name: str) -> list[Request]:
+def read_requests(document: str, name: str) -> list[Request]:
     """The hard requests for the complex with exactly this name."""
     requests = []
     for scope, entry in _hard_requests(document):
@@ -75,23 +75,22 @@ def whole_number(amount: float, slots: int, name: str) -> int:
     return count
 
 
-def _hard_requests(document: bytes) -> list[tuple[str, dict[str, str]]]:
+def _hard_requests(document: str) -> list[tuple[str, dict[str, str]]]:
     """Each one's scope and fields. Flavours wrap a request in `qstat_l_requests`, in `element` or
     in nothing at all, so only CE_name marks where one starts."""
-    if b"</djob_info>" not in document:
+    if "</djob_info>" not in document:
         raise SchedulerError("qstat's answer is cut short")
     found: list[tuple[str, dict[str, str]]] = []
     scope, hard = ALL_TASKS, False
-    for raw_tag, raw_text in re.findall(rb"<(/?(?:CE|JB|JRS)_\w+)>([^<]*)", document):
-        tag, text = raw_tag.decode(), raw_text.decode(errors="replace").strip()
+    for tag, text in re.findall(r"<(/?(?:CE|JB|JRS)_\w+)>([^<]*)", document):
         if tag.endswith("_hard_resource_list"):
             hard = not tag.startswith("/")
         elif tag == "JRS_scope":
-            scope = text
+            scope = text.strip()
         elif hard and tag == "CE_name":
-            found.append((scope, {tag: text}))
+            found.append((scope, {tag: text.strip()}))
         elif hard and found:
-            found[-1][1].setdefault(tag, text)
+            found[-1][1].setdefault(tag, text.strip())
     return found
 
 

@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 
-from gpuclaim.base import commands, files
+from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError, StateError
 from gpuclaim.base.processes import Process
@@ -124,5 +124,5 @@ def _search_path(daemon: Process) -> str:
     """Slurm gives its hooks no PATH. Its clients are usually installed beside its daemons."""
     with contextlib.suppress(OSError):
         prefix = os.path.dirname(os.path.dirname(os.readlink(f"/proc/{daemon.id.pid}/exe")))
-        return f"{prefix}/bin:{commands.SYSTEM_PATH}"
-    return commands.SYSTEM_PATH
+        return f"{prefix}/bin:{files.SYSTEM_PATH}"
+    return files.SYSTEM_PATH

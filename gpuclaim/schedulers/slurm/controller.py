@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Sequence
 
-from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.claims.record import Record
@@ -47,16 +46,20 @@ class Controller:
         self._run(deadline, "scontrol", "update", *change)
 
     def _run(self, deadline: Deadline, program: str, *arguments: str) -> str:
-        paths = (os.path.join(folder, program) for folder in self._search_path.split(":"))
-        if not (path := next((path for path in paths if os.access(path, os.X_OK)), None)):
+        # Most hooks never ask the controller, and these two take long to import.
+        import shutil
+
+        from gpuclaim.base import commands
+
+        if not (path := shutil.which(program, path=self._search_path)):
             raise SchedulerError(f"{program} is in none of {self._search_path}")
         try:
-            result = commands.run([path, *arguments], self._environment, deadline)
+            done = commands.run([path, *arguments], self._environment, deadline)
         except SchedulerError as error:
             raise SchedulerError(f"{error}; check that slurmctld is up") from None
-        if result.status:
-            raise SchedulerError(f"{program} failed: {result.errors.strip()}")
-        return result.output.decode(errors="replace")
+        if done.returncode:
+            raise SchedulerError(f"{program} failed: {done.stderr.strip()}")
+        return done.stdout
 
 
 def read_grant(description: str, node: str) -> dict[str, int]:

@@ -89,16 +89,19 @@ def test_data_that_does_not_fit_is_streamed(monkeypatch, free_memory, uploads):
     assert (xp.machine.peak < points.nbytes / 2) == (uploads > 1)
 
 
+NOT_NPY = r"data.npy is not a whole .npy file .* with numpy.save"
+
+
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda file: None, "is empty"),
-        (lambda file: np.savez(file, BLOBS), "such as .npz"),
-        (lambda file: np.savetxt(file, BLOBS), "not a .npy file"),
-        (lambda file: pickle.dump(BLOBS, file), "is a pickle"),
-        (lambda file: np.save(file, {"points": 1}), "pickled objects"),
-        (lambda file: (np.save(file, BLOBS), file.truncate(500)), "cut short"),
-        (lambda file: (np.save(file, BLOBS), file.truncate(30)), "cut short"),
+        (lambda file: None, NOT_NPY),
+        (lambda file: np.savez(file, BLOBS), NOT_NPY),
+        (lambda file: np.savetxt(file, BLOBS), NOT_NPY),
+        (lambda file: pickle.dump(BLOBS, file), NOT_NPY),
+        (lambda file: np.save(file, {"points": 1}), "Python objects"),
+        (lambda file: (np.save(file, BLOBS), file.truncate(500)), NOT_NPY),
+        (lambda file: (np.save(file, BLOBS), file.truncate(30)), NOT_NPY),
         (lambda file: np.save(file, BLOBS * 1j), "not real numbers"),
         (lambda file: np.save(file, np.zeros(4, "f4,f4")), "not real numbers"),
         (lambda file: np.save(file, np.zeros((4, 2, 2))), "reshape it"),

@@ -1,10 +1,9 @@
-"""Who has each GPU of this machine, as plain data. It changes nothing, so any user may ask."""
+"""Makes the status document of this machine."""
 
 import contextlib
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from gpuclaim import config
 from gpuclaim.base import processes
@@ -23,12 +22,20 @@ from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.membership import job_of
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
+from gpuclaim.status.schema import (
+    ClaimEntry,
+    GpuEntry,
+    IntruderEntry,
+    ProcessEntry,
+    Status,
+    WaiterEntry,
+)
 
 _CONTROLLER_TIME = 2.0
 
 
-def collect() -> dict[str, Any]:
-    """The document that `gpuclaim status --json` prints."""
+def collect() -> Status:
+    """Returns the document that `gpuclaim status --json` prints."""
     settings = config.load()
     with Probe() as probe:
         node = probe.snapshot(Deadline(settings.driver_wait))
@@ -56,12 +63,9 @@ def _live_job_claims() -> list[Record]:
     return claims
 
 
-def _describe_gpu(
-    standing: Standing, everyone: Sequence[Record], idle_after: float
-) -> dict[str, Any]:
+def _describe_gpu(standing: Standing, everyone: Sequence[Record], idle_after: float) -> GpuEntry:
     gpu, idle = standing.gpu, _idle_seconds(standing)
     claims = [_describe_claim(claim) for claim in standing.claims]
-    first = claims[0] if claims else {}
     return {
         "index": gpu.number,
         "uuid": gpu.uuid or None,
@@ -74,7 +78,9 @@ def _describe_gpu(
         "state": standing.state,
         "reason": standing.reason(),
         "warnings": _warnings(standing),
-        **{key: first.get(key) for key in ("job", "user", "age_seconds")},
+        "job": claims[0]["job"] if claims else None,
+        "user": claims[0]["user"] if claims else None,
+        "age_seconds": claims[0]["age_seconds"] if claims else None,
         "idle": idle is not None and idle >= idle_after,
         "idle_seconds": idle,
         "intruders": list(_intruders(standing, everyone)),
@@ -103,7 +109,7 @@ def _idle_seconds(standing: Standing) -> int | None:
     return None
 
 
-def _intruders(standing: Standing, everyone: Sequence[Record]) -> Iterator[dict[str, Any]]:
+def _intruders(standing: Standing, everyone: Sequence[Record]) -> Iterator[IntruderEntry]:
     """Processes that belong to a job or a claim, but not to one that has this GPU."""
     for process in filter(None, (Process.find(p.pid) for p in standing.gpu.processes or ())):
         job, family = job_of(process), {p.id for p in (process, *process.ancestors())}
@@ -114,7 +120,7 @@ def _intruders(standing: Standing, everyone: Sequence[Record]) -> Iterator[dict[
             yield {"pid": process.id.pid, "job": job, "user": processes.owner_name(process)}
 
 
-def _describe_claim(claim: Record) -> dict[str, Any]:
+def _describe_claim(claim: Record) -> ClaimEntry:
     local = claim.scheduler == "local"
     return {
         "scheduler": claim.scheduler,
@@ -128,7 +134,7 @@ def _describe_claim(claim: Record) -> dict[str, Any]:
     }
 
 
-def _describe_waiter(waiter: Record, node: Sequence[Gpu]) -> dict[str, Any]:
+def _describe_waiter(waiter: Record, node: Sequence[Gpu]) -> WaiterEntry:
     return {
         **_describe_claim(waiter),
         "count": waiter.wanted,
@@ -137,7 +143,7 @@ def _describe_waiter(waiter: Record, node: Sequence[Gpu]) -> dict[str, Any]:
     }
 
 
-def _describe_process(listed: GpuProcess) -> dict[str, Any]:
+def _describe_process(listed: GpuProcess) -> ProcessEntry:
     process = Process.find(listed.pid)
     return {
         "pid": listed.pid,

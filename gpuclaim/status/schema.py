@@ -1,0 +1,88 @@
+"""The document that `gpuclaim status --json` prints. None means unknown, or does not apply.
+
+Users' programs read it, so no field may go. Other hosts' answers are checked against these types,
+so a field that an earlier release does not send belongs in a class with `total=False`.
+"""
+
+from typing import TypedDict
+
+
+class ClaimEntry(TypedDict):
+    """A job's claim, which has a `job`, or a user's, which has a `pid`."""
+
+    scheduler: str
+    job: str | None
+    pid: int | None
+    command: str | None
+    user: str | None
+    age_seconds: int | None
+    shared: bool
+    nested: bool
+
+
+class WaiterEntry(ClaimEntry):
+    """A user's claim that is queueing for `count` of its `candidates`."""
+
+    count: int
+    candidates: list[int]
+    stopped: bool
+
+
+class ProcessEntry(TypedDict):
+    """A process that the driver lists on a GPU."""
+
+    pid: int
+    name: str | None
+    user: str | None
+    memory_mib: int | None
+
+
+class IntruderEntry(TypedDict):
+    """A process of a job or claim that does not have this GPU."""
+
+    pid: int
+    job: str | None
+    user: str | None
+
+
+class _AddedToGpuEntry(TypedDict, total=False):
+    """The fields that 0.1.0 does not send."""
+
+    warnings: list[str]
+
+
+class GpuEntry(_AddedToGpuEntry):
+    """One GPU. Its `job`, `user` and `age_seconds` are those of its oldest claim."""
+
+    index: int
+    uuid: str | None
+    bus_id: str | None
+    model: str | None
+    memory_total_mib: int | None
+    memory_used_mib: int | None
+    memory_free_mib: int | None
+    utilization_percent: int | None
+    state: str
+    reason: str | None
+    job: str | None
+    user: str | None
+    age_seconds: int | None
+    idle: bool
+    idle_seconds: int | None
+    intruders: list[IntruderEntry]
+    claims: list[ClaimEntry]
+    processes: list[ProcessEntry] | None
+
+
+class Status(TypedDict):
+    """One machine."""
+
+    host: str
+    gpus: list[GpuEntry]
+    queue: list[WaiterEntry]
+
+
+class RemoteStatus(Status):
+    """A machine that was asked over ssh. If there is an `error`, it has no GPUs."""
+
+    error: str | None
