@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from gpuclaim.jobs.rendering import render
     from gpuclaim.jobs.submitting import Job, submit
-    from gpuclaim.local.in_process import Claim, claim
+    from gpuclaim.user_claims.in_process import Claim, claim
 
 __all__ = [
     "Claim",
@@ -35,8 +35,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Claim": "gpuclaim.local.in_process",
-    "claim": "gpuclaim.local.in_process",
+    "Claim": "gpuclaim.user_claims.in_process",
+    "claim": "gpuclaim.user_claims.in_process",
     "render": "gpuclaim.jobs.rendering",
     "Job": "gpuclaim.jobs.submitting",
     "submit": "gpuclaim.jobs.submitting",

@@ -6,25 +6,28 @@ import sys
 import time
 from collections.abc import Iterator
 
-from gpuclaim import config
-from gpuclaim.admin import hardware, node_setup, sge_doctor, slurm_doctor, trial_job
+from gpuclaim import config, schedulers
+from gpuclaim.admin import hardware, job_check, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
+from gpuclaim.admin.sge import doctor as sge_doctor
+from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.text import comma_list, counted
 from gpuclaim.claims.availability import Rules, assess
-from gpuclaim.claims.ledger import HOOKS_FOLDER
-from gpuclaim.jobs import systems
+from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import Probe
 
+_SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
 _MODULES = {"pycuda": "pycuda.driver", "torch": "torch", "cupy": "cupy"}
 
 
 def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> Iterator[Finding]:
-    system, settings = systems.named(scheduler).name, config.Config()
+    """Yields a finding for each check, as soon as it is made."""
+    client, settings = schedulers.client_for(scheduler), config.Config()
     try:
         settings = config.load()
         yield Finding("config", OK, config.PATH if os.path.exists(config.PATH) else "the defaults")
@@ -47,12 +50,11 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     if try_hardware:
         yield from hardware.examine(node, start_seconds, settings)
     try:
-        if system != "local":
+        if check_scheduler := _SCHEDULER_CHECKS.get(client.name):
             yield from _permissions()
-            doctor = sge_doctor if system == "sge" else slurm_doctor
-            yield from doctor.examine(node, settings)
+            yield from check_scheduler(node, settings)
         if submit:
-            yield trial_job.examine(system, node)
+            yield job_check.examine(client, node)
     except GpuClaimError as error:
         yield Finding(
             "scheduler", FAULT, str(error), "check that it is up, and that this host may ask it"
@@ -60,7 +62,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
 
 
 def _split(check: str, level: str, text: str) -> Finding:
-    """The probe's messages end in their remedy."""
+    """Makes a finding of one of the probe's messages, which all read "CAUSE; REMEDY"."""
     message, _, remedy = text.partition("; ")
     return Finding(check, level, message, remedy or "see what `nvidia-smi` says")
 

@@ -1,6 +1,5 @@
 """Takes single GPUs out of service, and puts them back."""
 
-import contextlib
 import os
 import re
 
@@ -8,9 +7,8 @@ from gpuclaim.base import processes
 from gpuclaim.base.checks import checked
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, RequestError
-from gpuclaim.claims import drains
+from gpuclaim.claims import drains, log
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import log
 from gpuclaim.node.names import is_named, parse_name
 from gpuclaim.node.probe import Probe
 
@@ -18,7 +16,7 @@ _PATIENCE_WITH_A_UUID = 10
 
 
 def drain(gpu: str, reason: str) -> str:
-    """Returns the GPU's UUID."""
+    """Takes the GPU out of service, and returns its UUID."""
     if not reason.strip() or len(reason) > drains.MAX_REASON:
         raise RequestError(f"reason: give from 1 to {drains.MAX_REASON} characters")
     uuid = _find(checked("GPU", parse_name, gpu))
@@ -28,21 +26,21 @@ def drain(gpu: str, reason: str) -> str:
 
 
 def resume(gpu: str) -> tuple[str, bool]:
-    """Returns the GPU's UUID, and whether it had been drained."""
+    """Puts the GPU back in service. Returns its UUID, and whether it had been drained."""
     name, drained = checked("GPU", parse_name, gpu), drains.read()
     # A card that has been replaced can only be found among the drains.
-    uuid = name
-    with contextlib.suppress(ValueError):
-        (uuid,) = (uuid for uuid in drained if uuid.startswith(name))
-    if (uuid := uuid if uuid in drained else _find(name)) in drained:
+    matches = [uuid for uuid in drained if uuid.startswith(name)]
+    uuid = matches[0] if len(matches) == 1 else _find(name)
+    if uuid in drained:
         drains.remove(uuid)
         log.write_line(f"{_admin()} resumed {uuid}")
     return uuid, uuid in drained
 
 
 def _find(name: str) -> str:
+    """Returns the UUID of the one GPU that has this name."""
     # A whole UUID also works for a GPU, or a driver, that is too sick to answer.
-    whole = re.fullmatch(r"GPU-[0-9a-f-]{36}", name)
+    whole = re.fullmatch(r"[A-Z]+-[0-9a-f-]{36}", name)
     # The default wait, so that a mistake in the configuration cannot stop a drain.
     seconds = _PATIENCE_WITH_A_UUID if whole else Config().driver_wait
     try:
@@ -63,4 +61,5 @@ def _find(name: str) -> str:
 
 
 def _admin() -> str:
+    """Returns the name of whoever runs this, looking through sudo."""
     return os.environ.get("SUDO_USER") or processes.user_name(os.geteuid())

@@ -1,38 +1,17 @@
 """What `gpuclaim doctor` has to say."""
 
-import glob
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
-
-from gpuclaim.base import files
 
 OK, WARNING, FAULT = "ok", "warning", "fault"
 
 
 class Finding(NamedTuple):
+    """The result of one check. Its `level` is OK, WARNING or FAULT."""
+
     check: str
     level: str
     message: str
     remedy: str | None = None
     details: Mapping[str, object] | None = None
     """Figures for a bug report. Only --json prints them."""
-
-
-def runs_hook(command: str, launcher: str) -> bool:
-    """Whether a setting runs the launcher: itself, by a link or a glob, or from a script."""
-    program, *arguments = command.split() or [""]
-    for path in glob.glob(program if program.startswith("/") else program.partition("@")[2]):
-        real = os.path.realpath(path)
-        if not os.access(real, os.X_OK) or os.path.isdir(real):
-            continue
-        if (name := os.path.basename(real)).startswith("gpuclaim-"):
-            if name == launcher or (
-                name == "gpuclaim-chain" and launcher.endswith(tuple(arguments[:1]))
-            ):
-                return True
-        elif launcher in command or (
-            os.access(real, os.R_OK) and launcher in files.read_text(real)
-        ):
-            return True
-    return False

@@ -9,19 +9,21 @@ from gpuclaim.admin import holder_check
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, GpuClaimError, NotEnoughGpusError, RequestError
+from gpuclaim.claims.need import Need
 from gpuclaim.config import Config
-from gpuclaim.local.claimant import Claimant, Granted
-from gpuclaim.local.request import Request
 from gpuclaim.node import cuda_view
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
+from gpuclaim.user_claims.claimant import Claimant, within_reach
+from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.user_claims.request import Request
 
 _PACKAGES = ("gpuclaim", "nvidia-ml-py", "pycuda", "torch", "cupy-cuda12x", "cupy-cuda13x")
 _IN_A_JOB = "run it in a job: `gpuclaim submit --gpus N --wait -- gpuclaim doctor --hardware`"
 
 
 def examine(node: Sequence[Gpu], start_seconds: float, settings: Config) -> Iterator[Finding]:
-    """`node` is a snapshot that took `start_seconds`. It is empty if the driver failed."""
+    """Yields the findings. `node` took `start_seconds` to read; it is empty if that failed."""
     yield _versions(node, settings)
     if node:
         message = f"starting the driver and reading every GPU took {start_seconds:.2f} s"
@@ -51,15 +53,12 @@ def _versions(node: Sequence[Gpu], settings: Config) -> Finding:
 
 def _try_free_gpus(node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
     tried = False
-    within_reach = {}
-    if node:
-        with Claimant(Request(0)) as claimant:
-            within_reach = {standing.gpu.uuid: standing for standing in claimant.survey()}
+    statuses = {status.gpu.uuid: status for status in within_reach()} if node else {}
     for gpu in node:
-        standing = within_reach.get(gpu.uuid)
-        if not standing:
+        status = statuses.get(gpu.uuid)
+        if not status:
             yield _not_tried(gpu, gpu.fault or "it cannot be claimed from here")
-        elif reason := standing.reason():
+        elif reason := status.reason():
             yield _not_tried(gpu, reason)
         else:
             try:
@@ -78,23 +77,23 @@ def _not_tried(gpu: Gpu, reason: str) -> Finding:
 
 def _try(gpu: Gpu, node: Sequence[Gpu], settings: Config) -> list[Finding]:
     """Claims the GPU, as any user would, for as long as its checks take."""
-    with Claimant(Request(1, include=(gpu.uuid,)), label="gpuclaim doctor") as claimant:
-        granted = claimant.acquire(lambda granted: None)
+    with Claimant(Request(Need(1, include=(gpu.uuid,))), label="gpuclaim doctor") as claimant:
+        held = claimant.acquire(lambda held: None)
         try:
-            cuda = _check_cuda(granted, settings)
+            cuda = _check_cuda(held, settings)
             if cuda.level == FAULT:
                 return [cuda]
-            return [cuda, *holder_check.examine(granted, node, claimant.probe, settings)]
+            return [cuda, *holder_check.examine(held, node, claimant.probe, settings)]
         finally:
-            granted.release()
+            held.release()
 
 
-def _check_cuda(granted: Granted, settings: Config) -> Finding:
+def _check_cuda(held: HeldClaim, settings: Config) -> Finding:
     """Starts CUDA with the variables that a job would get, and compares what it sees with NVML."""
-    (gpu,) = granted.gpus
-    visible = f"CUDA_VISIBLE_DEVICES={granted.variables['CUDA_VISIBLE_DEVICES']}"
+    (gpu,) = held.gpus
+    visible = f"CUDA_VISIBLE_DEVICES={held.variables['CUDA_VISIBLE_DEVICES']}"
     try:
-        view = cuda_view.ask(granted.variables, Deadline(settings.driver_wait))
+        view = cuda_view.ask(held.variables, Deadline(settings.driver_wait))
         if difference := _difference(view, gpu):
             return Finding(
                 "cuda",
@@ -104,7 +103,7 @@ def _check_cuda(granted: Granted, settings: Config) -> Finding:
                 _details(view, gpu),
             )
         # Only now is it certain that a context will land on the claimed GPU.
-        timed = cuda_view.ask(granted.variables, Deadline(settings.driver_wait), with_context=True)
+        timed = cuda_view.ask(held.variables, Deadline(settings.driver_wait), with_context=True)
     except DriverError as error:
         remedy = "see `nvidia-smi -q`; an NVSwitch board also needs nvidia-fabricmanager"
         return Finding("cuda", FAULT, f"GPU {gpu.number}: {error}", remedy)

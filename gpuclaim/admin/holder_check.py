@@ -12,20 +12,20 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.text import comma_list
 from gpuclaim.base.units import MIB
 from gpuclaim.config import Config
-from gpuclaim.holders import launch
-from gpuclaim.local.claimant import Granted
+from gpuclaim.holders import contexts, launch
 from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
 from gpuclaim.node.probe import Probe
+from gpuclaim.user_claims.held import HeldClaim
 
 _INTERVAL = 0.05
 _REPORT = "report this with --json"
 
 
 def examine(
-    granted: Granted, node: Sequence[Gpu], probe: Probe, settings: Config
+    held: HeldClaim, node: Sequence[Gpu], probe: Probe, settings: Config
 ) -> Iterator[Finding]:
     """Starts a holder on the claim's one GPU, and kills it. The caller releases the claim."""
-    (gpu,) = granted.gpus
+    (gpu,) = held.gpus
     if gpu.exclusive or gpu.processes is None:
         cause = "it is in exclusive mode" if gpu.exclusive else "the driver lists no processes"
         remedy = "none is needed, but other tools will not see this GPU's claims"
@@ -33,27 +33,27 @@ def examine(
         return
     backend = "auto" if settings.holder == "none" else settings.holder
     settings = settings._replace(holder=backend, holder_steps_aside=False)
-    yield from _HolderCheck(granted, probe, settings).run(node)
+    yield from _HolderCheck(held, probe, settings).run(node)
 
 
 class _HolderCheck:
     """Starts one holder, watches the driver list it, and kills it."""
 
-    def __init__(self, granted: Granted, probe: Probe, settings: Config) -> None:
-        self._granted, self._probe, self._settings = granted, probe, settings
-        (self._gpu,) = granted.gpus
+    def __init__(self, held: HeldClaim, probe: Probe, settings: Config) -> None:
+        self._held, self._probe, self._settings = held, probe, settings
+        (self._gpu,) = held.gpus
 
     def run(self, node: Sequence[Gpu]) -> Iterator[Finding]:
-        ledger, claim = self._granted.ledger, self._granted.claim
+        ledger, claim = self._held.ledger, self._held.claim
         earlier = set(self._listed())  # A desktop's daemon, or the holder of an enclosing job.
         began = time.monotonic()
         launch.start(ledger, claim, [self._gpu], self._settings, self._driver_wait())
         holder = ledger.holder_of(claim)
-        notes = ledger.read_part("notes", claim).decode(errors="replace").strip()
+        notes = ledger.notes_of(claim)
         listed = self._wait_until(lambda pids: bool(pids - earlier))
         if not holder or not listed.keys() - earlier:
             said = f": {notes[-300:]}" if notes else ""
-            level = WARNING if "MPS is running" in notes else FAULT
+            level = WARNING if contexts.MPS_NOTE in notes else FAULT
             yield self._finding(level, f"the driver never listed the holder{said}", _REPORT)
             return
         # In a container, the driver may list it under the host's pid.
@@ -89,10 +89,10 @@ class _HolderCheck:
                 return listed
 
     def _wait_for_first_sample(self) -> None:
-        """By then the holder has started NVML, and has opened all that it will open."""
-        ledger, claim = self._granted.ledger, self._granted.claim
+        """Waits until the holder has started NVML, and so has opened all that it will open."""
+        ledger, claim = self._held.ledger, self._held.claim
         patience = Deadline(self._settings.deadline / 2 if self._settings.record_usage else 0)
-        while not ledger.read_part("usage", claim) and patience.pause(_INTERVAL):
+        while not ledger.folder.read_part("usage", claim.id) and patience.pause(_INTERVAL):
             pass
 
     def _others_open(self, pid: int, node: Sequence[Gpu]) -> list[int]:

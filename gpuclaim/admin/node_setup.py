@@ -1,8 +1,10 @@
 """The part of an installation that lies on each node."""
 
 import contextlib
+import glob
 import itertools
 import os
+import shutil
 import stat
 import sys
 import sysconfig
@@ -10,12 +12,12 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 import gpuclaim
-from gpuclaim import config
+from gpuclaim import config, schedulers
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
-from gpuclaim.claims.ledger import HOOKS_FOLDER, Ledger
-from gpuclaim.lifecycle import history, log
+from gpuclaim.claims import log
+from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import Probe
@@ -37,20 +39,20 @@ FILES = {
 
 
 def _content(path: str) -> str | None:
-    """None if it is missing. A link is not ours, whatever it leads to."""
+    """Returns the file's text, or None if it is missing. A link is never ours, so it is empty."""
     with contextlib.suppress(OSError):
         return files.read_text(path)
     return "" if os.path.lexists(path) else None
 
 
 def missing_files() -> list[str]:
-    """An admin's own version of a file counts as present."""
-    stale = [
-        p
-        for p, text in FILES.items()
-        if (c := _content(p)) is None or (c.startswith(_HEADER) and c != text)
-    ]
-    return stale + [HOOKS_FOLDER] * (not os.path.isdir(HOOKS_FOLDER))
+    """Returns the files that are missing or outdated. An admin's own version counts as present."""
+    missing = []
+    for path, wanted in FILES.items():
+        content = _content(path)
+        if content is None or (content.startswith(_HEADER) and content != wanted):
+            missing.append(path)
+    return missing if os.path.isdir(HOOKS_FOLDER) else [*missing, HOOKS_FOLDER]
 
 
 def install() -> None:
@@ -62,19 +64,17 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """The history and the drains stay. So does the ledger while jobs still have claims in it."""
-    import shutil
-
+    """Removes our files. The history and the drains stay, and the ledger while jobs are in it."""
     with files.explained("change", "/etc", "are you root?", precise=True):
         for path in FILES:
             if (_content(path) or "").startswith(_HEADER):
                 os.unlink(path)
-        if os.path.isdir(HOOKS_FOLDER) and not Ledger(on_end=history.record).sweep(Deadline(5)):
+        if os.path.isdir(HOOKS_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
             shutil.rmtree(HOOKS_FOLDER)
 
 
 def schedulable(node: tuple[Gpu, ...], settings: config.Config) -> int:
-    """The node's capacity. Sick and drained GPUs count: the sensor deals with those."""
+    """Returns the node's capacity. Sick and drained GPUs count: the sensor deals with those."""
     return sum(not gpu.mig and not is_named(gpu, settings.exclude) for gpu in node)
 
 
@@ -100,8 +100,27 @@ def inspect() -> NodeFacts:
     return NodeFacts(bin=BIN, writable=writable, missing=missing, error=problem, gpus=gpus)
 
 
+def runs_hook(command: str, launcher: str) -> bool:
+    """Whether a setting runs the launcher: itself, by a link or a glob, or from a script."""
+    program, *arguments = command.split() or [""]
+    for path in glob.glob(program if program.startswith("/") else program.partition("@")[2]):
+        real = os.path.realpath(path)
+        if not os.access(real, os.X_OK) or os.path.isdir(real):
+            continue
+        if (name := os.path.basename(real)).startswith("gpuclaim-"):
+            if name == launcher or (
+                name == "gpuclaim-chain" and launcher.endswith(tuple(arguments[:1]))
+            ):
+                return True
+        elif launcher in command or (
+            os.access(real, os.R_OK) and launcher in files.read_text(real)
+        ):
+            return True
+    return False
+
+
 def writable_by_users() -> str | None:
-    """A path through which an ordinary user could change what the hooks run as root."""
+    """Returns a path through which an ordinary user could change what the hooks run as root."""
     trees = {
         BIN,
         sysconfig.get_path("purelib"),

@@ -1,43 +1,29 @@
 """Sums histories up, one line at a time."""
 
 import glob
-import gzip
 import os
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Annotated, Any
+from fileinput import hook_compressed
+from typing import Any
 
 import msgspec
 
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.units import parse_duration
-from gpuclaim.lifecycle import history
+from gpuclaim.claims import history
+from gpuclaim.claims.history_schema import GpuUse, Line
 
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 _LONGEST_LINE = 1 << 20
-
-
-class _Gpu(msgspec.Struct, gc=False):
-    uuid: str
-    sampled_seconds: _Seconds | None = None
-    utilization_percent: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
-
-
-class _Entry(msgspec.Struct, gc=False):
-    version: Annotated[int, msgspec.Meta(ge=1, le=history.VERSION)]
-    host: str
-    job: str
-    user: str | None
-    start: _Seconds
-    end: _Seconds
-    end_is_upper_bound: bool
-    gpus: list[_Gpu]
+_LATEST = 1e11
 
 
 class _Total:
+    """One row's sums, in GPU-seconds."""
+
     __slots__ = ("busy", "claims", "measured", "seconds", "uncertain")
 
     def __init__(self) -> None:
@@ -45,20 +31,19 @@ class _Total:
         self.seconds = self.uncertain = self.measured = self.busy = 0.0
 
     def describe(self) -> dict[str, Any]:
+        busy, measured = self.busy, self.measured
         return {
             "claims": self.claims,
             "gpu_hours": round(self.seconds / 3600, 4),
             "upper_bound_gpu_hours": round(self.uncertain / 3600, 4),
-            "utilization_percent": round(100 * self.busy / self.measured, 1)
-            if self.measured
-            else None,
-            "idle_gpu_hours": round((self.measured - self.busy) / 3600, 4)
-            if self.measured
-            else None,
+            "utilization_percent": round(100 * busy / measured, 1) if measured else None,
+            "idle_gpu_hours": round((measured - busy) / 3600, 4) if measured else None,
         }
 
 
-class Report:
+class UsageReport:
+    """Totals by user, job or GPU, of the part of each claim that lies after `since`."""
+
     def __init__(self, by: str, since: float) -> None:
         self._by, self._since = by, since
         self._totals: dict[tuple[str | None, ...], _Total] = defaultdict(_Total)
@@ -67,68 +52,74 @@ class Report:
         """For each file, how many lines were torn, or are of a later version."""
 
     def read(self, path: str) -> None:
-        decode = msgspec.json.Decoder(_Entry).decode
-        for line in _lines(path):
+        decode = msgspec.json.Decoder(Line).decode
+        for text in _lines(path):
             try:
-                self._add(decode(line))
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                if not line.isspace():
+                self._add(decode(text))
+            except (ValueError, msgspec.DecodeError, RecursionError):
+                if not text.isspace():
                     self.skipped[path] = self.skipped.get(path, 0) + 1
 
-    def _add(self, entry: _Entry) -> None:
-        if entry.end < self._since:
+    def _add(self, line: Line) -> None:
+        """Counts the line, or raises ValueError and counts none of it."""
+        began, end = line["start"], line["end"]
+        known_version = 1 <= line["version"] <= history.VERSION
+        if began is None or not (known_version and 0 <= began <= _LATEST and 0 <= end <= _LATEST):
+            raise ValueError
+        for gpu in line["gpus"]:
+            if not 0 <= (gpu.get("utilization_percent") or 0) <= 100:
+                raise ValueError
+        if end < self._since:
             return
-        start = max(entry.start, self._since)
-        seconds, total = max(0.0, entry.end - start), None
-        for gpu in entry.gpus:
+        start = max(began, self._since)
+        seconds, total = max(0.0, end - start), None
+        for gpu in line["gpus"]:
             if total is None or self._by == "gpu":
-                total = self._totals[self._key(entry, gpu)]
+                total = self._totals[self._key(line, gpu)]
                 total.claims += 1
             total.seconds += seconds
             measured = seconds
-            if entry.end_is_upper_bound:
+            if line["end_is_upper_bound"]:
                 total.uncertain += seconds
                 # The job was over when its holder stopped sampling, long before anyone noticed.
-                measured = max(0.0, min(seconds, entry.start + (gpu.sampled_seconds or 0) - start))
-            if gpu.utilization_percent is not None:
+                measured = max(0.0, min(seconds, began + (gpu.get("sampled_seconds") or 0) - start))
+            if (percent := gpu.get("utilization_percent")) is not None:
                 total.measured += measured
-                total.busy += measured * gpu.utilization_percent / 100
+                total.busy += measured * percent / 100
 
-    def _key(self, entry: _Entry, gpu: _Gpu) -> tuple[str | None, ...]:
+    def _key(self, line: Line, gpu: GpuUse) -> tuple[str | None, ...]:
         if self._by == "gpu":
-            return entry.host, gpu.uuid
-        return (entry.user,) if self._by == "user" else (entry.job, entry.user)
+            return line["host"], gpu["uuid"]
+        return (line["user"],) if self._by == "user" else (line["job"], line["user"])
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """Most GPU-hours first."""
+        """Yields the totals, most GPU-hours first."""
         for key, total in sorted(self._totals.items(), key=lambda item: -item[1].seconds):
             yield {**dict(zip(self.columns, key, strict=True)), **total.describe()}
 
 
-def _lines(path: str) -> Iterator[bytes]:
+def _lines(path: str) -> Iterator[str]:
+    """Yields the lines of a file, which is compressed if its name ends in .gz or .bz2."""
     try:
-        with open(path, "rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            if first := file.readline(_LONGEST_LINE).removeprefix(b"\xef\xbb\xbf"):
-                yield first
-            yield from iter(lambda: file.readline(_LONGEST_LINE), b"")
+        with hook_compressed(path, "r", encoding="utf-8-sig", errors="surrogateescape") as file:
+            yield from iter(lambda: file.readline(_LONGEST_LINE), "")
     except (OSError, EOFError, zlib.error) as error:
-        raise RequestError(
-            f"cannot read {path}: {getattr(error, 'strerror', '') or error}"
-        ) from None
+        cause = getattr(error, "strerror", "") or error
+        raise RequestError(f"cannot read {path}: {cause}") from None
 
 
-def summarise(paths: Sequence[str], by: str, since: str | None) -> Report:
-    """Without `paths`, this node's history and its rotated copies."""
+def summarise(paths: Sequence[str], by: str, since: str | None) -> UsageReport:
+    """Sums up the files, or else this node's history and its rotated copies."""
     if not (paths := paths or sorted(glob.glob(f"{history.PATH}*"))):
         raise RequestError(f"{history.PATH} does not exist: no job has ended on this node yet")
-    report = Report(by, _parse_since(since) if since else 0)
+    report = UsageReport(by, _parse_since(since) if since else 0)
     for path in {os.path.realpath(path): path for path in paths}.values():
         report.read(path)
     return report
 
 
 def _parse_since(text: str) -> float:
+    """Returns the time that a date, or a duration before now, stands for."""
     try:
         if "-" in text:
             return datetime.fromisoformat(text).timestamp()

@@ -17,6 +17,10 @@ class DriverError(GpuClaimError):
     """The NVIDIA driver is missing, or fails."""
 
 
+class DriverStartingError(DriverError):
+    """The driver has not answered yet, and may only be slow to start."""
+
+
 class NotEnoughGpusError(GpuClaimError):
     """Too few GPUs are free."""
 

@@ -137,6 +137,13 @@ def list_folder(path: str) -> list[str]:
         return []
 
 
+def is_still_at(fd: int, path: str) -> bool:
+    """Whether the open file has been neither deleted nor replaced."""
+    with contextlib.suppress(OSError):
+        return os.path.samestat(os.fstat(fd), os.lstat(path))
+    return False
+
+
 def is_protected(status: os.stat_result) -> bool:
     """Whether an ordinary user, other than this process's own, is kept from changing the file."""
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & stat.S_IWOTH

@@ -1,1 +1,1 @@
-"""Who has what."""
+"""Who has which GPU, and who gets which next. Nothing here knows any scheduler."""

@@ -2,79 +2,94 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Generic, Protocol, TypeVar
 
-from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import NotEnoughGpusError
-from gpuclaim.base.text import counted
-from gpuclaim.claims.availability import FREE, Standing, explain
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.record import AnyClaim, JobClaim, UserClaim
 from gpuclaim.node.gpus import Gpu
-
-Choose = Callable[[Sequence[Gpu], Sequence[Record]], Sequence[Gpu]]
-"""Picks from a snapshot, given the live claims. It is pure, and picks none if short."""
+from gpuclaim.node.names import visibility
 
 
-class Attempt(NamedTuple):
-    node: Sequence[Gpu]
-    rivals: Sequence[Record]
-    chosen: Sequence[Gpu] = ()
-    claim: Record | None = None
+class Decision(Protocol):
+    """The chooser's choice, or the check of a scheduler's."""
+
+    @property
+    def gpus(self) -> Sequence[Gpu]:
+        """The GPUs to claim. Empty if there is to be no claim."""
+
+
+C = TypeVar("C", JobClaim, UserClaim)
+D = TypeVar("D", bound=Decision)
+
+
+class Attempt(Generic[C, D]):
+    """What an attempt saw and decided, and the claim that it made, if it made one."""
+
+    def __init__(
+        self, node: Sequence[Gpu], others: Sequence[C], decision: D, claim: C | None
+    ) -> None:
+        self.node, self.decision = node, decision
+        self.others: Sequence[C] = others
+        self.claim: C | None = claim
+
+    def variables(self, device_ids: str) -> dict[str, str]:
+        """Returns the environment variables that give a process the claim and its GPUs."""
+        visible = visibility(self.decision.gpus, self.node, prefer_uuids=device_ids == "uuids")
+        return {**visible, "GPUCLAIM_CLAIM": self.claim.id if self.claim else ""}
 
 
 def attempt(
-    ledger: Ledger,
+    ledger: Ledger[C],
     snapshot: Callable[[], Sequence[Gpu]],
-    choose: Choose,
-    draft: Record,
+    decide: Callable[[Sequence[Gpu], Sequence[C]], D],
+    draft: C,
     deadline: Deadline,
-    costly: bool = False,
-) -> Attempt:
-    """Adds `draft` to the ledger with the GPUs that `choose` picks, if it picks any.
+    choose_outside_lock: bool = False,
+) -> Attempt[C, D]:
+    """Adds `draft` to the ledger with the GPUs that `decide` picks, if it picks any.
 
-    A `costly` choice is made outside the lock, and holds if the claims have not changed since.
+    `decide` is given the node and the other claims, and must be pure. A decision that is made
+    outside the lock holds only if the claims have not changed since.
     """
-    draft = draft._replace(boot=processes.boot_id())
     while True:
-        before = _uuids(ledger.sweep(deadline))
+        claimed_before = _uuids(ledger.drop_dead(deadline))
         node = snapshot()
-        expected = ledger.read()  # This also loads the newest records ahead of the lock.
-        plan = _decide(choose, node, before, expected) if costly else None
-        with ledger.locked(deadline):
-            rivals = ledger.read()
-            if not costly:
-                plan = _decide(choose, node, before, rivals)
-            elif rivals != expected:
-                plan = None
-            if plan:
-                claim = draft._replace(uuids=tuple(gpu.uuid for gpu in plan), created=time.time())
+        others = ledger.read()  # This also loads the newest records ahead of the lock.
+        if choose_outside_lock:
+            decision, holds = _decide(decide, node, claimed_before, others)
+        with ledger.folder.locked(deadline):
+            if choose_outside_lock:
+                holds = holds and ledger.read() == others
+            else:
+                others = ledger.read()
+                decision, holds = _decide(decide, node, claimed_before, others)
+            if holds and decision.gpus:
+                uuids = tuple(gpu.uuid for gpu in decision.gpus)
+                claim = draft._replace(uuids=uuids, created=time.time())
                 ledger.add(claim)
-                return Attempt(node, rivals, plan, claim)
-        if plan is not None or not deadline.left:
-            return Attempt(node, rivals)
+                return Attempt(node, others, decision, claim)
+        if holds or not deadline.left:
+            return Attempt(node, others, decision, None)
 
 
 def _decide(
-    choose: Choose, node: Sequence[Gpu], before: set[str], rivals: Sequence[Record]
-) -> Sequence[Gpu] | None:
-    """None if the snapshot is too old: it cannot show what a claim that has ended since left."""
-    changed = before - _uuids(rivals)
-    chosen = choose([_as_idle(gpu) if gpu.uuid in changed else gpu for gpu in node], rivals)
-    return chosen if changed.isdisjoint(gpu.uuid for gpu in chosen) else None
+    decide: Callable[[Sequence[Gpu], Sequence[C]], D],
+    node: Sequence[Gpu],
+    claimed_before: set[str],
+    others: Sequence[C],
+) -> tuple[D, bool]:
+    """Returns the decision, and whether it holds.
+
+    The snapshot cannot show what a claim that has ended since left on its GPUs. They are taken to
+    be idle, and if one is then picked, the node has to be probed again.
+    """
+    freed = claimed_before - _uuids(others)
+    decision = decide([_as_idle(gpu) if gpu.uuid in freed else gpu for gpu in node], others)
+    return decision, freed.isdisjoint(gpu.uuid for gpu in decision.gpus)
 
 
-def free(standings: Sequence[Standing]) -> list[Gpu]:
-    return [standing.gpu for standing in standings if standing.state == FREE]
-
-
-def shortage(count: int, standings: Sequence[Standing]) -> NotEnoughGpusError:
-    summary = f"{counted(count, 'GPU')} needed, {len(free(standings))} of {len(standings)} free"
-    return NotEnoughGpusError(". ".join(filter(None, (summary, explain(standings)))))
-
-
-def _uuids(claims: Sequence[Record]) -> set[str]:
+def _uuids(claims: Sequence[AnyClaim]) -> set[str]:
     return {uuid for claim in claims for uuid in claim.uuids}
 
 

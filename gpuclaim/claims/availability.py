@@ -8,7 +8,7 @@ from gpuclaim.base import processes
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import format_size
 from gpuclaim.claims import drains
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.record import AnyClaim
 from gpuclaim.config import Config
 from gpuclaim.node import bystanders
 from gpuclaim.node.gpus import Gpu
@@ -19,6 +19,8 @@ _MAX_NAMED_PROCESSES = 5
 
 
 class Rules(NamedTuple):
+    """The site's word on when a GPU is busy, and on which are out of service."""
+
     max_unexplained_memory: int
     exclude: tuple[str, ...] = ()
     drained: Mapping[str, str] = MappingProxyType({})
@@ -26,26 +28,29 @@ class Rules(NamedTuple):
 
     @staticmethod
     def of_site(config: Config) -> "Rules":
+        """Returns the configuration's rules, with the drains as they are now."""
         return Rules(
             config.max_unexplained_memory, config.exclude, drains.read(), config.ignore_processes
         )
 
 
-class Standing(NamedTuple):
+class GpuStatus(NamedTuple):
+    """A GPU with the claims on it. Its `state` is FREE, CLAIMED, BUSY or UNAVAILABLE."""
+
     gpu: Gpu
-    claims: tuple[Record, ...]
+    claims: tuple[AnyClaim, ...]
     rules: Rules
 
     @property
     def state(self) -> str:
-        if self.unfitness:
+        if self.unavailable_reason:
             return UNAVAILABLE
         if self.claims:
             return CLAIMED
         return BUSY if self.in_use else FREE
 
     @property
-    def unfitness(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """Why the GPU would not be handed out even if nobody were using it."""
         if reason := self.rules.drained.get(self.gpu.uuid) or self.gpu.fault:
             return reason
@@ -59,6 +64,7 @@ class Standing(NamedTuple):
 
     @property
     def in_use(self) -> bool:
+        """Whether the driver shows work on it, under a claim or not."""
         return bool(self._work.processes) or self._unexplained > self.rules.max_unexplained_memory
 
     @property
@@ -74,35 +80,45 @@ class Standing(NamedTuple):
         used, explained = self.gpu.memory_used, self._work.explained_memory
         return 0 if used is None or explained is None else used - explained
 
+    def has_room(self, min_memory: int) -> bool:
+        return (self.gpu.memory_free or 0) >= min_memory
+
+    def conflicts(self, share: bool, parents: tuple[str, ...] = ()) -> list[AnyClaim]:
+        """Returns the claims that keep a new one off this GPU. This is the one rule for sharing:
+        both claims must have asked to share, and must lie within the same parents."""
+        return [c for c in self.claims if not (share and c.shared and c.parents == parents)]
+
     def reason(self) -> str | None:
-        """It reads /proc and looks up users, so do not call it under the lock."""
+        """Says why the GPU is not free. It looks up users, which is too slow under the lock."""
         state = self.state
         if state == CLAIMED:
             return printable("claimed by " + " and ".join(c.describe() for c in self.claims))
         if state == BUSY:
-            return self.describe_use()
-        return self.unfitness
+            return self._describe_use()
+        return self.unavailable_reason
 
-    def describe_use(self) -> str:
+    def _describe_use(self) -> str:
         if working := self._work.processes:
             return "in use by " + describe_processes([process.pid for process in working])
         return f"{format_size(self._unexplained)} in use by no listed process"
 
 
 def describe_processes(pids: Sequence[int]) -> str:
+    """Names the first few processes, and counts the rest."""
     named = ", ".join(map(processes.describe, pids[:_MAX_NAMED_PROCESSES]))
     more = len(pids) - _MAX_NAMED_PROCESSES
     return f"{named} and {more} more" if more > 0 else named
 
 
-def assess(gpus: Iterable[Gpu], claims: Iterable[Record], rules: Rules) -> list[Standing]:
-    by_uuid: dict[str, tuple[Record, ...]] = {}
+def assess(gpus: Iterable[Gpu], claims: Iterable[AnyClaim], rules: Rules) -> list[GpuStatus]:
+    """Returns the status of each GPU, in the same order."""
+    by_uuid: dict[str, tuple[AnyClaim, ...]] = {}
     for claim in claims:
         for uuid in claim.uuids:
             by_uuid[uuid] = (*by_uuid.get(uuid, ()), claim)
-    return [Standing(gpu, by_uuid.get(gpu.uuid, ()), rules) for gpu in gpus]
+    return [GpuStatus(gpu, by_uuid.get(gpu.uuid, ()), rules) for gpu in gpus]
 
 
-def explain(standings: Iterable[Standing]) -> str:
-    """For example "GPU 0: claimed by job 7 (alice). GPU 2: in use by pid 99 (python, bob)"."""
-    return ". ".join(f"GPU {s.gpu.number}: {s.reason()}" for s in standings if s.state != FREE)
+def explain(statuses: Iterable[GpuStatus]) -> str:
+    """Says why those that are not free are not, as in "GPU 0: claimed by job 7 (alice)"."""
+    return ". ".join(f"GPU {s.gpu.number}: {s.reason()}" for s in statuses if s.state != FREE)

@@ -6,21 +6,21 @@ import time
 
 from gpuclaim.base import files
 from gpuclaim.base.text import printable
+from gpuclaim.claims.paths import LASTING_FOLDER
 
-LASTING_FOLDER = "/var/lib/gpuclaim"
 FOLDER = f"{LASTING_FOLDER}/drains"
 VERSION = 1
 MAX_REASON = 500
 
 
-def read(folder: str = FOLDER) -> dict[str, str]:
-    """Reasons by UUID. A file that cannot be read still drains its GPU."""
-    with files.explained("read", folder):
-        names = files.list_folder(folder)
+def read() -> dict[str, str]:
+    """Returns the reasons by UUID. A file that cannot be read still drains its GPU."""
+    with files.explained("read", FOLDER):
+        names = files.list_folder(FOLDER)
     reasons = {}
-    for name in (name for name in names if name.startswith("GPU-") and "." not in name):
+    for name in (name for name in names if "." not in name):  # A draft has a dot.
         try:
-            stored = json.loads(files.read_bytes(f"{folder}/{name}"))
+            stored = json.loads(files.read_bytes(f"{FOLDER}/{name}"))
             reasons[name] = printable(f"drained by {stored['user']}: {stored['reason']}")
         except (OSError, ValueError, LookupError, TypeError):
             reasons[name] = "drained"

@@ -11,45 +11,62 @@ _LINKS_TIME = 4.0
 _FLAT_OUT_PERCENT = 90
 
 
+Links = Mapping[str, Mapping[str, int]]
+"""How well each two GPUs are linked, by bus id."""
+
+
 class Policy(NamedTuple):
+    """One of `config.POLICIES`, with what it has to know of the node."""
+
     name: str
-    links: Mapping[str, Mapping[str, int]]
-    """How well each two GPUs are linked, by bus id. Only `topology` has them."""
+    links: Links
 
     @staticmethod
     def named(name: str, probe: Probe, deadline: Deadline) -> "Policy":
+        """Returns the policy. Only `topology` asks the driver for the links."""
         return Policy(name, probe.links(deadline.within(_LINKS_TIME)) if name == "topology" else {})
 
     @property
-    def costly(self) -> bool:
+    def choose_outside_lock(self) -> bool:
+        """Whether it can take so long to pick that others should not have to wait."""
         return self.name == "topology"
 
     def pick(self, free: Sequence[Gpu], count: int) -> list[Gpu]:
-        """`count` of them, or none if there are too few. Ties go by PCI order."""
-        if len(free) < count:
-            return []
-        free = _without_flat_out(free, count)
-        if self.name == "memory":
-            return sorted(free, key=lambda gpu: -(gpu.memory_free or 0))[:count]
-        if self.name == "topology" and 0 < count < len(free):
-            from gpuclaim.claims.topology import best_group
+        """Returns `count` of the free GPUs. There must be that many. Ties go by PCI order."""
+        return _PICKERS[self.name](_without_flat_out(free, count), count, self.links)
 
-            rows = [self.links.get(gpu.bus_id, {}) for gpu in free]
-            scores = [[row.get(gpu.bus_id, 0) for gpu in free] for row in rows]
-            return [free[position] for position in best_group(scores, count)]
-        return list(free[:count])
+
+def _first(free: list[Gpu], count: int, links: Links) -> list[Gpu]:
+    return free[:count]
+
+
+def _most_memory(free: list[Gpu], count: int, links: Links) -> list[Gpu]:
+    return sorted(free, key=lambda gpu: -(gpu.memory_free or 0))[:count]
+
+
+def _best_linked(free: list[Gpu], count: int, links: Links) -> list[Gpu]:
+    from gpuclaim.claims.topology import best_group
+
+    if count in (0, len(free)):
+        return free[:count]
+    scores = [[links.get(one.bus_id, {}).get(other.bus_id, 0) for other in free] for one in free]
+    return [free[position] for position in best_group(scores, count)]
+
+
+_PICKERS = {"pci": _first, "memory": _most_memory, "topology": _best_linked}
 
 
 def runs_flat_out(gpu: Gpu) -> bool:
-    """On a free GPU this may be work that the driver does not list, as from another container.
+    """Whether the GPU's utilisation is near 100%.
 
-    It may also be a figure that lags, or the driver scrubbing memory, so the GPU still serves.
+    On a free GPU that may be work that the driver does not list, as from another container. It may
+    also be a figure that lags, or the driver scrubbing memory, so the GPU still serves.
     """
     return (gpu.utilization or 0) >= _FLAT_OUT_PERCENT
 
 
 def _without_flat_out(free: Sequence[Gpu], count: int) -> list[Gpu]:
     """Leaves out the GPUs that run flat out, as far as `count` others remain."""
-    shortfall = max(0, count - sum(not runs_flat_out(gpu) for gpu in free))
-    spared = [gpu.number for gpu in free if runs_flat_out(gpu)][shortfall:]
-    return [gpu for gpu in free if gpu.number not in spared]
+    flat_out = list(filter(runs_flat_out, free))
+    shortfall = max(0, count - (len(free) - len(flat_out)))
+    return [gpu for gpu in free if gpu not in flat_out[shortfall:]]

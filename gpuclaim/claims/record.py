@@ -1,83 +1,167 @@
-"""A claim, and the form in which it is stored."""
+"""The three kinds of record, and the JSON in which they are stored.
+
+Earlier releases read these files too. So keep each stored key, and add new ones without raising
+VERSION: a reader drops all the details of a version that it does not know.
+"""
 
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from gpuclaim.base import processes
 from gpuclaim.base.processes import ProcessId
 
 VERSION = 1
+USERS_KIND = "local"
+"""A user's claim has this in its id and in `status`, where a job's has its scheduler."""
 _ID = re.compile(r"([a-z]+)-([0-9a-z.]{1,64})-([1-9][0-9]{0,7})-([0-9]{1,20})")
 
 
-class Record(NamedTuple):
+class JobClaim(NamedTuple):
+    """A job's claim on GPUs of this node, which a hook made."""
+
     scheduler: str
     job: str
     owner: ProcessId
-    """Grid Engine's shepherd, Slurm's prolog, or the process that asked."""
+    """The process that stands for this run of the job. The scheduler's adapter picks it."""
     uuids: tuple[str, ...] = ()
     user: str | None = None
     created: float | None = None
     boot: str | None = None
-    group_id: int | None = None
-    """The additional group id by which Grid Engine marks the job's processes."""
     shared: bool = False
-    node: str | None = None
-    """Slurm's name for this node."""
-    contained: bool = False
-    """Slurm keeps a slurmstepd for the whole allocation."""
-    parents: tuple[str, ...] = ()
-    """The ids of the claims that this one lies within, outermost first."""
-    label: str = ""
-    wanted: int = 0
-    """For a place in the queue: how many of `uuids` are wanted, each with `min_memory` free."""
-    min_memory: int = 0
+    marks: Mapping[str, Any] = MappingProxyType({})
+    """What the scheduler's witnesses need to recognise the job. Only they and its adapter look."""
 
     @property
     def id(self) -> str:
         return f"{self.scheduler}-{self.job}-{self.owner.pid}-{self.owner.start}"
 
+    @property
+    def parents(self) -> tuple[str, ...]:
+        """None, since a job's claim lies within no other."""
+        return ()
+
     def describe(self) -> str:
-        if self.scheduler == "local":
-            return f"pid {self.owner.pid} ({', '.join(filter(None, (self.label[:60], self.user)))})"
         return f"job {self.job} ({self.user or 'unknown user'})"
 
     def encode(self) -> str:
-        return json.dumps({"version": VERSION, **self._asdict()}) + "\n"
+        fields = self._asdict()
+        return _encode({**fields.pop("marks"), **fields})
 
 
-_DETAILS: dict[str, tuple[type, ...]] = {
-    "user": (str,),
-    "created": (int, float),
-    "boot": (str,),
-    "group_id": (int,),
-    "shared": (bool,),
-    "node": (str,),
-    "contained": (bool,),
-    "label": (str,),
-    "wanted": (int,),
-    "min_memory": (int,),
-}
+class UserClaim(NamedTuple):
+    """A claim that a process made for itself, with `claim()`, `gpuclaim run` or a sweep."""
+
+    token: str
+    """The user's uid, a dot and a random part. The uid shows up a file in another's name."""
+    owner: ProcessId
+    uuids: tuple[str, ...] = ()
+    created: float | None = None
+    shared: bool = False
+    parents: tuple[str, ...] = ()
+    """The ids of the claims that this one lies within, outermost first."""
+    label: str = ""
+
+    @staticmethod
+    def new(**details: Any) -> "UserClaim":
+        """Returns a claim of this process's, with a new id."""
+        return UserClaim(f"{os.geteuid()}.{os.urandom(6).hex()}", processes.current().id, **details)
+
+    @property
+    def id(self) -> str:
+        return f"{USERS_KIND}-{self.token}-{self.owner.pid}-{self.owner.start}"
+
+    @property
+    def uid(self) -> int:
+        return int(self.token.partition(".")[0])
+
+    @property
+    def user(self) -> str:
+        return processes.user_name(self.uid)
+
+    def describe(self) -> str:
+        return f"pid {self.owner.pid} ({', '.join(filter(None, (self.label[:60], self.user)))})"
+
+    def encode(self) -> str:
+        return _encode(self._asdict())
 
 
-def from_id(claim_id: str) -> Record | None:
-    match = _ID.fullmatch(claim_id)
-    return match and Record(match[1], match[2], ProcessId(int(match[3]), int(match[4])))
+AnyClaim = JobClaim | UserClaim
 
 
-def decode(claim: Record, uuids: Sequence[str], content: bytes) -> Record:
-    """Completes what the files' names tell. Content that is damaged, or of a later version, only
-    costs the details: the claim still holds its GPUs for as long as its owner lives."""
+class Waiter(NamedTuple):
+    """A place in the queue for users' claims."""
+
+    claim: UserClaim
+    """The claim that it waits to make. It has no GPUs, and was `created` on joining the queue."""
+    candidates: tuple[str, ...]
+    """The UUIDs of the GPUs that would do."""
+    wanted: int = 0
+    min_memory: int = 0
+
+    def encode(self) -> str:
+        need = {"uuids": self.candidates, "wanted": self.wanted, "min_memory": self.min_memory}
+        return _encode({**self.claim._asdict(), **need})
+
+
+def is_users(claim_id: str) -> bool:
+    return claim_id.startswith(f"{USERS_KIND}-")
+
+
+def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> JobClaim | None:
+    """Returns the claim, or None if the id is not one."""
+    if not (match := _ID.fullmatch(claim_id)):
+        return None
+    stored = _decode(uuids, content)
+    marks = {key: stored[key] for key in stored.keys() - {"version", *JobClaim._fields}}
+    details = _of_type(stored, uuids=tuple, created=float, shared=bool, user=str, boot=str)
+    return JobClaim(match[1], match[2], _owner(match), marks=marks, **details)
+
+
+def decode_user_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> UserClaim | None:
+    """Returns the claim, or None if the id is not one."""
+    if not (match := _ID.fullmatch(claim_id)):
+        return None
+    stored = _decode(uuids, content)
+    details = _of_type(stored, uuids=tuple, created=float, shared=bool, parents=list, label=str)
+    parents = tuple(map(str, details.pop("parents", ())))
+    return UserClaim(match[2], _owner(match), parents=parents, **details)
+
+
+def decode_waiter(claim_id: str, uuids: Sequence[str], content: bytes) -> Waiter | None:
+    """Returns the waiter, or None if the id is not one."""
+    if not (claim := decode_user_claim(claim_id, uuids, content)):
+        return None
+    need = _of_type(_decode(uuids, content), wanted=int, min_memory=int)
+    return Waiter(claim._replace(uuids=()), claim.uuids, **need)
+
+
+def _owner(claim_id: re.Match[str]) -> ProcessId:
+    return ProcessId(int(claim_id[3]), int(claim_id[4]))
+
+
+def _encode(fields: Mapping[str, object]) -> str:
+    return json.dumps({"version": VERSION, **fields}) + "\n"
+
+
+def _decode(uuids: Sequence[str], content: bytes) -> dict[str, Any]:
+    """Returns a record's fields. `uuids` come from its files' names, which outrank the content.
+
+    Damaged content costs only the details: the claim keeps its GPUs while its owner lives.
+    """
     try:
-        stored: dict[str, Any] = json.loads(content)
-        details = {
-            key: stored[key] for key, kinds in _DETAILS.items() if type(stored.get(key)) in kinds
-        }
-        if stored["version"] == VERSION and 0 <= details["created"] < 1e11:
-            details["parents"] = tuple(map(str, stored.get("parents", ())))
-            order = list(stored["uuids"])
-            return claim._replace(uuids=tuple(sorted(uuids, key=order.index)), **details)
+        stored = json.loads(content)
+        if stored["version"] == VERSION and 0 <= stored["created"] < 1e11:
+            ordered = tuple(sorted(uuids, key=stored["uuids"].index))
+            return {**stored, "uuids": ordered, "created": float(stored["created"])}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         pass
-    return claim._replace(uuids=tuple(sorted(uuids)))
+    return {"uuids": tuple(sorted(uuids))}
+
+
+def _of_type(stored: Mapping[str, Any], **types: type) -> dict[str, Any]:
+    """Returns those of the named fields that have the right type."""
+    return {key: stored[key] for key, kind in types.items() if type(stored.get(key)) is kind}

@@ -3,12 +3,14 @@
 import json
 from typing import Any, NamedTuple
 
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.record import AnyClaim
 
 _MOST_MIB, _MOST_WATTS = 1 << 24, 10_000
 
 
 class Usage(NamedTuple):
+    """How one GPU has been used under a claim. None means unknown."""
+
     sampled_seconds: float | None = None
     utilization_percent: float | None = None
     peak_memory_mib: float | None = None
@@ -17,8 +19,8 @@ class Usage(NamedTuple):
     """For how long, up to the last sample, the GPU has done nothing."""
 
 
-def decode(content: bytes, claim: Record, now: float) -> dict[str, Usage]:
-    """One for each of the claim's GPUs. A figure that is missing or impossible is None."""
+def decode(content: bytes, claim: AnyClaim, now: float) -> dict[str, Usage]:
+    """Returns the usage of each of the claim's GPUs. A missing or impossible figure is None."""
     try:
         stored = json.loads(content)
     except (ValueError, RecursionError):

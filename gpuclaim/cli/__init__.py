@@ -16,6 +16,8 @@ from gpuclaim.cli.sweep import sweep
 
 
 class _Commands(click.Group):
+    """Prints gpuclaim's own errors as one line, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

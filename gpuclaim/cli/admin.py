@@ -12,11 +12,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
 @click.command()
-@click.option(
-    "--scheduler",
-    type=click.Choice(["sge", "slurm", "local"]),
-    help="[default: the one found here]",
-)
+@options.scheduler_found_here
 @click.option("--submit", is_flag=True, help="Also prove the set-up with a real job.")
 @click.option("--hardware", is_flag=True, help="Also claim each free GPU, and try CUDA on it.")
 @options.as_json
@@ -35,14 +31,14 @@ def doctor(scheduler: str | None, submit: bool, hardware: bool, as_json: bool) -
     ok = all(finding.level != "fault" for finding in findings)
     if as_json:
         click.echo(json.dumps({"ok": ok, "findings": [f._asdict() for f in findings]}, indent=2))
-    sys.exit(not ok)
+    sys.exit(0 if ok else 1)
 
 
 @click.command()
 @click.argument("gpu")
 @click.option("--reason", required=True, help="What `gpuclaim status` will show.")
 def drain(gpu: str, reason: str) -> None:
-    """Give GPU (an index, UUID or bus id) to no new claim. Its running job goes on."""
+    """Take GPU (an index, UUID or bus id) out of service. Its running job continues."""
     from gpuclaim.admin import draining
 
     click.echo(f"Drained {draining.drain(gpu, reason)}")

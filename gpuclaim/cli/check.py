@@ -30,4 +30,4 @@ def check(targets: tuple[str, ...], min_memory: str | None, timeout: str, as_jso
         click.echo(f"World size: {result.world_size}")
         for shortfall in result.shortfalls:
             click.echo(f"Shortfall: {shortfall}", err=True)
-    sys.exit(not result.ok)
+    sys.exit(0 if result.ok else 1)

@@ -33,29 +33,25 @@ def uninstall() -> None:
 @click.option("--force", is_flag=True, help="Go ahead although the set-up is unsafe.")
 def install_sge(queue: str, hosts: str, dry_run: bool, force: bool) -> None:
     """Set up a Grid Engine queue. Run it as root on an admin host."""
-    from gpuclaim.admin import sge_install
+    from gpuclaim.admin.sge import install as sge
 
-    sge_install.install(queue, _split(hosts), dry_run, force, click.echo)
+    sge.install(queue, _split(hosts), dry_run, force, click.echo)
 
 
 @uninstall.command("sge")
 @_target
 def uninstall_sge(queue: str, hosts: str, dry_run: bool) -> None:
     """Restore what a Grid Engine queue had before."""
-    from gpuclaim.admin import sge_install
+    from gpuclaim.admin.sge import install as sge
 
-    sge_install.uninstall(queue, _split(hosts), dry_run, click.echo)
+    sge.uninstall(queue, _split(hosts), dry_run, click.echo)
 
 
 @install.command("slurm")
 def install_slurm() -> None:
     """Print the lines for slurm.conf."""
-    from gpuclaim.admin.slurm_doctor import conf_lines
+    from gpuclaim.admin.slurm.install import conf_lines
 
-    click.echo(
-        "# Add these to slurm.conf, run `gpuclaim install node` on each GPU node, and restart"
-    )
-    click.echo("# slurmctld and slurmd. Every node needs gpuclaim at this path.")
     click.echo("\n".join(conf_lines()))
 
 

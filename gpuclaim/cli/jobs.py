@@ -5,14 +5,11 @@ from typing import Any
 
 import click
 
-from gpuclaim.cli.options import given, job_resources, together
+from gpuclaim import schedulers
+from gpuclaim.cli.options import given, job_resources, scheduler_found_here, together
 
 _job_options = together(
-    click.option(
-        "--scheduler",
-        type=click.Choice(["sge", "slurm", "local"]),
-        help="[default: the one found here]",
-    ),
+    scheduler_found_here,
     click.option("-n", "--gpus", default=1, show_default=True, help="How many GPUs."),
     click.option(
         "--workload",
@@ -47,11 +44,11 @@ def render(command: tuple[str, ...], **options: Any) -> None:
 @_job_options
 def submit(command: tuple[str, ...], scheduler: str | None, wait: bool, **options: Any) -> None:
     """Submit a job that runs COMMAND, and print its id."""
-    from gpuclaim.jobs import spec, submitting, systems
+    from gpuclaim.jobs import spec, submitting
 
-    job_spec, system = spec.parse(command, given(options)), systems.named(scheduler)
+    job_spec, client = spec.parse(command, given(options)), schedulers.client_for(scheduler)
     try:
-        job = submitting.send_for_user(job_spec, system, wait, lambda job: click.echo(job.id))
+        job = submitting.send_for_user(job_spec, client, wait, lambda job: click.echo(job.id))
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(job.status)

@@ -7,12 +7,15 @@ from typing import Any
 
 import click
 
+from gpuclaim import schedulers
 from gpuclaim.config import POLICIES
 
 Command = Callable[..., Any]
 
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Returns one decorator that adds all the options."""
+
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -22,6 +25,9 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+scheduler_found_here = click.option(
+    "--scheduler", type=click.Choice(schedulers.NAMES), help="[default: the one found here]"
+)
 min_memory = click.option("--min-memory", metavar="SIZE", help="Free memory per GPU, such as 20G.")
 gpu_filters = together(
     min_memory,
@@ -62,12 +68,12 @@ timeout = click.option(
 
 
 def given(options: dict[str, Any]) -> Any:
-    """Those that the user gave, so that the library's defaults hold for the rest."""
+    """Returns the options that the user gave, so that the library's defaults hold for the rest."""
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
 def print_json_rows(head: dict[str, Any], key: str, rows: Iterable[dict[str, Any]]) -> None:
-    """One row at a time, since there may be a million."""
+    """Prints `head` with the rows as a list under `key`, one at a time, to save memory."""
     sys.stdout.write(json.dumps({**head, key: []}).removesuffix("]}"))
-    sys.stdout.writelines(f"{',' * bool(n)}\n{json.dumps(row)}" for n, row in enumerate(rows))
+    sys.stdout.writelines(f"{',' if n else ''}\n{json.dumps(row)}" for n, row in enumerate(rows))
     sys.stdout.write("\n]}\n")

@@ -11,6 +11,7 @@ from gpuclaim.base.text import counted, printable
 from gpuclaim.cli import options
 
 _FIGURES = ("claims", "gpu_hours", "upper_bound_gpu_hours", "utilization_percent", "idle_gpu_hours")
+_HEADERS = ("Claims", "GPU-hours", "Utilisation", "Idle GPU-hours")
 
 
 @click.command()
@@ -41,39 +42,26 @@ def report(since: str | None, by: str, as_json: bool, as_csv: bool, files: tuple
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Returns the value with a quote before any text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     # Where the list separator is a semicolon, what follows one starts a cell too.
     parts = printable(value).split(";")
     return ";".join(
-        "'" * part.lstrip(' "').startswith(("=", "+", "-", "@")) + part for part in parts
+        f"'{part}" if part.lstrip(' "').startswith(("=", "+", "-", "@")) else part for part in parts
     )
 
 
 def _print_table(columns: tuple[str, ...], rows: Iterable[dict[str, Any]]) -> None:
-    """By hand, since rich takes minutes over a row for each of 100,000 jobs."""
-    headers = [
-        *map(str.capitalize, columns),
-        "Claims",
-        "GPU-hours",
-        "Utilisation",
-        "Idle GPU-hours",
-    ]
-    lines, bounded = [headers], False
+    """Lays the table out by hand, since rich takes minutes over a row for each of 100,000 jobs."""
+    lines, bounded = [[*map(str.capitalize, columns), *_HEADERS]], False
     for row in rows:
         rate, idle = row["utilization_percent"], row["idle_gpu_hours"]
-        bounded |= (at_most := row["upper_bound_gpu_hours"] > 0)
+        prefix = "<= " if row["upper_bound_gpu_hours"] else ""
+        bounded = bounded or bool(prefix)
         names = [printable(row[column] or "?") for column in columns]
-        hours = f"{'<= ' * at_most}{row['gpu_hours']:.2f}"
-        lines.append(
-            [
-                *names,
-                str(row["claims"]),
-                hours,
-                *(("?", "?") if rate is None else (f"{rate:.0f}%", f"{idle:.2f}")),
-            ]
-        )
+        use = ("?", "?") if rate is None else (f"{rate:.0f}%", f"{idle:.2f}")
+        lines.append([*names, str(row["claims"]), f"{prefix}{row['gpu_hours']:.2f}", *use])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     layout = "  ".join(
         f"{{:{'<' if n < len(columns) else '>'}{width}}}" for n, width in enumerate(widths)

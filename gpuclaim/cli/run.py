@@ -29,15 +29,15 @@ def run(command: tuple[str, ...], holder: str | None, **wishes: Any) -> None:
 
     The exit status is the command's, or 125 if it got no GPUs.
     """
-    from gpuclaim.local import request
-    from gpuclaim.local.run import become
+    from gpuclaim.user_claims import request
+    from gpuclaim.user_claims.run import exec_with_gpus
 
     try:
         # Better now than after two hours in the queue.
         if not shutil.which(command[0]):
             there = "/" in command[0] and os.path.exists(command[0])
             raise PermissionError("not executable") if there else FileNotFoundError("not found")
-        become(command, request.parse(**wishes), holder)
+        exec_with_gpus(command, request.parse(**wishes), holder)
     except GpuClaimError as error:
         click.echo(f"gpuclaim: {error}", err=True)
         sys.exit(_NO_CLAIM)

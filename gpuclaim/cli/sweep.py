@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gpuclaim import schedulers
 from gpuclaim.base import interrupts
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import counted
@@ -39,7 +40,7 @@ _MOST_ROWS = 50
 @click.option("--retry-failed", is_flag=True, default=None, help="Run failed trials again.")
 @click.option("--dry-run", is_flag=True, help="List the trials, and run nothing.")
 @options.as_json
-@click.option("--scheduler", type=click.Choice(["local", "sge", "slurm"]), help="[default: local]")
+@click.option("--scheduler", type=click.Choice(schedulers.NAMES), help="[default: local]")
 @click.option("--wait", is_flag=True, default=None, help="With a scheduler, wait for the jobs.")
 @options.job_resources
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
@@ -62,7 +63,7 @@ def sweep(
     if parameters:
         settings["parameters"] = {**settings["parameters"], **_parse_parameters(parameters)}
     if dry_run:
-        _list(
+        _print_plan(
             plan(settings["command"], settings["parameters"], settings.get("repeats", 1)), as_json
         )
         return
@@ -72,13 +73,16 @@ def sweep(
     try:
         outcome = run(**settings)
     except KeyboardInterrupt:
-        local = settings.get("scheduler", "local") == "local"
-        aftermath = "" if local else "submitted jobs go on, and "
+        batch = settings.get("scheduler") in [each.name for each in schedulers.batch_clients()]
+        aftermath = "submitted jobs go on, and " if batch else ""
         click.echo(
             f"gpuclaim: interrupted; {aftermath}the same command resumes the sweep", err=True
         )
         sys.exit(130)
-    _print_json(outcome) if as_json else _print_table(outcome)
+    if as_json:
+        _print_json(outcome)
+    else:
+        _print_table(outcome)
     left_undone = "pending" in outcome.counts and (settings.get("wait") or not outcome.jobs)
     sys.exit(1 if left_undone or not outcome.ok else 0)
 
@@ -97,6 +101,7 @@ def _parse_parameters(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def _split(text: str) -> list[Any]:
+    """Splits values at commas. One in brackets is a list, and a backslash keeps a comma."""
     values: list[Any] = []
     for item in re.findall(r"(\[[^\[\]]*\]|(?:\\[,\[]|[^,])*),", f"{text},"):
         if not item:
@@ -106,7 +111,7 @@ def _split(text: str) -> list[Any]:
     return values
 
 
-def _list(trials: Iterable[Any], as_json: bool) -> None:
+def _print_plan(trials: Iterable[Any], as_json: bool) -> None:
     from gpuclaim.base.quoting import word
 
     if as_json:

@@ -16,7 +16,7 @@ def cell(value: object, style: str = "") -> Text:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """Only the last column wraps."""
+    """Returns a table in which only the last column wraps."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         result.add_column(header, no_wrap=header != headers[-1], overflow="fold")

@@ -1,14 +1,10 @@
 """A look at the GPUs that this process could claim."""
 
-from gpuclaim.claims.availability import FREE, Standing
-from gpuclaim.local.claimant import Claimant
-from gpuclaim.local.request import Request
+from gpuclaim.claims.availability import FREE
+from gpuclaim.user_claims.claimant import within_reach
 
-
-def standings() -> list[Standing]:
-    with Claimant(Request(0)) as claimant:
-        return claimant.survey()
+standings = within_reach
 
 
 def free_indices() -> list[int]:
-    return [standing.gpu.number for standing in standings() if standing.state == FREE]
+    return [status.gpu.number for status in within_reach() if status.state == FREE]

@@ -3,7 +3,7 @@
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.units import MIB
 from gpuclaim.compat import _survey
-from gpuclaim.local.in_process import claim
+from gpuclaim.user_claims.in_process import claim
 
 __all__ = ["allocate", "get_free_gpus", "get_memory_usage", "use_gpu"]
 

@@ -8,7 +8,7 @@ from typing import Any
 from gpuclaim.base.errors import DriverError
 from gpuclaim.compat import _survey
 from gpuclaim.holders.backends import BACKENDS, Context
-from gpuclaim.local.in_process import claim
+from gpuclaim.user_claims.in_process import claim
 
 __all__ = [
     "GPUOwner",

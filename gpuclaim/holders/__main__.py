@@ -11,42 +11,35 @@ import pwd
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from gpuclaim import schedulers
 from gpuclaim.base import children, files
 from gpuclaim.base.text import describe_exception
-from gpuclaim.claims.lasting_ledger import LastingLedger
+from gpuclaim.claims import history, record
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import Record
-from gpuclaim.claims.shared_ledger import SharedLedger
+from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.holders import notes
 from gpuclaim.holders.contexts import Contexts
 from gpuclaim.holders.launch import Orders
-from gpuclaim.holders.watch import wait_until_over
+from gpuclaim.holders.watch import wait_for_job
 
 if TYPE_CHECKING:
     from gpuclaim.node.nvml.monitor import WatchedGpu
 
 
-def _become_owner(claim: Record) -> None:
-    if os.geteuid() != 0 or claim.scheduler == "local":
-        return
-    owner = pwd.getpwnam(claim.user or "")
-    os.initgroups(owner.pw_name, owner.pw_gid)
-    os.setgid(owner.pw_gid)
-    os.setuid(owner.pw_uid)
-
-
-def _open_usage_files(ledger: Ledger, claim: Record) -> list[int]:
-    outputs = [files.create(ledger.path("usage", claim))]
-    if claim.scheduler != "local":
-        with contextlib.suppress(OSError):
-            outputs.append(files.create(LastingLedger().path("usage", claim)))
-    return outputs
+def _become_owner(claim: JobClaim) -> None:
+    """Gives up root's rights for those of the job's user."""
+    if os.geteuid() == 0:
+        owner = pwd.getpwnam(claim.user or "")
+        os.initgroups(owner.pw_name, owner.pw_gid)
+        os.setgid(owner.pw_gid)
+        os.setuid(owner.pw_uid)
 
 
 def _in_background(activity: str, task: Callable[[], None]) -> None:
-    """The driver may hang in any task, and the holder must still leave with its job."""
+    """Runs the task in a thread, so that a hung driver cannot keep the holder from leaving."""
 
     def run() -> None:
         try:
@@ -58,6 +51,7 @@ def _in_background(activity: str, task: Callable[[], None]) -> None:
 
 
 def _hold(contexts: Contexts) -> None:
+    """Makes the contexts, says so by closing standard output, and keeps them."""
     contexts.make()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     threading.Event().wait()  # A back end may tie its contexts to this thread.
@@ -83,12 +77,18 @@ def main() -> None:
     if not (text := sys.stdin.read()):
         return
     orders = Orders(**json.loads(text))
-    ledger = SharedLedger() if orders.claim_id.startswith("local-") else Ledger()
+    ledger: Ledger[Any] = (
+        UserLedger() if record.is_users(orders.claim_id) else schedulers.job_ledger()
+    )
     claim = next((claim for claim in ledger.read() if claim.id == orders.claim_id), None)
     if not claim:
         return
-    usage_files = _open_usage_files(ledger, claim) if orders.samples else []
-    _become_owner(claim)
+    usage_files = [files.create(ledger.folder.path("usage", claim.id))] if orders.samples else []
+    if isinstance(claim, JobClaim):
+        if orders.samples:
+            with contextlib.suppress(OSError):
+                usage_files.append(files.create(history.reboot_journal().path("usage", claim.id)))
+        _become_owner(claim)
     threading.stack_size(8 << 20)
     contexts = Contexts(orders)
     gpus: dict[str, WatchedGpu] = {}
@@ -97,7 +97,10 @@ def main() -> None:
     _in_background("limiting its notes", notes.keep_short)
     if usage_files or orders.steps_aside:
         _in_background("watching its GPUs", lambda: _monitor(orders, gpus, usage_files))
-    wait_until_over(ledger, claim)
+    if isinstance(ledger, UserLedger):
+        ledger.wait_for_end(claim)
+    else:
+        wait_for_job(ledger, claim)
 
 
 if __name__ == "__main__":

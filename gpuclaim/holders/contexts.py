@@ -16,13 +16,14 @@ from gpuclaim.node.gpus import Identity
 if TYPE_CHECKING:
     from gpuclaim.node.nvml.monitor import WatchedGpu
 
+MPS_NOTE = "took no context, because MPS is running"
 _MPS_SOCKET = "/tmp/nvidia-mps/control"
 # Often at first: a site's own prolog may change the compute mode just before the job starts.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 1.0
 
 
 class Contexts:
-    """One thread may `make` them while another runs `guard`."""
+    """A context on each GPU that is to be held. One thread may `make` them while another guards."""
 
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
@@ -33,7 +34,7 @@ class Contexts:
     def make(self) -> None:
         orders = self._orders
         if orders.held and os.path.exists(_MPS_SOCKET):
-            notes.write("took no context, because MPS is running")
+            notes.write(MPS_NOTE)
             return
         os.environ["CUDA_VISIBLE_DEVICES"] = comma_list(orders.held)
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core.

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from gpuclaim.base import children, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
-from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.ledger import C, Ledger
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 
@@ -30,13 +29,16 @@ class Orders(NamedTuple):
 
 
 def start(
-    ledger: Ledger,
-    claim: Record,
+    ledger: Ledger[C],
+    claim: C,
     gpus: Sequence[Gpu],
     config: Config,
-    shown_by: Deadline | None = None,
+    ready_by: Deadline | None = None,
 ) -> None:
-    """Waits for the contexts only if given `shown_by`."""
+    """Starts the holder, unless it would have nothing to do.
+
+    With `ready_by`, it waits until then for the holder to have its contexts.
+    """
     # In exclusive-process mode, a context would lock the job itself out.
     held = [gpu.uuid for gpu in gpus if not gpu.exclusive and config.holder != "none"]
     if not held and not config.record_usage:
@@ -51,7 +53,7 @@ def start(
         config.ignore_processes,
     )
     command = children.module_command("gpuclaim.holders", claim.id)
-    notes = files.create(ledger.path("notes", claim))
+    notes = files.create(ledger.folder.path("notes", claim.id))
     (holder_input, pipe), (ready, holder_output) = os.pipe(), os.pipe()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, ready)
@@ -63,5 +65,5 @@ def start(
             if holder := Process.find(pid):
                 ledger.set_holder(claim, holder.id)
                 files.write_all(pipe, json.dumps(orders._asdict()))
-        if shown_by:
-            children.wait_readable(ready, shown_by)
+        if ready_by:
+            children.wait_readable(ready, ready_by)

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from gpuclaim.claims.ledger import MAX_PART_SIZE
+from gpuclaim.claims.folder import MAX_PART_SIZE
 
 _INTERVAL = 1.0
 

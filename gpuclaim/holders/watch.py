@@ -3,12 +3,10 @@
 import os
 import time
 
-from gpuclaim.base import processes
+from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import Record
-from gpuclaim.claims.shared_ledger import SharedLedger
-from gpuclaim.claims.witnesses import Witnesses
+from gpuclaim.claims.ledger import DEAD, Ledger
+from gpuclaim.claims.record import JobClaim
 
 _INTERVAL = 0.5
 _LONGEST_INTERVAL = 60.0
@@ -16,24 +14,22 @@ _LONGEST_INTERVAL = 60.0
 _FIRST_SIGHT_WITHIN = 15.0
 
 
-def wait_until_over(ledger: Ledger, claim: Record) -> None:
-    if isinstance(ledger, SharedLedger):
-        ledger.wait_for_end(claim)
-        return
-    absence_is_proof, pause = False, _INTERVAL
+def wait_for_job(ledger: Ledger[JobClaim], claim: JobClaim) -> None:
+    """Returns once the job has no witness and must be over, or its claim has been ended."""
+    saw_lasting_witness, pause = False, _INTERVAL
     first_sight = Deadline(_FIRST_SIGHT_WITHIN)
     while True:
-        witnesses = Witnesses()
+        witnesses = schedulers.witnesses_for(claim.scheduler)
         if witness := witnesses.find(claim):
-            absence_is_proof |= witness.lasts_the_job
+            saw_lasting_witness = saw_lasting_witness or witness.lasts_the_job
             pause = _INTERVAL
             while witness.process.alive():
                 time.sleep(_INTERVAL)
         elif (
-            absence_is_proof
-            or (claim.contained and not first_sight.left and not processes.others_are_hidden())
-            or witnesses.judge(claim) is False
-            or not os.path.exists(ledger.path(claim.uuids[0], claim))
+            saw_lasting_witness
+            or (witnesses.gets_lasting_witness(claim) and not first_sight.left)
+            or witnesses.judge(claim) == DEAD
+            or not os.path.exists(ledger.folder.path(claim.uuids[0], claim.id))
         ):
             return
         else:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from gpuclaim import config
+from gpuclaim import config, schedulers
 from gpuclaim.base import quoting
 from gpuclaim.base.errors import ConfigError, GpuClaimError
-from gpuclaim.jobs import spec, systems
-from gpuclaim.jobs.spec import JobOptions, JobSpec
-from gpuclaim.jobs.systems import System
+from gpuclaim.jobs import spec
+from gpuclaim.jobs.spec import JobOptions
+from gpuclaim.schedulers.client import Client
+from gpuclaim.schedulers.job_spec import JobSpec
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,15 +28,16 @@ _BUILT_IN = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent)
 def render(
     command: Sequence[str] = (), *, scheduler: str | None = None, **options: "Unpack[JobOptions]"
 ) -> str:
-    """The script that `submit` would submit. With `workload`, `command` is its arguments."""
-    return script(spec.parse(command, options), systems.named(scheduler))
+    """Returns the script that `submit` would submit. A `workload` gets `command` as arguments."""
+    return script(spec.parse(command, options), schedulers.client_for(scheduler))
 
 
-def script(job: JobSpec, system: System) -> str:
+def script(job: JobSpec, client: Client) -> str:
+    """Renders the job with the scheduler's template."""
     site = config.load()
-    variables = system.variables(job, site.complex)
+    variables = client.template_variables(job, site)
     try:
-        template = _environment(job.templates).get_template(f"{system.name}.sh.j2")
+        template = _environment(job.templates).get_template(f"{client.name}.sh.j2")
         text = template.render(job=job, site=site, **variables)
     except GpuClaimError:
         raise
@@ -47,6 +49,7 @@ def script(job: JobSpec, system: System) -> str:
 
 
 def _environment(own_folder: str | None) -> jinja2.Environment:
+    """Returns Jinja, set to search the job's, the user's, the site's and the built-in templates."""
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     folders = {
         "user": f"{home}/gpuclaim/templates",
@@ -78,14 +81,17 @@ def _environment(own_folder: str | None) -> jinja2.Environment:
 
 
 def _clock(seconds: int) -> str:
+    """Formats a time limit as H:MM:SS."""
     return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
 def _span(tasks: range) -> str:
+    """Formats an array's tasks as FIRST-LAST or FIRST-LAST:STEP."""
     return f"{tasks[0]}-{tasks[-1]}" + (f":{tasks.step}" if tasks.step > 1 else "")
 
 
 def _explain(error: Exception) -> str:
+    """Says in which template and line the error arose, and what it is."""
     # Jinja rewrites tracebacks so that templates' own lines appear in them.
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.endswith(".py")

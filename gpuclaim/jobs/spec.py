@@ -1,18 +1,17 @@
-"""What a job is to run and to ask for, checked before any of it reaches a script."""
+"""Checks a job's options, before any of them reaches a script."""
 
 import math
 import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from gpuclaim.base.checks import checked, one_of, optional, refuse_unknown, whole_number, words
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.units import MIB, parse_duration, parse_memory
+from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.workloads import parse_workload
-
-MAX_TASK = 10_000_000
 
 
 class JobOptions(TypedDict, total=False):
@@ -36,34 +35,8 @@ class JobOptions(TypedDict, total=False):
     templates: "str | os.PathLike[str] | None"
 
 
-class JobSpec(NamedTuple):
-    """Templates know this as `job`."""
-
-    command: tuple[str, ...]
-    gpus: int
-    name: str
-    queue: str | None
-    time: int | None
-    """In seconds."""
-    memory: int | None
-    """In MiB, for the whole job."""
-    cpus: int
-    array: range | None
-    max_parallel: int | None
-    log: str | None
-    setup: tuple[str, ...]
-    directives: tuple[str, ...]
-    parallel_environment: str
-    consumable: str | None
-    templates: str | None
-
-    @property
-    def log_pattern(self) -> str:
-        """With {job} and {task} still in it."""
-        return self.log or f"{self.name}-{{job}}{'.{task}' if self.array else ''}.log"
-
-
 def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
+    """Returns the job, or raises a RequestError that names the option at fault."""
     refuse_unknown(options, JobOptions.__annotations__)
     gpus = checked("gpus", whole_number(0, 1024), options.get("gpus", 1))
     program, title = _program(checked("command", words, command), gpus, options)
@@ -100,7 +73,7 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
 def _program(
     command: tuple[str, ...], gpus: int, options: JobOptions
 ) -> tuple[tuple[str, ...], str]:
-    """What to run, and the word that says most about it."""
+    """Returns the command to run, and the word after which to name the job."""
     module = optional("array_module", one_of("cupy", "numpy"), options.get("array_module"))
     if workload := options.get("workload"):
         parse_workload(workload)
@@ -124,6 +97,8 @@ def _default_name(title: str) -> str:
 def _matching(
     pattern: str, rule: str = "has characters that a scheduler would misread"
 ) -> Callable[[Any], str]:
+    """Returns a parser of text that fits the pattern. `rule` is its complaint."""
+
     def parse_text(value: Any) -> str:
         if not re.fullmatch(pattern, value, re.ASCII):
             raise ValueError(f"{value!r} {rule}")

@@ -2,49 +2,71 @@
 
 import contextlib
 
+from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.processes import Process, ProcessId, describe
+from gpuclaim.base.text import counted
+from gpuclaim.base.units import MIB, format_duration, format_size
+from gpuclaim.claims import log
 from gpuclaim.claims.availability import describe_processes
-from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import Record
-from gpuclaim.claims.witnesses import belongs_to
+from gpuclaim.claims.ledger import Ending, Ledger
+from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import history, log
 from gpuclaim.node import bystanders
 from gpuclaim.node.gpus import with_uuids
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.protocol import Adapter
+from gpuclaim.schedulers.adapter import Adapter
 
-# Slurm starts nothing on a node while an epilog runs there.
+# A scheduler may start nothing on a node while an epilog runs there.
 _PROBE_TIME = 5.0
 _EXIT_TIME = 2.0
 
 
-def run(adapter: Adapter, ledger: Ledger, probe: Probe, config: Config, deadline: Deadline) -> None:
+def run(
+    adapter: Adapter, ledger: Ledger[JobClaim], probe: Probe, config: Config, deadline: Deadline
+) -> None:
+    """Ends the job's claim, and logs or kills the processes that are still on its GPUs."""
     adapter.clean_up()
     for claim in filter(adapter.owns, ledger.read()):
-        ended = ledger.end(claim, deadline)
-        # Only Grid Engine sends a hook's output to the job's owner.
-        if config.print_summary and claim.scheduler == "sge":
+        ending = ledger.end(claim, deadline)
+        if config.print_summary and adapter.output_reaches_owner:
             with contextlib.suppress(OSError):
-                print(history.summary(ended), flush=True)
+                print(_summary(claim, ending), flush=True)
         try:
-            _handle_leftovers(claim, ledger.sweep(deadline), probe, config, deadline)
+            _handle_leftovers(claim, ledger.drop_dead(deadline), probe, config, deadline)
         except DriverError as error:
             log.write(claim, f"could not look for leftover processes: {error}")
 
 
+def _summary(claim: JobClaim, ending: Ending) -> str:
+    """Returns two lines for the job's owner, on how it used its GPUs."""
+    usages = ending.usage.values()
+    rates = [u.utilization_percent for u in usages if u.utilization_percent is not None]
+    peaks = [u.peak_memory_mib for u in usages if u.peak_memory_mib is not None]
+    energies = [u.energy_joules for u in usages if u.energy_joules is not None]
+    rate = f"{sum(rates) / len(rates):.0f}%" if rates else "unknown"
+    peak = format_size(int(max(peaks)) * MIB) if peaks else "unknown"
+    energy = f"{sum(energies) / 3600:.1f} Wh" if energies else "unknown"
+    held = format_duration(ending.time - (claim.created or ending.time))
+    return (
+        f"gpuclaim: job {claim.job} had {counted(len(usages), 'GPU')} for {held}\n"
+        f"gpuclaim: mean utilisation {rate}, peak memory {peak}, energy {energy}"
+    )
+
+
 def _handle_leftovers(
-    claim: Record, others: list[Record], probe: Probe, config: Config, deadline: Deadline
+    claim: JobClaim, others: list[JobClaim], probe: Probe, config: Config, deadline: Deadline
 ) -> None:
+    """Logs what is left on the claim's GPUs. If the site wishes, kills what is the job's."""
+    witnesses = schedulers.witnesses_for(claim.scheduler)
     node = probe.snapshot(deadline.within(min(_PROBE_TIME, deadline.left / 2)), only=claim.uuids)
     claimed = {uuid for other in others for uuid in other.uuids}
     for gpu in with_uuids(node, claim.uuids):
         listed = gpu.processes or ()
         # NVML's pids may be another namespace's, so being listed proves nothing.
         found = filter(None, (Process.find(process.pid) for process in listed))
-        own = [process.id for process in found if belongs_to(claim, process)]
+        own = [process.id for process in found if witnesses.belongs_to(claim, process)]
         pids = [process.pid for process in own]
         if gpu.uuid not in claimed:
             harmless = bystanders.among(listed, config.ignore_processes)
@@ -59,7 +81,7 @@ def _handle_leftovers(
 
 
 def _kill(doomed: list[ProcessId], deadline: Deadline) -> dict[int, str]:
-    """A description of each one that has ended, by pid."""
+    """Kills the processes. Returns a description of each one that has ended, by pid."""
     described = {process: describe(process.pid) for process in doomed}
     for process in doomed:
         process.kill()

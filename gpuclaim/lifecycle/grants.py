@@ -1,44 +1,57 @@
-"""Checks the GPUs that a scheduler has chosen."""
+"""Checks the GPUs that a scheduler has chosen. It is pure, so it may run under the lock."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuclaim.claims.availability import Rules, Standing, assess, explain
-from gpuclaim.claims.record import Record
+from gpuclaim.base.errors import DriverStartingError, NotEnoughGpusError
+from gpuclaim.claims.availability import GpuStatus, Rules, assess, explain
+from gpuclaim.claims.record import JobClaim
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.schedulers.protocol import DRAIN, IGNORE, REFUSE, WARN, Grant
+from gpuclaim.node.probe import is_still_waking
+from gpuclaim.schedulers.adapter import DRAIN, IGNORE, REFUSE, SchedulerChoice
 
 
-class Check(NamedTuple):
-    gpus: list[Gpu]
-    rivals: list[Record]
-    """Claims that may not stand beside this one."""
-    findings: list[tuple[Standing, str]]
-    """Each GPU that is not in order, with what the site wants done about it."""
+class GrantCheck(NamedTuple):
+    """The granted GPUs, and what is wrong with them."""
+
+    granted: list[Gpu]
+    conflicts: list[JobClaim]
+    """The claims that may not stand beside the new one."""
+    problems: list[tuple[GpuStatus, str]]
+    """Each GPU that is not in order, with the action that the site wants for it."""
 
     @property
-    def passes(self) -> bool:
-        return not self.rivals and not self.calls_for(REFUSE, DRAIN)
+    def gpus(self) -> list[Gpu]:
+        """The GPUs to claim: all that were granted, or none if the job must not start."""
+        return [] if self.conflicts or self.calls_for(REFUSE, DRAIN) else self.granted
 
     def calls_for(self, *actions: str) -> bool:
-        return any(action in actions for _, action in self.findings)
+        return any(action in actions for _, action in self.problems)
 
     def explain(self, *actions: str) -> str:
-        wanted = actions or (WARN, REFUSE, DRAIN)
-        return explain(standing for standing, action in self.findings if action in wanted)
+        """Words the problems that call for these actions."""
+        return explain(status for status, action in self.problems if action in actions)
 
 
-def check(grant: Grant, node: Sequence[Gpu], claims: Sequence[Record], rules: Rules) -> Check:
-    gpus = grant.select(node)
-    rivals: list[Record] = []
-    findings = []
-    for standing in assess(gpus, claims, rules):
-        conflicting = [c for c in standing.claims if not (c.shared and grant.shared)]
-        rivals += [claim for claim in conflicting if claim not in rivals]
-        if standing.unfitness:
-            findings.append((standing, grant.on_unhealthy))
-        elif conflicting:
-            findings.append((standing, REFUSE))
-        elif standing.in_use and not standing.claims and grant.on_busy != IGNORE:
-            findings.append((standing, grant.on_busy))
-    return Check(gpus, rivals, findings)
+def check(
+    choice: SchedulerChoice, node: Sequence[Gpu], claims: Sequence[JobClaim], rules: Rules
+) -> GrantCheck:
+    """Finds the granted GPUs on the node, and checks each. It raises if one is missing."""
+    try:
+        granted = choice.select(node)
+    except NotEnoughGpusError as error:
+        if is_still_waking(node):
+            raise DriverStartingError(str(error)) from None
+        raise
+    in_the_way: set[str] = set()
+    problems = []
+    for status in assess(granted, claims, rules):
+        conflicts = status.conflicts(choice.shared)
+        in_the_way.update(claim.id for claim in conflicts)
+        if status.unavailable_reason:
+            problems.append((status, choice.on_unhealthy))
+        elif conflicts:
+            problems.append((status, REFUSE))
+        elif status.in_use and not status.claims and choice.on_busy != IGNORE:
+            problems.append((status, choice.on_busy))
+    return GrantCheck(granted, [claim for claim in claims if claim.id in in_the_way], problems)

@@ -1,83 +1,78 @@
-"""Sets one run of a hook up: its scheduler, settings and deadline."""
+"""Sets up one run of a hook: its scheduler, its settings and its deadline."""
 
+import _thread
+import contextlib
+import importlib
 import os
 import signal
 
-from gpuclaim import config
+from gpuclaim import config, schedulers
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import ConfigError
 from gpuclaim.base.processes import Process
-from gpuclaim.claims.ledger import Ledger
-from gpuclaim.lifecycle import history, log
+from gpuclaim.claims import log
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.protocol import Adapter
+from gpuclaim.schedulers.adapter import Adapter
 
 # Not 0, which is also what an interpreter that has been truncated to an empty file gives.
 _DONE = 90
-_START_UP_TIME = 0.5
-
-
-def _adapter(scheduler: str, daemon_pid: int, ledger: Ledger) -> Adapter:
-    daemon, launcher = Process.find(daemon_pid), Process.find(os.getppid())
-    if not daemon or not launcher:
-        raise OSError("the scheduler's daemon has gone, or /proc hides it")
-    if scheduler == "slurm":
-        from gpuclaim.schedulers.slurm.adapter import Slurm
-
-        return Slurm(daemon, launcher, ledger)
-    from gpuclaim.schedulers.sge.adapter import GridEngine
-
-    return GridEngine(daemon, launcher, ledger)
-
-
-def _limit_time(seconds: float) -> Deadline:
-    """Every step has a timeout. Should one fail to keep it, SIGALRM ends the process."""
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    signal.setitimer(signal.ITIMER_REAL, seconds - _START_UP_TIME)
-    return Deadline(seconds - 2 * _START_UP_TIME)
-
-
-def _settings() -> tuple[config.Config, ConfigError | None]:
-    try:
-        return config.load(), None
-    except ConfigError as error:
-        return config.Config(), error
-
-
-def _prolog(adapter: Adapter, ledger: Ledger, probe: Probe) -> int:
-    from gpuclaim.lifecycle.prolog import Prolog
-
-    settings, problem = _settings()
-    prolog = Prolog(adapter, ledger, probe, settings, _limit_time(settings.deadline))
-    if problem:
-        prolog.decline(problem)
-    else:
-        prolog.run()
-    return adapter.exit_status
-
-
-def _epilog(adapter: Adapter, ledger: Ledger, probe: Probe) -> None:
-    from gpuclaim.lifecycle import epilog
-
-    settings, problem = _settings()
-    if problem:
-        log.write(adapter.job, f"the epilog uses the default settings: {problem}")
-    epilog.run(adapter, ledger, probe, settings, _limit_time(settings.deadline))
+# For what comes before this module runs, and again for ending in good order.
+_MARGIN = 0.5
 
 
 def run(probe: Probe, hook: str, scheduler: str, daemon_pid: str) -> int:
+    """Runs the prolog or the epilog, and returns the exit status for the launcher."""
     _limit_time(config.Config().deadline)
     signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # The launcher's guard against a hung start.
-    ledger = Ledger(on_end=history.record)
-    adapter = _adapter(scheduler, int(daemon_pid), ledger)
+    daemon, launcher = Process.find(int(daemon_pid)), Process.find(os.getppid())
+    if not daemon or not launcher:
+        raise OSError("the scheduler's daemon has gone, or /proc hides it")
+    adapter = schedulers.adapter_for(scheduler, daemon, launcher)
     try:
         if hook == "prolog":
-            return _prolog(adapter, ledger, probe) or _DONE
-        _epilog(adapter, ledger, probe)
+            return _prolog(adapter, probe) or _DONE
+        _epilog(adapter, probe)
     except Exception:
         import traceback
 
         log.write(adapter.job, f"the {hook} crashed: {traceback.format_exc()}")
         raise
     return _DONE
+
+
+def _prolog(adapter: Adapter, probe: Probe) -> int:
+    from gpuclaim.lifecycle.budget import Budget
+    from gpuclaim.lifecycle.prolog import Prolog
+
+    settings, problem = _settings()
+    budget = Budget(settings, _limit_time(settings.deadline))
+    prolog = Prolog(adapter, schedulers.job_ledger(), probe, settings, budget)
+    # The lock's library loads while this thread waits for the scheduler and the driver.
+    with contextlib.suppress(RuntimeError):
+        _thread.start_new_thread(importlib.import_module, ("fasteners",))
+    return prolog.fail(problem) if problem else prolog.run()
+
+
+def _epilog(adapter: Adapter, probe: Probe) -> None:
+    from gpuclaim.lifecycle import epilog
+
+    settings, problem = _settings()
+    if problem:
+        log.write(adapter.job, f"the epilog uses the default settings: {problem}")
+    epilog.run(adapter, schedulers.job_ledger(), probe, settings, _limit_time(settings.deadline))
+
+
+def _settings() -> tuple[config.Config, ConfigError | None]:
+    """Returns the site's settings, or else the defaults and what is wrong with the file."""
+    try:
+        return config.load(), None
+    except ConfigError as error:
+        return config.Config(), error
+
+
+def _limit_time(seconds: float) -> Deadline:
+    """Returns the hook's deadline. Should a step fail to keep it, SIGALRM ends the process."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.setitimer(signal.ITIMER_REAL, seconds - _MARGIN)
+    return Deadline(seconds - 2 * _MARGIN)

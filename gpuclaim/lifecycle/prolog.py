@@ -1,14 +1,12 @@
 """Gives a job its GPUs, or keeps it from starting."""
 
-import _thread
 import contextlib
-import importlib
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from gpuclaim.base.deadline import Deadline
+from gpuclaim.base import processes
 from gpuclaim.base.errors import (
     DriverError,
+    DriverStartingError,
     GpuClaimError,
     NotEnoughGpusError,
     RequestError,
@@ -16,159 +14,175 @@ from gpuclaim.base.errors import (
     StateError,
 )
 from gpuclaim.base.text import comma_list, printable
-from gpuclaim.claims import allocation
-from gpuclaim.claims.allocation import Attempt, Choose
+from gpuclaim.claims import allocation, history, log
+from gpuclaim.claims.allocation import Attempt, D
 from gpuclaim.claims.availability import BUSY, Rules, assess, explain
+from gpuclaim.claims.choice import Choice, choose
 from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.holders import launch
-from gpuclaim.lifecycle import grants, history, log, rounds
+from gpuclaim.lifecycle import grants, rounds
+from gpuclaim.lifecycle.budget import Budget
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.names import NO_GPUS, visibility
+from gpuclaim.node.names import NO_GPUS
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.protocol import DRAIN, WARN, Adapter, Grant
+from gpuclaim.schedulers.adapter import DRAIN, REFUSE, WARN, Adapter, Demand, SchedulerChoice
 
-_RETRY_INTERVAL = 0.25
+_RETRY_INTERVAL, _SCHEDULER_RETRY_INTERVAL = 0.25, 1.0
 
 
 class Prolog:
-    def __init__(
-        self, adapter: Adapter, ledger: Ledger, probe: Probe, config: Config, deadline: Deadline
-    ) -> None:
-        self._adapter, self._ledger, self._probe, self._config = adapter, ledger, probe, config
-        self._last_moment = deadline
-        # Whatever goes wrong, a part of the time is kept for saying so.
-        self._deadline = deadline.within(0.8 * deadline.left)
+    """One run of the prolog, for one job."""
 
-    def run(self) -> None:
-        # The lock's library loads while this thread waits for the scheduler and the driver.
-        with contextlib.suppress(RuntimeError):
-            _thread.start_new_thread(importlib.import_module, ("fasteners",))
+    def __init__(
+        self,
+        adapter: Adapter,
+        ledger: Ledger[JobClaim],
+        probe: Probe,
+        config: Config,
+        budget: Budget,
+    ) -> None:
+        self._adapter, self._ledger, self._probe = adapter, ledger, probe
+        self._config, self._budget = config, budget
+
+    def run(self) -> int:
+        """Claims the job's GPUs and lets it start, or fails it. Returns the exit status."""
         try:
-            demand = self._ask_scheduler()
-            if isinstance(demand, Grant):
-                self._adopt(demand)
-            elif demand:
-                self._choose(demand)
+            job, gpus = self._ask_scheduler()
+            if isinstance(gpus, SchedulerChoice):
+                self._adopt(job._replace(shared=gpus.shared), gpus)
+            elif gpus.gpu_count:
+                self._choose(job, gpus)
             else:
                 self._admit_without_claim("asked for no GPU")
         except GpuClaimError as error:
-            self.decline(error)
-        else:
-            rounds.forget(self._ledger, self._adapter.job)
+            return self.fail(error)
+        rounds.forget(self._ledger.folder.root, self._adapter.job)
+        return 0
 
-    def decline(self, error: GpuClaimError) -> None:
-        """A fault of this node's earns the job another round, if its rounds can be counted."""
+    def fail(self, error: GpuClaimError) -> int:
+        """Keeps the job from starting, and returns the exit status.
+
+        A fault of the request refuses the job. A fault of the node puts it off, `max_rounds` times.
+        """
         self._release()
         job, limit, reason = self._adapter.job, self._config.max_rounds, printable(str(error))
         if not isinstance(error, RequestError):
-            reason = f"on {job.node or os.uname().nodename}, {reason}"
+            reason = f"on {self._adapter.node}, {reason}"
+            # A job whose rounds cannot be counted would go round for ever.
             with contextlib.suppress(GpuClaimError, OSError):
-                number = rounds.count_one(self._ledger, job)
+                number = rounds.count_one(self._ledger.folder.root, job)
                 numbered = f"{reason} (round {number} of {limit})"
                 if number >= limit:
                     reason = numbered
-                elif self._adapter.put_off(numbered, self._last_moment):
+                elif (status := self._adapter.requeue(numbered, self._budget.end)) is not None:
                     log.write(job, f"put off: {numbered}")
-                    return
+                    return status
         log.write(job, f"refused: {reason}")
-        self._adapter.refuse(reason)
-        rounds.forget(self._ledger, job)
+        rounds.forget(self._ledger.folder.root, job)
+        return self._adapter.refuse(reason)
 
-    def _ask_scheduler(self) -> int | Grant:
-        patience = self._patience()
+    def _ask_scheduler(self) -> Demand:
+        retries = self._budget.retries()
         while True:
             try:
-                return self._adapter.demand(self._config, self._step())
+                return self._adapter.demand(self._config, self._budget.step())
             except SchedulerError:
-                if not patience.pause(4 * _RETRY_INTERVAL) or not patience.left:
+                if not retries.pause(_SCHEDULER_RETRY_INTERVAL) or not retries.left:
                     raise
 
-    def _choose(self, count: int) -> None:
-        def choose(node: Sequence[Gpu], rivals: Sequence[Record]) -> Sequence[Gpu]:
-            return policy.pick(allocation.free(assess(node, rivals, rules)), count)
+    def _choose(self, job: JobClaim, need: Need) -> None:
+        """Admits the job on GPUs of gpuclaim's choosing. It waits a little if too few are free."""
 
-        rules = Rules.of_site(self._config)
-        self._begin()
-        policy = Policy.named(self._config.policy, self._probe, self._step())
-        patience = self._patience()
-        while not (tried := self._attempt(choose, costly=policy.costly)).claim:
-            in_doubt = self._ledger.in_doubt
-            if in_doubt and self._drop(self._adapter.ended(in_doubt, self._step())):
+        def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> Choice:
+            return choose(need, assess(node, others, rules), policy)
+
+        rules = self._prepare()
+        policy = Policy.named(self._config.policy, self._probe, self._budget.step())
+        retries = self._budget.retries()
+        while not (tried := self._attempt(job, decide, policy.choose_outside_lock)).claim:
+            in_doubt = self._ledger.in_doubt()
+            if in_doubt and self._drop(self._adapter.ended(in_doubt, self._budget.step())):
                 continue
-            if not patience.pause(_RETRY_INTERVAL):
-                raise allocation.shortage(count, assess(tried.node, tried.rivals, rules))
+            if not retries.pause(_RETRY_INTERVAL):
+                raise NotEnoughGpusError(tried.decision.explain())
         self._admit(tried.claim, tried)
-        standings = assess(tried.node, tried.rivals, rules)
-        if passed_over := explain(standing for standing in standings if standing.state == BUSY):
+        if passed_over := explain(s for s in tried.decision.statuses if s.state == BUSY):
             log.write(tried.claim, f"passed over {passed_over}")
 
-    def _adopt(self, grant: Grant) -> None:
+    def _adopt(self, job: JobClaim, choice: SchedulerChoice) -> None:
+        """Admits the job on the scheduler's GPUs, or applies the site's rules for faults."""
         try:
-            tried, check = self._claim_granted(grant)
-            if tried.claim:
-                self._admit(tried.claim, tried, check.explain(WARN))
-                return
-            if not check.gpus:
-                self._admit_without_claim("was granted no whole GPU")
-                return
+            failed = self._claim_granted(job, choice)
         except StateError as error:
-            if not grant.binding:
+            if not choice.overrides_ledger:
                 raise
-            # The scheduler keeps jobs apart without the ledger.
             self._release()
             self._admit_without_claim(f"starts without a claim: {error}")
-            return
         except (DriverError, NotEnoughGpusError) as error:
-            if grant.on_unhealthy == WARN:
-                self._admit_without_claim(f"starts without a claim: {error}", str(error))
-                return
             # A slow start passes by itself, and a drain would not.
-            if grant.on_unhealthy == DRAIN and not self._probe.driver_may_be_starting:
-                self._drain(str(error))
-            raise
-        if check.calls_for(DRAIN):
-            self._drain(check.explain(DRAIN))
-        raise NotEnoughGpusError(f"the granted GPUs fail their check. {check.explain()}")
+            if choice.on_unhealthy == DRAIN and not isinstance(error, DriverStartingError):
+                self._drain(choice, str(error))
+            if choice.on_unhealthy != WARN:
+                raise
+            self._admit_without_claim(f"starts without a claim: {error}", warning=str(error))
+        else:
+            if failed and failed.calls_for(DRAIN):
+                self._drain(choice, failed.explain(DRAIN))
+            if failed:
+                problems = failed.explain(WARN, REFUSE, DRAIN)
+                raise NotEnoughGpusError(f"the granted GPUs fail their check. {problems}")
 
-    def _claim_granted(self, grant: Grant) -> tuple[Attempt, grants.Check]:
-        def choose(node: Sequence[Gpu], rivals: Sequence[Record]) -> Sequence[Gpu]:
-            check = grants.check(grant, node, rivals, rules)
-            return check.gpus if check.passes else []
+    def _claim_granted(self, job: JobClaim, choice: SchedulerChoice) -> grants.GrantCheck | None:
+        """Admits the job once its GPUs pass their check. If they never do, returns the last one."""
 
-        rules = Rules.of_site(self._config)
-        self._begin()
-        patience = self._patience()
-        while True:
-            tried = self._attempt(choose, grant.shared)
-            check = grants.check(grant, tried.node, tried.rivals, rules)
-            if grant.binding and self._drop(check.rivals):
+        def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> grants.GrantCheck:
+            return grants.check(choice, node, others, rules)
+
+        rules, retries = self._prepare(), self._budget.retries()
+        while not (tried := self._attempt(job, decide)).claim:
+            if not tried.decision.granted:
+                self._admit_without_claim("was granted no whole GPU")
+                return None
+            if choice.overrides_ledger and self._drop(tried.decision.conflicts):
                 continue
-            if tried.claim or not check.gpus or not patience.pause(_RETRY_INTERVAL):
-                return tried, check
+            if not retries.pause(_RETRY_INTERVAL):
+                return tried.decision
+        self._admit(tried.claim, tried, tried.decision.explain(WARN))
+        return None
 
-    def _begin(self) -> None:
-        self._ledger.prepare()
+    def _prepare(self) -> Rules:
+        """Gets the ledger ready, and returns the site's rules."""
+        self._ledger.folder.prepare()
         self._release()  # A prolog may be run twice for one job.
+        return Rules.of_site(self._config)
 
-    def _attempt(self, choose: Choose, shared: bool = False, costly: bool = False) -> Attempt:
+    def _attempt(
+        self,
+        job: JobClaim,
+        decide: Callable[[Sequence[Gpu], Sequence[JobClaim]], D],
+        choose_outside_lock: bool = False,
+    ) -> Attempt[JobClaim, D]:
         def snapshot() -> Sequence[Gpu]:
-            return self._probe.snapshot(self._step())
+            return self._probe.snapshot(self._budget.step())
 
-        draft = self._adapter.job._replace(shared=shared)
-        return allocation.attempt(self._ledger, snapshot, choose, draft, self._deadline, costly)
+        draft, deadline = job._replace(boot=processes.boot_id()), self._budget.work
+        return allocation.attempt(
+            self._ledger, snapshot, decide, draft, deadline, choose_outside_lock
+        )
 
-    def _admit(self, claim: Record, tried: Attempt, warning: str = "") -> None:
-        config, gpus = self._config, tried.chosen
-        variables = visibility(gpus, tried.node, config.device_ids == "uuids")
-        self._adapter.admit({**variables, "GPUCLAIM_CLAIM": claim.id}, printable(warning))
+    def _admit(self, claim: JobClaim, tried: Attempt[JobClaim, D], warning: str = "") -> None:
+        """Gives the job its variables, notes the claim for the history, and starts its holder."""
+        config, gpus = self._config, tried.decision.gpus
+        self._adapter.admit(tried.variables(config.device_ids), printable(warning))
         numbers = comma_list(gpu.number for gpu in gpus)
         log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
         if warning:
             log.write(claim, f"warning: {warning}")
-        if not tried.rivals:  # As for the first job after a boot.
+        if not tried.others:  # As for the first job after a boot.
             history.catch_up()
         history.begin(claim)
         # A context would take its memory out of a share, or tie up MPS.
@@ -179,31 +193,26 @@ class Prolog:
             log.write(claim, f"holder: not started: {error}")
 
     def _admit_without_claim(self, event: str, warning: str = "") -> None:
-        # With nowhere to leave a verdict, Slurm's TaskProlog falls back on a safe one.
+        # Such a job needs nothing of the state folder, so a fault there must not stop it.
         with contextlib.suppress(StateError):
             self._adapter.admit(NO_GPUS, printable(warning))
         log.write(self._adapter.job, event)
 
-    def _drain(self, reason: str) -> None:
+    def _drain(self, choice: SchedulerChoice, reason: str) -> None:
         try:
-            self._adapter.drain(printable(reason), self._last_moment)
-            log.write(self._adapter.job, f"drained the node: {reason}")
+            if choice.drain:
+                choice.drain(printable(reason), self._budget.end)
+                log.write(self._adapter.job, f"drained the node: {reason}")
         except SchedulerError as error:
             log.write(self._adapter.job, f"could not drain the node: {error}")
 
-    def _drop(self, stale: Sequence[Record]) -> bool:
+    def _drop(self, stale: Sequence[JobClaim]) -> bool:
+        """Ends the stale claims, and returns whether there were any."""
         for claim in stale:
-            self._ledger.end(claim, self._deadline, released=False)
+            self._ledger.end(claim, self._budget.work, released=False)
         return bool(stale)
 
     def _release(self) -> None:
+        """Ends any claim that this job has already."""
         with contextlib.suppress(GpuClaimError):
             self._drop(list(filter(self._adapter.owns, self._ledger.read())))
-
-    def _step(self) -> Deadline:
-        """One step that hangs must leave time for the rest."""
-        return self._deadline.within(min(self._config.deadline / 2, 0.75 * self._deadline.left))
-
-    def _patience(self) -> Deadline:
-        """Until when trying again is worthwhile: the last try needs time to finish."""
-        return Deadline(min(self._config.wait, self._deadline.left - self._config.deadline / 4))

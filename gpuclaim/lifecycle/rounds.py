@@ -1,31 +1,31 @@
-"""Counts how often this node has put a job off. The epilog runs between rounds, and keeps it."""
+"""Counts how often this node has put a job off. The count outlasts the job's epilogs."""
 
 import contextlib
 import os
 import time
 
 from gpuclaim.base import files
-from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.folder import make_protected
+from gpuclaim.claims.record import JobClaim
 
 # A job that was deleted, or that ran elsewhere, never comes back to clear its count.
 _KEEP_FOR = 86400
 
 
-def count_one(ledger: Ledger, job: Record) -> int:
-    """The count is a sparse file's size, which needs no space on a full file system."""
-    folder = ledger.prepare("rounds")
+def count_one(root: str, job: JobClaim) -> int:
+    """Adds a round, and returns the count. It is a sparse file's size, which needs no space."""
+    folder = make_protected(root, "rounds")
     for name in files.list_folder(folder):
         with contextlib.suppress(FileNotFoundError):
             if os.stat(f"{folder}/{name}").st_mtime < time.time() - _KEEP_FOR:
                 files.remove(f"{folder}/{name}")
-    with open(_path(ledger, job), "ab") as counter:
+    with open(_path(root, job), "ab") as counter:
         return counter.truncate(counter.tell() + 1)
 
 
-def forget(ledger: Ledger, job: Record) -> None:
-    files.remove(_path(ledger, job))
+def forget(root: str, job: JobClaim) -> None:
+    files.remove(_path(root, job))
 
 
-def _path(ledger: Ledger, job: Record) -> str:
-    return f"{ledger.folder}/rounds/{job.scheduler}-{job.job}"
+def _path(root: str, job: JobClaim) -> str:
+    return f"{root}/rounds/{job.scheduler}-{job.job}"

@@ -16,22 +16,24 @@ NO_GPUS = {
 
 
 def parse_name(value: object) -> str:
-    """The standard spelling of an index, a UUID (or the start of one) or a bus id."""
+    """Returns the standard spelling of an index, a UUID (or the start of one) or a bus id."""
     text = str(value).strip()
     if re.fullmatch(r"[0-9]{1,4}", text):
         return str(int(text))
-    if re.fullmatch(r"(?i)GPU-[0-9a-f][0-9a-f-]{0,35}", text):
-        return "GPU-" + text[4:].lower()
+    if re.fullmatch(r"(?i)(GPU|MIG)-[0-9a-f][0-9a-f-]{0,35}", text):
+        return text[:4].upper() + text[4:].lower()
     if re.fullmatch(r"(?i)([0-9a-f]{1,8}:)?[0-9a-f]{2}:[0-9a-f]{2}(\.0)?", text):
         return format_bus_id(*parse_bus_id(text))
     raise ValueError(f"{value!r} is not a GPU's index, UUID or PCI bus id")
 
 
 def is_named(gpu: Gpu, names: Iterable[str]) -> bool:
+    """Whether any of the names, as `parse_name` spells them, means this GPU."""
     return any(name in (str(gpu.number), gpu.bus_id) or gpu.uuid.startswith(name) for name in names)
 
 
 def select_named(names: Sequence[str], node: Sequence[Gpu]) -> list[Gpu]:
+    """Returns the GPU of each name that a scheduler has granted, or raises NotEnoughGpusError."""
     chosen = []
     for name in names:
         matches = [gpu for gpu in node if is_named(gpu, [name])]
@@ -44,7 +46,7 @@ def select_named(names: Sequence[str], node: Sequence[Gpu]) -> list[Gpu]:
 def visibility(
     chosen: Sequence[Gpu], node: Sequence[Gpu], prefer_uuids: bool = False
 ) -> dict[str, str]:
-    """The variables that show CUDA exactly the `chosen` GPUs."""
+    """Returns the variables that show CUDA exactly the `chosen` GPUs."""
     uuids = comma_list(gpu.uuid for gpu in chosen)
     by_uuid = prefer_uuids or any(gpu.cuda_may_skip for gpu in node)
     return {

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import DriverError
+from gpuclaim.base.errors import DriverError, DriverStartingError
 from gpuclaim.node import waker
 from gpuclaim.node.gpus import Gpu, GpuProcess, in_pci_order
 
@@ -25,15 +25,18 @@ _WAKING = f"it may still be waking; {_WAKING_ADVICE}; if it lasts, look for Xid 
 
 
 class Probe:
-    """The child starts at once, so that its imports overlap the caller's work. It leaves the
-    driver alone until a snapshot is asked for."""
+    """Asks the driver about the node's GPUs, through a child process.
+
+    The child starts at once, so that its imports overlap the caller's work. It leaves the driver
+    alone until it is asked something.
+    """
 
     def __init__(self) -> None:
         self._pid: int | None = None
         self._abandoned: list[int] = []
         self._unread = b""
-        self.driver_may_be_starting = False
-        """The last snapshot was incomplete, perhaps only because the GPUs are still waking."""
+        self._waking = False
+        """The last answer was late, perhaps only because the GPUs are still waking."""
         self._start()
 
     def __enter__(self) -> "Probe":
@@ -43,13 +46,13 @@ class Probe:
         self._stop()
 
     def snapshot(self, deadline: Deadline, only: Collection[str] = ()) -> tuple[Gpu, ...]:
-        """Every GPU, in PCI order. With `only`, it need not wait for more than those UUIDs."""
+        """Returns every GPU, in PCI order. With `only`, it waits for no more than those UUIDs."""
         allowed, slow = deadline.left, Deadline(_SLOW)
         count: int | None = None
         answered: dict[int, Gpu] = {}
         # A GPU that hangs must not cost every snapshot the time that waking would take.
-        extra_time = 0.0 if self.driver_may_be_starting else _TIME_TO_WAKE
-        self.driver_may_be_starting = False
+        extra_time = 0.0 if self._waking else _TIME_TO_WAKE
+        self._waking = False
         self._send(b"s")
         while len(answered) != count and not _includes(answered.values(), only):
             message = self._next_of_snapshot(answered.values(), slow, extra_time, deadline)
@@ -62,13 +65,13 @@ class Probe:
         if len(answered) != count:
             self._stop()
         if count is None:
-            raise DriverError(self._explain_silence(allowed))
-        fault = _WAKING if self.driver_may_be_starting else _HUNG
+            raise self._silence(allowed)
+        fault = _WAKING if self._waking else _HUNG
         silent = Gpu(0, fault=fault, cuda_may_skip=True)
         return in_pci_order([answered.get(index, silent) for index in range(count)])
 
     def links(self, deadline: Deadline) -> dict[str, dict[str, int]]:
-        """How well each two GPUs are linked, by bus id. Nothing if the driver does not say."""
+        """Returns how well each two GPUs are linked, by bus id, as far as the driver says."""
         return dict(self._ask(b"l", deadline).get("links", {}))
 
     def driver_version(self, deadline: Deadline) -> str | None:
@@ -86,20 +89,20 @@ class Probe:
             if waking and answered:
                 patience = deadline.within(patience.left + extra_time)
             message = self._receive(patience)
-            self.driver_may_be_starting = waking and not message
+            self._waking = waking and not message
         if message and "error" in message:
             self._stop()
             raise DriverError(message["error"])
         return message
 
-    def _explain_silence(self, seconds: float) -> str:
+    def _silence(self, seconds: float) -> DriverError:
         silence = f"the NVIDIA driver gave no answer in {seconds:.0f} s"
-        if self.driver_may_be_starting:
-            return f"{silence}, and may still be starting; {_WAKING_ADVICE}"
-        return f"{silence}; if `nvidia-smi` hangs too, reboot"
+        if self._waking:
+            return DriverStartingError(f"{silence}, and may still be starting; {_WAKING_ADVICE}")
+        return DriverError(f"{silence}; if `nvidia-smi` hangs too, reboot")
 
     def _ask(self, question: bytes, deadline: Deadline) -> dict[str, Any]:
-        """For questions with one answer. It is empty if it does not come in time."""
+        """Asks a question that has one answer. Returns an empty one if it comes too late."""
         self._send(question)
         if not (answer := self._receive(deadline)):
             self._stop()
@@ -159,7 +162,10 @@ class Probe:
 
 
 class ForkedProbe(Probe):
-    """Saves an interpreter's start. Only for a short-lived process with one thread and no CUDA."""
+    """A probe whose child is forked, which saves starting an interpreter.
+
+    It is only for a short-lived process with one thread and no CUDA.
+    """
 
     def _launch(self, child_input: int, child_output: int) -> int:
         if pid := os.fork():
@@ -176,7 +182,12 @@ class ForkedProbe(Probe):
             os._exit(0)
 
     def _reap(self, pid: int) -> None:
-        """The child is reaped when this process ends."""
+        """Does nothing: the child is reaped when this process ends."""
+
+
+def is_still_waking(node: Collection[Gpu]) -> bool:
+    """Whether a snapshot lacks GPUs that may only be slow to start."""
+    return any(gpu.fault == _WAKING for gpu in node)
 
 
 def _includes(gpus: Collection[Gpu], uuids: Collection[str]) -> bool:

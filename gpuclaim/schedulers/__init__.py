@@ -1,1 +1,83 @@
-"""All that is known about each scheduler."""
+"""The schedulers, by name. Code outside this package and `admin` treats them all alike.
+
+Each has up to three parts, which are imported only when needed, since a hook must start quickly:
+
+- an adapter, through which the prolog and the epilog see one job;
+- witnesses, which tell whether a job still exists;
+- a client, which submits and cancels jobs for a user.
+"""
+
+import importlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from gpuclaim.base.checks import checked, one_of
+from gpuclaim.base.errors import RequestError
+from gpuclaim.base.processes import Process
+from gpuclaim.claims import history
+from gpuclaim.claims.folder import RecordFolder
+from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.record import JobClaim, decode_job_claim
+from gpuclaim.schedulers.adapter import Adapter
+from gpuclaim.schedulers.witness import Witnesses
+
+if TYPE_CHECKING:
+    from gpuclaim.schedulers.client import BatchClient, Client
+
+# For each scheduler's package, the class in each of its modules.
+_PARTS = {
+    "sge": {"adapter": "SgeAdapter", "witness": "SgeWitnesses", "client": "SgeClient"},
+    "slurm": {"adapter": "SlurmAdapter", "witness": "SlurmWitnesses", "client": "SlurmClient"},
+    "local": {"client": "LocalClient"},
+}
+NAMES = tuple(_PARTS)
+
+
+def adapter_for(name: str, daemon: Process, launcher: Process) -> Adapter:
+    """Returns the adapter for the job whose hook the scheduler's `daemon` has started."""
+    return cast(Adapter, _load(name, "adapter")(daemon, launcher))
+
+
+def witnesses_for(name: str) -> Witnesses:
+    """Returns the scheduler's witnesses. One that only a later release knows gets cautious ones."""
+    known = "witness" in _PARTS.get(name, ())
+    return cast(Witnesses, _load(name, "witness")()) if known else Witnesses()
+
+
+def client_for(name: str | None) -> "Client":
+    """Returns the client of the scheduler with this name, or else of the one that is found here."""
+    if name is not None:
+        return cast("Client", _load(checked("scheduler", one_of(*NAMES), name), "client")())
+    clients = list(map(client_for, NAMES))
+    set_up = [each for each in clients if each.is_set_up()]
+    if len(set_up) > 1:
+        titles = " and ".join(each.title for each in set_up)
+        raise RequestError(f"scheduler: both {titles} are set up here; name one")
+    return set_up[0] if set_up else next(each for each in clients if each.may_be_set_up())
+
+
+def batch_clients() -> list["BatchClient"]:
+    """Returns the clients of the real schedulers, which are those with hooks."""
+    return [_load(name, "client")() for name, parts in _PARTS.items() if "adapter" in parts]
+
+
+def job_ledger() -> Ledger[JobClaim]:
+    """Returns the ledger of jobs' claims. Whoever ends one through it also writes its history."""
+    return Ledger(
+        RecordFolder(HOOKS_FOLDER, "claims", decode_job_claim), _by_witnesses, history.finish
+    )
+
+
+def job_of(process: Process) -> str | None:
+    """Returns the job that a process runs in, as far as an ordinary user can tell."""
+    return next(filter(None, (witnesses_for(name).job_of(process) for name in NAMES)), None)
+
+
+def _by_witnesses(claims: Sequence[JobClaim]) -> list[str]:
+    judges = {name: witnesses_for(name) for name in {claim.scheduler for claim in claims}}
+    return [judges[claim.scheduler].judge(claim) for claim in claims]
+
+
+def _load(name: str, part: str) -> Any:
+    return getattr(importlib.import_module(f"{__name__}.{name}.{part}"), _PARTS[name][part])

@@ -1,27 +1,22 @@
 """Makes the status document of this machine."""
 
-import contextlib
 import os
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from gpuclaim import config
+from gpuclaim import config, schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.base.units import MIB
-from gpuclaim.claims.availability import FREE, Rules, Standing, assess
+from gpuclaim.claims.availability import FREE, GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.policies import runs_flat_out
-from gpuclaim.claims.record import Record
-from gpuclaim.claims.shared_ledger import SharedLedger
-from gpuclaim.local.claimant import is_stopped
+from gpuclaim.claims.record import USERS_KIND, AnyClaim, JobClaim, UserClaim, Waiter
+from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
 from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.membership import job_of
-from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
-from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.status.schema import (
     ClaimEntry,
     GpuEntry,
@@ -31,7 +26,7 @@ from gpuclaim.status.schema import (
     WaiterEntry,
 )
 
-_CONTROLLER_TIME = 2.0
+_SCHEDULER_TIME = 2.0
 
 
 def collect() -> Status:
@@ -39,33 +34,28 @@ def collect() -> Status:
     settings = config.load()
     with Probe() as probe:
         node = probe.snapshot(Deadline(settings.driver_wait))
-    claims = [*_live_job_claims(), *SharedLedger().live()]
-    standings = assess(node, claims, Rules.of_site(settings))
+    claims: list[AnyClaim] = [*_live_job_claims(), *UserLedger().live()]
+    statuses = assess(node, claims, Rules.of_site(settings))
     return {
         "host": os.uname().nodename,
-        "gpus": [_describe_gpu(standing, claims, settings.idle_after) for standing in standings],
-        "queue": [
-            _describe_waiter(waiter, node) for waiter in SharedLedger(section="queue").live()
-        ],
+        "gpus": [_describe_gpu(status, claims, settings.idle_after) for status in statuses],
+        "queue": [_describe_waiter(waiter, node) for waiter in Queue().waiters()],
     }
 
 
-def _live_job_claims() -> list[Record]:
-    ledger = Ledger()
-    claims = ledger.live()
-    unseen = [claim for claim in ledger.in_doubt if claim.scheduler == "slurm"]
-    conf_path = os.environ.get("SLURM_CONF", DEFAULT_PATH)
-    with contextlib.suppress(SchedulerError):
-        if unseen and (os.geteuid() == 0 or not SlurmConf(conf_path, "").hides_jobs):
-            controller = Controller(conf_path, os.environ.get("PATH", os.defpath))
-            ended = controller.ended(unseen, Deadline(_CONTROLLER_TIME))
-            return [claim for claim in claims if claim not in ended]
-    return claims
+def _live_job_claims() -> list[JobClaim]:
+    """Returns the jobs' claims, without those in doubt that their scheduler says are over."""
+    ledger, ended = schedulers.job_ledger(), []
+    in_doubt = ledger.in_doubt()
+    for name in {claim.scheduler for claim in in_doubt}:
+        theirs = [claim for claim in in_doubt if claim.scheduler == name]
+        ended += schedulers.witnesses_for(name).ask_scheduler(theirs, Deadline(_SCHEDULER_TIME))
+    return [claim for claim in ledger.live() if claim not in ended]
 
 
-def _describe_gpu(standing: Standing, everyone: Sequence[Record], idle_after: float) -> GpuEntry:
-    gpu, idle = standing.gpu, _idle_seconds(standing)
-    claims = [_describe_claim(claim) for claim in standing.claims]
+def _describe_gpu(status: GpuStatus, everyone: Sequence[AnyClaim], idle_after: float) -> GpuEntry:
+    gpu, idle = status.gpu, _idle_seconds(status)
+    claims = [_describe_claim(claim) for claim in status.claims]
     return {
         "index": gpu.number,
         "uuid": gpu.uuid or None,
@@ -75,70 +65,72 @@ def _describe_gpu(standing: Standing, everyone: Sequence[Record], idle_after: fl
         "memory_used_mib": _mib(gpu.memory_used),
         "memory_free_mib": _mib(gpu.memory_free),
         "utilization_percent": gpu.utilization,
-        "state": standing.state,
-        "reason": standing.reason(),
-        "warnings": _warnings(standing),
+        "state": status.state,
+        "reason": status.reason(),
+        "warnings": _warnings(status),
         "job": claims[0]["job"] if claims else None,
         "user": claims[0]["user"] if claims else None,
         "age_seconds": claims[0]["age_seconds"] if claims else None,
         "idle": idle is not None and idle >= idle_after,
         "idle_seconds": idle,
-        "intruders": list(_intruders(standing, everyone)),
+        "intruders": list(_intruders(status, everyone)),
         "claims": claims,
         "processes": None if gpu.processes is None else list(map(_describe_process, gpu.processes)),
     }
 
 
-def _warnings(standing: Standing) -> list[str]:
-    warnings = list(standing.gpu.warnings)
-    if standing.state == FREE and runs_flat_out(standing.gpu):
+def _warnings(status: GpuStatus) -> list[str]:
+    warnings = list(status.gpu.warnings)
+    if status.state == FREE and runs_flat_out(status.gpu):
         warnings.append("it runs flat out with no listed work, so it is picked last")
     return warnings
 
 
-def _idle_seconds(standing: Standing) -> int | None:
-    """Only a holder that is still sampling knows."""
-    for claim in standing.claims:
-        ledger = SharedLedger() if claim.scheduler == "local" else Ledger()
-        holder, seconds = (
-            ledger.holder_of(claim),
-            ledger.usage_of(claim)[standing.gpu.uuid].idle_seconds,
+def _idle_seconds(status: GpuStatus) -> int | None:
+    """Returns for how long the GPU has done nothing, if a holder is still sampling it."""
+    for claim in status.claims:
+        ledger: Ledger[Any] = (
+            UserLedger() if isinstance(claim, UserClaim) else schedulers.job_ledger()
         )
+        holder = ledger.holder_of(claim)
+        seconds = ledger.usage_of(claim)[status.gpu.uuid].idle_seconds
         if holder and holder.alive() and seconds is not None:
-            return 0 if standing.gpu.utilization else int(seconds)
+            return 0 if status.gpu.utilization else int(seconds)
     return None
 
 
-def _intruders(standing: Standing, everyone: Sequence[Record]) -> Iterator[IntruderEntry]:
-    """Processes that belong to a job or a claim, but not to one that has this GPU."""
-    for process in filter(None, (Process.find(p.pid) for p in standing.gpu.processes or ())):
-        job, family = job_of(process), {p.id for p in (process, *process.ancestors())}
+def _intruders(status: GpuStatus, everyone: Sequence[AnyClaim]) -> Iterator[IntruderEntry]:
+    """Yields the processes that belong to a job or a claim, but not to one that has this GPU."""
+    for process in filter(None, (Process.find(p.pid) for p in status.gpu.processes or ())):
+        job, family = schedulers.job_of(process), {p.id for p in (process, *process.ancestors())}
         own = [
-            c for c in everyone if c.job == job or (c.scheduler == "local" and c.owner in family)
+            c for c in everyone if (c.owner in family if isinstance(c, UserClaim) else c.job == job)
         ]
-        if (job or own) and not set(own) & set(standing.claims):
+        if (job or own) and not any(claim in status.claims for claim in own):
             yield {"pid": process.id.pid, "job": job, "user": processes.owner_name(process)}
 
 
-def _describe_claim(claim: Record) -> ClaimEntry:
-    local = claim.scheduler == "local"
-    return {
-        "scheduler": claim.scheduler,
-        "job": None if local else claim.job,
-        "pid": claim.owner.pid if local else None,
-        "command": claim.label[:60] or None,
+def _describe_claim(claim: AnyClaim) -> ClaimEntry:
+    entry: ClaimEntry = {
+        "scheduler": USERS_KIND,
+        "job": None,
+        "pid": None,
+        "command": None,
         "user": claim.user,
         "age_seconds": None if claim.created is None else max(0, int(time.time() - claim.created)),
         "shared": claim.shared,
         "nested": bool(claim.parents),
     }
+    if isinstance(claim, JobClaim):
+        return {**entry, "scheduler": claim.scheduler, "job": claim.job}
+    return {**entry, "pid": claim.owner.pid, "command": claim.label[:60] or None}
 
 
-def _describe_waiter(waiter: Record, node: Sequence[Gpu]) -> WaiterEntry:
+def _describe_waiter(waiter: Waiter, node: Sequence[Gpu]) -> WaiterEntry:
     return {
-        **_describe_claim(waiter),
+        **_describe_claim(waiter.claim),
         "count": waiter.wanted,
-        "candidates": [gpu.number for gpu in with_uuids(node, waiter.uuids)],
+        "candidates": [gpu.number for gpu in with_uuids(node, waiter.candidates)],
         "stopped": is_stopped(waiter),
     }
 

@@ -10,19 +10,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
+from gpuclaim import schedulers
 from gpuclaim.base import toml
-from gpuclaim.base.checks import checked, one_of, optional, refuse_unknown, switch, whole_number
+from gpuclaim.base.checks import checked, optional, refuse_unknown, switch, whole_number
 from gpuclaim.base.errors import ConfigError, RequestError
 from gpuclaim.base.text import suggestion
 from gpuclaim.jobs.spec import JobOptions
-from gpuclaim.jobs.systems import SCHEDULERS
-from gpuclaim.local import request as requests
-from gpuclaim.local.claimant import Claimant
+from gpuclaim.schedulers.client import BatchClient, Client
 from gpuclaim.sweep import arrays, grid, progress
+from gpuclaim.sweep.dispatcher import Dispatcher
 from gpuclaim.sweep.folder import FAILED, INTERRUPTED, PENDING, RUNNING, SweepFolder
 from gpuclaim.sweep.grid import MAX_TRIALS, Grid, Trial
-from gpuclaim.sweep.here import Dispatcher
-from gpuclaim.sweep.seats import CpuSeats, GpuSeats, Seats
+from gpuclaim.sweep.seats import GpuSeats, Seats
+from gpuclaim.user_claims import request as requests
+from gpuclaim.user_claims.claimant import Claimant
 
 __all__ = ["Outcome", "Trial", "load", "plan", "run"]
 
@@ -53,15 +54,16 @@ class Outcome:
 
     @property
     def counts(self) -> dict[str, int]:
+        """How many trials have each status."""
         return dict(Counter(self.statuses.values()))
 
     @property
     def ok(self) -> bool:
-        """No trial has failed."""
+        """Whether no trial has failed."""
         return FAILED not in self.statuses.values()
 
     def record(self, name: str) -> dict[str, Any]:
-        """The trial's trial.json, with the path of its `log`."""
+        """Returns the trial's trial.json, with the path of its `log`."""
         stored = {"name": name, "status": self.statuses[name], **self._folder.record(name)}
         if stored["status"] == RUNNING and not self._folder.is_running(name):
             stored.update(self._folder.record(name))  # It may have ended just now.
@@ -73,7 +75,7 @@ class Outcome:
 def plan(
     command: Sequence[str], parameters: Mapping[str, Any], repeats: int = 1
 ) -> Iterator[Trial]:
-    """The trials, last parameter fastest. It runs nothing."""
+    """Returns the trials, last parameter fastest. It runs nothing."""
     return iter(grid.parse(command, parameters, repeats))
 
 
@@ -104,29 +106,29 @@ def run(
     max_parallel = optional("max_parallel", whole_number(1, MAX_TRIALS), max_parallel)
     checked("retry_failed", switch, retry_failed)
     checked("wait", switch, wait)
-    system = SCHEDULERS.get(checked("scheduler", one_of("local", *SCHEDULERS), scheduler))
-    _check_options(options, {"per_gpu": per_gpu > 1, "leave_free": leave_free}, scheduler)
+    client = schedulers.client_for(str(scheduler))
+    _check_options(options, {"per_gpu": per_gpu > 1, "leave_free": leave_free}, client)
     folder = checked("out", SweepFolder, out)
     program = trials.trial(0).command[0]
-    if system:
+    if isinstance(client, BatchClient):
         if not (shutil.which(program) or options.get("setup")):
             message = "gpuclaim: there is no program %r here; the nodes must have it"
             logging.getLogger("gpuclaim").warning(message, program)
         resources = cast(JobOptions, {**options, "gpus": gpus, "max_parallel": max_parallel})
         numbers, again = _unfinished(folder, trials, retry_failed)
-        jobs = arrays.submit(folder, system, numbers, again, resources)
+        jobs = arrays.submit(folder, client, numbers, again, resources)
         if wait:
             with progress.display() as report:
-                arrays.wait(folder, system, jobs, len(trials), report)
+                arrays.wait(folder, client, jobs, len(trials), report)
         return Outcome(folder, trials, jobs)
 
-    request = requests.parse(gpus, **options)._replace(leave_free=leave_free)
+    request = requests.parse(gpus, leave_free=leave_free, **options)
     # Found out later, these would leave a folder that refuses the corrected command.
     if not shutil.which(program):
         raise RequestError(f"command: there is no program {program!r}")
     with contextlib.ExitStack() as stack:
-        seats: Seats = CpuSeats()
-        if gpus and len(folder.finished()) < len(trials) + retry_failed:
+        seats = Seats()
+        if gpus and (retry_failed or len(folder.finished()) < len(trials)):
             seats = GpuSeats(stack.enter_context(Claimant(request, "sweep")), per_gpu)
         numbers, _ = _unfinished(folder, trials, retry_failed)
         limit = max_parallel or (MAX_TRIALS if gpus else len(os.sched_getaffinity(0)))
@@ -136,18 +138,21 @@ def run(
     return Outcome(folder, trials, ())
 
 
-def _check_options(options: dict[str, Any], local_only: dict[str, Any], scheduler: str) -> None:
+def _check_options(options: dict[str, Any], local_only: dict[str, Any], client: Client) -> None:
+    """Raises RequestError for an option that is unknown, or that this scheduler cannot serve."""
     refuse_unknown(options, _keys())
     used = {*options, *(key for key, is_set in local_only.items() if is_set)}
-    wrong = used & set(_RESOURCES if scheduler == "local" else (*_FILTERS, *local_only))
+    wrong = used & set((*_FILTERS, *local_only) if isinstance(client, BatchClient) else _RESOURCES)
     if wrong:
-        raise RequestError(f"{', '.join(sorted(wrong))}: not available with scheduler {scheduler}")
+        raise RequestError(
+            f"{', '.join(sorted(wrong))}: not available with scheduler {client.name}"
+        )
 
 
 def _unfinished(
     folder: SweepFolder, trials: Grid, retry_failed: bool
 ) -> tuple[list[int], set[int]]:
-    """The trials to run, and those among them that have failed before."""
+    """Prepares the folder. Returns the trials to run, and those of them that have failed before."""
     folder.prepare(trials)
     finished, numbers, again = folder.finished(), [], set()
     for number, name in enumerate(trials.names()):
@@ -160,11 +165,12 @@ def _unfinished(
 
 
 def _keys() -> list[str]:
+    """Returns the names of all of `run`'s arguments and options."""
     return [*inspect.signature(run).parameters.keys() - {"options"}, *_FILTERS, *_RESOURCES]
 
 
 def load(path: "str | os.PathLike[str]") -> dict[str, Any]:
-    """The arguments for `run` that a TOML file gives."""
+    """Returns the arguments for `run` that a TOML file gives."""
     settings = toml.load(os.fspath(path))
     for key in settings:
         if key not in _keys():

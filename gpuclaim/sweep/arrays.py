@@ -7,22 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 from gpuclaim.base import children, files
 from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.spec import JobOptions
-from gpuclaim.jobs.systems import Scheduler
+from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.sweep.dispatcher import Progress
 from gpuclaim.sweep.folder import SweepFolder
-from gpuclaim.sweep.here import Progress
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
 
 
 def submit(
     folder: SweepFolder,
-    scheduler: Scheduler,
+    scheduler: BatchClient,
     numbers: Sequence[int],
     again: set[int],
     options: JobOptions,
 ) -> list[str]:
-    """The ids of all the sweep's live jobs. Trials that one of them already has are not sent
-    twice, unless they are to be run `again`."""
+    """Submits the trials with these numbers, and returns the ids of all the sweep's live jobs.
+
+    A trial that one of those jobs already has is not sent twice, unless it is to be run `again`.
+    """
     jobs, queued = [], set()
     for job, trials in _live_batches(folder, scheduler):
         jobs.append(job)
@@ -36,7 +38,8 @@ def submit(
     return jobs
 
 
-def _live_batches(folder: SweepFolder, scheduler: Scheduler) -> Iterator[tuple[str, list[int]]]:
+def _live_batches(folder: SweepFolder, scheduler: BatchClient) -> Iterator[tuple[str, list[int]]]:
+    """Yields each array job of the sweep's that has not ended, with its trials' numbers."""
     for file in sorted(files.list_folder(f"{folder.path}/batches")):
         batch = folder.read(f"batches/{file}") if file.endswith(".json") else {}
         if batch.get("scheduler") == scheduler.name:
@@ -52,11 +55,12 @@ def _job_name(batch: str) -> str:
 
 def _submit_batch(
     folder: SweepFolder,
-    scheduler: Scheduler,
+    scheduler: BatchClient,
     numbers: list[int],
     after: list[str],
     options: JobOptions,
 ) -> str:
+    """Submits one array job, notes it in the folder, and returns its id."""
     name = f"{time.time_ns()}"
     command = children.module_command("gpuclaim.sweep.supervisor", folder.path, name)
     log = os.path.relpath(f"{folder.path}/batches/{{job}}.{{task}}.log")
@@ -74,13 +78,14 @@ def _submit_batch(
 
 def wait(
     folder: SweepFolder,
-    scheduler: Scheduler,
+    scheduler: BatchClient,
     jobs: list[str],
     total: int,
     report: Callable[[Progress], None],
 ) -> None:
+    """Reports progress until each of the jobs has ended or is stuck."""
     pause = _FIRST_PAUSE
-    while jobs := [job for job in jobs if scheduler.has_job(job) and not scheduler.is_stuck(job)]:
+    while jobs := [job for job in jobs if scheduler.has_job(job) and not scheduler.why_stuck(job)]:
         report(Progress(total, len(folder.finished()), 0, ""))
         time.sleep(pause)
         pause = min(1.2 * pause, _LONGEST_PAUSE)

@@ -18,17 +18,14 @@ from gpuclaim.base.errors import RequestError, StateError
 from gpuclaim.sweep.grid import Grid, Parameter
 
 VERSION = 1
-SUCCEEDED, FAILED, RUNNING, INTERRUPTED, PENDING = (
-    "succeeded",
-    "failed",
-    "running",
-    "interrupted",
-    "pending",
-)
+SUCCEEDED, FAILED = "succeeded", "failed"
+RUNNING, INTERRUPTED, PENDING = "running", "interrupted", "pending"
 FINISHED = (SUCCEEDED, FAILED)
 
 
 class SweepFolder:
+    """Reads and writes a sweep's files. Several processes and hosts may do so at once."""
+
     def __init__(self, path: "str | os.PathLike[str]") -> None:
         if not os.fspath(path):
             raise RequestError("the folder's name is empty")
@@ -62,7 +59,7 @@ class SweepFolder:
             raise StateError(f"{self._definition} is damaged") from None
 
     def finished(self) -> dict[str, str]:
-        """Statuses by name. A trial whose folder was deleted is to be run again."""
+        """Returns the finished trials' statuses by name. A deleted trial is left out."""
         with self.explained():
             present = set(files.list_folder(f"{self.path}/trials"))
             marks = (mark.rpartition(".") for mark in files.list_folder(f"{self.path}/finished"))
@@ -71,7 +68,7 @@ class SweepFolder:
             }
 
     def record(self, name: str) -> dict[str, Any]:
-        """Nothing if the trial has not begun, or a power cut has emptied the file."""
+        """Returns trial.json, or nothing if the trial has not begun or a power cut emptied it."""
         return self.read(f"trials/{name}/trial.json")
 
     def has(self, name: str) -> bool:
@@ -83,19 +80,20 @@ class SweepFolder:
         return False
 
     def update(self, name: str, record: dict[str, Any]) -> None:
-        """Call it with the trial's lock."""
+        """Replaces the trial's record and its mark. Call it with the trial's lock."""
         for status in FINISHED:
             files.remove(f"{self.path}/finished/{name}.{status}")
         self.write(f"trials/{name}/trial.json", record)
         self.mark(name, record["status"])
 
     def mark(self, name: str, status: str) -> None:
+        """Lists the trial in finished/, if the status is a final one."""
         if status in FINISHED:
             with self.explained(), open(f"{self.path}/finished/{name}.{status}", "w"):
                 pass
 
     def lock(self, name: str) -> int | None:
-        """A descriptor that keeps others off the trial, or None if it is running elsewhere."""
+        """Locks the trial and returns the descriptor, or None if it is running elsewhere."""
         with self.explained():
             os.makedirs(f"{self.path}/trials/{name}", exist_ok=True)
             fd = os.open(f"{self.path}/trials/{name}/lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -117,6 +115,7 @@ class SweepFolder:
         return f"{self.path}/trials/{name}/output.log"
 
     def read(self, name: str) -> dict[str, Any]:
+        """Returns a JSON file of the folder, or nothing if it is missing or damaged."""
         path = f"{self.path}/{name}"
         with (
             self.explained(),
@@ -140,4 +139,5 @@ class SweepFolder:
         return f"{self.path}/sweep.json"
 
     def explained(self) -> contextlib.AbstractContextManager[None]:
+        """Turns an OSError into a StateError that names the file."""
         return files.explained("use", self.path, precise=True)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from rich import progress as bars
 from rich.console import Console
 
-from gpuclaim.sweep.here import Progress
+from gpuclaim.sweep.dispatcher import Progress
 
 
 @contextlib.contextmanager
 def display() -> Iterator[Callable[[Progress], None]]:
+    """Gives the function to which a sweep reports its progress."""
     console = Console(stderr=True)
     columns = (
         bars.BarColumn(),
@@ -24,10 +25,12 @@ def display() -> Iterator[Callable[[Progress], None]]:
 
     def report(now: Progress) -> None:
         nonlocal said
-        running = f"{now.running} running" if now.running else "waiting" if now.waiting_for else ""
+        idle = "waiting" if now.waiting_for else ""
+        running = f"{now.running} running" if now.running else idle
         bar.update(task, total=now.total, completed=now.finished, description=running)
         if now.waiting_for not in ("", said):
-            logging.getLogger("gpuclaim").warning("gpuclaim: waiting: %s", said := now.waiting_for)
+            said = now.waiting_for
+            logging.getLogger("gpuclaim").warning("gpuclaim: waiting: %s", said)
 
     with bar if console.is_terminal else contextlib.nullcontext():
         yield report

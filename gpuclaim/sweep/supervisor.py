@@ -40,17 +40,19 @@ class PeakMemory(threading.Thread):
         with contextlib.suppress(RuntimeError), watching(dict.fromkeys(self._uuids, "")) as gpus:
             while True:
                 listed = [process for gpu in gpus.values() for process in gpu.processes()]
-                if sizes := [p.memory for p in listed if p.memory is not None and _is_ours(p.pid)]:
+                if sizes := [
+                    p.memory for p in listed if p.memory is not None and _is_descendant(p.pid)
+                ]:
                     self.mib = max(self.mib or 0, sum(sizes) // MIB)
                 time.sleep(_SAMPLE_INTERVAL)
 
 
-def _is_ours(pid: int) -> bool:
+def _is_descendant(pid: int) -> bool:
     process = processes.Process.find(pid)
     return bool(process and any(parent.id.pid == os.getpid() for parent in process.ancestors()))
 
 
-def _is_fellow(pid: int) -> bool:
+def _is_in_our_group(pid: int) -> bool:
     with contextlib.suppress(ProcessLookupError):
         return pid not in (0, os.getpid()) and os.getpgid(pid) == os.getpid()
     return False
@@ -67,10 +69,14 @@ class Stopper:
         signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
     def wait(self, child: int) -> int:
-        """The child's wait status."""
+        """Waits for the child, and returns its wait status."""
         while news := self._next_signal():
             # A script's own `kill 0` is no request to stop.
-            if news.si_signo != signal.SIGCHLD and not self.asked and not _is_fellow(news.si_pid):
+            if (
+                news.si_signo != signal.SIGCHLD
+                and not self.asked
+                and not _is_in_our_group(news.si_pid)
+            ):
                 self.asked, self._grace = True, Deadline(GRACE)
                 os.killpg(0, signal.SIGTERM)
             if (ended := os.waitpid(child, os.WNOHANG))[0]:
@@ -79,8 +85,10 @@ class Stopper:
         return os.waitpid(child, 0)[1]
 
     def finish(self) -> None:
-        """A wrapper script dies at once, while the program behind it may still be saving."""
-        while any(_is_fellow(p.id.pid) for p in processes.running()) and self._grace.pause(0.05):
+        """Kills the whole group, after its grace: a program behind a script may still be saving."""
+        while any(_is_in_our_group(p.id.pid) for p in processes.running()) and self._grace.pause(
+            0.05
+        ):
             pass
         os.killpg(0, signal.SIGKILL)
 
@@ -91,6 +99,7 @@ class Stopper:
 
 
 def _execute(command: list[str], log_path: str, stopper: Stopper) -> int:
+    """Runs the trial's command with its output in the log, and returns its exit status."""
     with open(log_path, "a") as log:
         streams = [(os.POSIX_SPAWN_DUP2, log.fileno(), number) for number in (1, 2)]
         try:
@@ -109,6 +118,7 @@ def _execute(command: list[str], log_path: str, stopper: Stopper) -> int:
 
 
 def supervise(folder: SweepFolder, trial: Trial) -> int:
+    """Runs the trial, records its start and its end, and returns its exit status."""
     stopper = Stopper()
     uuids = list(filter(None, os.environ.get("GPUCLAIM_UUIDS", "").split(",")))
     record = {**trial._asdict(), "host": os.uname().nodename, "gpus": uuids, "started": time.time()}
@@ -118,8 +128,9 @@ def supervise(folder: SweepFolder, trial: Trial) -> int:
     if uuids:
         peak.start()
     status = _execute(trial.command, folder.log_path(trial.name), stopper)
+    outcome = FAILED if status else SUCCEEDED
     record.update(
-        status=INTERRUPTED if stopper.asked else FAILED if status else SUCCEEDED,
+        status=INTERRUPTED if stopper.asked else outcome,
         exit_status=status,
         duration_seconds=round(time.monotonic() - began, 3),
         peak_gpu_memory_mib=peak.mib,
@@ -131,6 +142,7 @@ def supervise(folder: SweepFolder, trial: Trial) -> int:
 
 
 def _array_task(folder: SweepFolder, batch: str) -> int:
+    """Runs the trial of this array task, unless it has finished or is running elsewhere."""
     number = folder.read(f"batches/{batch}.json")["trials"][int(os.environ["GPUCLAIM_TASK"]) - 1]
     trial = folder.grid().trial(number)
     lock = folder.lock(trial.name)

@@ -19,8 +19,8 @@ import pytest
 
 from gpuclaim import config
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.claims.ledger import HOOKS_FOLDER
-from gpuclaim.claims.shared_ledger import SharedLedger
+from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.compat import safe_gpu
 from gpuclaim.node import cuda_view
 from gpuclaim.node.probe import Probe
@@ -130,11 +130,11 @@ def test_a_holder_shows_on_its_gpu_and_leaves(gpu, backend):
     with subprocess.Popen([BIN / "gpuclaim", "run", *options, "cat"], stdin=subprocess.PIPE):
         (listed,) = wait_for(lambda: newcomers(gpu))
         started = time.perf_counter() - began
-        (claim,) = (claim for claim in SharedLedger().live() if gpu["uuid"] in claim.uuids)
-        holder = SharedLedger().holder_of(claim).pid
+        (claim,) = (claim for claim in UserLedger().live() if gpu["uuid"] in claim.uuids)
+        holder = UserLedger().holder_of(claim).pid
         resident = Path(f"/proc/{holder}/status").read_text().partition("VmRSS:")[2].split()[0]
-        notes = SharedLedger().read_part("notes", claim)
-        wait_for(lambda: SharedLedger().usage_of(claim)[gpu["uuid"]].peak_memory_mib)
+        notes = UserLedger().notes_of(claim)
+        wait_for(lambda: UserLedger().usage_of(claim)[gpu["uuid"]].peak_memory_mib)
         used, began = now(gpu)["memory_used_mib"] - gpu["memory_used_mib"], time.perf_counter()
         os.kill(holder, signal.SIGKILL)
         wait_for(lambda: not newcomers(gpu))
@@ -143,7 +143,7 @@ def test_a_holder_shows_on_its_gpu_and_leaves(gpu, backend):
         f"{used} MiB on the GPU, {resident} kB on the host, "
         f"unlisted {time.perf_counter() - began:.2f} s after SIGKILL"
     )
-    assert notes == b""
+    assert notes == ""
     wait_for(lambda: now(gpu)["state"] == "free")
 
 

@@ -1,4 +1,27 @@
+import importlib
+import pkgutil
+
+import pytest
 from hypothesis import settings
+
+import gpuclaim
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+PARENTS_OF_STATE = ("/run/", "/tmp/", "/var/lib/", "/var/log/")
+PACKAGES_WITH_STATE = ("gpuclaim.claims", "gpuclaim.schedulers", "gpuclaim.user_claims")
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    """A folder that stands for / in the paths of gpuclaim's ledgers, history and log."""
+    for parent in PARENTS_OF_STATE:
+        (tmp_path / parent.strip("/")).mkdir(parents=True)
+    for found in pkgutil.walk_packages(gpuclaim.__path__, "gpuclaim."):
+        if found.name.startswith(PACKAGES_WITH_STATE):
+            module = importlib.import_module(found.name)
+            for name, value in list(vars(module).items()):
+                if name.isupper() and str(value).startswith(PARENTS_OF_STATE):
+                    monkeypatch.setattr(module, name, f"{tmp_path}{value}")
+    return tmp_path

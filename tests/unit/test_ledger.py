@@ -14,24 +14,34 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.processes import Process
+from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims import allocation
 from gpuclaim.claims.availability import Rules, assess
-from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.choice import choose
+from gpuclaim.claims.folder import RecordFolder
+from gpuclaim.claims.ledger import ALIVE, DEAD, IN_DOUBT, Ledger
+from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.record import JobClaim, decode_job_claim
 from gpuclaim.node.gpus import GpuProcess
 from tests.unit.nodes import gpu, node
 
 GPUS = 4
 
 
-def claim(ledger, count, snapshot, owner, job="1.1"):
-    def choose(gpus, rivals):
-        return Policy("pci", {}).pick(allocation.free(assess(gpus, rivals, Rules(0))), count)
+def open_ledger(folder, on_end=lambda claim, ending: None):
+    def by_owner(claims):
+        return [ALIVE if claim.owner.alive() else DEAD for claim in claims]
 
-    ledger.prepare()
-    return allocation.attempt(ledger, snapshot, choose, Record("sge", job, owner), Deadline(30))
+    return Ledger(RecordFolder(str(folder), "claims", decode_job_claim), by_owner, on_end)
+
+
+def claim(ledger, count, snapshot, owner, job="1.1"):
+    def decide(gpus, others):
+        return choose(Need(count), assess(gpus, others, Rules(0)), Policy("pci", {}))
+
+    ledger.folder.prepare()
+    return allocation.attempt(ledger, snapshot, decide, JobClaim("sge", job, owner), Deadline(30))
 
 
 class Cluster(RuleBasedStateMachine):
@@ -61,8 +71,8 @@ class Cluster(RuleBasedStateMachine):
         free = [number for number in range(GPUS) if number not in taken]
         process = subprocess.Popen(["sleep", "600"])
         owner, job = Process.find(process.pid).id, f"{next(self.numbers)}.1"
-        tried = claim(Ledger(self.folder), count, self.snapshot, owner, job)
-        chosen = [g.number for g in tried.chosen]
+        tried = claim(open_ledger(self.folder), count, self.snapshot, owner, job)
+        chosen = [g.number for g in tried.decision.gpus]
         self.jobs.append((process, tried.claim, chosen))
         # Never a GPU that is taken, and never a refusal while enough are really free.
         assert chosen == (free[:count] if len(free) >= count else [])
@@ -76,15 +86,15 @@ class Cluster(RuleBasedStateMachine):
         process.wait()
         for index, uuid in enumerate(record.uuids if record else ()):
             if index in files_lost:
-                os.unlink(Ledger(self.folder).path(uuid, record))
+                os.unlink(open_ledger(self.folder).folder.path(uuid, record.id))
 
     @precondition(lambda self: self.jobs)
     @rule(position=st.integers(0))
     def release(self, position):
         process, record, _ = self.take_job(position)
         if record:
-            Ledger(self.folder).end(record, Deadline(30))
-            assert record.id not in [other.id for other in Ledger(self.folder).live()]
+            open_ledger(self.folder).end(record, Deadline(30))
+            assert record.id not in [other.id for other in open_ledger(self.folder).live()]
         process.kill()
         process.wait()
 
@@ -99,7 +109,7 @@ class Cluster(RuleBasedStateMachine):
 
     @invariant()
     def the_live_claims_are_those_of_the_live_jobs_and_never_overlap(self):
-        live = sorted(uuid for record in Ledger(self.folder).live() for uuid in record.uuids)
+        live = sorted(uuid for record in open_ledger(self.folder).live() for uuid in record.uuids)
         assert live == sorted({gpu(n).uuid for *_, numbers in self.jobs for n in numbers})
 
 
@@ -112,24 +122,60 @@ def test_a_claim_that_ends_during_the_probe_means_probing_again(
     tmp_path, leaves_a_process, expected
 ):
     me, folder, process = processes.current().id, str(tmp_path), (GpuProcess(1, None),)
-    earlier = claim(Ledger(folder), 1, lambda: node(2), me).claim
+    earlier = claim(open_ledger(folder), 1, lambda: node(2), me).claim
     before, after = ((), process) if leaves_a_process else (process, ())
     snapshots = iter([[gpu(0, processes=before), gpu(1)], [gpu(0, processes=after), gpu(1)]])
 
     def snapshot():
-        Ledger(folder).end(earlier, Deadline(30))
+        open_ledger(folder).end(earlier, Deadline(30))
         return next(snapshots)
 
-    assert claim(Ledger(folder), 1, snapshot, me, "2.1").chosen[0].number == expected
+    assert claim(open_ledger(folder), 1, snapshot, me, "2.1").decision.gpus[0].number == expected
 
 
 def test_of_two_processes_that_end_a_claim_one_reports_it(tmp_path):
-    endings = []
-    first, second = (Ledger(str(tmp_path), endings.append) for _ in range(2))
+    ended = []
+    first, second = (open_ledger(tmp_path, lambda claim, _: ended.append(claim)) for _ in range(2))
     record = claim(first, 2, lambda: node(2), processes.current().id).claim
     first.end(record, Deadline(30))
     second.end(record, Deadline(30))
-    assert [ended.claim for ended in endings] == [record]
+    assert ended == [record]
+
+
+@pytest.mark.parametrize("uuid", ["GPU-aa", "MIG-aa", "4f0e9a4e-aa"])
+def test_a_device_with_any_kind_of_uuid_goes_to_one_claim(tmp_path, uuid):
+    me, devices = processes.current().id, [gpu(0, uuid=uuid)]
+    first = claim(open_ledger(tmp_path), 1, lambda: devices, me, "1.1").claim
+    assert first.uuids == (uuid,)
+    assert claim(open_ledger(tmp_path), 1, lambda: devices, me, "2.1").claim is None
+    open_ledger(tmp_path).end(first, Deadline(30))
+    assert list(tmp_path.glob("claims/*")) == []
+
+
+def test_what_a_dead_owner_left_of_an_unfinished_claim_is_cleared(tmp_path):
+    me, ledger = processes.current().id, open_ledger(tmp_path)
+    ledger.folder.prepare()
+    in_the_making = tmp_path / f"claims/draft@sge-2.1-{me.pid}-{me.start}"
+    in_the_making.touch()
+    (tmp_path / f"claims/draft@sge-1.1-{me.pid}-{me.start + 1}").touch()
+    assert ledger.drop_dead(Deadline(30)) == []
+    assert list(tmp_path.glob("claims/*")) == [in_the_making]
+
+
+def test_a_claim_that_is_finished_while_it_is_judged_is_kept(tmp_path, monkeypatch):
+    """A Slurm prolog owns its claim, and ends as soon as it has made it."""
+    record = JobClaim("slurm", "7", ProcessId(41, 99), ("GPU-a",), created=1.0)
+    ledger = Ledger(open_ledger(tmp_path).folder, lambda claims: [IN_DOUBT] * len(claims))
+    ledger.folder.prepare()
+    (tmp_path / f"claims/draft@{record.id}").touch()
+
+    def finish_and_end(owner):
+        open_ledger(tmp_path).add(record)
+        return False
+
+    monkeypatch.setattr(ProcessId, "alive", finish_and_end)
+    ledger.drop_dead(Deadline(30))
+    assert [kept.uuids for kept in ledger.read()] == [("GPU-a",)]
 
 
 def test_a_version_1_record_opens_whole(tmp_path):
@@ -140,6 +186,7 @@ def test_a_version_1_record_opens_whole(tmp_path):
             '"uuids": ["GPU-b", "GPU-a"], "user": "alice", "created": 1798186126.5, '
             '"boot": "b", "group_id": 20001, "shared": true}'
         )
-    assert Ledger(str(tmp_path)).read() == [
-        Record("sge", "7.2", (41, 99), ("GPU-b", "GPU-a"), "alice", 1798186126.5, "b", 20001, True)
+    details = ("alice", 1798186126.5, "b", True, {"group_id": 20001})
+    assert open_ledger(tmp_path).read() == [
+        JobClaim("sge", "7.2", (41, 99), ("GPU-b", "GPU-a"), *details)
     ]

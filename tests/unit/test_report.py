@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuclaim.claims import drains, usage
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.record import JobClaim
 from gpuclaim.cli import main
 
 NOW, HOUR = time.time(), 3600
@@ -115,17 +115,19 @@ def test_a_holder_can_only_give_bounded_numbers_for_its_own_gpus(said):
     content = (
         said if isinstance(said, bytes) else json.dumps({"GPU-a": said, "GPU-b": said}).encode()
     )
-    claim = Record("sge", "1.1", (1, 1), ("GPU-a",), created=100)
+    claim = JobClaim("sge", "1.1", (1, 1), ("GPU-a",), created=100)
     ((uuid, figures),) = usage.decode(content, claim, now=110).items()
     assert uuid == "GPU-a"
     for figure, most in zip(figures, (11, 100, 1 << 24, 110_000, 11), strict=True):
         assert figure is None or (type(figure) in (int, float) and 0 <= figure <= most)
 
 
-def test_a_version_1_drain_and_a_damaged_one_both_hold(tmp_path):
-    (tmp_path / "GPU-a").write_text('{"version": 1, "reason": "fan", "user": "ops", "time": 1.5}')
-    (tmp_path / "GPU-b").write_text("{")
-    assert drains.read(str(tmp_path)) == {"GPU-a": "drained by ops: fan", "GPU-b": "drained"}
+@pytest.mark.parametrize("uuid", ["GPU-a", "MIG-a"])
+def test_a_version_1_drain_and_a_damaged_one_both_hold(root, uuid):
+    (folder := root / "var/lib/gpuclaim/drains").mkdir(parents=True)
+    (folder / uuid).write_text('{"version": 1, "reason": "fan", "user": "ops", "time": 1.5}')
+    (folder / "GPU-b").write_text("{")
+    assert drains.read() == {uuid: "drained by ops: fan", "GPU-b": "drained"}
 
 
 def test_a_damaged_archive_is_named(tmp_path):

@@ -6,6 +6,8 @@ from gpuclaim.base import commands
 
 
 class Complex(NamedTuple):
+    """A row of `qconf -sc`."""
+
     name: str
     shortcut: str
     type: str
@@ -18,14 +20,14 @@ class Complex(NamedTuple):
 
 
 def lines(*arguments: str) -> list[str]:
-    """qconf folds long lines with backslashes."""
+    """Returns qconf's lines without comments, and with those that it folded joined again."""
     first, *rest = commands.output("qconf", *arguments).split("\\\n")
     unfolded = "".join([first, *(part.lstrip() for part in rest)])
     return [line for line in unfolded.splitlines() if line.strip() and not line.startswith("#")]
 
 
 def show(*arguments: str) -> dict[str, str]:
-    """The settings of one object, such as `show("-sq", "all.q")`."""
+    """Returns the settings of one object, such as `show("-sq", "all.q")`."""
     pairs = (line.split(None, 1) for line in lines(*arguments))
     return {pair[0]: pair[1].strip() for pair in pairs if len(pair) == 2}
 

@@ -32,7 +32,7 @@ def describe_job(number: str, shepherd: Process, spool: Spool, deadline: Deadlin
 
 
 def _find_qstat(root: str, spool: Spool) -> str:
-    """The binary itself: the wrapper in Debian's /usr/bin takes nine times as long."""
+    """Returns the path of the binary. The wrapper in Debian's /usr/bin takes nine times as long."""
     architecture = spool.variable("SGE_ARCH") or ""
     if re.fullmatch(r"\w[\w.-]*", architecture):
         path = f"{root}/bin/{architecture}/qstat"
@@ -42,6 +42,7 @@ def _find_qstat(root: str, spool: Spool) -> str:
 
 
 def _cell_of(spool: Spool) -> dict[str, str]:
+    """Returns the variables that name the job's cell, for a hook that is not root."""
     root = _protected(spool.variable("SGE_ROOT") or "")
     name = spool.variable("SGE_CELL") or "default"
     common = _protected(f"{root}/{name}/common")

@@ -17,14 +17,16 @@ _KINDS = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
 ALL_TASKS, MASTER_TASK, OTHER_TASKS = "0", "1", "2"
 
 
-class Request(NamedTuple):
+class ComplexRequest(NamedTuple):
+    """A job's request for one consumable: so much for each slot, host or job."""
+
     amount: float
     per: str
     scope: str = ALL_TASKS
 
 
 def read_owner(document: str) -> str:
-    """It raises SchedulerError unless the document describes a job: qstat exits 0 regardless."""
+    """Returns the job's owner. Raises SchedulerError if qstat failed, which its status hides."""
     if "<djob_info" in document and (owner := re.search(r"<JB_owner>([^<]+)<", document)):
         return owner[1]
     if "<unknown_jobs" in document:
@@ -38,36 +40,40 @@ def read_owner(document: str) -> str:
     raise SchedulerError(f"qstat could not ask qmaster ({said or 'no output'}); {remedy}")
 
 
-def read_requests(document: str, name: str) -> list[Request]:
-    """The hard requests for the complex with exactly this name."""
+def read_requests(document: str, name: str) -> list[ComplexRequest]:
+    """Returns the hard requests for the complex with exactly this name."""
     requests = []
     for scope, entry in _hard_requests(document):
         if entry["CE_name"] != name:
             continue
         if not (per := _KINDS.get(entry.get("CE_consumable", "").lower())):
             raise RequestError(f"the complex {name} is not consumable; fix it with `qconf -mc`")
-        requests.append(Request(_amount(entry, name), per, scope))
+        requests.append(ComplexRequest(_amount(entry, name), per, scope))
     if len({request.scope for request in requests}) < len(requests):
         raise SchedulerError(f"qstat's answer has the request for {name} twice")
     return requests
 
 
-def debited(requests: Sequence[Request], slots_by_host: Sequence[int]) -> tuple[float, float]:
-    """What the scheduler took from this host, the first, and from all the others together."""
+def debited(
+    requests: Sequence[ComplexRequest], slots_by_host: Sequence[int]
+) -> tuple[float, float]:
+    """Returns what the scheduler took from this host, the first, and from all the others."""
     local_slots, *remote_slots = slots_by_host
     here = elsewhere = 0.0
     for amount, per, scope in requests:
         master, others = scope != OTHER_TASKS, scope != MASTER_TASK
         if per == PER_SLOT:
-            here += amount * (master + others * (local_slots - 1))
-            elsewhere += amount * others * sum(remote_slots)
+            here += amount if master else 0
+            here += amount * (local_slots - 1) if others else 0
+            elsewhere += amount * sum(remote_slots) if others else 0
         else:
-            here += amount * (master or (per == PER_HOST and local_slots > 1))
-            elsewhere += amount * (per == PER_HOST and others) * len(remote_slots)
+            here += amount if master or (per == PER_HOST and local_slots > 1) else 0
+            elsewhere += amount * len(remote_slots) if others and per == PER_HOST else 0
     return here, elsewhere
 
 
 def whole_number(amount: float, slots: int, name: str) -> int:
+    """Returns the amount as a number of GPUs, or raises RequestError if it is a fraction."""
     # qstat prints six decimals, so a third for each of three slots comes to 0.999999.
     count = round(amount)
     if not math.isclose(amount, count, abs_tol=1e-6 * slots) or (amount and not count):
@@ -76,8 +82,11 @@ def whole_number(amount: float, slots: int, name: str) -> int:
 
 
 def _hard_requests(document: str) -> list[tuple[str, dict[str, str]]]:
-    """Each one's scope and fields. Flavours wrap a request in `qstat_l_requests`, in `element` or
-    in nothing at all, so only CE_name marks where one starts."""
+    """Returns each hard request's scope and fields.
+
+    Flavours wrap a request in `qstat_l_requests`, in `element` or in nothing at all, so only
+    CE_name marks where one starts.
+    """
     if "</djob_info>" not in document:
         raise SchedulerError("qstat's answer is cut short")
     found: list[tuple[str, dict[str, str]]] = []

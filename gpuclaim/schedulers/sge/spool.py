@@ -15,6 +15,8 @@ from gpuclaim.base.processes import Process
 
 
 class Spool:
+    """The folder in which execd keeps the files of the shepherd's job."""
+
     def __init__(self, shepherd: Process, launcher: Process) -> None:
         try:
             self.folder = os.readlink(f"/proc/{shepherd.id.pid}/cwd")
@@ -27,18 +29,18 @@ class Spool:
 
     @property
     def group_id(self) -> int | None:
-        """It is on the first line, ahead of all text of the submitter's."""
-        match = re.fullmatch(r"add_grp_id=([0-9]+)", self._config[0])
-        return int(match[1]) or None if match else None
+        """The group that marks the job's processes. It comes ahead of any text of the user's."""
+        match = re.fullmatch(r"add_grp_id=([1-9][0-9]*)", self._config[0])
+        return int(match[1]) if match else None
 
     @property
     def owner(self) -> str | None:
-        """None if in doubt: a newline in a job's argument adds a line to this file."""
+        """The job's user, or None if in doubt: a newline in an argument adds a line to the file."""
         owners = _values(self._config, "job_owner")
         return owners.pop() if len(owners) == 1 else None
 
     def slots_by_host(self) -> list[int]:
-        """The job's slots on each of its hosts, starting with this one, the master."""
+        """Returns the job's slots on each of its hosts, starting with this one, the master."""
         slots: dict[str, int] = {}
         with contextlib.suppress(FileNotFoundError):
             for host, count, *_ in filter(None, map(str.split, self._lines("pe_hostfile"))):
@@ -46,14 +48,14 @@ class Spool:
         return list(slots.values()) or [1]
 
     def variable(self, name: str) -> str | None:
-        """A variable of the job's, as execd wrote it."""
+        """Returns a variable of the job's, as execd wrote it."""
         values = _values(self._lines("environment"), name)
         if len(values) > 1:
             raise RequestError(f"the job's own variables imitate {name}; submit it without them")
         return values.pop() if values else None
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
-        """The last line for a name wins, over both -v and -V."""
+        """Adds to the job's environment. The last line for a name wins, over both -v and -V."""
         lines = "".join(f"{name}={value}\n" for name, value in variables.items())
         try:
             files.append(f"{self.folder}/environment", lines)
@@ -72,7 +74,10 @@ def _values(lines: list[str], key: str) -> set[str]:
 
 
 def _verified(claimed: str, shepherd: Process) -> str:
-    """A hook that is not root may not look into the shepherd, and has only a variable to go by."""
+    """Returns the folder that a variable names, if it is provably this shepherd's.
+
+    A hook that is not root may not look into the shepherd, and has only that variable to go by.
+    """
     folder = files.resolve_protected(claimed)
     with contextlib.suppress(OSError):
         if folder and files.read_text(f"{folder}/pid").strip() == str(shepherd.id.pid):

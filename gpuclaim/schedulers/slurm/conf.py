@@ -14,6 +14,8 @@ Line = dict[str, str]
 
 
 class SlurmConf:
+    """slurm.conf and the files beside it, as they apply to one node."""
+
     def __init__(self, path: str, node: str) -> None:
         self._folder, self._path, self._node = os.path.dirname(path), path, node
 
@@ -33,16 +35,18 @@ class SlurmConf:
         )
 
     @property
-    def contains_jobs(self) -> bool:
+    def has_extern_step(self) -> bool:
+        """Whether a slurmstepd runs for the whole of each allocation."""
         return "contain" in _setting(self._slurm, "prologflags")
 
     @property
     def hides_jobs(self) -> bool:
+        """Whether squeue shows users only their own jobs."""
         return "jobs" in _setting(self._slurm, "privatedata")
 
     @property
     def autodetect(self) -> str:
-        """A line for this node outranks the one for all nodes."""
+        """The AutoDetect setting. A line for this node outranks the one for all nodes."""
         lines = sorted(self._gres, key=lambda line: "nodename" in line)
         return _setting(lines, "autodetect") or "off"
 
@@ -74,6 +78,7 @@ class SlurmConf:
         return list(self._read(path)) if os.path.exists(path) else []
 
     def _read(self, path: str, depth: int = 0) -> Iterator[Line]:
+        """Yields each line's settings, with keys in lower case, and follows `Include`."""
         try:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
                 text = re.sub(r"(?<!\\)#.*", "", file.read())
@@ -96,4 +101,5 @@ class SlurmConf:
 
 
 def _setting(lines: list[Line], key: str) -> str:
+    """Returns the last value of the key, in lower case, or nothing."""
     return next((line[key].lower() for line in reversed(lines) if key in line), "")

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.claims.record import Record
+from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.slurm import hostlist
 
 
 class Controller:
+    """Asks slurmctld through the scontrol and squeue that are on `search_path`."""
+
     def __init__(self, conf_path: str, search_path: str) -> None:
         self._environment = {"SLURM_CONF": conf_path} if os.path.exists(conf_path) else {}
         self._search_path = search_path
 
     def granted(self, job: str, node: str, deadline: Deadline) -> dict[str, int]:
+        """Returns how much of each GRES the job has on the node."""
         description = self._run(deadline, "scontrol", "-d", "show", "job", job)
         # The id that an array or a heterogeneous job goes by shows all of its parts.
         if re.match(rf"JobId=[0-9]+ (Array|Het)JobId={job} ", description):
@@ -25,24 +28,26 @@ class Controller:
             description = self._run(deadline, "scontrol", "-d", "show", "job", part[1])
         return read_grant(description, node)
 
-    def ended(self, claims: Sequence[Record], deadline: Deadline) -> list[Record]:
-        """Those whose jobs are no longer on their node. No answer means that none has ended."""
+    def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
+        """Returns the claims whose jobs have left their node, or none if there is no answer."""
         ended = []
         try:
-            for node in {claim.node for claim in claims}:
+            for node in {claim.marks.get("node") for claim in claims}:
                 where = [f"--nodelist={node}"] if node else []
                 jobs = self._run(deadline, "squeue", "-ah", *where, "--format=%A").split()
-                ended += [claim for claim in claims if claim.node == node and claim.job not in jobs]
+                ended += [c for c in claims if c.marks.get("node") == node and c.job not in jobs]
         except SchedulerError:
             return []
         return ended
 
-    def requeue(self, job: str, comment: str, deadline: Deadline) -> None:
-        self._run(deadline, "scontrol", "update", f"JobId={job}", f"AdminComment={comment}")
+    def requeue(self, job: str, reason: str, deadline: Deadline) -> None:
+        self._run(
+            deadline, "scontrol", "update", f"JobId={job}", f"AdminComment=gpuclaim: {reason}"
+        )
         self._run(deadline, "scontrol", "requeue", job)
 
     def drain(self, node: str, reason: str, deadline: Deadline) -> None:
-        change = (f"NodeName={node}", "State=DRAIN", f"Reason={reason}")
+        change = (f"NodeName={node}", "State=DRAIN", f"Reason=gpuclaim: {reason}")
         self._run(deadline, "scontrol", "update", *change)
 
     def _run(self, deadline: Deadline, program: str, *arguments: str) -> str:
@@ -63,7 +68,7 @@ class Controller:
 
 
 def read_grant(description: str, node: str) -> dict[str, int]:
-    """How much of each GRES `scontrol -d show job` says that the job has on `node`.
+    """Returns how much of each GRES `scontrol -d show job` says that the job has on `node`.
 
     A job's name, comment or path is printed raw and may look exactly like a line of the grant.
     It cannot remove the real line, so a forgery either agrees with that or gives itself away.

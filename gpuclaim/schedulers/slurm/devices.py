@@ -7,8 +7,11 @@ from gpuclaim.node.gpus import Gpu
 
 
 def by_cuda_index(indices: Sequence[int], node: Sequence[Gpu]) -> list[Gpu]:
-    """Unconfined, a job gets Slurm's indices in CUDA_VISIBLE_DEVICES, and CUDA takes them for
-    places in PCI order, whichever device files Slurm meant."""
+    """Returns the GPUs of a job that is not confined.
+
+    It gets Slurm's indices in CUDA_VISIBLE_DEVICES, and CUDA counts in PCI order, whichever device
+    files Slurm meant.
+    """
     last = max(indices)
     if last >= len(node):
         raise NotEnoughGpusError(f"Slurm granted GPU {last}, but the driver shows {len(node)} GPUs")
@@ -24,7 +27,7 @@ def by_cuda_index(indices: Sequence[int], node: Sequence[Gpu]) -> list[Gpu]:
 def by_device_file(
     indices: Sequence[int], minors: Sequence[int], autodetect: str, node: Sequence[Gpu]
 ) -> list[Gpu]:
-    """Under ConstrainDevices, a job can open only the files at those places in Slurm's list."""
+    """Returns the GPUs of a confined job: the device files at those places in Slurm's list."""
     listed: Sequence[int | None] = minors
     if autodetect != "off":
         found = [gpu.minor for gpu in node if not minors or gpu.minor in minors]

@@ -1,0 +1,58 @@
+"""gpuclaim doctor --submit: a real job on this node, judged by what its CUDA sees."""
+
+import contextlib
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuclaim.admin.findings import FAULT, OK, Finding
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.jobs import spec, submitting
+from gpuclaim.jobs.submitting import Job
+from gpuclaim.node import cuda_view
+from gpuclaim.node.gpus import Gpu, with_uuids
+from gpuclaim.schedulers.client import Client
+
+_SCRIPT = f'seen=$("$0" -I -m {cuda_view.MODULE}); echo "result:$GPUCLAIM_UUIDS:$seen:end"'
+_JOB_TIME, _CANCEL_TIME = 180, 20
+
+
+def examine(client: Client, node: Sequence[Gpu]) -> Finding:
+    """Submits a job for one GPU, and checks that its CUDA sees the one that it was given."""
+    job, output = _run(client)
+    if result := re.search(r"result:([\w-]+):(\[.*\]):end", output):
+        given, seen = with_uuids(node, [result[1]]), cuda_view.decode(result[2]).devices
+        if len(given) == len(seen) == 1 and seen[0].matches(given[0].identity):
+            return Finding("job", OK, f"job {job.id} saw GPU {given[0].number}, and no other")
+    said = " ".join(output.split())[-300:] or "it did not start"
+    remedy = "mend the faults above, free a GPU, or run this as an ordinary user"
+    return Finding("job", FAULT, f"job {job.id} did not get exactly one GPU: {said}", remedy)
+
+
+def _run(client: Client) -> tuple[Job, str]:
+    """Runs the job, and returns it with its output. If it does not end, it is cancelled."""
+    # The epilog writes to the log too, so its folder has to stay until the job has gone.
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as unless_ended:
+        log = Path(folder, "log")
+        options: spec.JobOptions = {"name": "gpuclaim-doctor", "log": log, "time": "5m"}
+        options["directives"] = client.on_this_host()
+        job = submitting.send(
+            spec.parse(["sh", "-c", _SCRIPT, sys.executable], options),
+            client,
+            announce=lambda job: unless_ended.callback(_cancel, client, job),
+        )
+        patience = Deadline(_JOB_TIME)
+        while patience.pause(0.5) and not client.why_stuck(job.id):
+            if not client.has_job(job.id):
+                unless_ended.pop_all()
+                break
+        return job, log.read_text(errors="replace") if log.exists() else ""
+
+
+def _cancel(client: Client, job: Job) -> None:
+    client.cancel(job.id)
+    patience = Deadline(_CANCEL_TIME)
+    while client.has_job(job.id) and patience.pause(0.2):
+        pass

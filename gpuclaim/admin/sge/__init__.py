@@ -1,0 +1,1 @@
+"""Installing gpuclaim on Grid Engine, checking the cell, and the load sensor."""

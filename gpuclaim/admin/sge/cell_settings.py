@@ -1,0 +1,201 @@
+"""Single settings of a Grid Engine cell, each of which can be read, set and unset.
+
+The install journal stores each class's name and its fields in order, so neither may change.
+"""
+
+import contextlib
+import re
+import tempfile
+from typing import NamedTuple, Protocol
+
+from gpuclaim.base import commands
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.schedulers.sge import qconf
+from gpuclaim.schedulers.sge.cell import common_folder
+
+_UNREPORTED_WITHIN = 300
+
+
+class Setting(Protocol):
+    """One setting. Its value is text, or None if it is not set."""
+
+    def read(self) -> str | None: ...
+
+    def write(self, value: str | None) -> None: ...
+
+
+def _load(option: str, lines: list[str], name: str = "object") -> None:
+    """Gives the lines to a qconf option that reads a file."""
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f"{folder}/{name}", "w") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        commands.output("qconf", option, f"{folder}/{name}")
+
+
+def _as_lines(settings: dict[str, str]) -> list[str]:
+    return [f"{key} {value}" for key, value in settings.items()]
+
+
+def unless_none(value: str | None) -> str | None:
+    """Turns Grid Engine's NONE into None."""
+    return None if value is None or value.lower() == "none" else value
+
+
+def admin_user() -> str | None:
+    """Returns the user as whom the daemons run, or None if that is root."""
+    try:
+        with open(f"{common_folder()}/bootstrap") as file:
+            match = re.search(r"(?m)^admin_user\s+(\S+)", file.read())
+    except OSError as error:
+        raise SchedulerError(f"cannot read {error.filename}: {error.strerror}") from None
+    return unless_none(match[1]) if match and match[1] != "root" else None
+
+
+def host_configuration(host: str) -> dict[str, str]:
+    return qconf.show("-sconf", host) if host in local_configurations() else {}
+
+
+def local_configurations() -> list[str]:
+    """Returns the hosts that have a configuration of their own."""
+    with contextlib.suppress(SchedulerError):  # It fails when there are none.
+        return qconf.lines("-sconfl")
+    return []
+
+
+def configured(host: str, key: str) -> str | None:
+    """Returns the host's own setting, or else the global one."""
+    return unless_none({**qconf.show("-sconf"), **host_configuration(host)}.get(key))
+
+
+def other_sensors(sensors: str | None) -> list[str]:
+    """Returns the paths in a load_sensor setting that are not gpuclaim's."""
+    paths = (sensors or "").replace(",", " ").split()
+    return [path for path in paths if not path.endswith("/gpuclaim-sensor")]
+
+
+def effective_hook(queue: str, host: str, hook: str) -> str | None:
+    """Returns the hook that jobs there run: the queue's, or else the configuration's."""
+    return unless_none(qconf.show("-sq", f"{queue}@{host}").get(hook)) or configured(host, hook)
+
+
+def instances(pattern: str) -> list[tuple[str, str]]:
+    """Returns each matching queue instance's queue and host."""
+    names = commands.run(["qselect", "-q", pattern]).stdout.split()
+    return [(name.partition("@")[0], name.partition("@")[2]) for name in names if "@" in name]
+
+
+class ComplexEntry(NamedTuple):
+    """A row of the cell's table of resources."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"complex {self.name}"
+
+    def read(self) -> str | None:
+        entry = qconf.complexes().get(self.name)
+        return " ".join(entry) if entry else None
+
+    def write(self, value: str | None) -> None:
+        # qmaster keeps a complex while a host has a load value for it. That outlasts the sensor by
+        # a few load reports, and a new sensor's first may still be on its way.
+        patience = Deadline(_UNREPORTED_WITHIN)
+        while True:
+            while value is None and self._is_reported() and patience.pause(1):
+                pass
+            # Newer flavours have more columns, which are left as they are.
+            others = [line for line in qconf.lines("-sc") if line.split()[0] != self.name]
+            try:
+                return _load("-Mc", [*others, *filter(None, [value])])
+            except SchedulerError:
+                if value or not patience.left or not self._is_reported():
+                    raise
+
+    def _is_reported(self) -> bool:
+        loads = (qconf.show("-se", host).get("load_values", "") for host in qconf.lines("-sel"))
+        return any(f",{self.name}=" in f",{values}" for values in loads)
+
+
+class Capacity(NamedTuple):
+    """How much of a consumable a host offers."""
+
+    name: str
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: capacity of {self.name}"
+
+    def read(self) -> str | None:
+        values = qconf.show("-se", self.host).get("complex_values", "")
+        match = re.search(rf"(?:^|[, ]){re.escape(self.name)}=([^, ]+)", values)
+        return match[1] if match else None
+
+    def write(self, value: str | None) -> None:
+        action, amount = ("-dattr", self.read()) if value is None else ("-mattr", value)
+        commands.output(
+            "qconf", action, "exechost", "complex_values", f"{self.name}={amount}", self.host
+        )
+
+
+class SubmitHost(NamedTuple):
+    """Whether a host may submit jobs, and so run qstat."""
+
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: submit host"
+
+    def read(self) -> str | None:
+        return "yes" if self.host in commands.run(["qconf", "-ss"]).stdout.split() else None
+
+    def write(self, value: str | None) -> None:
+        commands.output("qconf", "-as" if value else "-ds", self.host)
+
+
+class LoadSensors(NamedTuple):
+    """The load_sensor line of a host's own configuration."""
+
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: load_sensor"
+
+    def read(self) -> str | None:
+        return host_configuration(self.host).get("load_sensor")
+
+    def write(self, value: str | None) -> None:
+        exists, settings = self.host in local_configurations(), host_configuration(self.host)
+        settings.pop("load_sensor", None)
+        if settings := {**settings, **({"load_sensor": value} if value else {})}:
+            _load("-Mconf" if exists else "-Aconf", _as_lines(settings), self.host)
+        else:
+            commands.output("qconf", "-dconf", self.host)
+        if exists != bool(settings):
+            # execd notices that a configuration has changed, but not that one has come or gone.
+            _load("-Mconf", _as_lines(qconf.show("-sconf")), "global")
+
+
+class QueueHook(NamedTuple):
+    """A queue's prolog or epilog, for one host alone."""
+
+    queue: str
+    host: str
+    hook: str
+
+    def __str__(self) -> str:
+        return f"{self.queue}@{self.host}: {self.hook}"
+
+    @property
+    def _pattern(self) -> str:
+        return rf",\s*\[{re.escape(self.host)}=([^\]]*)\]"
+
+    def read(self) -> str | None:
+        match = re.search(self._pattern, qconf.show("-sq", self.queue)[self.hook])
+        return match[1] if match else None
+
+    def write(self, value: str | None) -> None:
+        settings = qconf.show("-sq", self.queue)
+        entry = f",[{self.host}={value}]" if value else ""
+        changed, count = re.subn(self._pattern, lambda _: entry, settings[self.hook])
+        _load("-Mq", _as_lines({**settings, self.hook: changed if count else changed + entry}))

@@ -1,0 +1,80 @@
+"""The doctor's checks of Grid Engine, for this host."""
+
+from collections.abc import Iterator
+
+from gpuclaim.admin import node_setup
+from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
+from gpuclaim.admin.sge import cell_settings
+from gpuclaim.admin.sge.install import SHEPHERD_BUG, SHEPHERD_REMEDY
+from gpuclaim.base import commands
+from gpuclaim.config import Config
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.schedulers.sge import qconf
+from gpuclaim.schedulers.sge.cell import common_folder, host_name
+
+_INSTALL = "gpuclaim install sge --queue {queue}"
+
+
+def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
+    host, answer = host_name(), commands.run(["qstat", "-u", "nobody"])
+    if answer.returncode:
+        said = " ".join((answer.stderr or answer.stdout).split())
+        remedy = f"qconf -as {host}" if "submit" in said else "check that qmaster is up"
+        yield Finding("submit host", FAULT, f"the prolog cannot run qstat: {said}", remedy)
+        return
+    yield Finding("submit host", OK, "qstat works from here")
+    queues = [queue for queue, _ in cell_settings.instances(f"*@{host}")]
+    install = _INSTALL.format(queue=queues[0] if len(queues) == 1 else "QUEUE")
+    yield _complex(settings, install)
+    if node and queues and settings.complex_type == "count":
+        yield _capacity(host, node_setup.schedulable(node, settings), settings, install)
+        if "gpuclaim-sensor" not in (cell_settings.configured(host, "load_sensor") or ""):
+            yield Finding("sensor", WARNING, "jobs may be sent to sick or occupied GPUs", install)
+    if not queues:
+        yield Finding("hooks", FAULT, f"no queue has {host}", "run the doctor on a GPU node")
+    for queue in queues:
+        yield _hooks(queue, host)
+    if user := cell_settings.admin_user():
+        remedy = SHEPHERD_REMEDY.format(common=common_folder())
+        yield Finding("admin user", FAULT, SHEPHERD_BUG.format(user=user), remedy)
+
+
+def _complex(settings: Config, install: str) -> Finding:
+    name = settings.complex
+    if not (entry := qconf.complexes().get(name)):
+        return Finding("complex", FAULT, f"there is no complex {name}", install)
+    if entry.consumable == "NO":
+        return Finding("complex", FAULT, f"{name} is not consumable", "make it JOB in `qconf -mc`")
+    default = 0 if entry.default.upper() == "NONE" else float(entry.default)
+    per = "slot" if entry.consumable == "YES" else "job"
+    if default != settings.complex_default or (default and per != settings.complex_default_per):
+        message = f"{name} defaults to {default:g} per {per}, which the prolog cannot see"
+        remedy = f'set complex_default = {default:g} and complex_default_per = "{per}"'
+        return Finding("complex", FAULT, message, remedy)
+    if (entry.type == "RSMAP") == (settings.complex_type == "count"):
+        wanted = "rsmap" if entry.type == "RSMAP" else "count"
+        return Finding(
+            "complex", FAULT, f"{name} is of type {entry.type}", f'set complex_type = "{wanted}"'
+        )
+    return Finding("complex", OK, f"{name} is counted per {per}")
+
+
+def _capacity(host: str, real: int, settings: Config, install: str) -> Finding:
+    stated = cell_settings.Capacity(settings.complex, host).read()
+    message = f"Grid Engine offers {stated or 'no limit'}, and the node has {real} to give"
+    if stated and float(stated) == real:
+        return Finding("capacity", OK, message)
+    return Finding(
+        "capacity", WARNING if stated and float(stated) < real else FAULT, message, install
+    )
+
+
+def _hooks(queue: str, host: str) -> Finding:
+    install, allowed = _INSTALL.format(queue=queue), ("root", cell_settings.admin_user())
+    for hook in ("prolog", "epilog"):
+        command = cell_settings.effective_hook(queue, host, hook) or ""
+        if not node_setup.runs_hook(command, f"gpuclaim-{hook}"):
+            return Finding("hooks", FAULT, f"{queue} does not run gpuclaim-{hook}", install)
+        if command.partition("@")[0] not in allowed:
+            return Finding("hooks", FAULT, f"the {hook} of {queue} does not run as root", install)
+    return Finding("hooks", OK, f"{queue} runs the prolog and the epilog")

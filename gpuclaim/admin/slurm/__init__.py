@@ -1,0 +1,1 @@
+"""Installing gpuclaim on Slurm, and checking the cluster."""

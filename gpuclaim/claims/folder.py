@@ -1,0 +1,140 @@
+"""How records lie on disk. Every file is named PART@ID.
+
+A record is hard-linked under the UUID of each of its devices, so the names alone say who has what.
+A part that is a plain word is no device: `holder`, `notes` and `usage` belong to the holder.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from gpuclaim.base import files
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import StateError
+
+R = TypeVar("R")
+
+MAX_PART_SIZE = 1 << 16
+
+
+def explained(root: str) -> contextlib.AbstractContextManager[None]:
+    """Turns an OSError into a StateError that names the folder."""
+    return files.explained("use", root, "check that it has free space and the right owner")
+
+
+def make_protected(root: str, name: str) -> str:
+    """Makes the folder ROOT/NAME if it is missing, and checks that users cannot change it."""
+    for folder in (root, f"{root}/{name}"):
+        with explained(root):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, 0o755)
+            status = os.stat(folder)
+        if not files.is_protected(status) or status.st_mode & stat.S_IWGRP:
+            raise StateError(
+                f"{folder} must belong to the hooks' user and be writable by no one else"
+            )
+    return folder
+
+
+class RecordFolder(Generic[R]):
+    """The records in ROOT/NAME, where only the hooks' user can write."""
+
+    def __init__(
+        self, root: str, name: str, decode: Callable[[str, Sequence[str], bytes], R | None]
+    ) -> None:
+        self.root, self._name, self._decode = root, name, decode
+        self._known: dict[tuple[str, tuple[str, ...]], R | None] = {}
+        self._removed: set[str] = set()
+        """The ids that were given to `remove`. Another user's files stay, but no longer count."""
+
+    def prepare(self) -> None:
+        """Makes the folder, or checks that it can be used."""
+        make_protected(self.root, self._name)
+
+    def path(self, part: str, record_id: str) -> str:
+        return f"{self.root}/{self._name}/{part}@{record_id}"
+
+    def read(self) -> list[R]:
+        """Returns every record. One that was left half made or half removed may have no UUIDs.
+
+        A file is read only once, so a second call is quick enough to make under the lock.
+        """
+        devices: dict[str, list[str]] = {}
+        for name in sorted(self._names()):
+            part, _, record_id = name.partition("@")
+            if record_id not in self._removed:
+                devices.setdefault(record_id, []).extend([] if part.isalpha() else [part])
+        keys = [(record_id, tuple(uuids)) for record_id, uuids in devices.items()]
+        self._known = {key: self._known.get(key) or self._load(*key) for key in keys}
+        return list(filter(None, self._known.values()))
+
+    def read_part(self, part: str, record_id: str) -> bytes:
+        """Returns the file's content, or nothing if it cannot be read."""
+        try:
+            return files.read_bytes(self.path(part, record_id), MAX_PART_SIZE)
+        except OSError:
+            return b""
+
+    def add(self, record_id: str, uuids: Sequence[str], text: str) -> None:
+        """Writes a record, and links it under all its UUIDs or under none."""
+        draft = self.path("draft", record_id)
+        self._removed.discard(record_id)
+        self._known.pop((record_id, tuple(sorted(uuids))), None)
+        try:
+            with explained(self.root):
+                files.remove(draft)
+                with open(files.create(draft), "w") as file:
+                    self._keep_alive(record_id, file.fileno())
+                    file.write(text)
+                for uuid in uuids:
+                    os.link(draft, self.path(uuid, record_id))
+        except BaseException:
+            self.remove(record_id, uuids)
+            raise
+        files.remove(draft)
+
+    def remove(self, record_id: str, uuids: Sequence[str]) -> bool:
+        """Removes a record's files. Of several processes that do so at once, one gets True."""
+        self._removed.add(record_id)
+        parts = ("draft", "holder", "notes", "usage", *uuids)
+        removed = [files.remove(self.path(part, record_id)) for part in parts]
+        return bool(uuids) and removed[-1]
+
+    @contextlib.contextmanager
+    def locked(self, deadline: Deadline) -> Iterator[None]:
+        """Holds the lock that keeps other processes from adding a claim."""
+        import fasteners
+
+        path = f"{self.root}/lock"
+        while True:
+            lock = fasteners.InterProcessLock(path)
+            with explained(self.root):
+                # The library's own way to open the file is unsafe where users can write.
+                lock.lockfile = os.fdopen(self._open_lock(path), "w")
+                if not lock.acquire(delay=0.001, max_delay=0.01, timeout=deadline.left):
+                    lock.lockfile.close()
+                    raise StateError(f"another process keeps {path} locked; `lslocks` names it")
+            try:
+                # If the file was deleted meanwhile, others are locking a new one.
+                if files.is_still_at(lock.lockfile.fileno(), path):
+                    yield
+                    return
+            finally:
+                lock.release()
+
+    def _load(self, record_id: str, uuids: Sequence[str]) -> R | None:
+        content = self.read_part(uuids[0], record_id) if uuids else b""
+        return self._decode(record_id, uuids, content)
+
+    def _names(self) -> list[str]:
+        with explained(self.root):
+            return files.list_folder(f"{self.root}/{self._name}")
+
+    def _keep_alive(self, record_id: str, fd: int) -> None:
+        """Is given each new record's open file. A job's record lives by its witnesses instead."""
+
+    def _open_lock(self, path: str) -> int:
+        # Anyone who could read the file could keep root out with a shared lock.
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -1,0 +1,34 @@
+"""The admin's log: one line for each decision."""
+
+import time
+
+from gpuclaim.base import files
+from gpuclaim.base.text import comma_list, printable
+from gpuclaim.claims.ledger import Ending
+from gpuclaim.claims.record import JobClaim
+
+PATH = "/var/log/gpuclaim.log"
+_MAX_HOLDER_NOTES = 500
+
+
+def write(job: JobClaim, event: str) -> None:
+    write_line(f"{job.scheduler} job={job.job} user={job.user or '?'} {event}")
+
+
+def write_line(text: str) -> None:
+    """Adds a line to the log, or sends it to syslog if the log cannot be written."""
+    line = printable(text)
+    try:
+        files.append_line(PATH, f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {line}", mode=0o640)
+    except OSError:
+        import syslog
+
+        syslog.openlog("gpuclaim", facility=syslog.LOG_DAEMON)
+        syslog.syslog(line)
+
+
+def write_ending(claim: JobClaim, ending: Ending) -> None:
+    if ending.notes:
+        write(claim, f"holder: {ending.notes[:_MAX_HOLDER_NOTES]}")
+    event = "released" if ending.released else "dropped the claim of a job that has gone:"
+    write(claim, f"{event} uuids={comma_list(claim.uuids)}")

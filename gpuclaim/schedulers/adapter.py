@@ -1,0 +1,76 @@
+"""What the prolog and the epilog need from a scheduler."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.claims.need import Need
+from gpuclaim.claims.record import JobClaim
+from gpuclaim.config import Config
+from gpuclaim.node.gpus import Gpu
+
+IGNORE, WARN, REFUSE, DRAIN = "ignore", "warn", "refuse", "drain"
+
+Select = Callable[[Sequence[Gpu]], list[Gpu]]
+"""Finds the granted GPUs in a snapshot, or raises NotEnoughGpusError."""
+
+
+class SchedulerChoice(NamedTuple):
+    """GPUs that the scheduler has chosen itself, and what to do if they are not in order."""
+
+    select: Select
+    shared: bool = False
+    overrides_ledger: bool = False
+    """The scheduler keeps jobs apart by itself, so a claim that is in the way must be stale."""
+    on_busy: str = REFUSE
+    on_unhealthy: str = REFUSE
+    drain: Callable[[str, Deadline], None] | None = None
+    """Takes the node out of service, with a reason. It is needed only for the action DRAIN."""
+
+
+class Demand(NamedTuple):
+    """The scheduler's answer to "what does this job get here?"."""
+
+    job: JobClaim
+    """The adapter's `job`, with whatever else the answer told of it."""
+    gpus: Need | SchedulerChoice
+
+
+class Adapter(ABC):
+    """One run of one job on this node. It is made from the scheduler's daemon and the launcher."""
+
+    job: JobClaim
+    """The job's claim, as yet without GPUs."""
+    node: str
+    """This node's name, for messages."""
+    output_reaches_owner = False
+    """Whether the job's owner gets to see what a hook prints."""
+
+    @abstractmethod
+    def demand(self, config: Config, deadline: Deadline) -> Demand:
+        """Returns what gpuclaim is to choose, or which GPUs it is to adopt."""
+
+    def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
+        """Returns those of the claims in doubt whose jobs the scheduler can prove to be over."""
+        return []
+
+    @abstractmethod
+    def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
+        """Puts the variables into the job's environment, and passes a warning on to its owner."""
+
+    @abstractmethod
+    def requeue(self, reason: str, deadline: Deadline) -> int | None:
+        """Has the job tried again later. Returns the prolog's exit status, or None if it cannot."""
+
+    @abstractmethod
+    def refuse(self, reason: str) -> int:
+        """Keeps the job from starting, tells its owner why, and returns the prolog's status."""
+
+    @abstractmethod
+    def owns(self, claim: JobClaim) -> bool:
+        """Whether this job's epilog ends the claim."""
+
+    @abstractmethod
+    def clean_up(self) -> None:
+        """Removes what `admit` and `refuse` left."""

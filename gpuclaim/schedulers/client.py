@@ -1,0 +1,124 @@
+"""What submitting a job needs from a scheduler."""
+
+import contextlib
+import logging
+import os
+import re
+import subprocess
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import IO
+
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.config import Config
+from gpuclaim.schedulers.job_spec import JobSpec
+
+Submitted = tuple[subprocess.Popen[bytes], str]
+"""The process that ends with the job's status, if the job is waited for, and the job's id."""
+
+
+class Client(ABC):
+    """A way to run a user's job script. Its template is templates/NAME.sh.j2."""
+
+    name: str
+    title: str
+
+    def is_set_up(self) -> bool:
+        """Whether this machine plainly belongs to a cluster of this kind."""
+        return False
+
+    def may_be_set_up(self) -> bool:
+        """Whether to use it on a machine where no scheduler is plainly set up."""
+        return False
+
+    @abstractmethod
+    def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
+        """Returns what its template needs besides `job` and `site`."""
+
+    @abstractmethod
+    def submit(self, script: IO[bytes], wait: bool, cleanup: contextlib.ExitStack) -> Submitted:
+        """Hands the script over. The job goes on after `cleanup` has been closed."""
+
+    @abstractmethod
+    def cancel(self, job: str) -> None: ...
+
+    @abstractmethod
+    def has_job(self, job: str) -> bool:
+        """Whether the job is still queued or running."""
+
+    def why_stuck(self, job: str) -> str | None:
+        """Says so if the job has not ended, but will go no further by itself."""
+        return None
+
+    def on_this_host(self) -> list[str]:
+        """Returns the directives that send a job to this machine."""
+        return []
+
+
+class BatchClient(Client):
+    """A real scheduler, which takes jobs through a program and has array jobs."""
+
+    example: str
+    """How a user asks it for GPUs, for messages."""
+
+    @abstractmethod
+    def submit_command(self, wait: bool) -> list[str]:
+        """Returns the command that reads a script on standard input, and prints the job's id."""
+
+    @abstractmethod
+    def find_job(self, name: str) -> str | None:
+        """Returns the id of a job that has this name, and has not ended."""
+
+    @abstractmethod
+    def array_limit(self) -> int:
+        """Returns the most tasks that one array job may have."""
+
+    @abstractmethod
+    def after(self, job: str) -> str:
+        """Returns the directive that holds a job until `job` has ended."""
+
+    def submit(self, script: IO[bytes], wait: bool, cleanup: contextlib.ExitStack) -> Submitted:
+        command = self.submit_command(wait)
+        # Into a pipe, a waiting qsub would not print the job's id until the job had ended.
+        reader, terminal = os.openpty()
+        try:
+            process = subprocess.Popen(
+                command, stdin=script, stdout=terminal, stderr=terminal, start_new_session=True
+            )
+        except OSError as error:
+            os.close(reader)
+            raise SchedulerError(f"cannot run {command[0]}: {error.strerror}") from None
+        finally:
+            os.close(terminal)
+        # Any gentler signal would make a waiting qsub delete the job.
+        cleanup.callback(process.wait)
+        cleanup.callback(process.kill)
+        try:
+            return process, _read_job_id(_lines(reader), command[0])
+        except KeyboardInterrupt:
+            message = "gpuclaim: %s was cut short, and may have submitted the job"
+            logging.getLogger("gpuclaim").warning(message, command[0])
+            raise
+
+
+def _read_job_id(lines: Iterator[str], program: str) -> str:
+    said = []
+    for line in lines:  # Warnings may come first.
+        if match := re.fullmatch(r"([0-9]+)([.;]\S*)?\s*", line):
+            # qsub reports on each task of an array, and would stop if nobody read that.
+            threading.Thread(target=_discard, args=(lines,), daemon=True).start()
+            return match[1]
+        said += line.split()
+    raise SchedulerError(f"{program} did not take the job: {' '.join(said)}")
+
+
+def _lines(terminal: int) -> Iterator[str]:
+    # The end of a terminal's output is an error.
+    with open(terminal, errors="replace") as file, contextlib.suppress(OSError):
+        yield from file
+
+
+def _discard(lines: Iterator[str]) -> None:
+    for _ in lines:
+        pass

@@ -1,0 +1,1 @@
+"""No scheduler: a job runs on this machine, under `gpuclaim run`."""

@@ -1,0 +1,93 @@
+"""Submits and follows a user's Grid Engine jobs."""
+
+import math
+import os
+import re
+import shutil
+from xml.etree import ElementTree
+
+from gpuclaim.base import commands
+from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.config import Config
+from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
+from gpuclaim.schedulers.sge import cell, qconf
+
+
+class SgeClient(BatchClient):
+    """qsub, qstat and qdel."""
+
+    name, title, example = "sge", "Grid Engine", "qsub -l gpu=N"
+
+    def is_set_up(self) -> bool:
+        # A qsub would prove nothing: PBS and Slurm both ship one.
+        has_cell = "SGE_ROOT" in os.environ or os.path.exists(f"{cell.common_folder()}/act_qmaster")
+        return has_cell and bool(shutil.which("qconf"))
+
+    def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
+        if found := re.search(r"[$:,]", spec.log_pattern):
+            raise RequestError(
+                f"log: Grid Engine gives {found[0]!r} a meaning of its own in a path"
+            )
+        per_slot = _counted_per_slot(spec, site.complex)
+        # Rounded down, so that the shares never add up to more than the node has.
+        share = f"{spec.gpus * 10**9 // spec.cpus / 10**9:.9f}".rstrip("0").rstrip(".")
+        memory_shares = spec.cpus if "mem_free" in per_slot else 1
+        return {
+            "log": spec.log_pattern.replace("{job}", "$JOB_ID").replace("{task}", "$TASK_ID"),
+            "gpu_request": share if site.complex in per_slot else spec.gpus,
+            "memory_request": math.ceil((spec.memory or 0) / memory_shares),
+        }
+
+    def submit_command(self, wait: bool) -> list[str]:
+        return ["qsub", "-terse", *(["-sync", "y"] if wait else [])]
+
+    def cancel(self, job: str) -> None:
+        commands.run(["qdel", job])
+
+    def has_job(self, job: str) -> bool:
+        return bool(_listed("state", "JB_job_number", job))
+
+    def find_job(self, name: str) -> str | None:
+        return next(iter(_listed("JB_job_number", "JB_name", name)), None)
+
+    def why_stuck(self, job: str) -> str | None:
+        states = _listed("state", "JB_job_number", job)
+        if states and all("E" in state for state in states):
+            return f"job {job} is in error state; see `qstat -j {job}`"
+        return None
+
+    def array_limit(self) -> int:
+        return int(qconf.show("-sconf").get("max_aj_tasks", 0)) or MAX_TASK
+
+    def after(self, job: str) -> str:
+        return f"-hold_jid {job}"
+
+    def on_this_host(self) -> list[str]:
+        return [f"-l hostname={os.uname().nodename}"]
+
+
+def _counted_per_slot(spec: JobSpec, gpu_complex: str) -> set[str]:
+    """Returns the resources whose requests are multiplied by the job's number of slots."""
+    if spec.cpus == 1:
+        return set()
+    try:
+        names = {c.name for c in qconf.complexes().values() if c.consumable == "YES"}
+    except SchedulerError as error:
+        if spec.gpus and not spec.consumable:
+            raise RequestError(
+                f"consumable: say whether {gpu_complex} is counted per 'job' or per 'slot', "
+                f"since qconf cannot ({error})"
+            ) from None
+        names = set()
+    stated = {"slot": names | {gpu_complex}, "job": names - {gpu_complex}}
+    return stated.get(spec.consumable or "", names)
+
+
+def _listed(field: str, key: str, value: str) -> list[str]:
+    """Returns `field` from each row of qstat's list in which `key` has this value."""
+    try:
+        rows = ElementTree.fromstring(commands.output("qstat", "-xml", "-u", "*")).iter("job_list")
+    except ElementTree.ParseError as error:
+        raise SchedulerError(f"qstat's list of jobs cannot be read: {error}") from None
+    return [row.findtext(field, "") for row in rows if row.findtext(key) == value]

@@ -1,0 +1,66 @@
+"""Submits and follows a user's Slurm jobs."""
+
+import os
+import re
+import shutil
+
+from gpuclaim.base import commands
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.config import Config
+from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
+from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH
+
+_USUAL_PATHS = (DEFAULT_PATH, "/run/slurm/conf/slurm.conf")
+
+
+class SlurmClient(BatchClient):
+    """sbatch, squeue and scancel."""
+
+    name, title, example = "slurm", "Slurm", "srun --gres=gpu:N"
+
+    def is_set_up(self) -> bool:
+        has_conf = "SLURM_CONF" in os.environ or any(map(os.path.exists, _USUAL_PATHS))
+        return has_conf and self.may_be_set_up()
+
+    def may_be_set_up(self) -> bool:
+        # Slurm may keep its configuration anywhere, and a login node is no place to run the job.
+        return bool(shutil.which("sbatch"))
+
+    def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
+        log = spec.log_pattern.replace("%", "%%").replace("{task}", "%a")
+        return {"log": log.replace("{job}", "%A" if spec.array else "%j")}
+
+    def submit_command(self, wait: bool) -> list[str]:
+        return ["sbatch", "--parsable", *(["--wait"] if wait else [])]
+
+    def cancel(self, job: str) -> None:
+        commands.run(["scancel", job])
+
+    def has_job(self, job: str) -> bool:
+        return job in commands.output("squeue", "-ah", "--format=%F").split()
+
+    def find_job(self, name: str) -> str | None:
+        found = commands.output("squeue", "-ah", f"--name={name}", "--format=%F")
+        return next(iter(found.split()), None)
+
+    def array_limit(self) -> int:
+        settings = commands.output("scontrol", "show", "config")
+        # MaxArraySize bounds the index, and ours start at 1.
+        limits = [int(size) - 1 for size in re.findall(r"MaxArraySize\s*=\s*([0-9]+)", settings)]
+        limits += map(int, re.findall(r"max_array_tasks=([0-9]+)", settings))
+        if (limit := min(limits, default=MAX_TASK)) < 1:
+            raise SchedulerError("this Slurm takes no job arrays (MaxArraySize)")
+        return limit
+
+    def after(self, job: str) -> str:
+        return f"--dependency=afterany:{job}"
+
+    def on_this_host(self) -> list[str]:
+        return [f"--nodelist={node_name()}"]
+
+
+def node_name() -> str:
+    """Returns this node's name as Slurm knows it."""
+    aliases = commands.output("scontrol", "show", "aliases").split()
+    return aliases[0] if aliases else os.uname().nodename.partition(".")[0]

@@ -1,0 +1,83 @@
+"""Tells whether a job still exists on this node. A witness is a process that proves it does."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.processes import Process, ProcessId
+from gpuclaim.claims.ledger import ALIVE, DEAD, IN_DOUBT
+from gpuclaim.claims.record import JobClaim
+
+
+class Witness(NamedTuple):
+    """A process that exists only while the job does."""
+
+    process: ProcessId
+    lasts_the_job: bool = False
+    """Once this one has gone, the job is over unless it has left orphans."""
+
+
+class Witnesses:
+    """One scheduler's witnesses. It lists the processes once, so make a new one for a new look.
+
+    Each scheduler overrides what it knows better. As it stands, this class knows only a claim's
+    owner, and keeps in doubt any claim whose owner has gone.
+    """
+
+    @functools.cached_property
+    def running(self) -> list[Process]:
+        return list(processes.running())
+
+    def judge(self, claim: JobClaim) -> str:
+        """Returns ALIVE, DEAD, or IN_DOUBT if the answer cannot be seen from here."""
+        if claim.boot not in (None, processes.boot_id()):
+            return DEAD
+        if self.find(claim):
+            return ALIVE
+        return DEAD if self.absence_is_proof(claim) else IN_DOUBT
+
+    def find(self, claim: JobClaim) -> Witness | None:
+        """Returns the scheduler's own process for the job, or else any process of the job's."""
+        if daemon := self.find_daemon(claim):
+            return daemon
+        return next((Witness(p.id) for p in self.running if self.belongs_to(claim, p)), None)
+
+    def belongs_to(self, claim: JobClaim, process: Process) -> bool:
+        """Whether the process is provably part of the claim's job."""
+        return process.id.start >= claim.owner.start and self.is_marked(claim, process)
+
+    def find_daemon(self, claim: JobClaim) -> Witness | None:
+        """Returns a process that the scheduler itself runs for the job."""
+        return Witness(claim.owner) if claim.owner.alive() else None
+
+    def is_marked(self, claim: JobClaim, process: Process) -> bool:
+        """Whether the process bears the scheduler's mark for the job."""
+        return False
+
+    def absence_is_proof(self, claim: JobClaim) -> bool:
+        """Whether the job must be over if it has no witness."""
+        return False
+
+    def gets_lasting_witness(self, claim: JobClaim) -> bool:
+        """Whether a witness that lasts the job is sure to appear soon after the prolog."""
+        return False
+
+    def ask_scheduler(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
+        """Returns those of the claims in doubt whose jobs, as any user can learn, are over."""
+        return []
+
+    def job_of(self, process: Process) -> str | None:
+        """Returns the id of the job that the process runs in."""
+        return None
+
+    def has_limited_gpus(self, environment: Mapping[str, str]) -> bool:
+        """Whether this is the environment of a job whose GPUs the scheduler itself has set."""
+        return False
+
+
+def is_daemon(process: Process, name: str) -> bool:
+    """Whether the process is the daemon of this name. Any user could give a process that name."""
+    return process.name == name and process.uid in (0, os.geteuid())

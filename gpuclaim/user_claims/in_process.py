@@ -1,0 +1,192 @@
+"""gpuclaim.claim(): GPUs for the calling process."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from gpuclaim.base.checks import checked, one_of
+from gpuclaim.base.errors import DriverError, RequestError
+from gpuclaim.base.text import comma_list
+from gpuclaim.holders.backends import BACKENDS
+from gpuclaim.node import cuda
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.names import NO_GPUS
+from gpuclaim.user_claims import request as requests
+from gpuclaim.user_claims.claimant import Claimant
+from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.user_claims.request import Names, Request
+
+Placeholder = str | Callable[[int], object] | None
+
+
+class _ThisProcess:
+    """This process's one claim. It is the same for all threads, as CUDA_VISIBLE_DEVICES is."""
+
+    def __init__(self) -> None:
+        self.one_at_a_time = threading.Lock()
+        self.last_uuids: tuple[str, ...] = ()
+        self.claim: Claim | None = None
+        """Keeps the placeholders alive, even if the caller does not keep the claim."""
+
+
+_process = _ThisProcess()
+
+
+def _start_afresh() -> None:
+    """Lets a forked child make a claim of its own, inside the parent's that it keeps alive."""
+    global _process
+    _process = _ThisProcess()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+class Claim:
+    """GPUs that are this process's until `release`, the end of a `with` block, or its exit."""
+
+    indices: tuple[int, ...] = ()
+    """The GPUs as `gpuclaim status` numbers them. To CUDA they are 0, 1, ... in this order."""
+    uuids: tuple[str, ...] = ()
+    placeholders: tuple[Any, ...] = ()
+    """What the placeholder returned for each GPU."""
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self._undo, self._pid = undo, os.getpid()
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"<gpuclaim.Claim of GPUs {list(self.indices)}>"
+
+    def release(self) -> None:
+        """Gives the GPUs back and restores the environment. Calling it again does nothing."""
+        if os.getpid() == self._pid:
+            self.placeholders = ()
+            self._undo.close()
+
+
+def claim(
+    count: int = 1,
+    *,
+    min_memory: int | str | None = None,
+    model: str | None = None,
+    include: Names | None = None,
+    exclude: Names | None = None,
+    policy: str | None = None,
+    wait: bool | float | str | None = None,
+    share: bool = False,
+    placeholder: Placeholder = "driver",
+) -> Claim:
+    """Claims `count` GPUs and shows CUDA only those. Call it before anything starts CUDA.
+
+    Args:
+        min_memory: Free memory that each GPU must have, such as "20G".
+        model: Text that the model's name must contain, in any case.
+        include: Choose only among these GPUs: indices, UUIDs or PCI bus ids.
+        exclude: Never choose these.
+        policy: "pci", "memory" or "topology". The default is the site's, normally "pci".
+        wait: How long to queue, such as "2h", or True for as long as it takes.
+        share: Make up a shortfall with the least-loaded GPUs, and let others do so with these.
+        placeholder: What puts a context on each GPU: "driver", "pycuda", "torch", "cupy",
+            "tensorflow", a function of the CUDA device number, or None.
+
+    Raises:
+        NotEnoughGpusError: Too few GPUs are free. The message says who has each.
+        RequestError: An argument is wrong, this process has a claim, or CUDA has started.
+        DriverError: There is no working driver, or a placeholder failed.
+    """
+    request = requests.parse(count, min_memory, model, include, exclude, policy, wait, share)
+    if isinstance(placeholder, str) or not (placeholder is None or callable(placeholder)):
+        placeholder = checked("placeholder", one_of(*BACKENDS, "none"), placeholder)
+    process = _process
+    if not process.one_at_a_time.acquire(blocking=False):
+        raise RequestError(
+            "this process already has a claim, or is making one; release it first, "
+            "or ask for all the GPUs at once"
+        )
+    undo = contextlib.ExitStack()
+    try:
+        undo.callback(process.one_at_a_time.release)
+        undo.callback(setattr, process, "claim", None)
+        process.claim = made = Claim(undo)
+        _fill(made, undo, request, None if placeholder == "none" else placeholder)
+    except BaseException:
+        undo.close()
+        raise
+    return made
+
+
+def _fill(
+    made: Claim, undo: contextlib.ExitStack, request: Request, placeholder: Placeholder
+) -> None:
+    """Claims the GPUs and enters them in `made`. `undo` learns how to take back each step."""
+    cuda_sees = _gpus_fixed_by_cuda(request.need.gpu_count)
+    if request.need.gpu_count == 0:
+        _set_environment(NO_GPUS, undo)
+        return
+
+    def on_granted(held: HeldClaim) -> None:
+        undo.callback(held.release)
+        _set_environment(held.variables, undo)
+        gpus = held.gpus
+        if cuda_sees:
+            gpus = sorted(gpus, key=lambda gpu: cuda_sees.index(gpu.uuid))
+        made.indices = tuple(gpu.number for gpu in gpus)
+        made.uuids = _process.last_uuids = tuple(gpu.uuid for gpu in gpus)
+        for ordinal, gpu in enumerate(gpus if placeholder else ()):
+            made.placeholders += (_make_placeholder(placeholder, ordinal, gpu, undo),)
+
+    need = request.need._replace(cuda_bound_to=cuda_sees)
+    with Claimant(request._replace(need=need)) as claimant:
+        claimant.acquire(on_granted)
+
+
+def _gpus_fixed_by_cuda(count: int) -> tuple[str, ...]:
+    """Returns the UUIDs with which CUDA has started here, or none if it has not started.
+
+    CUDA reads the environment once. After that, only the same GPUs can be claimed again.
+    """
+    if (seen := cuda.count_if_started()) is None:
+        return ()
+    if seen == count == len(_process.last_uuids):
+        return _process.last_uuids
+    remedy = "call gpuclaim.claim() before anything uses a GPU, torch.cuda.is_available() included"
+    if _process.last_uuids:
+        remedy = f"it can only claim {comma_list(_process.last_uuids)} again, all of them"
+    raise RequestError(f"CUDA has already started in this process, and cannot be moved; {remedy}")
+
+
+def _set_environment(variables: dict[str, str], undo: contextlib.ExitStack) -> None:
+    for name, value in variables.items():
+        if name in os.environ:
+            undo.callback(os.environ.__setitem__, name, os.environ[name])
+        else:
+            undo.callback(os.environ.pop, name, None)
+        os.environ[name] = value
+
+
+def _make_placeholder(
+    placeholder: Placeholder, ordinal: int, gpu: Gpu, undo: contextlib.ExitStack
+) -> object:
+    """Puts the placeholder on CUDA's device `ordinal`, and checks that it is the claimed GPU."""
+    if callable(placeholder):
+        made = placeholder(ordinal)
+        if cuda.count_if_started() is not None:
+            cuda.check_identity(ordinal, gpu.identity)
+        return made
+    cuda.check_identity(ordinal, gpu.identity)
+    try:
+        context = BACKENDS[str(placeholder)](ordinal)
+    except DriverError:
+        raise
+    except Exception as error:  # Each back end has errors of its own.
+        where = gpu.bus_id or gpu.uuid
+        raise DriverError(f"the {placeholder} placeholder failed on {where}: {error}") from error
+    undo.callback(context.release)
+    return context.handle

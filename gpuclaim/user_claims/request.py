@@ -1,0 +1,57 @@
+"""Checks what a user asks for."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from gpuclaim.base.checks import checked, one_of, optional, whole_number
+from gpuclaim.base.units import parse_duration, parse_memory
+from gpuclaim.claims.need import Need
+from gpuclaim.config import POLICIES
+from gpuclaim.node.names import parse_name
+
+Names = int | str | Iterable[int | str]
+MAX_GPUS = 1024
+
+
+class Request(NamedTuple):
+    """A user's need, the policy for choosing (None for the site's), and the seconds to wait."""
+
+    need: Need
+    policy: str | None = None
+    wait: float = 0
+
+
+def parse(
+    count: int,
+    min_memory: int | str | None = None,
+    model: str | None = None,
+    include: Names | None = None,
+    exclude: Names | None = None,
+    policy: str | None = None,
+    wait: bool | float | str | None = None,
+    share: bool = False,
+    leave_free: int = 0,
+) -> Request:
+    """Returns the request, or raises a RequestError that names the argument at fault."""
+    need = Need(
+        checked("count", whole_number(0, MAX_GPUS), count),
+        checked("min_memory", parse_memory, min_memory or 0),
+        None if model is None else str(model),
+        optional("include", _names, include),
+        optional("exclude", _names, exclude) or (),
+        bool(share),
+        leave_free,
+    )
+    return Request(
+        need, optional("policy", one_of(*POLICIES), policy), checked("wait", _seconds, wait)
+    )
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(parse_name(name) for item in items for name in str(item).split(","))
+
+
+def _seconds(wait: Any) -> float:
+    return math.inf if wait is True or wait in ("forever", math.inf) else parse_duration(wait or 0)

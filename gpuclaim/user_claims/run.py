@@ -1,0 +1,55 @@
+"""gpuclaim run: claims GPUs, then becomes the command, so that nothing stands between the two."""
+
+import errno
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from gpuclaim.base import processes
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.config import Config
+from gpuclaim.node.names import NO_GPUS
+from gpuclaim.user_claims.claimant import Claimant
+from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.user_claims.request import Request
+
+
+def exec_with_gpus(command: Sequence[str], request: Request, holder: str | None) -> NoReturn:
+    """Claims the GPUs and replaces this process with the command, or raises OSError."""
+    variables = NO_GPUS
+    if request.need.gpu_count:
+        with Claimant(request, label=os.path.basename(command[0])) as claimant:
+            config = claimant.config._replace(holder=holder or claimant.config.holder)
+            held = claimant.acquire(lambda held: _start_holder(held, config))
+        variables = held.variables
+        for fd in held.descriptors:
+            os.set_inheritable(fd, True)
+    # Undo what Python did at its own start.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    if "LC_CTYPE" not in processes.current().environment():
+        os.environ.pop("LC_CTYPE", None)
+    environment = {**os.environ, **variables}
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # As in a shell, a script needs no #! line.
+    os.execve("/bin/sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]], environment)
+
+
+def _start_holder(held: HeldClaim, config: Config) -> None:
+    """Starts the holder through a short-lived child, since a command may wait for all children."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        held.start_holder(config)
+    except (GpuClaimError, OSError) as error:
+        print(f"gpuclaim: the holder did not start: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(0)

@@ -1,0 +1,121 @@
+"""Where a claim is made: at the top of a machine, or inside a job or another claim."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gpuclaim import schedulers
+from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import RequestError
+from gpuclaim.claims import record
+from gpuclaim.claims.availability import GpuStatus, Rules, assess
+from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.record import AnyClaim, UserClaim
+from gpuclaim.claims.user_ledger import UserLedger
+from gpuclaim.config import Config
+from gpuclaim.node import visible
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.names import is_named
+
+
+class Scope(NamedTuple):
+    """The GPUs that a claim made here can have, and what counts as being in its way."""
+
+    uuids: frozenset[str]
+    limit: str
+    """What narrows the GPUs to these, in words."""
+    rules: Rules
+    parents: tuple[str, ...] = ()
+    """The ids of the enclosing claims, outermost first."""
+    own_pids: frozenset[int] = frozenset()
+    """Processes whose contexts are only placeholders for this claim or an enclosing one."""
+    ignore_other_processes: bool = False
+    """An enclosing claim is shared, so others' work on its GPUs is to be expected."""
+
+    def statuses(self, node: Sequence[Gpu], claims: Sequence[UserClaim]) -> list[GpuStatus]:
+        """Returns how the GPUs within reach look from here. Only claims at this level, or further
+        down, count."""
+        rivals = [c for c in claims if not self.parents or self.parents[-1] in c.parents]
+        return assess([self._as_seen(g) for g in node if g.uuid in self.uuids], rivals, self.rules)
+
+    def has_lost_its_parent(self, claims: Sequence[UserClaim]) -> bool:
+        """Whether the enclosing user's claim has ended, so that anyone may have its GPUs now."""
+        parent = self.parents[-1] if self.parents else ""
+        return record.is_users(parent) and all(claim.id != parent for claim in claims)
+
+    def _as_seen(self, gpu: Gpu) -> Gpu:
+        """Returns the GPU without the use that is no obstacle here."""
+        if self.ignore_other_processes or (self.parents and gpu.processes is None):
+            return gpu._replace(processes=(), explained_memory=None)
+        return gpu.without([p for p in gpu.processes or () if p.pid in self.own_pids])
+
+
+def inherited_gpus(
+    environment: Mapping[str, str], node: Sequence[Gpu], deadline: Deadline
+) -> list[Gpu]:
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES leaves to this process."""
+    if "CUDA_VISIBLE_DEVICES" in environment:
+        return visible.gpus(environment, node, deadline)
+    return list(node)
+
+
+def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -> Scope:
+    """Returns the scope of a process with this environment, whose `inherited_gpus` are `reach`.
+
+    It holds only for now, since enclosing claims end and GPUs are drained.
+    """
+    limits = []
+    if (inherited := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
+        limits.append(f"CUDA_VISIBLE_DEVICES={inherited!r}")
+    rules = Rules(config.max_unexplained_memory, ignore_processes=config.ignore_processes)
+    scope = Scope(frozenset(), "", rules, (), frozenset({os.getpid()}))
+    if lineage := _lineage(environment):
+        parent = lineage[-1][0]
+        reach = [gpu for gpu in reach if gpu.uuid in parent.uuids]
+        limits.append(f"the claim of {parent.describe()}")
+        scope = scope._replace(
+            parents=(*parent.parents, parent.id),
+            own_pids=scope.own_pids | {pid for _, pids in lineage for pid in pids},
+            ignore_other_processes=any(claim.shared for claim, _ in lineage),
+        )
+    elif not os.path.isdir(HOOKS_FOLDER):
+        scope = scope._replace(rules=Rules.of_site(config))
+    elif not any(
+        schedulers.witnesses_for(n).has_limited_gpus(environment) for n in schedulers.NAMES
+    ):
+        examples = [each.example for each in schedulers.batch_clients()]
+        if not (reach := [gpu for gpu in reach if is_named(gpu, config.exclude)]):
+            ways = " or ".join(f"`{example}`" for example in examples)
+            raise RequestError(
+                f"this node's GPUs belong to its scheduler; ask for them with {ways}"
+            )
+        scope = scope._replace(rules=Rules.of_site(config)._replace(exclude=()))
+        programs = " or ".join(example.split()[0] for example in examples)
+        limits.append(f"the GPUs that this node keeps from its scheduler ({programs} has the rest)")
+    return scope._replace(uuids=frozenset(gpu.uuid for gpu in reach), limit=" and ".join(limits))
+
+
+def _lineage(environment: Mapping[str, str]) -> list[tuple[AnyClaim, list[int]]]:
+    """Returns the enclosing claims that live, outermost first, with their placeholders' pids."""
+    if not (parent_id := environment.get("GPUCLAIM_CLAIM")):
+        return []
+    me, jobs, users = processes.user_name(os.geteuid()), schedulers.job_ledger(), UserLedger()
+    known: dict[str, tuple[AnyClaim, Ledger[Any]]] = {c.id: (c, jobs) for c in jobs.read()}
+    known.update({claim.id: (claim, users) for claim in users.live()})
+    if parent_id not in known or known[parent_id][0].user not in (me, None):
+        if record.is_users(parent_id) or os.path.isdir(HOOKS_FOLDER):
+            return []
+        # A container hides the hooks' ledger, and with it which process is the job's holder.
+        job = record.decode_job_claim(
+            parent_id, environment.get("GPUCLAIM_UUIDS", "").split(","), b""
+        )
+        return [(job._replace(user=me, shared=True), [])] if job else []
+    lineage = []
+    for claim_id in (*known[parent_id][0].parents, parent_id):
+        if claim_id in known:
+            claim, ledger = known[claim_id]
+            holder = ledger.holder_of(claim)
+            lineage.append((claim, [claim.owner.pid, *([holder.pid] if holder else [])]))
+    return lineage

@@ -1,0 +1,229 @@
+"""The prolog's decisions, with the real ledger, history and log, and a scripted scheduler."""
+
+import functools
+import json
+
+import pytest
+
+from gpuclaim import schedulers
+from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import DriverError, DriverStartingError, RequestError, SchedulerError
+from gpuclaim.base.processes import ProcessId
+from gpuclaim.claims.need import Need
+from gpuclaim.claims.record import JobClaim
+from gpuclaim.config import Config
+from gpuclaim.lifecycle import epilog
+from gpuclaim.lifecycle.budget import Budget
+from gpuclaim.lifecycle.prolog import Prolog
+from gpuclaim.node import probe
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.names import NO_GPUS, select_named
+from gpuclaim.schedulers.adapter import (
+    DRAIN,
+    IGNORE,
+    REFUSE,
+    WARN,
+    Adapter,
+    Demand,
+    SchedulerChoice,
+)
+from tests.unit.nodes import NO_SUCH_PID, FakeProbe, busy, gpu, node, uuids
+
+pytestmark = pytest.mark.usefixtures("root")
+
+STARTED, PUT_OFF, REFUSED = 0, 99, 100
+SETTINGS = Config(holder="none", record_usage=False, wait=0, max_rounds=3, deadline=3600)
+
+
+class Scripted(Adapter):
+    """A scheduler that gives the `answers` in turn, and notes what it is told."""
+
+    node = "node1"
+
+    def __init__(self, *answers, job="7", owner=None, over=(), requeues=True):
+        self.job = JobClaim("scripted", job, owner or processes.current().id, user="alice")
+        self.answers, self.over, self.requeues = list(answers), over, requeues
+        self.variables = self.said = None
+
+    def demand(self, config, deadline):
+        if isinstance(answer := self.answers.pop(0), Exception):
+            raise answer
+        return Demand(self.job, answer)
+
+    def ended(self, claims, deadline):
+        return [claim for claim in claims if claim.job in self.over]
+
+    def admit(self, variables, warning=""):
+        self.variables, self.said = variables, warning
+
+    def requeue(self, reason, deadline):
+        self.said = reason
+        return PUT_OFF if self.requeues else None
+
+    def refuse(self, reason):
+        self.said = reason
+        return REFUSED
+
+    def owns(self, claim):
+        return claim.job == self.job.job
+
+    def clean_up(self):
+        pass
+
+
+def run(adapter, gpus, **settings):
+    config = SETTINGS._replace(**settings)
+    budget = Budget(config, Deadline(config.deadline))
+    return Prolog(adapter, schedulers.job_ledger(), FakeProbe(gpus), config, budget).run()
+
+
+def claimed():
+    return {claim.job: claim.uuids for claim in schedulers.job_ledger().read()}
+
+
+def granted(*names, **rules):
+    return SchedulerChoice(functools.partial(select_named, names), **rules)
+
+
+def history(root):
+    lines = (root / "var/lib/gpuclaim/history.jsonl").read_text().splitlines()
+    return [(line["job"], line["end_is_upper_bound"]) for line in map(json.loads, lines)]
+
+
+def test_a_job_gets_the_first_free_gpus_and_the_log_names_those_passed_over(root):
+    adapter = Scripted(Need(2))
+    assert run(adapter, [busy(0), gpu(1), gpu(2), gpu(3)]) == STARTED
+    assert adapter.variables["CUDA_VISIBLE_DEVICES"] == "1,2"
+    assert adapter.variables["GPUCLAIM_CLAIM"] == adapter.job.id
+    assert claimed() == {"7": uuids(1, 2)}
+    assert "passed over GPU 0: in use by" in (root / "var/log/gpuclaim.log").read_text()
+
+
+def test_a_job_without_gpus_needs_no_driver():
+    adapter = Scripted(Need(0))
+    assert run(adapter, DriverError("no driver")) == STARTED
+    assert adapter.variables == NO_GPUS
+
+
+def test_a_second_prolog_for_one_job_replaces_its_claim():
+    for count in (2, 1):
+        assert run(Scripted(Need(count)), node(2)) == STARTED
+    assert claimed() == {"7": uuids(0)}
+
+
+@pytest.mark.parametrize("gpus", [node(1), DriverError("no driver")])
+def test_a_fault_of_the_node_puts_a_job_off_until_its_rounds_are_used_up(gpus):
+    rounds = [run(Scripted(Need(2)), gpus) for _ in range(4)]
+    assert rounds == [PUT_OFF, PUT_OFF, REFUSED, PUT_OFF]
+    assert claimed() == {}
+
+
+def test_a_start_resets_the_rounds():
+    outcomes = [run(Scripted(Need(2)), node(count)) for count in (1, 1, 2, 1, 1)]
+    assert outcomes == [PUT_OFF, PUT_OFF, STARTED, PUT_OFF, PUT_OFF]
+
+
+def test_a_job_that_cannot_be_requeued_is_refused_with_the_shortage():
+    adapter = Scripted(Need(2), requeues=False)
+    assert run(adapter, node(1)) == REFUSED
+    assert adapter.said == "on node1, 2 GPUs needed, 1 available"
+
+
+def test_a_fault_of_the_request_refuses_the_job_at_once():
+    adapter = Scripted(RequestError("ask for\nwhole GPUs"))
+    assert run(adapter, node(1)) == REFUSED
+    assert adapter.said == r"ask for\nwhole GPUs"
+
+
+def test_a_scheduler_that_fails_once_is_asked_again():
+    assert run(Scripted(SchedulerError("busy"), Need(1)), node(1), wait=600) == STARTED
+
+
+def test_a_claim_in_doubt_goes_only_on_the_schedulers_word(root):
+    run(Scripted(Need(1), job="1", owner=ProcessId(NO_SUCH_PID, 1)), node(1))
+    assert run(Scripted(Need(1)), node(1)) == PUT_OFF
+    assert run(Scripted(Need(1), over=["1"]), node(1)) == STARTED
+    assert history(root) == [("1", True)]
+
+
+def test_the_epilog_ends_only_its_own_claim(root):
+    for job in "12":
+        run(Scripted(Need(1), job=job), node(2))
+    epilog.run(
+        Scripted(job="1"), schedulers.job_ledger(), FakeProbe(node(2)), SETTINGS, Deadline(60)
+    )
+    assert claimed() == {"2": uuids(1)}
+    assert history(root) == [("1", False)]
+    assert len(list(root.glob("var/lib/gpuclaim/claims.*/*"))) == 1
+
+
+def test_granted_gpus_are_adopted_in_the_schedulers_order():
+    assert run(Scripted(granted("2", "0")), node(3)) == STARTED
+    assert claimed() == {"7": uuids(2, 0)}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ({}, {}, ["1"]),
+        ({"shared": True}, {}, ["1"]),
+        ({}, {"shared": True}, ["1"]),
+        ({"shared": True}, {"shared": True}, ["1", "2"]),
+        ({}, {"overrides_ledger": True}, ["2"]),
+    ],
+)
+def test_two_jobs_that_are_granted_one_gpu(first, second, expected):
+    run(Scripted(granted("0", **first), job="1"), node(1))
+    assert run(Scripted(granted("0", **second), job="2"), node(1)) == (
+        STARTED if "2" in expected else PUT_OFF
+    )
+    assert list(claimed()) == expected
+
+
+BUSY, SICK, MISSING = [busy(0)], [gpu(0, fault="it is sick")], []
+WAKING = [Gpu(1, fault=probe._WAKING)]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "rule", "status", "has_claim", "drains", "says"),
+    [
+        (BUSY, {"on_busy": IGNORE}, STARTED, True, False, ""),
+        (BUSY, {"on_busy": WARN}, STARTED, True, False, "GPU 0: in use by"),
+        (BUSY, {"on_busy": REFUSE}, PUT_OFF, False, False, "GPU 0: in use by"),
+        (BUSY, {"on_busy": DRAIN}, PUT_OFF, False, True, "GPU 0: in use by"),
+        (SICK, {"on_unhealthy": WARN}, STARTED, True, False, "it is sick"),
+        (SICK, {"on_unhealthy": REFUSE}, PUT_OFF, False, False, "it is sick"),
+        (SICK, {"on_unhealthy": DRAIN}, PUT_OFF, False, True, "it is sick"),
+        (MISSING, {"on_unhealthy": WARN}, STARTED, False, False, "not on this node"),
+        (MISSING, {"on_unhealthy": DRAIN}, PUT_OFF, False, True, "not on this node"),
+        (WAKING, {"on_unhealthy": DRAIN}, PUT_OFF, False, False, "not on this node"),
+        (DriverError("hung"), {"on_unhealthy": WARN}, STARTED, False, False, "hung"),
+        (DriverError("hung"), {"on_unhealthy": REFUSE}, PUT_OFF, False, False, "hung"),
+        (DriverError("hung"), {"on_unhealthy": DRAIN}, PUT_OFF, False, True, "hung"),
+        (DriverStartingError("slow"), {"on_unhealthy": DRAIN}, PUT_OFF, False, False, "slow"),
+    ],
+)
+def test_the_sites_rule_for_a_granted_gpu_that_is_amiss(
+    gpus, rule, status, has_claim, drains, says
+):
+    reasons = []
+    adapter = Scripted(granted("0", **rule, drain=lambda reason, _: reasons.append(reason)))
+    assert run(adapter, gpus) == status
+    assert bool(claimed()) == has_claim
+    assert bool(reasons) == drains
+    assert says in adapter.said if says else not adapter.said
+
+
+def test_a_grant_of_no_whole_gpu_starts_without_a_claim():
+    assert run(Scripted(granted()), node(1)) == STARTED
+    assert claimed() == {}
+
+
+@pytest.mark.parametrize(("overrides_ledger", "expected"), [(True, STARTED), (False, REFUSED)])
+def test_an_unusable_ledger_stops_a_job_only_if_nothing_else_keeps_jobs_apart(
+    root, overrides_ledger, expected
+):
+    (root / "run/gpuclaim").mkdir()
+    (root / "run/gpuclaim").chmod(0o777)
+    assert run(Scripted(granted("0", overrides_ledger=overrides_ledger)), node(1)) == expected

@@ -1,0 +1,116 @@
+"""How a sweep seats its trials, with the real ledger and queue."""
+
+import contextlib
+import os
+
+import pytest
+
+from gpuclaim import config
+from gpuclaim.base.errors import DriverError
+from gpuclaim.claims.need import Need
+from gpuclaim.claims.record import UserClaim, Waiter
+from gpuclaim.claims.user_ledger import Queue, UserLedger
+from gpuclaim.sweep.seats import GpuSeats
+from gpuclaim.user_claims import claimant, legacy_locks
+from gpuclaim.user_claims.request import Request
+from tests.unit.nodes import FakeProbe, gpu, node, uuids
+
+
+@pytest.fixture
+def probe(root, monkeypatch):
+    made = FakeProbe(node(2))
+    monkeypatch.setattr(claimant, "Probe", lambda: made)
+    monkeypatch.setattr(config, "load", lambda: config.Config(holder="none", record_usage=False))
+    monkeypatch.setattr(legacy_locks, "PATHS", ())
+    monkeypatch.setattr(os, "environ", {})
+    return made
+
+
+@pytest.fixture
+def sweep(probe):
+    """A function that returns a new sweep's seats."""
+
+    def start(per_gpu=1, **need):
+        entered = stack.enter_context(claimant.Claimant(Request(Need(1, **need)), "sweep"))
+        seats = GpuSeats(entered, per_gpu)
+        stack.callback(seats.release_all)
+        return seats
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def gpu_of(seat):
+    return seat and seat.variables["CUDA_VISIBLE_DEVICES"]
+
+
+def take(seats, count):
+    return [gpu_of(seats.take()) for _ in range(count)]
+
+
+def test_trials_spread_before_they_share(sweep):
+    assert take(sweep(per_gpu=2), 5) == ["0", "1", "0", "1", None]
+
+
+def test_a_gpu_in_exclusive_mode_seats_one(sweep, probe):
+    probe.gpus = [gpu(0, exclusive=True), gpu(1)]
+    assert take(sweep(per_gpu=2), 4) == ["0", "1", "1", None]
+
+
+def test_each_trial_has_a_claim_within_the_sweeps(sweep):
+    seat = sweep().take()
+    outer, inner = UserLedger().live()
+    assert inner.parents == (outer.id,)
+    assert seat.variables["GPUCLAIM_CLAIM"] == inner.id
+
+
+def test_a_seat_that_is_given_back_is_used_again_or_released(sweep):
+    seats = sweep()
+    first, second = seats.take(), seats.take()
+    seats.give_back(second)
+    assert take(seats, 2) == ["1", None]
+    seats.give_back(first)
+    seats.release_unused()
+    assert {claim.uuids for claim in UserLedger().live()} == {uuids(1)}
+    seats.release_all()
+    assert UserLedger().live() == []
+
+
+def test_a_gpu_that_falls_sick_gets_no_more_trials(sweep, probe):
+    seats = sweep()
+    first, _ = seats.take(), seats.take()
+    probe.gpus = [gpu(0, fault="it is sick"), gpu(1)]
+    seats.give_back(first)
+    assert seats.take() is None
+    assert {claim.uuids for claim in UserLedger().live()} == {uuids(1)}
+
+
+def test_a_waiter_is_handed_only_as_much_as_it_wants(sweep):
+    seats = sweep()
+    taken = [seats.take(), seats.take()]
+    Queue().join(Waiter(UserClaim.new(created=1.0), uuids(0, 1), wanted=1))
+    for seat in taken:
+        seats.give_back(seat)
+    assert take(seats, 2) == ["1", None]
+
+
+def test_a_sweep_queues_only_while_it_has_no_gpu(sweep):
+    assert take(sweep(), 3) == ["0", "1", None]
+    assert Queue().waiters() == []
+    late = sweep()
+    assert late.take() is None
+    assert late.waiting_for.startswith("1 GPU needed, 0 available")
+    assert [waiter.candidates for waiter in Queue().waiters()] == [uuids(0, 1)]
+
+
+def test_a_sweep_that_leaves_gpus_free_never_queues(sweep):
+    assert take(sweep(leave_free=1), 2) == ["0", None]
+    assert sweep(leave_free=1).take() is None
+    assert Queue().waiters() == []
+
+
+def test_a_fault_of_the_driver_only_makes_the_sweep_wait(sweep, probe):
+    seats = sweep()
+    probe.gpus = DriverError("no answer")
+    assert seats.take() is None
+    assert seats.waiting_for == "no answer"
