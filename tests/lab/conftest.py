@@ -3,9 +3,11 @@ import os
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.build import RELEASES
 from tests.lab.rig.cell import Cell
 from tests.lab.rig.cluster import CONTROLLERS, Cluster
 from tests.lab.rig.driver import Driver
+from tests.lab.rig.releases import Release, Site
 
 
 def pytest_runtest_setup(item):
@@ -80,3 +82,26 @@ def system(request, driver):
     elif request.param == "slurm":
         request.getfixturevalue("cluster").start()
     return request.param
+
+
+@pytest.fixture(params=RELEASES)
+def old(request, driver):
+    """Each earlier release. A shallow clone has none, so this skips even in CI."""
+    version = request.param
+    release = Release(machine.LAB / f"release-{version}", version)
+    if not release.bin.is_dir():
+        pytest.skip(
+            f"needs release {version}, which `make lab` builds from commit "
+            f"{RELEASES[version][:7]}; use a full clone, or `git fetch --unshallow`"
+        )
+    return release
+
+
+@pytest.fixture
+def site(request, old):
+    """A scheduler whose hooks are the old release's, until the test installs another.
+
+    It is Grid Engine, unless the test names other kinds with `@on(...)`.
+    """
+    kind = getattr(request, "param", "sge")
+    return Site(kind, request.getfixturevalue("cell" if kind == "sge" else "cluster"), old)

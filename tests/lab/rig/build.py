@@ -4,6 +4,7 @@ Each step is skipped while its inputs are unchanged.
 """
 
 import fcntl
+import functools
 import hashlib
 import os
 import re
@@ -11,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 RIG = Path(__file__).resolve().parent
@@ -32,6 +34,8 @@ PYCUDA = "pycuda==2026.1"
 CUPY = ["cupy-cuda13x==14.2.0", "cuda-pathfinder==1.*"]
 ALICE_UID = 42001
 RIVAL = "safe-gpu==2.0.0"
+# The commit of each release that today's code must stay compatible with.
+RELEASES = {"0.1.0": "9706756b55b229e02379d37ea5524550eb380087"}
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 
@@ -182,8 +186,8 @@ def put_cupy_on_cpu(folder, source=CACHE / "cupy-download"):
         os.chown(folder / "kernels", ALICE_UID, -1)  # Her jobs compile kernels too.
 
 
-def build_wheel(folder):
-    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=CHECKOUT)
+def build_wheel(folder, source=CHECKOUT):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=source)
 
 
 def make_environment(environment):
@@ -206,9 +210,41 @@ def install_wheel(environment, wheel_folder):
     (wheel,) = wheel_folder.glob("*.whl")
     python = environment / "bin/python"
     run(*PIP, "--python", python, "install", "--force-reinstall", "--no-deps", wheel)
-    # The lab mounts the environment away from the checkout, and pip has written its path here.
+    relocate_commands(environment, "/run/lab/env")
+
+
+def relocate_commands(environment, mount_point):
+    """Corrects the path that pip wrote into the commands: the lab mounts them elsewhere."""
     for command in (environment / "bin/gpuclaim", environment / "bin/gpuclaim-sensor"):
-        command.write_text(command.read_text().replace(str(python), "/run/lab/env/bin/python"))
+        command.write_text(command.read_text().replace(str(environment), mount_point))
+
+
+def has_commit(commit):
+    lookup = ["git", "-C", CHECKOUT, "cat-file", "-e", f"{commit}^{{commit}}"]
+    return bool(shutil.which("git")) and subprocess.run(lookup, capture_output=True).returncode == 0
+
+
+def install_release(version, environment):
+    """Builds a release's wheel from the git history, and installs it with its own dependencies."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch)
+        run("git", "-C", CHECKOUT, "archive", "-o", source / "source.tar", RELEASES[version])
+        run("tar", "--no-same-owner", "-C", source, "-xf", source / "source.tar")
+        build_wheel(source / "dist", source)
+        (wheel,) = source.glob("dist/*.whl")
+        run(*PIP, "--python", make_environment(environment), "install", wheel)
+    relocate_commands(environment, f"/run/lab/{environment.name}")
+
+
+def build_releases(python):
+    for version, commit in RELEASES.items():
+        name = f"release-{version}"
+        if has_commit(commit):
+            install = functools.partial(install_release, version)
+            step(name, f"installing release {version}", (commit, python, str(CACHE)), install)
+        else:
+            shutil.rmtree(CACHE / name, ignore_errors=True)
+            print(f"lab: no release {version}: git cannot find {commit[:7]}", file=sys.stderr)
 
 
 def shipped_files():
@@ -244,6 +280,7 @@ def build_all():
         (needs, source),
         lambda _: install_wheel(CACHE / "env", CACHE / "wheel"),
     )
+    build_releases(python)
 
 
 def main():

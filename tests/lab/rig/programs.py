@@ -27,18 +27,18 @@ def failure(function, *arguments, **options):
 """
 
 
-def write_program(body):
+def write_program(body, python=BIN / "python"):
     folder = Path(tempfile.mkdtemp(dir=WORK))
     folder.chmod(0o777)
     (folder / "train.py").write_text(PRELUDE + textwrap.dedent(body))
-    return [BIN / "python", folder / "train.py"]
+    return [python, folder / "train.py"]
 
 
 class Program:
     """A script that can `say(value)`, and wait in `input()` until told to go on."""
 
-    def __init__(self, body, user=ALICE, prefix=(), **options):
-        command = [*prefix, *write_program(body)]
+    def __init__(self, body, user=ALICE, prefix=(), python=BIN / "python", **options):
+        command = [*prefix, *write_program(body, python)]
         self._errors = command[-1].with_name("errors")
         with self._errors.open("w") as errors:
             self.process = machine.start(
