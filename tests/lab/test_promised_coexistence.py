@@ -1,0 +1,219 @@
+"""An earlier release and today's code share one node, as during an upgrade or a rollback."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.lab.rig import machine
+from tests.lab.rig.machine import ALICE, BOB, USER_STATE, WORK, run, wait_for
+from tests.lab.rig.programs import Program, claimant, gets, holding, wait_until_queued
+from tests.lab.rig.releases import NEW, history, install, on, wait_until_sampled
+from tests.lab.rig.runs import outsider
+from tests.promises.compare import assert_kept
+
+TIMES_AND_WORDING = ["age_seconds", "idle_seconds", "reason"]
+
+
+@pytest.fixture(params=["old, then new", "new, then old"])
+def releases(request, old):
+    """Both releases, in each order."""
+    return (old, NEW) if request.param == "old, then new" else (NEW, old)
+
+
+def status_of_both(old):
+    """The old release's status, having checked that today's code shows the same."""
+    shown = old.status()
+    assert_kept(shown, NEW.status(), varying=TIMES_AND_WORDING)
+    return shown
+
+
+def test_both_show_users_claims_and_waiters_in_full(old, releases, driver):
+    writer = releases[0]
+    nested = holding(prefix=[writer.command, "run", "--"], python=writer.python)
+    first, second = (holding("share=True, include=[1]", python=writer.python) for _ in range(2))
+    outsider(driver, 2)
+    waiter = claimant("2, wait=True, exclude=[1]", user=BOB, python=writer.python)
+    wait_until_queued(waiter.pid)
+    wait_for(lambda: len(driver.pids(0)) == 2)
+    wait_for(lambda: writer.status()["gpus"][0]["idle_seconds"] is not None)
+
+    shown = status_of_both(old)
+    plain = {"scheduler": "local", "job": None, "user": ALICE, "command": "train.py"}
+    plain.update(age_seconds=0, shared=False, nested=False)
+    claims = [
+        [
+            {**plain, "pid": nested.pid, "command": "python"},
+            {**plain, "pid": nested.pid, "nested": True},
+        ],
+        [{**plain, "pid": sharer.pid, "shared": True} for sharer in (first, second)],
+        [],
+        [],
+    ]
+    place = {**plain, "pid": waiter.pid, "user": BOB, "count": 2, "candidates": [0, 2, 3]}
+    assert_kept(claims, [gpu["claims"] for gpu in shown["gpus"]], varying=["age_seconds"])
+    assert_kept([{**place, "stopped": False}], shown["queue"], varying=["age_seconds"])
+
+
+@on("sge", "slurm")
+def test_both_show_the_jobs_of_both_in_full(old, site, driver):
+    first = site.submit(1, hold=True)
+    first.started()
+    install(NEW)
+    second = site.submit(2, hold=True, open=True, script='CUDA_VISIBLE_DEVICES=3 "$@"')
+    stray = second.started().pid
+    wait_for(lambda: driver.in_use() == [0, 1, 2, 3])
+    wait_for(lambda: None not in [gpu["idle_seconds"] for gpu in old.status()["gpus"][:3]])
+
+    gpus = status_of_both(old)["gpus"]
+    details = {"scheduler": site.scheduler, "pid": None, "user": ALICE, "age_seconds": 0}
+    details.update(shared=False, nested=False)
+    claims = [[{**details, "job": site.name_of(job)}] for job in (first, second, second)]
+    assert_kept([*claims, []], [gpu["claims"] for gpu in gpus], varying=["age_seconds"])
+    if machine.ROOT:
+        assert gpus[3]["intruders"] == [{"pid": stray, "job": site.name_of(second), "user": ALICE}]
+
+
+@on("sge", "count-only")
+def test_the_new_prolog_respects_an_old_job(site, driver):
+    site.configure(holder="none")  # Only the claim protects the GPUs.
+    assert driver.indices(site.submit(2, hold=True).started().bus_ids) == [0, 1]
+    install(NEW)
+    assert driver.indices(site.submit(2).started().bus_ids) == [2, 3]
+
+
+@on("count-only")
+def test_an_old_job_starts_a_step_and_a_claim_after_the_upgrade(site, driver):
+    upgraded = WORK / "upgraded"
+    os.mkfifo(upgraded)
+    step = f'srun {NEW.command} run --exclude 0 -- "$@"'
+    job = site.submit(2, script=f'"$@"; cat {upgraded}; {step}')
+    job.started()
+    wait_for(lambda: driver.in_use() == [0, 1])  # Only a nested claim may ignore the holder.
+    install(NEW)
+    upgraded.write_text("")
+    assert driver.indices(job.started(2).bus_ids) == [1]
+
+
+def assert_whole_history_line(site, job, driver, **expected):
+    used = {"uuid": driver.uuids(0), "utilization_percent": 70.0, "peak_memory_mib": 0}
+    used.update(sampled_seconds=0.0, energy_joules=0.0)
+    expected.update(version=1, host="node1", scheduler=site.scheduler, job=site.name_of(job))
+    expected.update(user=ALICE, shared=False, start=0.0, end=0.0, gpus=[used])
+    measured = ["start", "end", "sampled_seconds", "energy_joules", "peak_memory_mib"]
+    assert_kept([expected], history(), varying=measured)
+
+
+def start_job_and_freeze_its_holder(site, driver):
+    """Returns the job and its holder, which can then no longer leave by itself."""
+    driver.change(0, utilization=70)
+    job = site.submit(1, hold=True)
+    job.started()
+    (holder,) = wait_for(lambda: driver.pids(0))
+    wait_until_sampled()
+    os.kill(holder, signal.SIGSTOP)
+    return job, holder
+
+
+@on("sge", "slurm")
+def test_the_epilog_releases_the_other_releases_job(site, releases, driver):
+    install(releases[0])
+    job, holder = start_job_and_freeze_its_holder(site, driver)
+    install(releases[1])
+    job.finish()
+    assert not machine.alive(holder)
+    assert machine.claim_files() == []
+    assert_whole_history_line(site, job, driver, end_is_upper_bound=False)
+
+
+def test_the_sensor_finds_the_other_releases_job_dead(site, releases, driver):
+    install(releases[0])
+    job, holder = start_job_and_freeze_its_holder(site, driver)
+    install(releases[1])
+    machine.kill(job.shepherd(), job.started().pid)
+    assert "node1:gpu:4" in run(releases[1].bin / "gpuclaim-sensor", input="\nquit\n").stdout
+    assert not machine.alive(holder)
+    assert_whole_history_line(site, job, driver, end_is_upper_bound=True)
+
+
+@on("count-only")
+def test_the_new_prolog_finds_an_old_job_dead(old, site, driver):
+    job, holder = start_job_and_freeze_its_holder(site, driver)
+    with machine.mounted("--bind", "/bin/true", old.bin / "gpuclaim-epilog"):
+        job.finish()
+    install(NEW)
+    assert driver.indices(site.submit(4, hold=True).started().bus_ids) == [0, 1, 2, 3]
+    assert not machine.alive(holder)
+    assert_whole_history_line(site, job, driver, end_is_upper_bound=True)
+
+
+def test_a_users_claim_is_respected_until_its_owner_has_gone(releases):
+    first, second = releases
+    owner = holding("2, placeholder=None", python=first.python)
+    assert owner.indices == [0, 1]
+    assert gets("2", python=second.python, user=BOB) == [2, 3]
+    owner.end()
+    assert gets("4, wait=30", python=second.python, user=BOB) == [0, 1, 2, 3]
+
+
+def test_a_claim_nests_in_the_other_releases(releases):
+    outer, inner = releases
+    assert gets(prefix=[outer.command, "run", "--include", "2", "--"], python=inner.python) == [2]
+
+
+def test_a_place_in_the_queue_keeps_its_turn(releases):
+    first, second = releases
+    owner = holding("2", python=second.python)
+    large = claimant("4, wait=True", python=first.python)
+    wait_until_queued(large.pid)
+    small = claimant("1, wait=True", python=second.python, user=BOB)
+    wait_until_queued(small.pid)  # Although two GPUs are free.
+    owner.end()
+    assert large.hear() == [0, 1, 2, 3]
+    large.end()
+    assert small.hear() == [0]
+
+
+def has_open(pid, path):
+    with contextlib.suppress(FileNotFoundError):
+        return path in [descriptor.readlink() for descriptor in Path(f"/proc/{pid}/fd").iterdir()]
+    return False
+
+
+def test_a_new_claim_waits_while_an_old_one_is_being_written(old):
+    pausing_before_it_writes = """
+        sys.addaudithook(lambda event, _: event == "os.link" and (say("chosen"), input()))
+        with gpuclaim.claim(1, placeholder=None) as claim: say(claim.indices); input()
+    """
+    first = Program(pausing_before_it_writes, python=old.python)
+    assert first.hear() == "chosen"
+    second = claimant("1, placeholder=None", user=BOB)
+    wait_for(lambda: has_open(second.pid, USER_STATE / "lock") or machine.claim_files(USER_STATE))
+    first.go_on()
+    assert first.hear() == [0]
+    assert second.hear() == [1]
+
+
+def test_racing_claims_never_get_the_same_gpu(old):
+    program = """
+        say("ready")
+        while True:
+            input()
+            with gpuclaim.claim(1, placeholder=None) as claim:
+                say(claim.indices[0])
+                input()
+            say("ready")
+    """
+    racers = [Program(program, python=release.python) for release in (old, NEW, old, NEW)]
+
+    def next_step():
+        for racer in racers:
+            racer.go_on()
+        return [racer.hear() for racer in racers]
+
+    assert [racer.hear() for racer in racers] == ["ready"] * 4
+    for _ in range(10):
+        assert sorted(next_step()) == [0, 1, 2, 3]
+        next_step()
