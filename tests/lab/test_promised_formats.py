@@ -129,7 +129,8 @@ def test_an_old_copy_of_a_claim_becomes_a_history_line_after_a_reboot(site, driv
 
 
 @pytest.mark.root
-def test_the_new_uninstall_undoes_an_old_install(old, cell):
+@pytest.mark.parametrize("reinstall", [False, True], ids=["at once", "after a new install"])
+def test_the_new_uninstall_undoes_an_old_install(old, cell, reinstall):
     def configuration():
         shown = [qconf(*options.split()) for options in ("-sc", "-sq all.q", "-sconf", "-ss")]
         shown += [run("qconf", "-sconf", "node1", check=False).stdout]
@@ -144,6 +145,8 @@ def test_the_new_uninstall_undoes_an_old_install(old, cell):
     old.run("install", "sge", "--queue", "all.q", "--force")
     try:
         assert configuration() != before
+        if reinstall:
+            NEW.run("install", "sge", "--queue", "all.q", "--force")
         NEW.run("uninstall", "sge", "--queue", "all.q")
         assert configuration() == before
     finally:
