@@ -24,6 +24,7 @@ class Lane:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        """Makes the lane's device and stream current, and names the lane in any error."""
         try:
             with self.devices.use(self.device, self.stream):
                 yield
@@ -33,7 +34,10 @@ class Lane:
 
 
 def _annotate(error: Exception, note: str) -> None:
-    """Keeps the error's type, so that a caller can still catch OutOfMemoryError, say."""
+    """Adds `note` to the error, once.
+
+    The error keeps its type, so that a caller can still catch OutOfMemoryError, say.
+    """
     if sys.version_info >= (3, 11):
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)
@@ -45,6 +49,8 @@ def _annotate(error: Exception, note: str) -> None:
 
 
 class Crew:
+    """The pool's workers. Each has a lane, and a thread that stays on the lane's device."""
+
     def __init__(self, devices: Devices, ids: Sequence[int]) -> None:
         self.devices = devices
         self.lanes = []
@@ -60,7 +66,11 @@ class Crew:
         self._threads_taken = threading.Lock()
 
     def run(self, task: Callable[[int], T], threaded: bool = True) -> list[T]:
-        """`task(position)` in each worker's lane. The first error is raised once all have ended."""
+        """Calls `task(position)` in each worker's lane, and returns the results in order.
+
+        On the workers' threads, the first error is raised once all tasks have ended. If `threaded`
+        is false or those threads are in use, the tasks run one by one in the calling thread.
+        """
 
         def in_lane(position: int) -> T:
             with self.lanes[position].active():
@@ -82,6 +92,7 @@ class Crew:
         return [future.result() for future in started]
 
     def close(self) -> None:
+        """Ends the threads and frees the devices' buffers."""
         self.closed = True
         idle = not self._threads_taken.locked()  # A worker cannot wait for its own end.
         for thread in self._threads:

@@ -13,13 +13,18 @@ Event: TypeAlias = Any
 
 
 class Stream(Protocol):
+    """A queue of work on one device, with the methods of CuPy's streams."""
+
     def record(self) -> Event: ...
     def wait_event(self, event: Event) -> None: ...
     def synchronize(self) -> None: ...
 
 
 class Devices(Protocol):
-    """Streams and copies belong to the current device; copies go on its current stream."""
+    """The devices of one array module, and the copies between them and the host.
+
+    Streams and copies belong to the current device; copies go on its current stream.
+    """
 
     xp: Any
     noun: str
@@ -29,17 +34,25 @@ class Devices(Protocol):
     def select(self, device: int) -> None: ...
     def new_stream(self) -> Stream: ...
     def current_stream(self) -> Stream: ...
-    def share_memory(self, one: int, other: int) -> bool: ...
-    def copy_across(self, out: Array, source: Array) -> None: ...
+    def share_memory(self, one: int, other: int) -> bool:
+        """Returns whether each of the two devices can read the other's arrays directly."""
+
+    def copy_across(self, out: Array, source: Array) -> None:
+        """Copies an array from another device into `out`."""
+
     def upload(self, out: Array, source: Array) -> None: ...
     def download(self, out: Array, source: Array) -> None: ...
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Frees the buffers that uploads and downloads keep for reuse."""
 
     def use(self, device: int, stream: Stream | None = None) -> AbstractContextManager[object]:
-        """Makes both current, then restores exactly what was current before."""
+        """Makes the device and the stream current, then restores exactly what was before."""
 
     def locate(self, array: Array, expected: int) -> int | None:
-        """The array's device, or None if it must be uploaded."""
+        """Returns the array's device, or None if it must be uploaded.
+
+        An array that every device can read counts as being on `expected`.
+        """
 
 
 class _Immediate:
@@ -56,7 +69,7 @@ class _Immediate:
 
 
 class Cpus:
-    """Device ids are only labels here: every worker sees all memory."""
+    """NumPy's devices. Their ids are only labels, since every worker sees all memory."""
 
     xp: Any = np
     noun = "CPU device"

@@ -13,6 +13,7 @@ _PINNED_BYTES = 4 << 20
 
 
 def import_cupy() -> Any:
+    """Returns the cupy module, or raises an error that says what to install."""
     try:
         import cupy
     except ImportError as error:
@@ -27,6 +28,8 @@ def import_cupy() -> Any:
 
 
 class Gpus:
+    """The GPUs that CuPy sees, as `Devices`. Host transfers go through pinned buffers."""
+
     noun = "GPU device"
 
     def __init__(self, xp: Any) -> None:
@@ -70,11 +73,17 @@ class Gpus:
         return one == other
 
     def copy_across(self, out: Array, source: Array) -> None:
-        """Both are C-contiguous and of one dtype. Unlike a kernel, this needs no peer access."""
+        """Copies between two devices' arrays, which must be C-contiguous and of one dtype.
+
+        Unlike a kernel, this needs no peer access.
+        """
         out.data.copy_from_device_async(source.data, source.nbytes)
 
     def upload(self, out: Array, source: Array) -> None:
-        """`out` is C-contiguous. One buffer is filled while the other is on its way."""
+        """Copies a host array into `out`, which must be C-contiguous.
+
+        One pinned buffer is filled while the other is on its way.
+        """
         out, source = out.reshape(-1), np.ascontiguousarray(source).reshape(-1)
         stream = self.current_stream()
         sent: list[Event] = []
@@ -87,7 +96,10 @@ class Gpus:
                 sent.append(stream.record())
 
     def download(self, out: Array, source: Array) -> None:
-        """Both are C-contiguous. One buffer is emptied while the other is on its way."""
+        """Copies a device's array into `out` on the host. Both must be C-contiguous.
+
+        One pinned buffer is emptied while the other is on its way.
+        """
         out, source = out.reshape(-1), source.reshape(-1)
         stream = self.current_stream()
         arriving: list[tuple[slice, Array, Event]] = []
@@ -111,7 +123,7 @@ class Gpus:
 
     @contextlib.contextmanager
     def _staging(self, flat: Array) -> Iterator[list[tuple[slice, Array]]]:
-        """The spans of `flat`, each with a view of one of two pinned buffers, which alternate."""
+        """Yields the spans of `flat`, each with a view of one of two alternating pinned buffers."""
         step = _PINNED_BYTES // flat.dtype.itemsize
         starts = range(0, flat.size, step)
         buffers = [self._borrow_buffer() for _ in starts[:2]]
@@ -127,6 +139,7 @@ class Gpus:
             self._idle_buffers.extend(buffers)
 
     def _borrow_buffer(self) -> Array:
+        """Returns an idle pinned buffer, or allocates one."""
         try:
             return self._idle_buffers.pop()
         except IndexError:

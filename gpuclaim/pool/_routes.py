@@ -22,23 +22,30 @@ _CHUNKED_BYTES = 256 << 10
 
 
 def broadcast(traffic: Traffic, array: Array) -> list[Array]:
+    """Returns a copy of the array for each worker, starting from its own device if possible."""
     source = traffic.find(array, traffic.lanes[0])
     root = source.lane if source and source.lane in traffic.lanes else traffic.lanes[0]
     return _spread(traffic, traffic.copy_of(array, root))
 
 
 def _spread(traffic: Traffic, root: Placed) -> list[Array]:
-    """Doubles the devices that have a copy in each round. `root` becomes its worker's result."""
+    """Returns `root` for its own worker, and a copy of it for each of the others.
+
+    Each round doubles the number of devices that have a copy.
+    """
     on_device = {root.lane.device: root}
     while missing := [lane for lane in traffic.lanes if lane.device not in on_device]:
         for source in list(on_device.values()):
             if lane := next((lane for lane in missing if lane.device not in on_device), None):
                 on_device[lane.device] = traffic.copy(source, lane)
+    # Workers that share a device each need a copy of their own.
     nearest = [(on_device[lane.device], lane) for lane in traffic.lanes]
-    return [(has if has.lane is lane else traffic.copy(has, lane)).array for has, lane in nearest]
+    own = [near if near.lane is lane else traffic.copy(near, lane) for near, lane in nearest]
+    return [placed.array for placed in own]
 
 
 def scatter(traffic: Traffic, parts: Sequence[Array]) -> list[Array]:
+    """Returns a copy of each part on its worker."""
     lanes = traffic.lanes
     found = [traffic.find(part, lane) for part, lane in zip(parts, lanes, strict=True)]
 
@@ -51,11 +58,16 @@ def scatter(traffic: Traffic, parts: Sequence[Array]) -> list[Array]:
 
 
 def _worth_threads(traffic: Traffic, parts: Sequence[Array], found: list[Placed | None]) -> bool:
-    """A part outside the pool is read on the caller's stream, which may be its thread's own."""
+    """Returns whether to copy the parts on the workers' threads.
+
+    They must be large, and none may lie on a device outside the pool: such a part is read on the
+    caller's stream, which may belong to the calling thread alone.
+    """
     return is_large(parts) and all(source.lane in traffic.lanes for source in found if source)
 
 
 def gather(traffic: Traffic, parts: Sequence[Array], lane: Lane, axis: int) -> Array:
+    """Returns the parts concatenated along `axis`, on `lane`."""
     shape, places = joined(parts, axis)
     out = traffic.empty(lane, shape, common_dtype(parts))
     for part, place, owner in zip(parts, places, traffic.lanes, strict=True):
@@ -67,6 +79,7 @@ def gather(traffic: Traffic, parts: Sequence[Array], lane: Lane, axis: int) -> A
 
 
 def all_gather(traffic: Traffic, parts: Sequence[Array], axis: int) -> list[Array]:
+    """Returns the parts concatenated along `axis`, once for each worker."""
     shape, places = joined(parts, axis)
     dtype = common_dtype(parts)
     sources = [traffic.packed(source, dtype) for source in traffic.place(parts)]
@@ -77,11 +90,12 @@ def all_gather(traffic: Traffic, parts: Sequence[Array], axis: int) -> list[Arra
 
 
 def _all_pairs(count: int) -> list[tuple[int, int]]:
-    """In rounds, in each of which every worker receives once and sends once."""
+    """Returns every (receiver, sender), in rounds in which each worker receives and sends once."""
     return [(n, (n + shift) % count) for shift in range(count) for n in range(count)]
 
 
 def gather_host(traffic: Traffic, parts: Sequence[Array], axis: int) -> Array:
+    """Returns the parts concatenated along `axis`, as a NumPy array."""
     shape, places = joined(parts, axis)
     out = np.empty(shape, common_dtype(parts))
     found = [traffic.find(part, lane) for part, lane in zip(parts, traffic.lanes, strict=True)]
@@ -97,12 +111,17 @@ def gather_host(traffic: Traffic, parts: Sequence[Array], axis: int) -> Array:
 
 
 def reduce(traffic: Traffic, parts: Sequence[Array], lane: Lane) -> Placed:
+    """Returns the sum of the parts, on `lane`."""
     check_same_shape(parts)
     return _sum(traffic, traffic.place(parts), lane, sum_dtype(parts))
 
 
 def _sum(traffic: Traffic, terms: Sequence[Placed], goal: Lane, dtype: DType) -> Placed:
-    """Adds neighbours, round by round. The order depends on nothing but the number of terms."""
+    """Returns the sum of the terms as a new array on `goal`.
+
+    It adds neighbours round by round, so the order of additions depends only on the number of
+    terms.
+    """
 
     def add(left: Array, right: Array) -> Array:
         return traffic.xp.add(left, right, out=traffic.xp.empty(left.shape, dtype), dtype=dtype)
@@ -121,6 +140,7 @@ def _sum(traffic: Traffic, terms: Sequence[Placed], goal: Lane, dtype: DType) ->
 
 
 def allreduce(traffic: Traffic, parts: Sequence[Array]) -> list[Array]:
+    """Returns the sum of the parts, once for each worker."""
     check_same_shape(parts)
     lanes, dtype = traffic.lanes, sum_dtype(parts)
     if len(lanes) <= 2 or parts[0].size * dtype.itemsize < _CHUNKED_BYTES:
@@ -145,6 +165,7 @@ def allreduce(traffic: Traffic, parts: Sequence[Array]) -> list[Array]:
 
 
 def mean(traffic: Traffic, parts: Sequence[Array], lane: Lane, axis: int) -> Array:
+    """Returns the mean along `axis` of the parts concatenated on it, on `lane`."""
     shape, _ = joined(parts, axis)
     axis = check_axis(axis, len(shape))
     if not shape[axis]:

@@ -16,6 +16,7 @@ DType: TypeAlias = np.dtype[Any]
 
 
 def check_axis(axis: int, dimensions: int) -> int:
+    """Returns the axis counted from 0, or raises ValueError if it is out of range."""
     axis = operator.index(axis)
     if not -dimensions <= axis < dimensions:
         raise ValueError(f"axis {axis} is out of range for a {dimensions}-dimensional array")
@@ -23,19 +24,19 @@ def check_axis(axis: int, dimensions: int) -> int:
 
 
 def spans(lengths: Sequence[int], axis: int = 0) -> list[Index]:
-    """The indices of consecutive chunks along `axis`."""
+    """Returns the indices of consecutive chunks with these lengths along `axis`."""
     edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [(*[slice(None)] * axis, slice(*edge)) for edge in edges]
 
 
 def even_spans(length: int, count: int, axis: int = 0) -> list[Index]:
-    """As `numpy.array_split` cuts: the longer chunks come first."""
+    """Returns the indices of `count` chunks, the longer ones first, as `numpy.array_split` cuts."""
     short, extra = divmod(length, count)
-    return spans([short + (position < extra) for position in range(count)], axis)
+    return spans([short + 1] * extra + [short] * (count - extra), axis)
 
 
 def slabs(shape: Shape, limit: int) -> Iterator[Index]:
-    """Indices that cover an array in C order, with at most `limit` elements each."""
+    """Yields indices that cover an array in C order, with at most `limit` elements each."""
     if math.prod(shape) <= limit:
         yield ()
     elif rows := limit // math.prod(shape[1:]):
@@ -48,7 +49,7 @@ def slabs(shape: Shape, limit: int) -> Iterator[Index]:
 
 
 def joined(parts: Sequence[Array], axis: int) -> tuple[Shape, list[Index]]:
-    """The shape of the concatenation, and each part's place in it."""
+    """Returns the shape of the parts' concatenation, and each part's place in it."""
     first = parts[0].shape
     axis = check_axis(axis, len(first))
     before, after = first[:axis], first[axis + 1 :]
@@ -76,6 +77,6 @@ def common_dtype(parts: Sequence[Array]) -> DType:
 
 
 def sum_dtype(parts: Sequence[Array]) -> DType:
-    """That of `+`, except that booleans are counted."""
+    """Returns the dtype that `+` gives the parts, or int64 for booleans, which are counted."""
     dtype = common_dtype(parts)
     return np.dtype(np.int64) if dtype.kind == "b" else dtype

@@ -1,4 +1,4 @@
-"""The pool's public face: it checks arguments and picks a route."""
+"""ThreadPool, whose methods check their arguments and leave the copying to `_routes`."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sized
@@ -63,48 +63,48 @@ class ThreadPool:
             return self._crew.run(lambda n: func(*[column[n] for column in columns], **kwargs))
 
     def bcast(self, x: Array) -> list[Array]:
-        """A copy of `x` on every worker."""
+        """Returns a copy of `x` on every worker."""
         with self._traffic() as traffic:
             return _routes.broadcast(traffic, self._array(x))
 
     def scatter(self, x: Iterable[Array]) -> list[Array]:
-        """A copy of `x[i]` on worker i. To divide a longer array, use `split`."""
+        """Returns a copy of `x[i]` on each worker i. To divide a longer array, use `split`."""
         parts = self._parts(x, advice="; split() divides an array of any length")
         with self._traffic() as traffic:
             return _routes.scatter(traffic, parts)
 
     def split(self, x: Array, axis: int = 0) -> list[Array]:
-        """One chunk of `x` on each worker, cut as `numpy.array_split` does."""
+        """Returns one chunk of `x` on each worker, cut as `numpy.array_split` does."""
         x = self._array(x)
         axis = check_axis(axis, x.ndim)
         return self.scatter([x[span] for span in even_spans(x.shape[axis], self.num_workers, axis)])
 
     def gather(self, x: Iterable[Array], worker: int | None = None, axis: int | None = 0) -> Array:
-        """The parts concatenated, on `worker` or else the first."""
+        """Returns the parts concatenated, on `worker` or else the first worker."""
         parts, lane = self._joinable(x, axis), self._lane(worker)
         with self._traffic() as traffic:
             return _routes.gather(traffic, parts, lane, axis or 0)
 
     def all_gather(self, x: Iterable[Array], axis: int | None = 0) -> list[Array]:
-        """The parts concatenated, on every worker."""
+        """Returns the parts concatenated, on every worker."""
         parts = self._joinable(x, axis)
         with self._traffic() as traffic:
             return _routes.all_gather(traffic, parts, axis or 0)
 
     def gather_host(self, x: Iterable[Array], axis: int | None = 0) -> Array:
-        """The parts concatenated, as a NumPy array."""
+        """Returns the parts concatenated, as a NumPy array."""
         parts = self._joinable(x, axis)
         with self._traffic() as traffic:
             return _routes.gather_host(traffic, parts, axis or 0)
 
     def reduce_gpu(self, x: Iterable[Array], worker: int | None = None) -> Array:
-        """The sum of the parts, on `worker` or else the first."""
+        """Returns the sum of the parts, on `worker` or else the first worker."""
         parts, lane = self._parts(x), self._lane(worker)
         with self._traffic() as traffic:
             return _routes.reduce(traffic, parts, lane).array
 
     def reduce_cpu(self, x: Iterable[Array], buf: Array = None) -> Array:
-        """The sum of the parts, on the host. Given `buf`, it does `buf += sum` and returns that."""
+        """Returns the sum of the parts on the host. Given `buf`, returns it after `buf += sum`."""
         parts = self._parts(x)
         with self._traffic() as traffic:
             total = _routes.reduce(traffic, parts, self._lane(None))
@@ -116,23 +116,28 @@ class ThreadPool:
         return buf
 
     def allreduce(self, x: Iterable[Array]) -> list[Array]:
-        """The sum of the parts, on every worker."""
+        """Returns the sum of the parts, on every worker."""
         parts = self._parts(x)
         with self._traffic() as traffic:
             return _routes.allreduce(traffic, parts)
 
     def reduce_mean(self, x: Iterable[Array], axis: int | None, worker: int | None = None) -> Array:
-        """The mean along `axis` of the parts concatenated on it. That axis stays, with length 1."""
+        """Returns the mean along `axis` of the parts concatenated on it.
+
+        That axis stays, with length 1. The result is on `worker` or else the first worker.
+        """
         parts, lane = self._joinable(x, axis), self._lane(worker)
         with self._traffic() as traffic:
             return _routes.mean(traffic, parts, lane, axis or 0)
 
     def _traffic(self) -> Traffic:
+        """Returns the `Traffic` for one call, or raises if the pool is closed."""
         if self._crew.closed:
             raise GpuClaimError("the pool is closed")
         return Traffic(self._crew)
 
     def _lane(self, worker: int | None) -> Lane:
+        """Returns the lane of the first worker on that device, or of the very first for None."""
         if worker is None:
             return self._crew.lanes[0]
         if worker not in self.workers:
@@ -140,17 +145,22 @@ class ThreadPool:
         return self._crew.lanes[self.workers.index(worker)]
 
     def _one_each(self, items: Iterable[T], advice: str = "") -> list[T]:
+        """Returns one item for each worker, or raises ValueError if there are more or fewer.
+
+        An endless iterator of itertools may have more. `advice` ends the error's message.
+        """
         spare = 0 if isinstance(items, _ENDLESS) else 1
         taken = list(itertools.islice(items, self.num_workers + spare))
         if len(taken) == self.num_workers:
             return taken
         got: object = len(taken) if len(taken) < self.num_workers else "more"
-        raise ValueError(
-            f"expected {counted(self.num_workers, 'part')}, one for each worker, "
-            f"but got {len(items) if isinstance(items, Sized) else got}{advice}"
-        )
+        if isinstance(items, Sized):
+            got = len(items)
+        expected = counted(self.num_workers, "part")
+        raise ValueError(f"expected {expected}, one for each worker, but got {got}{advice}")
 
     def _array(self, x: Array) -> Array:
+        """Returns a GPU's array as it is, and anything else as NumPy numbers in native order."""
         if self.xp is not np and isinstance(x, self.xp.ndarray):
             return x
         array = np.asarray(x)
@@ -159,15 +169,20 @@ class ThreadPool:
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
     def _parts(self, x: Iterable[Array], advice: str = "") -> list[Array]:
+        """Returns the items of `x` as arrays, one for each worker."""
         return [self._array(part) for part in self._one_each(x, advice)]
 
     def _joinable(self, x: Iterable[Array], axis: int | None) -> list[Array]:
-        """A scalar counts as one element, so that each worker's loss, say, can be gathered."""
+        """Returns the parts ready to concatenate: flattened if `axis` is None.
+
+        A scalar becomes one element, so that each worker's loss, say, can be gathered.
+        """
         return [
             part if part.ndim and axis is not None else self._flat(part) for part in self._parts(x)
         ]
 
     def _flat(self, part: Array) -> Array:
+        """Returns the part in one dimension, reshaped on its own device."""
         device = self._crew.devices.locate(part, self.workers[0])
         with self._crew.devices.use(self.workers[0] if device is None else device):
             return part.reshape(-1)

@@ -19,13 +19,14 @@ _MIN_SLAB_SIZE = 1024
 
 
 def _view(array: Array, index: Index) -> Array:
+    """Returns `array[index]`, always as a view."""
     # The ellipsis keeps a single element an array, and not a copy of its value.
     key = (*index, ...)
     return array[key]
 
 
 class Placed(NamedTuple):
-    """An array that `lane` may use, and any other lane after `ready`."""
+    """An array with its lane, which may use it at once. Other lanes must first wait for `ready`."""
 
     array: Array
     lane: Lane
@@ -36,7 +37,10 @@ class Placed(NamedTuple):
 
 
 class Traffic:
-    """Entering orders the workers after the caller's streams; leaving waits for their work."""
+    """Issues the copies and kernels of one call of the pool, as a context manager.
+
+    Entering makes the workers wait for the caller's streams. Leaving waits for the workers.
+    """
 
     def __init__(self, crew: Crew) -> None:
         self.crew = crew
@@ -63,6 +67,7 @@ class Traffic:
                 every.callback(_finish, lane)
 
     def _caller_on(self, device: int) -> tuple[Lane, Event]:
+        """Returns the caller's lane on a device, and an event that follows its earlier work."""
         if device not in self._callers:
             with self.devices.use(device):
                 stream = self.devices.current_stream()
@@ -71,7 +76,10 @@ class Traffic:
         return self._callers[device]
 
     def find(self, array: Array, expected: Lane) -> Placed | None:
-        """Where a caller's array lies, or None if that is the host."""
+        """Returns a caller's array with a lane on its device, or None if it is on the host.
+
+        The lane is `expected` if possible, then another worker's, and then the caller's own.
+        """
         device = self.devices.locate(array, expected.device)
         if device is None:
             return None
@@ -82,7 +90,7 @@ class Traffic:
         return Placed(array, lane, reached)
 
     def place(self, parts: Sequence[Array]) -> list[Placed]:
-        """One part for each worker. Those on the host are uploaded; the rest stay put."""
+        """Returns the parts with their lanes, after uploading each host part to its worker."""
         found = [self.find(part, lane) for part, lane in zip(parts, self.lanes, strict=True)]
         if all(found):
             return [placed for placed in found if placed]
@@ -101,7 +109,7 @@ class Traffic:
             yield
 
     def compute(self, lane: Lane, kernel: Callable[..., Array], *sources: Placed) -> Placed:
-        """The sources must be within the lane's reach."""
+        """Runs `kernel` on `lane` and returns its result. The lane must reach the sources."""
         with self.reading(lane, *sources):
             return Placed(kernel(*[s.array for s in sources]), lane, lane.stream.record())
 
@@ -110,29 +118,36 @@ class Traffic:
             return self.xp.empty(shape, dtype)
 
     def filled(self, lane: Lane, array: Array) -> Placed:
+        """Returns `array` as ready once the work issued on `lane` so far is done."""
         with lane.active():
             return Placed(array, lane, lane.stream.record())
 
     def reaches(self, lane: Lane, source: Placed) -> bool:
+        """Returns whether `lane` can read the source without a copy."""
         return self.devices.share_memory(lane.device, source.lane.device)
 
     def packed(self, source: Placed, dtype: DType | None = None) -> Placed:
-        """C-contiguous, since nothing else crosses devices."""
+        """Returns the source C-contiguous and of `dtype`, copied only if it is not already.
+
+        Only contiguous arrays can be copied between devices.
+        """
         dtype = source.array.dtype if dtype is None else dtype
         if source.array.flags.c_contiguous and source.array.dtype == dtype:
             return source
         return self.compute(source.lane, lambda array: array.astype(dtype, order="C"), source)
 
     def within_reach(self, source: Placed, lane: Lane) -> Placed:
+        """Returns the source if `lane` can read it, and otherwise a copy on `lane`."""
         return source if self.reaches(lane, source) else self.copy(source, lane)
 
     def copy(self, source: Placed, lane: Lane) -> Placed:
+        """Returns a new C-contiguous copy of the source on `lane`."""
         out = self.empty(lane, source.array.shape, source.array.dtype)
         self.fill(lane, out, source if self.reaches(lane, source) else self.packed(source))
         return self.filled(lane, out)
 
     def copy_of(self, array: Array, lane: Lane) -> Placed:
-        """A new copy of a caller's array, wherever that lies."""
+        """Returns a new copy on `lane` of a caller's array, from a device or the host."""
         if source := self.find(array, lane):
             return self.copy(source, lane)
         out = self.empty(lane, array.shape, array.dtype)
@@ -140,7 +155,7 @@ class Traffic:
         return self.filled(lane, out)
 
     def fill(self, lane: Lane, out: Array, source: Placed) -> None:
-        """`out[...] = source`, for any layouts and dtypes."""
+        """Does `out[...] = source` on `lane`, for any devices, layouts and dtypes."""
         if not out.size:
             return
         if self.reaches(lane, source):
@@ -171,7 +186,7 @@ class Traffic:
 
     @contextlib.contextmanager
     def _landing(self, lane: Lane, out: Array) -> Iterator[Array]:
-        """Contiguous memory whose content ends up in `out`."""
+        """Yields contiguous memory whose content ends up in `out`."""
         if out.flags.c_contiguous:
             yield out
             return
@@ -181,7 +196,10 @@ class Traffic:
             out[...] = landing
 
     def _fill_in_slabs(self, lane: Lane, out: Array, source: Placed) -> None:
-        """Packs through one small buffer, so that a strided part is never held twice."""
+        """Copies a source that needs packing to another device, through one small buffer.
+
+        Packing it whole would hold it twice in its device's memory.
+        """
         limit = min(out.size, max(out.size // _SLABS_PER_PART, _MIN_SLAB_SIZE))
         buffer = self.empty(source.lane, (limit,), out.dtype)
         for index in slabs(out.shape, limit):
@@ -197,9 +215,11 @@ class Traffic:
 
 
 def _finish(lane: Lane) -> None:
+    """Waits until the lane's work is done."""
     with lane.active():
         lane.stream.synchronize()
 
 
 def is_large(parts: Sequence[Array]) -> bool:
+    """Returns whether the parts are large enough to be worth copying on several threads."""
     return bool(sum(part.nbytes for part in parts) >= _THREADED_BYTES)

@@ -27,7 +27,7 @@ def missing(xp: Any) -> dict[str, str]:
 
 
 def warn_if_missing(xp: Any) -> None:
-    """Logs one line. The pool can still copy arrays, so this is no error yet."""
+    """Logs one line if a library is missing. That is no error yet: the pool can still copy."""
     if not (errors := missing(xp)):
         return
     logging.getLogger("gpuclaim").warning(

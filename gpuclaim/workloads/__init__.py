@@ -8,7 +8,7 @@ _SHIPPED = ("kmeans", "bandwidth")
 
 
 def parse_workload(text: str) -> tuple[str, str]:
-    """The module and the function that `text` names. Nothing is imported."""
+    """Returns the module and the function that `text` names, without importing them."""
     if text in _SHIPPED:
         return f"{__name__}.{text}", "run"
     module, _, function = text.partition(":")

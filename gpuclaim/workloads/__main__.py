@@ -46,6 +46,7 @@ def _say(text: str) -> None:
 
 
 def _cpu_pool(gpus: int) -> ThreadPool:
+    """Returns a NumPy pool with a worker for each GPU, after checking the claim's size."""
     if (uuids := os.environ.get("GPUCLAIM_UUIDS")) is not None:
         given = len([uuid for uuid in uuids.split(",") if uuid.strip()])
         if given != gpus:
@@ -58,6 +59,7 @@ def _cpu_pool(gpus: int) -> ThreadPool:
 
 
 def _gpu_pool(gpus: int) -> ThreadPool:
+    """Returns a pool on all visible GPUs, or raises unless CuPy sees exactly `gpus` of them."""
     if not gpus:
         raise RequestError("CuPy needs --gpus 1 or more; --array-module numpy runs on CPUs")
     try:
@@ -77,12 +79,14 @@ def _gpu_pool(gpus: int) -> ThreadPool:
 
 
 def _lacks_a_library(workload: str, pool: ThreadPool) -> bool:
+    """Returns whether this is a shipped workload that needs a CUDA library which is missing."""
     if pool.xp is np or workload not in _NEEDS:
         return False
     return not _NEEDS[workload].isdisjoint(libraries.missing(pool.xp))
 
 
 def _load(module_name: str, function_name: str) -> Workload:
+    """Imports and returns a workload's function, looking in the working folder first."""
     sys.path.insert(0, os.getcwd())  # Python leaves it out under -I, -P or PYTHONSAFEPATH.
     try:
         module = importlib.import_module(module_name)
@@ -92,19 +96,22 @@ def _load(module_name: str, function_name: str) -> Workload:
         raise RequestError(
             f"there is no module {module_name} in {os.getcwd()} or on the path of {sys.executable}"
         ) from error
-    if not callable(function := getattr(module, function_name, None)):
+    function = getattr(module, function_name, None)
+    if not callable(function):
         place = getattr(module, "__file__", None) or module_name
         raise RequestError(f"there is no function {function_name} in {place}")
     return cast(Workload, function)
 
 
 def _exit_status(result: object) -> int:
+    """Returns the exit status for a workload's result, which is 0 unless that is an integer."""
     if isinstance(result, bool) or not isinstance(result, numbers.Integral):
         return 0
     return int(result) if 0 <= int(result) <= 255 else 1  # 256 would pass for success.
 
 
 def main(argv: list[str]) -> int:
+    """Runs the workload that `argv` names, and returns the exit status."""
     cut = argv.index("--") if "--" in argv else len(argv)
     keep_traceback = False
     try:

@@ -12,7 +12,10 @@ _SAMPLE_VALUES = 1 << 22
 
 
 def first_centres(points: NDArray[Any], k: int, seed: int) -> NDArray[np.float64]:
-    """Greedy k-means++ on a sample: each centre is the best of a few far-flung candidates."""
+    """Returns `k` centres, chosen from a sample of the points by greedy k-means++.
+
+    Each is the best of a few candidates, drawn with a preference for points far from the others.
+    """
     random = np.random.default_rng(seed)
     rows, features = points.shape
     size = min(max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CENTRE * k), _SAMPLE_VALUES // features)

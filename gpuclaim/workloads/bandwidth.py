@@ -18,6 +18,7 @@ __all__ = ["run"]
 
 
 def _size(text: str) -> int:
+    """Parses --size into bytes."""
     try:
         size = parse_size(text)
     except ValueError as error:
@@ -37,7 +38,7 @@ def _parser() -> Parser:
 
 
 def _cases(pool: ThreadPool, whole: Any) -> Iterator[tuple[str, Callable[[], Any], list[Any]]]:
-    """Each collective's name, a call of it, and the arrays that it should return."""
+    """Yields each collective's name, a call of it, and the arrays that it should return."""
     count, bind = pool.num_workers, functools.partial
     rows = list(whole)
     yield "split", bind(pool.split, whole.reshape(-1)), rows
@@ -61,6 +62,7 @@ def _mean_row(whole: Any) -> Any:
 
 
 def _is_right(result: Any, expected: list[Any]) -> bool:
+    """Returns whether a collective's result equals the expected arrays exactly."""
     arrays = result if isinstance(result, list) else [result]
     # CuPy's own download is used, so that the pool does not vouch for itself.
     return len(arrays) == len(expected) and all(
@@ -75,18 +77,22 @@ def _download(array: Any) -> Any:
 
 
 def _measure(call: Callable[[], Any], expected: list[Any], repeats: int) -> tuple[float, bool]:
-    """The median seconds, leaving out a first run that compiles and allocates."""
-    seconds, right = [], True
+    """Returns the median seconds of a call, and whether every result was right.
+
+    A first run, which compiles and allocates, is checked but left out of the median.
+    """
+    seconds, verdicts = [], []
     for _ in range(repeats + 1):
         start = time.perf_counter()
         result = call()
         seconds.append(time.perf_counter() - start)
-        right &= _is_right(result, expected)
+        verdicts.append(_is_right(result, expected))
         del result
-    return statistics.median(seconds[1:]), right
+    return statistics.median(seconds[1:]), all(verdicts)
 
 
 def run(pool: ThreadPool, args: list[str]) -> int:
+    """Prints each collective's time and verdict. Returns 1 if any result was wrong, or else 0."""
     options = _parser().parse_args(args)
     shape = pool.num_workers, max(1, options.size // (4 * pool.num_workers))
     # Sums of small whole numbers are exact in any order.

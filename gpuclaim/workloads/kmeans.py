@@ -36,6 +36,7 @@ def _parser() -> Parser:
 
 
 def _check_values(path: str, points: NDArray[Any]) -> None:
+    """Raises RequestError, naming the first value that is not finite or is too large."""
     if points.dtype.kind != "f":
         return
     step = max(1, _BATCH_VALUES // points.shape[1])
@@ -75,7 +76,10 @@ class _Batches:
 
 
 def _tally(part: Any, centres: Any, origin: Any, tally: Any, xp: Any) -> None:
-    """Adds to each centre's row its points' coordinates, their number and their squared error."""
+    """Assigns each point to its nearest centre, and adds the totals to `tally`.
+
+    A centre's row holds the sums of its points' coordinates, their number and their squared error.
+    """
     if not len(part):
         return
     points = part.astype(np.float64) - origin
@@ -91,6 +95,7 @@ def _tally(part: Any, centres: Any, origin: Any, tally: Any, xp: Any) -> None:
 
 
 def run(pool: ThreadPool, args: list[str]) -> None:
+    """Clusters the points that `args` names, saves the centres and prints a summary."""
     options = _parser().parse_args(args)
     points = _npy.open_points(options.data)
     (rows, features), k = points.shape, options.k
