@@ -9,11 +9,12 @@ __all__ = ["allocate", "get_free_gpus", "get_memory_usage", "use_gpu"]
 
 
 def allocate(n: int = 1) -> None:
+    """Claims `n` GPUs until this process ends."""
     claim(n)
 
 
 def use_gpu(gpu: str = "auto", n_autoalloc: int = 1) -> None:
-    """`gpu` is "auto", "none", or a list such as "0,2"."""
+    """Claims `n_autoalloc` free GPUs for "auto", none for "none", or those listed, as in "0,2"."""
     wish = str(gpu).strip().lower()
     if wish in ("auto", ""):
         allocate(n_autoalloc)
@@ -25,7 +26,7 @@ def use_gpu(gpu: str = "auto", n_autoalloc: int = 1) -> None:
 
 
 def get_free_gpus() -> list[int] | None:
-    """None if the driver does not work."""
+    """Returns the indices of the free GPUs, or None if the driver does not work."""
     try:
         return _survey.free_indices()
     except DriverError:
@@ -33,7 +34,10 @@ def get_free_gpus() -> list[int] | None:
 
 
 def get_memory_usage() -> dict[int, int] | None:
-    """MiB in use by index, without GPUs for which that is unknown. None if the driver fails."""
+    """Returns the MiB in use on each GPU by index, or None if the driver does not work.
+
+    A GPU whose memory is unknown is left out.
+    """
     try:
         gpus = [standing.gpu for standing in _survey.standings()]
     except DriverError:

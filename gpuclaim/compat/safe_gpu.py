@@ -26,6 +26,8 @@ NvidiasmiError = DriverError
 
 
 class _Placeholder:
+    """Makes a context on a device when called, with the back end that a subclass names."""
+
     _backend: str
 
     def __init__(self, logger: Any = None) -> None:
@@ -37,6 +39,7 @@ class _Placeholder:
         return self._contexts[-1].handle
 
     def release(self, placeholder: Any) -> None:
+        """Releases the context for which a call returned `placeholder`."""
         for position, context in enumerate(self._contexts):
             if context.handle is placeholder:
                 self._contexts.pop(position).release()
@@ -44,18 +47,26 @@ class _Placeholder:
 
 
 class PytorchPlaceholder(_Placeholder):
+    """Occupies a GPU with a PyTorch tensor."""
+
     _backend = "torch"
 
 
 class TensorflowPlaceholder(_Placeholder):
+    """Occupies a GPU with a TensorFlow tensor."""
+
     _backend = "tensorflow"
 
 
 class PyCudaPlaceholder(_Placeholder):
+    """Occupies a GPU with a pycuda context."""
+
     _backend = "pycuda"
 
 
 class GPUOwner:
+    """Claims `nb_gpus` GPUs when it is made, and calls `placeholder_fn` for each CUDA device."""
+
     def __init__(
         self,
         nb_gpus: int = 1,
@@ -104,11 +115,13 @@ def claim_gpus(
     logger: Any = None,
     debug_sleep: float = 0.0,
 ) -> None:
+    """Claims GPUs for this process, and keeps their owner in `gpu_owner`."""
     global gpu_owner
     gpu_owner = GPUOwner(nb_gpus, placeholder_fn, logger, debug_sleep)
 
 
 def release_gpus() -> None:
+    """Releases what `claim_gpus` claimed, if anything."""
     global gpu_owner
     if gpu_owner:
         gpu_owner.release_gpus()
@@ -116,4 +129,5 @@ def release_gpus() -> None:
 
 
 def get_free_gpus() -> list[int]:
+    """Returns the indices of the free GPUs."""
     return _survey.free_indices()

@@ -10,6 +10,8 @@ from gpuclaim.node import cuda
 
 
 class Context(NamedTuple):
+    """A CUDA context that a back end has made, and the way to give it up."""
+
     handle: object
     """It must be kept alive."""
     release: Callable[[], object] = lambda: None
@@ -17,6 +19,7 @@ class Context(NamedTuple):
 
 
 def _driver(ordinal: int) -> Context:
+    """Makes a context with the CUDA driver alone."""
     cuda.retain(ordinal)
     return Context(None, functools.partial(cuda.release, ordinal))
 
@@ -66,6 +69,7 @@ def _tensorflow(ordinal: int) -> Context:
 
 
 def _auto(ordinal: int) -> Context:
+    """Makes a context with pycuda if that can be imported, and otherwise with the driver alone."""
     try:
         importlib.import_module("pycuda.driver")
     except ImportError:

@@ -1,4 +1,4 @@
-"""What a holder has to say. Its standard error is a file of the ledger, which reaches the log."""
+"""A holder's messages. Its standard error is a file in the ledger, which is later logged."""
 
 import contextlib
 import os
@@ -11,14 +11,16 @@ _INTERVAL = 1.0
 
 
 def write(text: str) -> None:
+    """Adds a line to the notes, unless that fails."""
     with contextlib.suppress(OSError):
         print(text, file=sys.stderr, flush=True)
 
 
 def keep_short() -> None:
-    """Cuts the file back whenever it has grown, so that no library fills the ledger's file system.
+    """Keeps cutting the notes back to their limit, and never returns.
 
-    A limit on file size would also cut short every other file that a back end writes.
+    A noisy library could otherwise fill the ledger's file system. A limit on file size would also
+    cut short every other file that a back end writes.
     """
     while True:
         if os.fstat(2).st_size > MAX_PART_SIZE:

@@ -15,6 +15,8 @@ _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.5, 5.0
 
 
 class Meter:
+    """Sums up one GPU's readings: mean utilisation, peak memory, energy and idle time."""
+
     def __init__(self, now: float) -> None:
         self._began = self._last = self._last_active = now
         self._busy = self._weight = 0.0
@@ -22,6 +24,7 @@ class Meter:
         self._first_energy: int | None = None
 
     def add(self, load: Load, now: float) -> Usage:
+        """Counts a reading, weighted by the time since the last, and returns the totals so far."""
         weight, self._last = max(now - self._last, 1e-6), now
         if load.utilization is not None:
             self._busy += load.utilization * weight
@@ -40,7 +43,7 @@ class Meter:
 
 
 def sample_for_ever(gpus: Mapping[str, WatchedGpu], outputs: Sequence[int]) -> None:
-    """Keeps each GPU's totals, by UUID, in the files that `outputs` have open."""
+    """Keeps sampling the GPUs, and writes their totals by UUID to each descriptor in `outputs`."""
     began, text = time.monotonic(), ""
     meters = {uuid: Meter(began) for uuid in gpus}
     while True:

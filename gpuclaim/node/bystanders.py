@@ -12,7 +12,7 @@ _NAME_LENGTH = 15
 
 
 def among(processes: Iterable[GpuProcess], ignored_names: Collection[str]) -> list[GpuProcess]:
-    """Returns the small processes that also draw, and those that the site has named."""
+    """Returns the bystanders: small processes that also draw, and those with an ignored name."""
     names = {name.encode()[:_NAME_LENGTH].decode(errors="replace") for name in ignored_names}
     return [process for process in processes if process.name in names or _is_desktop(process)]
 

@@ -24,6 +24,7 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
+    """Calls a function of the CUDA driver, and raises DriverError if it fails."""
     if not hasattr(_driver(), name):
         raise DriverError(f"the CUDA driver is too old to have {name}")
     if status := getattr(_driver(), name)(*arguments):
@@ -37,6 +38,7 @@ def _call(name: str, *arguments: object) -> None:
 
 
 def _device(ordinal: int) -> ctypes.c_int:
+    """Starts CUDA if need be, and returns its handle for device `ordinal`."""
     device = ctypes.c_int()
     _call("cuInit", 0)
     _call("cuDeviceGet", ctypes.byref(device), ordinal)
@@ -44,7 +46,10 @@ def _device(ordinal: int) -> ctypes.c_int:
 
 
 def count_if_started() -> int | None:
-    """How many GPUs CUDA sees, or None if it has not started here. It does not start it."""
+    """Returns how many GPUs CUDA sees, or None if it has not started in this process.
+
+    Asking does not start it.
+    """
     try:
         ctypes.CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
     except OSError:
@@ -62,6 +67,7 @@ def start() -> int:
 
 
 def identify(ordinal: int) -> Identity:
+    """Returns the UUID and the bus id of CUDA's device `ordinal`, as far as CUDA tells them."""
     device, uuid, bus_id = _device(ordinal), "", ""
     answer = ctypes.create_string_buffer(32)
     with contextlib.suppress(DriverError):
@@ -86,17 +92,19 @@ def check_identity(ordinal: int, intended: Identity) -> None:
 
 
 def is_exclusive(ordinal: int) -> bool:
-    """Whether the device's compute mode keeps a second process out."""
+    """Returns whether the device's compute mode keeps a second process out."""
     mode = ctypes.c_int()
     _call("cuDeviceGetAttribute", ctypes.byref(mode), _COMPUTE_MODE, _device(ordinal))
     return bool(mode.value)
 
 
 def retain(ordinal: int) -> None:
+    """Takes a reference to the device's primary context, which creates it if need be."""
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(ctypes.c_void_p()), _device(ordinal))
 
 
 def release(ordinal: int) -> None:
+    """Gives back a reference that `retain` took. The last one takes the context with it."""
     _call("cuDevicePrimaryCtxRelease_v2", _device(ordinal))
 
 

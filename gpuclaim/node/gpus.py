@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class GpuProcess(NamedTuple):
+    """A process that the driver lists on a GPU, with the bytes that it uses there."""
+
     pid: int
     memory: int | None
     name: str | None = None
@@ -20,13 +22,15 @@ class Identity(NamedTuple):
     bus_id: str
 
     def matches(self, other: "Identity") -> bool:
-        """Whether both are the same card. The bus id decides, if both have one."""
+        """Returns whether both are the same card. The bus id decides, if both have one."""
         if self.bus_id and other.bus_id:
             return self.bus_id == other.bus_id
         return bool(self.uuid) and self.uuid == other.uuid
 
 
 class Gpu(NamedTuple):
+    """One GPU at one moment: its names, load, modes and health. Memory is in bytes."""
+
     number: int
     """The place in PCI order, which users know as the index."""
     uuid: str = ""
@@ -74,13 +78,16 @@ class Gpu(NamedTuple):
 
 
 def total_memory(processes: Iterable[GpuProcess]) -> int | None:
-    """Returns None if the memory of any of them is unknown."""
+    """Returns the bytes that the processes use, or None if that is unknown for any of them."""
     sizes = [process.memory for process in processes]
     return None if None in sizes else sum(size or 0 for size in sizes)
 
 
 def parse_bus_id(text: str) -> tuple[int, int, int]:
-    """Domain, bus and device. Tools differ in case and width, and some leave out the domain."""
+    """Returns the domain, bus and device of a bus id such as "0000:3B:00.0".
+
+    Tools differ in case and width, and some leave out the domain.
+    """
     parts = text.partition(".")[0].split(":")
     domain, bus, device = (int(part, 16) for part in (["0", *parts] if len(parts) == 2 else parts))
     return domain, bus, device
@@ -91,7 +98,7 @@ def format_bus_id(domain: int, bus: int, device: int) -> str:
 
 
 def in_pci_order(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """Sorts and renumbers. A GPU with no known address keeps the place that NVML gave it."""
+    """Returns the GPUs sorted by bus id and renumbered. One without keeps its place in NVML."""
     located = iter(sorted((g for g in gpus if g.bus_id), key=lambda g: parse_bus_id(g.bus_id)))
     # Among several GPUs, that place need not be the one that CUDA gives it.
     in_doubt = len(gpus) > 1
@@ -103,6 +110,6 @@ def in_pci_order(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 
 
 def with_uuids(gpus: Iterable[Gpu], uuids: Iterable[str]) -> list[Gpu]:
-    """Those of `uuids` that are present, in the order of `uuids`."""
+    """Returns the GPUs that `uuids` name, in that order, skipping any that are absent."""
     known = {gpu.uuid: gpu for gpu in gpus}
     return [known[uuid] for uuid in uuids if uuid in known]

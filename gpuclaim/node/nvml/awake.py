@@ -15,6 +15,7 @@ _INTERVAL = 1.0
 
 
 def _keep_awake(index: int) -> None:
+    """Opens a GPU, and returns once it is in persistence mode or fails."""
     with contextlib.suppress(pynvml.NVMLError):
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         while not pynvml.nvmlDeviceGetPersistenceMode(handle):

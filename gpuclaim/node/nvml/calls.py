@@ -35,7 +35,7 @@ _NO_ANSWER = {
 
 @contextlib.contextmanager
 def started() -> Iterator[int]:
-    """Starts NVML and gives the number of GPUs, sick ones included."""
+    """Runs NVML for the length of the block, and yields the number of GPUs, sick ones included."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -55,7 +55,7 @@ def driver_version() -> str | None:
 
 
 def ask(call: Callable[..., Any], *arguments: Any) -> Any:
-    """Returns the answer, or None where this GPU or this driver has none."""
+    """Returns the answer of an NVML call, or None where this GPU or this driver has none."""
     try:
         return call(*arguments)
     except pynvml.NVMLLibraryMismatchError:  # Not an NVMLError.
@@ -77,14 +77,17 @@ def describe_fault(error: Exception) -> str:
 
 
 class Reader:
-    """Reads one GPU's figures. One that fails is None, and leaves a warning."""
+    """Reads one GPU's figures, and collects a warning for each one that fails."""
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
         self.warnings: list[str] = []
 
     def read(self, figure: str, call: Callable[..., Any], *arguments: Any) -> Any:
-        """Raises only if the error shows that the whole GPU is out of order."""
+        """Returns `call(handle, *arguments)`, or None if that figure is unsupported or fails.
+
+        It raises only if the error shows that the whole GPU is out of order.
+        """
         try:
             return ask(call, self.handle, *arguments)
         except Exception as error:

@@ -21,6 +21,7 @@ def bus_id(handle: Any) -> str:
 
 
 def memory(handle: Any) -> Any:
+    """Returns NVML's record of the total, used and free bytes, or None if it has none."""
     # Only version 2 keeps the driver's own reservation out of the memory in use.
     newer = ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     return newer or ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
@@ -34,7 +35,10 @@ def graphics_processes(handle: Any) -> tuple[GpuProcess, ...]:
 def compute_processes(
     handle: Any, graphics: tuple[GpuProcess, ...]
 ) -> tuple[GpuProcess, ...] | None:
-    """Returns None if the driver has no such list."""
+    """Returns the compute processes, or None if the driver has no such list.
+
+    Those that are also in `graphics` are marked as such.
+    """
     if (listed := _listed(handle, "Compute")) is None:
         return None
     drawing = {process.pid for process in graphics}
@@ -45,6 +49,7 @@ def compute_processes(
 
 
 def _listed(handle: Any, kind: str) -> Any:
+    """Returns NVML's "Compute" or "Graphics" processes by the newest call that works, or None."""
     for version in ("v3", "v2"):
         call = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None)
         if call and (listed := ask(call, handle)) is not None:

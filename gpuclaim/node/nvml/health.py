@@ -39,14 +39,14 @@ def add_health(gpu: Gpu, reader: Reader) -> Gpu:
         return gpu._replace(fault=fault, mig=True, cuda_may_skip=True)
     mode = ask(pynvml.nvmlDeviceGetComputeMode, reader.handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
-        return gpu._replace(
-            fault="its compute mode is prohibited; `nvidia-smi -c DEFAULT` ends that"
-        )
+        fault = "its compute mode is prohibited; `nvidia-smi -c DEFAULT` ends that"
+        return gpu._replace(fault=fault)
     faults = [check(reader) for check in (_ecc, _remapped_rows, _retired_pages, _fabric)]
     return gpu._replace(exclusive=bool(mode), fault=next(filter(None, faults), None))
 
 
 def _ecc(reader: Reader) -> str | None:
+    """Returns a fault if the GPU has had uncorrected ECC errors since its last reset."""
     kind = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
     if errors := ask(pynvml.nvmlDeviceGetTotalEccErrors, reader.handle, *kind):
         return f"it has uncorrected ECC errors ({errors}); {RESET}"
@@ -54,6 +54,7 @@ def _ecc(reader: Reader) -> str | None:
 
 
 def _remapped_rows(reader: Reader) -> str | None:
+    """Returns a fault if a row of memory failed to remap, and warns if one is waiting to."""
     _, _, pending, failed = ask(pynvml.nvmlDeviceGetRemappedRows, reader.handle) or (0, 0, 0, 0)
     if failed:
         return "it failed to remap faulty memory; have it replaced"
@@ -63,9 +64,10 @@ def _remapped_rows(reader: Reader) -> str | None:
 
 
 def _retired_pages(reader: Reader) -> str | None:
-    """After a double-bit error, the driver makes no context until the page has been retired.
+    """Returns a fault if a page awaits retirement and the GPU has had a double-bit error.
 
-    Pages are also retired as a precaution, after errors that were corrected.
+    The driver then makes no context until the page has been retired. Pages are also retired as a
+    precaution, after errors that were corrected, and that is only a warning.
     """
     if not reader.read("page retirement", pynvml.nvmlDeviceGetRetiredPagesPendingStatus):
         return None
@@ -78,7 +80,10 @@ def _retired_pages(reader: Reader) -> str | None:
 
 
 def _fabric(reader: Reader) -> str | None:
-    """On an NVSwitch board, CUDA does not start until the GPU has tried to join the fabric."""
+    """Returns a fault if the NVLink fabric has not started, and warns if joining it failed.
+
+    On an NVSwitch board, CUDA does not start until the GPU has tried to join the fabric.
+    """
     if not (fabric := reader.read("NVLink fabric state", _fabric_info)):
         return None
     if fabric.state in (

@@ -17,7 +17,10 @@ _NO_ADDRESS = "FFFFFFFF:FF:FF.0"
 
 
 def read_links(count: int) -> dict[str, dict[str, int]]:
-    """Points for each two GPUs, by bus id: 100 for each NVLink, and 10 to 60 for the PCIe path."""
+    """Returns a score for each two GPUs, by their bus ids.
+
+    Each NVLink counts 100 points, and the PCIe path 10 to 60.
+    """
     readers, peers = {}, {}
     for index in range(count):
         with contextlib.suppress(pynvml.NVMLError):
@@ -34,10 +37,9 @@ def read_links(count: int) -> dict[str, dict[str, int]]:
 
 
 def _pcie_points(reader: Reader, other: Any) -> int:
-    distance: int | None = reader.read(
-        "PCIe path", pynvml.nvmlDeviceGetTopologyCommonAncestor, other
-    )
-    return 0 if distance is None else 60 - distance
+    """Returns 10 to 60 points, more for a shorter PCIe path, or 0 if the path is unknown."""
+    distance = reader.read("PCIe path", pynvml.nvmlDeviceGetTopologyCommonAncestor, other)
+    return 0 if distance is None else 60 - int(distance)
 
 
 def _count_nvlinks(reader: Reader) -> Counter[str]:
@@ -50,6 +52,7 @@ def _count_nvlinks(reader: Reader) -> Counter[str]:
 
 
 def _far_end(reader: Reader, link: int) -> str:
+    """Returns where an NVLink leads: a bus id, `_SWITCH`, or "" if that is unknown."""
     kind = reader.read("NVLink peer", pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, link)
     pci = reader.read("NVLink peer", pynvml.nvmlDeviceGetNvLinkRemotePciInfo, link)
     address = format_bus_id(pci.domain, pci.bus, pci.device) if pci else ""

@@ -16,13 +16,15 @@ from gpuclaim.node.nvml.calls import started
 
 
 class Load(NamedTuple):
+    """One reading of a GPU: percent busy, bytes in use, and its energy counter."""
+
     utilization: int | None = None
     memory_used: int | None = None
     millijoules: int | None = None
 
 
 class WatchedGpu:
-    """One GPU. A figure that cannot be read at the moment is unknown."""
+    """A GPU that is kept open, to be read again and again. A failed reading is no error."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -31,17 +33,19 @@ class WatchedGpu:
         rates = self._read(pynvml.nvmlDeviceGetUtilizationRates)
         memory = self._read(figures.memory)
         energy = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
-        return Load(rates and rates.gpu, memory and memory.used, energy)
+        return Load(rates.gpu if rates else None, memory.used if memory else None, energy)
 
     def processes(self) -> tuple[GpuProcess, ...]:
+        """Returns the compute processes, or none if they cannot be read."""
         graphics = self._read(figures.graphics_processes) or ()
         return self._read(figures.compute_processes, graphics) or ()
 
     def is_exclusive(self) -> bool:
-        """Whether its compute mode keeps a second process out."""
+        """Returns whether the GPU's compute mode keeps a second process out."""
         return bool(self._read(pynvml.nvmlDeviceGetComputeMode))
 
     def _read(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns `call(handle, *arguments)`, or None if NVML fails."""
         with contextlib.suppress(pynvml.NVMLError):
             return call(self._handle, *arguments)
         return None
@@ -49,7 +53,10 @@ class WatchedGpu:
 
 @contextlib.contextmanager
 def watching(bus_ids: Mapping[str, str]) -> Iterator[dict[str, WatchedGpu]]:
-    """Gives those of the GPUs that answer, by UUID. `bus_ids` has "" where it is not known."""
+    """Opens the GPUs for the length of the block, and yields those that answer, by UUID.
+
+    `bus_ids` maps each GPU's UUID to its bus id, or to "" where that is not known.
+    """
     indices = _find_indices([uuid for uuid, bus_id in bus_ids.items() if not bus_id])
     with started():
         watched = {}

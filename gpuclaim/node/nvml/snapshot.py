@@ -20,6 +20,7 @@ def read_gpu(index: int) -> Gpu:
 
 
 def _identify(index: int, reader: Reader) -> Gpu:
+    """Returns a `Gpu` with only its names, numbers and persistence mode."""
     persistence = reader.read("persistence mode", pynvml.nvmlDeviceGetPersistenceMode)
     return Gpu(
         index,
@@ -32,6 +33,7 @@ def _identify(index: int, reader: Reader) -> Gpu:
 
 
 def _add_load(gpu: Gpu, reader: Reader) -> Gpu:
+    """Returns the GPU with its memory, utilisation, processes and display state."""
     if memory := reader.read("memory", figures.memory):
         gpu = gpu._replace(
             memory_total=memory.total, memory_used=memory.used, memory_free=memory.free
