@@ -16,7 +16,10 @@ _position = whole_number(0, 1_000_000)
 
 @dataclass(frozen=True)
 class Plan:
-    """A plain value. Make it once and send it to the other processes, so that they agree."""
+    """Says which CUDA device each learner and each worker should use.
+
+    Make it once and send it to the other processes, so that they agree.
+    """
 
     order: tuple[int, ...]
     """CUDA device numbers, most free memory first. Empty if CUDA is off."""
@@ -30,7 +33,7 @@ class Plan:
 
     @property
     def gpu(self) -> int | None:
-        """The one with the most free memory."""
+        """Returns the device with the most free memory."""
         return self._at(0)
 
     @property
@@ -44,15 +47,17 @@ class Plan:
         return self._at(self.learners + checked("worker", _position, worker))
 
     def _at(self, position: int) -> int | None:
+        """Returns the device at a position in line, where the learners come before the workers."""
         if not self.order:
             return None
-        return self.order[position % len(self.order) if self.mode == "auto" else 0]
+        return self.order[position % len(self.order)] if self.mode == "auto" else self.order[0]
 
 
 def plan(learners: int = 1, *, mode: str = "auto", cuda: bool = True) -> Plan:
-    """In `auto`, learners and then workers take the GPUs in turn. In `single`, all take the first.
+    """Returns a plan over the healthy visible GPUs, most free memory first.
 
-    Every answer is None if `cuda` is false or CUDA_VISIBLE_DEVICES hides all GPUs.
+    In mode `auto`, learners and then workers take the GPUs in turn. In `single`, all take the
+    first. Every answer is None if `cuda` is false or CUDA_VISIBLE_DEVICES hides all GPUs.
     """
     without_gpus = Plan((), learners, mode)
     if not cuda or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):

@@ -11,9 +11,10 @@ _REQUESTS_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """Python's handlers of a request to stop run after the block, or at a second Ctrl-C.
+    """Delays Python's handlers of SIGINT, SIGTERM and SIGHUP until the block ends.
 
-    Blocking the signals would not do: children would inherit that, and other threads get them.
+    A second Ctrl-C runs them at once. Blocking the signals would not do: children would inherit
+    that, and other threads would still get them.
     """
     handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
     asked = False
@@ -30,7 +31,8 @@ def postponed() -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             for number in _REQUESTS_TO_STOP:
                 # What Python takes for the default may be a library's handler, set from C.
-                if callable(handler := signal.getsignal(number)):
+                handler = signal.getsignal(number)
+                if callable(handler):
                     handlers[number] = handler
                     undo.callback(signal.signal, number, handler)
                     signal.signal(number, note)
@@ -38,7 +40,11 @@ def postponed() -> Iterator[None]:
 
 
 def raise_on_any_request_to_stop() -> None:
-    """SIGTERM and SIGHUP become a first Ctrl-C, but never a second: a hang-up can come twice."""
+    """Makes SIGTERM and SIGHUP raise KeyboardInterrupt, as Ctrl-C does.
+
+    After the first request only Ctrl-C raises again, because a hang-up can come twice. A signal
+    that is ignored stays so.
+    """
     asked = False
 
     def stop(number: int, _: object) -> None:

@@ -20,7 +20,7 @@ class ProcessId(NamedTuple):
     start: int
 
     def alive(self) -> bool:
-        """A process that this user may not see counts as alive."""
+        """Returns whether the process runs. One that this user may not see counts as alive."""
         if process := Process.find(self.pid):
             return process.id == self and not process.ended
         try:
@@ -48,12 +48,15 @@ class ProcessId(NamedTuple):
                 signal.pidfd_send_signal(handle, signal.SIGKILL)
 
     def wait_until_gone(self, deadline: Deadline, longest_pause: float = 0.02) -> None:
+        """Waits until the process has ended or the deadline has passed."""
         pause = 0.0005
         while self.alive() and deadline.pause(pause):
             pause = min(2 * pause, longest_pause)
 
 
 class Process(NamedTuple):
+    """A process as /proc/PID/stat showed it. Its other details are read when they are asked for."""
+
     id: ProcessId
     name: str
     parent: int
@@ -62,6 +65,7 @@ class Process(NamedTuple):
 
     @staticmethod
     def find(pid: int) -> "Process | None":
+        """Returns the process with that pid, or None if there is none that this user may see."""
         # The name is the process's own text, and may hold brackets and spaces.
         head, _, tail = _read(pid, "stat").rpartition(")")
         fields = tail.split()
@@ -78,23 +82,26 @@ class Process(NamedTuple):
 
     @property
     def age(self) -> float:
-        """Seconds since it started."""
+        """Returns the seconds since the process started."""
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.id.start / os.sysconf("SC_CLK_TCK")
 
     @property
     def uid(self) -> int | None:
+        """Returns the real user id, or None if it cannot be read."""
         return next(iter(self._status("Uid")), None)
 
     @property
     def groups(self) -> list[int]:
+        """Returns the supplementary group ids."""
         return self._status("Groups")
 
     def _status(self, key: str) -> list[int]:
+        """Returns the numbers on one line of /proc/PID/status."""
         line = _read(self.id.pid, "status").partition(f"\n{key}:")[2].partition("\n")[0]
         return [int(word) for word in line.split()]
 
     def read(self, name: str) -> str:
-        """The text of /proc/PID/NAME, or nothing if it may not be read."""
+        """Returns the text of /proc/PID/NAME, or "" if it cannot be read."""
         return _read(self.id.pid, name)
 
     def environment(self) -> dict[str, str]:
@@ -102,6 +109,7 @@ class Process(NamedTuple):
         return {name: value for name, _, value in entries if name}
 
     def ancestors(self) -> Iterator["Process"]:
+        """Yields the parent, then its parent, and so on."""
         process = Process.find(self.parent)
         while process:
             yield process
@@ -123,13 +131,14 @@ def current() -> Process:
 
 
 def running() -> Iterator[Process]:
+    """Yields every process that this user may see and that has not ended."""
     for entry in os.listdir("/proc"):
         if entry.isdigit() and (process := Process.find(int(entry))) and not process.ended:
             yield process
 
 
 def others_are_hidden() -> bool:
-    """Whether /proc is mounted with hidepid, and that applies to this user."""
+    """Returns whether /proc hides other users' processes from this one, as hidepid does."""
     return Process.find(1) is None
 
 
@@ -142,6 +151,7 @@ def boot_time() -> float:
 
 
 def user_name(uid: int) -> str:
+    """Returns the user's name, or the uid as text if it has none."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -149,11 +159,12 @@ def user_name(uid: int) -> str:
 
 
 def owner_name(process: Process) -> str | None:
-    return None if (uid := process.uid) is None else user_name(uid)
+    uid = process.uid
+    return None if uid is None else user_name(uid)
 
 
 def describe(pid: int) -> str:
-    """For example "pid 4242 (python, bob)"."""
+    """Returns a description for messages, such as "pid 4242 (python, bob)"."""
     process = Process.find(pid)
     if not process:
         return f"pid {pid} (ended, or not visible from here)"

@@ -9,24 +9,27 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def parse_size(value: object) -> int:
-    """Bytes in "512M" or "1.5GiB". Units are binary, as in nvidia-smi."""
+    """Returns the bytes in a size like "512M" or "1.5GiB". Units are binary, as in nvidia-smi."""
     if value in (0, "0") and value is not False:
         return 0
     match = re.fullmatch(rf"{_NUMBER} ?([KMGT])(?:I?B)?", str(value).strip().upper())
     if not match or len(match[1]) > 20:
         raise ValueError(f"{value!r} is not a size with a unit, such as '512M' or '20G'")
-    return int(float(match[1]) * (1 << 10 * ("KMGT".index(match[2]) + 1)))
+    return int(float(match[1]) * 1024 ** ("KMGT".index(match[2]) + 1))
 
 
 def parse_memory(value: object) -> int:
-    """A size, or a number of bytes. A small number was surely meant as something else."""
+    """Returns the bytes in a size with a unit, or in a plain number of at least 1 MiB.
+
+    A smaller number, other than 0, is refused: it was surely not meant as bytes.
+    """
     if isinstance(value, int | float) and MIB <= value < math.inf:
         return int(value)
     return parse_size(value)
 
 
 def parse_duration(value: object) -> float:
-    """Seconds in 90, "90s", "1h30m" or "1:30:00"."""
+    """Returns the seconds in a duration such as 90, "90s", "1h30m" or "1:30:00"."""
     text = str(value).lower().replace(" ", "")
     seconds = math.nan
     if re.fullmatch(_NUMBER, text) or type(value) is float:
@@ -46,7 +49,7 @@ def format_size(size: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units, as in "3h05m"."""
+    """Returns a duration in its two largest units, as in "3h05m"."""
     minutes, rest = divmod(max(0, int(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)

@@ -16,7 +16,10 @@ _MOST_FOR_FULL_SEARCH = 8
 
 
 def best_group(scores: Scores, size: int) -> Group:
-    """Positions in `scores`, a symmetric table of how well each two GPUs are linked."""
+    """Returns the `size` GPUs to take, as positions in `scores`.
+
+    `scores` is a symmetric table of how well each two GPUs are linked.
+    """
     everyone = tuple(range(len(scores)))
     if size == 1:
         # The GPU that would be missed least.
@@ -27,16 +30,20 @@ def best_group(scores: Scores, size: int) -> Group:
 
 
 def _worth(scores: Scores, group: Group) -> int:
+    """Returns the total score of the links inside a group."""
     return sum(scores[one][other] for one, other in itertools.combinations(group, 2))
 
 
 def _divide_exactly(scores: Scores, size: int) -> list[Group]:
+    """Returns the best division into groups of `size` and a remainder, by trying them all."""
+
     @functools.cache
     def best(rest: Group) -> tuple[int, list[Group]]:
         if not rest:
             return 0, []
         options = []
-        for length in filter(None, (size * (len(rest) >= size), len(rest) % size)):
+        # The first GPU goes into a full group, or into the remainder if there is one.
+        for length in filter(None, (size, len(rest) % size)):
             for partners in itertools.combinations(rest[1:], length - 1):
                 group = (rest[0], *partners)
                 worth, groups = best(tuple(one for one in rest if one not in group))
@@ -47,9 +54,13 @@ def _divide_exactly(scores: Scores, size: int) -> list[Group]:
 
 
 def _divide_roughly(scores: Scores, size: int) -> list[Group]:
-    """Grows each group greedily, then swaps members between groups while that helps."""
+    """Returns a good division into groups of `size` and a remainder, without trying them all.
+
+    It grows each group greedily, then swaps members between groups while that helps.
+    """
 
     def pull(one: int, group: Sequence[int]) -> int:
+        """Returns the total score of the links from one GPU to a group."""
         return sum(scores[one][other] for other in group)
 
     rest, groups = list(range(len(scores))), []
@@ -68,5 +79,6 @@ def _divide_roughly(scores: Scores, size: int) -> list[Group]:
                 one, other = left[i], right[j]
                 after = pull(one, right) + pull(other, left) - 2 * scores[one][other]
                 if after > pull(one, left) + pull(other, right):
-                    left[i], right[j], improved = other, one, True
+                    left[i], right[j] = other, one
+                    improved = True
     return [tuple(sorted(group)) for group in groups]

@@ -1,4 +1,4 @@
-"""A sweep's definition, and the trials that follow from it. Any one can be worked out alone."""
+"""A sweep's definition, and the trials that follow from it."""
 
 import itertools
 import math
@@ -15,18 +15,27 @@ Value = str | list[str]
 
 
 class Parameter(NamedTuple):
+    """One axis of a sweep. `label`, if given, stands for it in the trials' names."""
+
     name: str
     values: list[Value]
     label: str | None
 
 
 class Trial(NamedTuple):
+    """One combination of the parameters' values, with the command that runs it."""
+
     name: str
     parameters: dict[str, Value]
     command: list[str]
 
 
 class Grid:
+    """Every combination of the parameters' values, `repeats` times. The last axis varies fastest.
+
+    Any trial can be worked out from its number alone, so the trials are never all in memory.
+    """
+
     def __init__(
         self, command: Sequence[str], parameters: Sequence[Parameter], repeats: int
     ) -> None:
@@ -51,59 +60,67 @@ class Grid:
         return map(self.trial, range(len(self)))
 
     def names(self) -> Iterator[str]:
+        """Yields the trials' names in order, without working out their commands."""
         return itertools.starmap(self._name, enumerate(itertools.product(*self._parts)))
 
     def trial(self, number: int) -> Trial:
+        """Returns the trial with that number, counted from 0."""
         positions: list[int] = []
         rest = number
         for axis in reversed(self._axes):
             rest, position = divmod(rest, len(axis.values))
             positions.insert(0, position)
-        name = self._name(
-            number, [parts[n] for parts, n in zip(self._parts, positions, strict=True)]
-        )
+        own_parts = [parts[n] for parts, n in zip(self._parts, positions, strict=True)]
+        name = self._name(number, own_parts)
         chosen = {axis.name: axis.values[n] for axis, n in zip(self._axes, positions, strict=True)}
         return Trial(name, chosen, self._fill({"repeat": "1", **chosen, "name": name}))
 
     def definition(self) -> dict[str, Any]:
+        """Returns the command, the parameters and the repeats in a form that JSON can store."""
         parameters = [parameter._asdict() for parameter in self.parameters]
         return {"command": self.command, "parameters": parameters, "repeats": self.repeats}
 
     def _fill(self, values: Mapping[str, Value]) -> list[str]:
+        """Returns the command with each `{parameter}` replaced, and the others added as options."""
         command = []
         for word in self.command:
             if whole := self._placeholder.fullmatch(word):
                 command += _items(values[whole[1]])
             else:
-                command.append(
-                    self._placeholder.sub(lambda m: ",".join(_items(values[m[1]])), word)
-                )
+                filled = self._placeholder.sub(lambda m: ",".join(_items(values[m[1]])), word)
+                command.append(filled)
         for name, _, _ in self.parameters:
             if name not in self._placed:
                 command += [f"--{name}", *_items(values[name])]
         return command
 
     def _name(self, number: int, parts: Iterable[str]) -> str:
+        """Returns a trial's name: its parts joined, and its number if names could collide."""
         name = "".join(parts)
         if self._numbered:
             name = f"{name[:_LONGEST_NAME]}-{number}"
         return name if name[:1].isalnum() else f"trial{name}"
 
     def _names_are_distinct(self) -> bool:
-        """They are if, read from the left, no part could be the start of another. Case does not
-        count, since it does not on every file system."""
+        """Returns whether the parts alone are sure to give each trial a name of its own.
+
+        A name has a part for each labelled axis, which is the label and then the value: "z05" and
+        "lr0.1" make "z05lr0.1". The check looks at one axis at a time, never at all the names, so
+        it may say no although they are distinct. Names are stored as the trials' folders: changing
+        any answer would keep existing sweeps from resuming.
+        """
         if sum(max(map(len, parts)) for parts in self._parts) > _LONGEST_NAME:
             return False
-        shown = [
-            (p, label)
-            for p, label in zip(self._parts, self._labels, strict=True)
-            if label is not None
-        ]
+        axes = zip(self._parts, self._labels, strict=True)
+        shown = [(parts, label) for parts, label in axes if label is not None]
+        # A name that starts with no letter or digit gets the prefix "trial", and could then equal
+        # another. That cannot happen to repeats, whose names all start with "-r".
         if shown and not all(part[:1].isalnum() for part in shown[0][0]) and shown[0][1] != "-r":
             return False
-        for (parts, _), following in zip(
-            shown, [*(label for _, label in shown[1:]), "\0"], strict=False
-        ):
+        # A name can be read from the left in only one way if no part, followed by the next label,
+        # is the start of another. "\0" marks the name's end. Some file systems ignore case.
+        next_labels = [label for _, label in shown[1:]] + ["\0"]
+        for (parts, _), following in zip(shown, next_labels, strict=False):
             ordered = sorted(f"{part}{following}".lower() for part in parts)
             if any(longer.startswith(shorter) for shorter, longer in itertools.pairwise(ordered)):
                 return False
@@ -115,21 +132,27 @@ def _items(value: Value) -> list[str]:
 
 
 def _label(parameter: Parameter) -> str | None:
+    """Returns what stands for a parameter in names, or None if names leave it out."""
     if parameter.label is not None:
         return _safe(parameter.label)
     return parameter.name if len(parameter.values) > 1 else None
 
 
 def _token(value: Value) -> str:
+    """Returns a value as names show it, padded with zeros to two characters."""
     return _safe("-".join(_items(value)).rjust(2, "0"))
 
 
 def _safe(text: str) -> str:
+    """Returns the text with "_" for each character that could be awkward in a file's name."""
     return re.sub(r"[^A-Za-z0-9_.+=-]", "_", text)
 
 
 def parse(command: Sequence[str], parameters: Mapping[str, Any], repeats: int) -> Grid:
-    """A parameter is its values, or {"values": ..., "label": ...}."""
+    """Checks a sweep's definition and returns its grid.
+
+    `parameters` maps each name to its values, or to {"values": ..., "label": ...}.
+    """
     if not (program := checked("command", words, command)):
         raise RequestError("command: give a program to run")
     if not isinstance(parameters, Mapping):
@@ -143,6 +166,7 @@ def parse(command: Sequence[str], parameters: Mapping[str, Any], repeats: int) -
 
 
 def _parameter(name: str, given: Any, most: int) -> Parameter:
+    """Checks and returns one parameter, which may have at most `most` values."""
     if not re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII) or name in ("name", "repeat"):
         raise RequestError(
             f"{name!r} cannot name a parameter: use letters, digits and _.-, but not name or repeat"
@@ -151,7 +175,8 @@ def _parameter(name: str, given: Any, most: int) -> Parameter:
     if isinstance(given, Mapping):
         if "values" not in given or given.keys() - {"values", "label"}:
             raise RequestError(f"{name}: a table takes `values` and `label`, not {list(given)}")
-        given, label = given["values"], None if given.get("label") is None else str(given["label"])
+        label = None if given.get("label") is None else str(given["label"])
+        given = given["values"]
     if isinstance(given, set | frozenset):
         raise RequestError(f"{name}: a set has no order, so its trials could not be resumed")
     values = list(itertools.islice(given, most + 1)) if _is_list(given) else [given]
@@ -167,6 +192,7 @@ def _is_list(value: object) -> bool:
 
 
 def _value(value: Any) -> Value:
+    """Returns one value as text, or as a list of texts if it is a list."""
     items = list(value) if _is_list(value) else [value]
     if isinstance(value, Mapping) or any(map(_is_list, items)):
         raise ValueError(f"{value!r} is neither a plain value nor a list of them")

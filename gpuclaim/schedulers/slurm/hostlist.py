@@ -7,17 +7,19 @@ _RANGES = re.compile(r"\[([0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9}
 
 
 def _items(text: str) -> list[str]:
+    """Splits a list at the commas outside brackets."""
     return re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", text)
 
 
 def _ranges(text: str) -> Iterator[tuple[range, int]]:
-    """Each range, with the width to which its numbers are padded."""
+    """Yields each range in text such as "01-04,7", with the width of its padded numbers."""
     for part in text.split(","):
         first, _, last = part.partition("-")
         yield range(int(first), int(last or first) + 1), len(first)
 
 
 def expand(text: str) -> Iterator[str]:
+    """Yields every name in the list, in order."""
     for item in _items(text):
         if not (match := _RANGES.search(item)):
             yield item
@@ -28,19 +30,20 @@ def expand(text: str) -> Iterator[str]:
 
 
 def contains(text: str, name: str) -> bool:
-    """It expands nothing, so a list of a billion names costs no more than a list of two."""
+    """Returns whether the list has `name`, without expanding what may be a billion names."""
     return any(_matches(item, name) for item in _items(text))
 
 
 def _matches(item: str, name: str) -> bool:
+    """Returns whether one item of a list, such as `n[01-04]`, covers `name`."""
     if not (match := _RANGES.search(item)):
         return item == name
     if not name.startswith(item[: match.start()]):
         return False
     rest, ranges = name[match.start() :], list(_ranges(match[1]))
     for length in range(1, len(rest) - len(rest.lstrip("0123456789")) + 1):
-        digits = rest[:length]
-        listed = any(int(digits) in r and f"{int(digits):0{w}}" == digits for r, w in ranges)
+        digits, number = rest[:length], int(rest[:length])
+        listed = any(number in span and f"{number:0{width}}" == digits for span, width in ranges)
         if listed and _matches(item[match.end() :], rest[length:]):
             return True
     return False
