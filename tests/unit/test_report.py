@@ -18,7 +18,9 @@ NOW, HOUR = time.time(), 3600
 
 
 def line(user="alice", job="1.1", hours=(2, 0), rates=(50,), dead=False, sampled=None, host="n1"):
-    """A version 1 line, for a claim between so many hours ago."""
+    """A version 1 line, for a claim between so many hours ago. Samples cover it by default."""
+    if sampled is None:
+        sampled = (hours[0] - hours[1]) * HOUR
     gpus = [
         {"uuid": f"GPU-{n}", "sampled_seconds": sampled, "utilization_percent": rate}
         for n, rate in enumerate(rates)
