@@ -8,6 +8,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.cell import COMMON, edited, load, qconf
 from tests.lab.rig.cluster import COUNT_ONLY
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
+from tests.lab.rig.helpers import without_package
 from tests.lab.rig.hosts import start_ssh
 from tests.lab.rig.machine import ALICE, BIN, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
@@ -20,8 +21,13 @@ INSTALL, UNINSTALL = (
 
 def as_new(cell):
     cell.set_queue(prolog="NONE", epilog="NONE")
+
+    def try_to_remove_the_complex():
+        cell.define_consumables()
+        return "\ngpu " not in qconf("-sc")
+
     # qmaster keeps the complex while it has a report from an earlier test's sensor.
-    wait_for(lambda: cell.define_consumables() or "\ngpu " not in qconf("-sc"))
+    wait_for(try_to_remove_the_complex)
 
 
 @pytest.fixture
@@ -58,7 +64,7 @@ def doctor(scheduler, *options):
         "gpuclaim", "doctor", "--scheduler", scheduler, "--json", *options, user=ALICE, check=False
     )
     result = json.loads(done.stdout or pytest.fail(done.stderr))
-    assert done.returncode == (not result["ok"])
+    assert done.returncode == (0 if result["ok"] else 1)
     assert all(finding["remedy"] for finding in result["findings"] if finding["level"] != "ok")
     return result["findings"]
 
@@ -75,7 +81,8 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     assert run(*INSTALL).stdout.splitlines()[:-1] == planned[:-1]
     assert "node1: capacity of gpu: (unset) -> 4" in planned
     installed = everything()
-    assert (run(*INSTALL).stdout, everything()) == ("Nothing to change.\n", installed)
+    assert run(*INSTALL).stdout == "Nothing to change.\n"
+    assert everything() == installed
 
     findings = doctor("sge", "--submit")
     assert [finding for finding in findings if finding["level"] != "ok"] == []
@@ -128,7 +135,7 @@ def test_existing_hooks_keep_their_arguments_and_users(bare, driver):
     assert everything() == before
 
 
-def test_trying_it_on_one_host_first(bare):
+def test_installing_on_one_host_first(bare):
     start_ssh()
     node2 = bare.add_node2(capacity=False).reset(uniform_node(2))
     run("qconf", "-ds", "node2")
@@ -160,7 +167,7 @@ def test_what_two_queues_share_stays_until_both_are_done(bare):
         qconf("-dq", "other.q")
 
 
-def test_it_stops_where_hooks_would_do_harm(cell):
+def test_the_install_stops_where_hooks_would_do_harm(cell):
     as_new(cell)
     configure()
     machine.CONFIG.chmod(0o666)
@@ -193,7 +200,8 @@ def test_the_doctor_finds_mistakes_on_grid_engine(root_cell, driver):
     configure(holder="torch")
     driver.change(1, ecc_errors=1)
     driver.change(2, compute_mode=EXCLUSIVE_PROCESS)
-    found = faults("sge")
+    with without_package("torch"):
+        found = faults("sge")
     assert set(found) == {"gpus", "holder", "complex", "capacity", "hooks"}
     assert found["complex"]["remedy"] == 'set complex_default = 1 and complex_default_per = "slot"'
     assert (
@@ -201,6 +209,8 @@ def test_the_doctor_finds_mistakes_on_grid_engine(root_cell, driver):
         in run("gpuclaim", "doctor", "--scheduler", "sge", check=False).stdout
     )
 
+
+def test_the_doctor_finds_a_node_that_is_not_a_submit_host(root_cell):
     node2 = root_cell.add_node2()
     run("qconf", "-ds", "node2")
     assert (
@@ -219,10 +229,8 @@ def test_the_doctor_on_a_workstation(driver):
     driver.unload()
     configure(wiat=1)
     found = faults("local")
-    assert (set(found), found["driver"]["remedy"]) == (
-        {"config", "driver"},
-        "try `modprobe nvidia`",
-    )
+    assert set(found) == {"config", "driver"}
+    assert found["driver"]["remedy"] == "try `modprobe nvidia`"
 
 
 def test_the_printed_slurm_lines_work_and_the_order_is_checked(cluster):

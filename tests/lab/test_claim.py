@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, GPU_IS_LOST, Driver, mixed_node, v100_mesh
+from tests.lab.rig.helpers import without_package
 from tests.lab.rig.machine import ALICE, BOB, USER_STATE, configure, run, wait_for
 from tests.lab.rig.programs import (
     Program,
@@ -119,6 +120,9 @@ def test_one_claim_at_a_time_from_any_thread():
 
 def test_cuda_that_has_started_is_not_moved():
     assert "CUDA has already started" in says("visible_gpus(False); say(failure(gpuclaim.claim))")
+
+
+def test_after_a_release_only_the_same_gpus_can_be_claimed():
     program = Program("""
         gpuclaim.claim(1).release()
         say(failure(gpuclaim.claim, 2))
@@ -237,9 +241,17 @@ def test_a_waiter_notices_an_outsider_leave(driver):
     assert program.hear() == [0, 1, 2, 3]
 
 
-def test_giving_up_and_ctrl_c_leak_nothing():
+def test_a_waiter_that_gives_up_leaves_the_queue():
+    holding("4")
+    error, queued = says("""
+        say(failure(gpuclaim.claim, 1, wait=0.3), os.listdir("/tmp/gpuclaim/queue"))
+    """)
+    assert "NotEnoughGpusError: gave up after 0s: 1 GPU needed" in error
+    assert queued == []
+
+
+def test_ctrl_c_in_the_queue_leaks_nothing():
     first = holding("4")
-    assert "NotEnoughGpusError: gave up after 0s: 1 GPU needed" in refusal("1, wait=0.3")
     program = Program("""
         try:
             gpuclaim.claim(1, wait=True)
@@ -320,14 +332,25 @@ def test_a_function_as_the_placeholder():
     assert says("say(gpuclaim.claim(2, placeholder=lambda n: -n).placeholders)") == [0, -1]
 
 
-@pytest.mark.parametrize("placeholder", ["'torch'", "'cupy'", "'tensorflow'", "lambda n: 1 / 0"])
-def test_a_placeholder_that_fails_leaves_no_claim(placeholder):
-    error, left = says(f"""
+def failed_claim(placeholder):
+    """Returns the error of a claim whose placeholder fails, after checking that nothing is left."""
+    error, claims, visible = says(f"""
         error = failure(gpuclaim.claim, 2, placeholder={placeholder})
-        say(error, [os.listdir("/tmp/gpuclaim/claims"), os.environ.get("CUDA_VISIBLE_DEVICES")])
+        say(error, os.listdir("/tmp/gpuclaim/claims"), os.environ.get("CUDA_VISIBLE_DEVICES"))
     """)
-    assert f"No module named {placeholder}" in error or "ZeroDivisionError" in error
-    assert left == [[], None]
+    assert claims == []
+    assert visible is None
+    return error
+
+
+@pytest.mark.parametrize("package", ["pycuda", "torch", "cupy", "tensorflow"])
+def test_a_placeholder_whose_package_is_missing_leaves_no_claim(package):
+    with without_package(package):
+        assert f"No module named {package!r}" in failed_claim(repr(package))
+
+
+def test_a_placeholder_that_raises_leaves_no_claim():
+    assert "ZeroDivisionError" in failed_claim("lambda n: 1 / 0")
 
 
 def test_without_a_driver_the_answer_is_an_error_and_not_the_cpu(driver):

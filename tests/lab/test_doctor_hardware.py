@@ -1,11 +1,13 @@
 """gpuclaim doctor --hardware"""
 
 import json
+import signal
 
 import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, Driver, jetson
+from tests.lab.rig.helpers import assert_no_claim_or_holder, without_package
 from tests.lab.rig.machine import ALICE, BOB, USER_STATE, WORK, configure, run, wait_for
 from tests.lab.rig.programs import holding, refusal
 from tests.lab.rig.runs import outsider
@@ -43,7 +45,8 @@ def test_a_sound_node_passes_with_its_costs_and_is_left_as_it_was(driver):
     assert [holder["context_mib"] for holder in holders] == [300, 420, 300, 300]
     assert details(findings, "versions")[0]["driver"] == "580.00.00"
     assert len(details(findings, "driver start")[0]["gpus"]) == 4
-    assert (machine.claim_files(USER_STATE), machine.holders(), driver.in_use()) == ([], [], [])
+    assert_no_claim_or_holder(USER_STATE)
+    assert driver.in_use() == []
 
 
 @pytest.mark.parametrize(
@@ -72,12 +75,12 @@ def test_gpus_that_are_not_free_are_named_and_not_touched(driver):
     assert [view["gpu"] for view in details(findings, "cuda")] == [3]
 
 
-def test_it_claims_the_gpu_that_it_is_trying(driver):
+def test_the_doctor_claims_the_gpu_that_it_is_trying(driver):
     driver.change(0, context_ms=3_600_000)
     doctor = machine.start(*DOCTOR, user=ALICE)
     wait_for(lambda: machine.find_processes("--with-context"))
     assert f"claimed by pid {doctor.pid} (gpuclaim doctor" in refusal("1, include=0", user=BOB)
-    doctor.send_signal(2)
+    doctor.send_signal(signal.SIGINT)
     machine.finish(doctor)
     assert machine.claim_files(USER_STATE) == []
     wait_for(lambda: not machine.find_processes("--with-context"))
@@ -93,7 +96,9 @@ def test_trying_nothing_is_no_success(driver):
 def test_a_holder_that_fails_is_a_fault_with_its_cause():
     Driver(jetson())
     configure(holder="torch", deadline=4)
-    assert "never listed the holder: torch made no context" in messages(examine(), "fault")[-1]
+    with without_package("torch"):
+        faults = messages(examine(), "fault")
+    assert "never listed the holder: torch made no context" in faults[-1]
 
 
 def test_a_holder_that_stays_listed_after_its_end_is_a_fault():
@@ -101,10 +106,11 @@ def test_a_holder_that_stays_listed_after_its_end_is_a_fault():
     Driver(jetson())
     configure(holder="torch", deadline=4)
     (WORK / "torch.py").write_text(
-        "import os, signal\n"
-        "from gpuclaim.node import cuda\n"
+        "import ctypes, os, signal\n"
         "def zeros(*_, **__):\n"
-        "    cuda.retain(0)\n"
+        "    cuda = ctypes.CDLL('libcuda.so.1')\n"
+        "    cuda.cuInit(0)\n"
+        "    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)\n"
         "    if not os.fork():\n"
         "        os.close(1)\n"
         "        signal.pause()\n"
@@ -135,7 +141,7 @@ def test_a_driver_that_opens_every_gpu_for_the_holder_is_noticed(driver):
 
 
 @pytest.mark.parametrize("system", ["sge", "slurm"], indirect=True)
-def test_on_a_schedulers_node_it_says_to_use_a_job_and_that_works(system):
+def test_on_a_schedulers_node_the_doctor_says_to_use_a_job_and_that_works(system):
     submit = ["gpuclaim", "submit", "--scheduler", system, "--gpus", "2", "--wait", "--"]
     output = run(*submit, *DOCTOR, user=ALICE).stdout
     assert [line[:23] for line in output.splitlines() if "was listed" in line] == [

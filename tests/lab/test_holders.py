@@ -9,16 +9,10 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, Driver, uniform_node
+from tests.lab.rig.helpers import held_job, without_package
 from tests.lab.rig.machine import ALICE, BIN, LOG, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.programs import gpuclaim_run
 from tests.lab.rig.runs import Workload
-
-
-def held_job(cell, driver, count=2):
-    job = cell.submit("-l", f"gpu={count}", hold=True)
-    wait_for(lambda: driver.in_use() == list(range(count)), explain=job.explain)
-    (holder,) = machine.holders()
-    return job, holder
 
 
 def uses_pycuda(pid):
@@ -28,7 +22,8 @@ def uses_pycuda(pid):
 @pytest.mark.parametrize("backend", ["auto", "pycuda", "driver"])
 def test_one_holder_keeps_a_context_on_each_gpu_as_the_jobs_owner(cell, driver, backend):
     configure(holder=backend)
-    job, holder = held_job(cell, driver)
+    job = held_job(cell, driver)
+    (holder,) = machine.holders()
 
     assert driver.pids(0) == driver.pids(1) == [holder]
     assert uses_pycuda(holder) == (backend != "driver")
@@ -39,9 +34,9 @@ def test_one_holder_keeps_a_context_on_each_gpu_as_the_jobs_owner(cell, driver, 
 
 
 def test_auto_falls_back_to_the_driver_without_pycuda(cell, driver):
-    (package,) = BIN.parent.glob("lib/*/site-packages/pycuda")
-    with machine.mounted("-t", "tmpfs", "empty", package):
-        job, holder = held_job(cell, driver)
+    with without_package("pycuda"):
+        job = held_job(cell, driver)
+        (holder,) = machine.holders()
         assert not uses_pycuda(holder)
         job.finish()
 
@@ -64,7 +59,8 @@ def holder_notes(job):
 @pytest.mark.parametrize("backend", ["torch", "cupy"])
 def test_a_holder_that_fails_is_logged_and_the_job_runs(cell, backend):
     configure(holder=backend)
-    notes = holder_notes(cell.submit("-l", "gpu=1", hold=True))
+    with without_package(backend):
+        notes = holder_notes(cell.submit("-l", "gpu=1", hold=True))
     assert f"No module named '{backend}'" in notes
 
 
@@ -112,7 +108,8 @@ def test_the_prolog_does_not_wait_for_a_slow_context(cell, driver):
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_claim_outlasts_its_holder(cell, driver, blow):
-    job, holder = held_job(cell, driver)
+    job = held_job(cell, driver)
+    (holder,) = machine.holders()
     os.kill(holder, blow)
     assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [2]
     job.finish()
@@ -121,7 +118,8 @@ def test_a_claim_outlasts_its_holder(cell, driver, blow):
 
 
 def test_a_holder_leaves_by_itself_when_the_job_vanishes(cell, driver):
-    job, holder = held_job(cell, driver)
+    job = held_job(cell, driver)
+    (holder,) = machine.holders()
     pid = job.started().pid
     machine.kill(job.shepherd(), pid)
     wait_for(lambda: not machine.alive(holder))

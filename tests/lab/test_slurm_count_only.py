@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.cluster import COUNT_ONLY, FOLDER
+from tests.lab.rig.helpers import assert_no_claim_or_holder, next_job_gets
 from tests.lab.rig.hosts import second_host
 from tests.lab.rig.machine import ALICE, BIN, LOG, STATE, run, text_of, wait_for
 from tests.lab.rig.runs import Workload, outsider, overlaps
@@ -21,10 +22,6 @@ def _configured(driver):
     configure()
 
 
-def next_job_gets(cluster, driver, count):
-    return driver.indices(cluster.submit(f"--gres=claim:{count}").finish().bus_ids)
-
-
 def test_jobs_get_the_first_free_gpus_in_pci_order(cluster, driver):
     cluster.start(**COUNT_ONLY)
     outsider(driver, 0)
@@ -36,7 +33,8 @@ def test_jobs_get_the_first_free_gpus_in_pci_order(cluster, driver):
     assert next_job_gets(cluster, driver, 1) == [3]
     assert cluster.submit(env=brought).finish().bus_ids == []
     job.finish()
-    assert (job.output, machine.claim_files(), machine.holders()) == ("", [], [])
+    assert job.output == ""
+    assert_no_claim_or_holder()
 
 
 def test_the_count_is_the_grant_on_each_node_and_not_the_request(cluster, driver):
@@ -79,14 +77,19 @@ def test_a_jobs_text_cannot_forge_the_count(cluster, option):
     assert len(harmless.finish().bus_ids) == 1
 
 
-def test_too_few_gpus(cluster, driver):
+def test_too_few_gpus_fail_an_srun(cluster, driver):
     configure(wait=0)
     cluster.start(**COUNT_ONLY)
-    pid = outsider(driver, 2)
+    outsider(driver, 2)
     done = run("srun", "--gres=claim:4", "echo", "started", user=ALICE, check=False)
     assert done.returncode == 1
     assert done.stdout.startswith("gpuclaim: on node1, 4 GPUs needed, 3 of 4 free. GPU 2: in use")
 
+
+def test_too_few_gpus_requeue_a_batch_job(cluster, driver):
+    configure(wait=0)
+    cluster.start(**COUNT_ONLY)
+    pid = outsider(driver, 2)
     job = cluster.submit("--gres=claim:4")
     job.wait_for(lambda: "put off" in text_of(LOG))
     machine.kill(pid)
@@ -147,7 +150,7 @@ def test_a_slurmd_restart(cluster, driver):
     assert next_job_gets(cluster, driver, 2) == [2, 3]
     wait_for(lambda: driver.in_use() == [0, 1])
     job.finish()
-    assert (machine.claim_files(), machine.holders()) == ([], [])
+    assert_no_claim_or_holder()
 
 
 def test_scancel_during_the_prolog(cluster, driver):
@@ -159,7 +162,8 @@ def test_scancel_during_the_prolog(cluster, driver):
     run("scancel", job.id, user=ALICE)
     driver.change(0, unlisted_mib=0)
     job.wait_until_gone()
-    assert (job.reports(), machine.claim_files(), machine.holders()) == ([], [], [])
+    assert job.reports() == []
+    assert_no_claim_or_holder()
 
 
 def test_a_time_limit(cluster):
@@ -170,7 +174,7 @@ def test_a_time_limit(cluster):
     end_soon = ["scontrol", "update", f"JobId={job.id}", "EndTime=now+1"]
     wait_for(lambda: run(*end_soon, check=False).returncode == 0)
     job.wait_until("TIMEOUT")
-    assert (machine.claim_files(), machine.holders()) == ([], [])
+    assert_no_claim_or_holder()
 
 
 def test_a_requeue(cluster, driver):
@@ -179,7 +183,7 @@ def test_a_requeue(cluster, driver):
     job.started()
     run("scontrol", "requeue", job.id)
     job.wait_until("PENDING")
-    assert (machine.claim_files(), machine.holders()) == ([], [])
+    assert_no_claim_or_holder()
     job.hurry()
     assert driver.indices(job.started(2).bus_ids) == [0, 1]
 
@@ -207,7 +211,7 @@ def test_a_missed_epilog(cluster, driver):
     assert f"job={job.id} user={ALICE} dropped the claim" in text_of(LOG)
 
 
-def test_a_holder_that_never_saw_its_job_leaves_too(cluster):
+def test_a_holder_that_never_saw_its_job_leaves(cluster):
     # The holder sleeps through the whole job.
     prolog = machine.script(
         f"{BIN}/gpuclaim-prolog; kill -STOP $(cut -d' ' -f1 {STATE}/claims/holder@*)"
@@ -229,5 +233,6 @@ def test_chaining_with_a_sites_own_hooks(cluster, driver):
     task_prolog = machine.script(f"echo export SITE=yes\nexec {BIN}/gpuclaim-task-prolog")
     cluster.start(**COUNT_ONLY, Prolog=f"{folder}/*", TaskProlog=task_prolog)
     report = cluster.submit("--gres=claim:1").finish()
-    assert (driver.indices(report.bus_ids), report.environment["SITE"]) == ([0], "yes")
+    assert driver.indices(report.bus_ids) == [0]
+    assert report.environment["SITE"] == "yes"
     assert trace.read_text() == ""  # The site's check ran before there was a holder to find.
