@@ -9,19 +9,9 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node
+from tests.lab.rig.helpers import held_job, next_job_gets
 from tests.lab.rig.machine import ALICE, BIN, LOG, STATE, configure, run, text_of, wait_for
 from tests.lab.rig.runs import Workload, outsider
-
-
-def held_job(cell, driver, *options, **settings):
-    job = cell.submit("-l", "gpu=2", *options, hold=True, **settings)
-    job.started()
-    wait_for(lambda: driver.in_use() == [0, 1])
-    return job
-
-
-def next_job_gets(cell, driver, count):
-    return driver.indices(cell.submit("-l", f"gpu={count}").finish().bus_ids)
 
 
 def assert_all_free(cell, driver):
@@ -95,9 +85,14 @@ def test_qdel(cell, driver, command):
 
 
 def test_the_time_limit(cell, driver):
-    job = cell.submit("-l", "gpu=2,h_rt=8", hold=True, open=True)
-    job.started()
-    job.wait_until_gone()
+    # The limit cannot be changed once the job runs, so one that ends it too early is raised.
+    for seconds in (3, 12, 48):
+        job = cell.submit("-l", f"gpu=2,h_rt={seconds}", hold=True, open=True)
+        job.wait_until_gone()
+        if job.reports():
+            break
+    (report,) = job.reports()
+    assert not machine.alive(report.pid)
     assert f"job={job.id}.1 user={ALICE} released" in text_of(LOG)
     assert_all_free(cell, driver)
 
@@ -156,7 +151,10 @@ def test_reused_pids_neither_keep_a_claim_nor_get_killed(cell, driver):
     def bystander_with(pid):
         Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))  # The lab's own counter.
         process = machine.start("sleep", "infinity")
-        return process if process.pid == pid else process.kill()
+        if process.pid == pid:
+            return process
+        process.kill()
+        return None
 
     bystanders = [wait_for(lambda pid=pid: bystander_with(pid)) for pid in pids]
     assert_all_free(cell, driver)
@@ -223,42 +221,62 @@ def test_a_reboot(cell, driver):
     assert_all_free(cell, driver)
 
 
-# Task N of an array dies just before its Nth action on the world. Retries, and clearing up after
-# other tasks, depend on timing and so do not count.
+# Runs a hook, and dies just before the first of its steps at which no hook has died yet. A hook
+# that survives has therefore taken only steps at which another one was killed.
+#
+# A step is an action on the world from one call stack. In a loop, each further path makes a further
+# step, but a retry does not. Paths are only counted, since they differ from task to task.
 SUICIDAL_INTERPRETER = """
-import os, runpy, sys, traceback
-sys.argv = sys.argv[3:]
-last, me = int(os.readlink(f"/proc/{sys.argv[3]}/cwd").rpartition(".")[2]), os.getpid()
+import hashlib, os, runpy, signal, sys, traceback
+deaths, sys.argv, me = sys.argv[1], sys.argv[4:], os.getpid()
 ACTIONS = "os.link os.remove os.rename os.chmod os.kill os.posix_spawn fcntl.lockf".split()
-done = set()
+paths_at = {}
 def audit(event, arguments):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if os.getpid() == me and (writes or event in ACTIONS):
-        stack = [(f.f_code.co_name, line) for f, line in traceback.walk_stack(sys._getframe(1))]
-        if "sweep" not in dict(stack):
-            done.add((event, *stack, *(path for path in arguments if isinstance(path, str))))
-        if len(done) == last:
-            os.kill(me, 9)
+    if os.getpid() != me or not (writes or event in ACTIONS):
+        return
+    stack = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(sys._getframe(1))]
+    place = hashlib.sha256(repr(stack).encode()).hexdigest()
+    paths = paths_at.setdefault((event, place), set())
+    paths.add(tuple(path for path in arguments if isinstance(path, str)))
+    try:
+        os.mkdir(f"{deaths}/{event}-{place}-{len(paths)}")
+    except FileExistsError:
+        return
+    signal.raise_signal(signal.SIGKILL)  # os.kill would count as another step.
 sys.addaudithook(audit)
-runpy.run_module("gpuclaim.lifecycle", run_name="__main__")
+runpy.run_module(sys.argv[0], run_name="__main__")
 """
 
 
-@pytest.mark.parametrize(("hook", "steps"), [("prolog", 34), ("epilog", 19)])
-def test_a_hooks_python_killed_at_every_step(cell, hook, steps):
-    driver = Driver(uniform_node(16))
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("hook", ["prolog", "epilog"])
+def test_a_hooks_python_killed_at_every_step(cell, hook):
+    batch = 8
+    driver = Driver(uniform_node(2 * batch))
     configure(holder="driver", wait=30, deadline=90)
-    cell.define_consumables(capacity=16, gpu="JOB")
+    cell.define_consumables(capacity=2 * batch, gpu="JOB")
+    deaths = machine.WORK / "deaths"
+    deaths.mkdir()
     program = machine.script(SUICIDAL_INTERPRETER)
-    hooks = machine.hooks_with_interpreter(f'exec {BIN}/python -I {program} "$@"')
+    hooks = machine.hooks_with_interpreter(f'exec {BIN}/python -I {program} {deaths} "$@"')
     cell.set_queue(**{hook: f"root@{hooks}/gpuclaim-{hook}"})
 
-    job = cell.submit("-t", f"1-{steps}", "-l", "gpu=2")
-    wait_for(lambda: set(job.states()) <= {"Eqw"}, timeout=150)
-    deaths = job.output.count(f"the {hook} failed")
-    assert steps / 2 < deaths < steps  # The last task lived through every step.
-    assert len(job.reports()) == (steps - deaths if hook == "prolog" else steps)
-    assert all(len(report.bus_ids) == 2 for report in job.reports())
+    def run_batch():
+        """Runs an array job, and returns how many of its hooks died."""
+        job = cell.submit("-t", f"1-{batch}", "-l", "gpu=2")
+        wait_for(lambda: set(job.states()) <= {"Eqw"}, timeout=150, explain=job.explain)
+        died = job.output.count(f"the {hook} failed")
+        ran = batch - died if hook == "prolog" else batch
+        assert [len(report.bus_ids) for report in job.reports()] == [2] * ran
+        return died
+
+    failures, survivors = 0, 0
+    while not survivors:
+        died = run_batch()
+        failures, survivors = failures + died, batch - died
+        assert failures == len(list(deaths.iterdir()))  # No hook failed for another reason.
+    assert failures > 5  # Fewer would mean that the interpreter no longer notices steps.
     cell.use_hooks()
     assert_all_free(cell, driver)
 
