@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -31,23 +32,34 @@ def wait_for_sample(field, least):
     wait_for(sampled)
 
 
-def test_a_drain_spares_the_running_job_and_outlasts_a_reboot(cell, driver):
+def test_a_drain_spares_the_running_job(cell, driver):
     job = cell.submit("-l", "gpu=1", hold=True)
     job.started()
     run("gpuclaim", "drain", "0", "--reason", "fan\nnoise", umask=0o077, env={"SUDO_USER": "ops"})
     shown = machine.status()[0]
     assert (shown["state"], shown["job"]) == ("unavailable", f"{job.id}.1")
     assert shown["reason"] == r"drained by ops: fan\nnoise"
-    assert job.finish()
+    assert job.finish().ended is not None  # A job that is killed leaves no end time.
 
+
+def test_a_drain_outlasts_a_reboot_until_the_gpu_is_resumed(cell, driver):
+    run("gpuclaim", "drain", "0", "--reason", "fan", umask=0o077)
     machine.remove(STATE)
     assert gets() == [1]
     assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [1]
-    if machine.ROOT:
-        assert "are you root?" in run("gpuclaim", "resume", "0", user=BOB, check=False).stderr
-    assert "names no GPUs here" in run("gpuclaim", "resume", "9", check=False).stderr
     run("gpuclaim", "resume", driver.gpus[0].bus_id)
     assert machine.states() == ["free"] * 4
+
+
+@pytest.mark.root
+def test_an_ordinary_user_cannot_resume_a_gpu(driver):
+    run("gpuclaim", "drain", "0", "--reason", "fan")
+    assert "are you root?" in run("gpuclaim", "resume", "0", user=BOB, check=False).stderr
+    assert machine.states()[0] == "unavailable"
+
+
+def test_resuming_an_unknown_gpu_is_an_error(driver):
+    assert "names no GPUs here" in run("gpuclaim", "resume", "9", check=False).stderr
 
 
 def test_the_sensor_survives_a_hung_driver_and_clears_dead_claims(cell, driver):
@@ -59,7 +71,8 @@ def test_the_sensor_survives_a_hung_driver_and_clears_dead_claims(cell, driver):
     def ask():
         print(file=sensor.stdin, flush=True)
         begin, value, end = (sensor.stdout.readline().strip() for _ in range(3))
-        assert (begin, end) == ("begin", "end")
+        assert begin == "begin"
+        assert end == "end"
         return value
 
     assert ask() == "node1:gpu:2"
@@ -83,26 +96,31 @@ def test_an_unknown_uuid_is_drained_only_if_a_gpu_is_too_sick_to_tell(driver):
     assert run(*unknown).stdout.startswith("Drained")
 
 
-@pytest.mark.parametrize("holder", ["driver", "none"])
-def test_a_jobs_usage_reaches_the_history_and_its_output(cell, driver, holder):
+@pytest.mark.parametrize(("holder", "peak"), [("driver", 5300), ("none", 5000)])
+def test_a_jobs_usage_reaches_the_history_and_its_output(cell, driver, holder, peak):
     configure(holder=holder, print_summary=True)
     driver.change(0, utilization=80)
     driver.change(1, utilization=40, watts=0)
     job = cell.submit("-l", "gpu=2", hold=True)
-    job.started()
-    driver.change(0, unlisted_mib=5000)
-    peak = 5000 + 300 * (holder == "driver")
-    wait_for_sample("peak_memory_mib", peak)
+    wait_for_sample("sampled_seconds", 0)
+    after_first_sample = time.monotonic()
     wait_for_sample("sampled_seconds", 3)
+    # The sample that sees the new peak comes later, so at least this much time is sampled.
+    surely_sampled = time.monotonic() - after_first_sample
+    driver.change(0, unlisted_mib=5000)
+    wait_for_sample("peak_memory_mib", peak)
     job.finish()
 
     (entry,) = history()
     first, second = entry["gpus"]
     assert (entry["version"], entry["job"], entry["user"]) == (1, f"{job.id}.1", ALICE)
-    assert (entry["end"] - entry["start"] >= 2, entry["end_is_upper_bound"]) == (True, False)
+    duration = entry["end"] - entry["start"]
+    assert 3 <= first["sampled_seconds"] <= duration
+    assert entry["end_is_upper_bound"] is False
     assert (first["uuid"], first["utilization_percent"]) == (driver.uuids(0), 80)
     assert first["peak_memory_mib"] == peak
-    assert first["energy_joules"] == pytest.approx(200 * first["sampled_seconds"], rel=0.4)
+    watts = driver.gpus[0].watts
+    assert watts * surely_sampled <= first["energy_joules"] <= watts * duration
     assert second["energy_joules"] is None
     had, figures = job.output.splitlines()
     assert re.fullmatch(rf"gpuclaim: job {job.id}\.1 had 2 GPUs for \d+s", had)
@@ -131,20 +149,23 @@ def test_without_sampling_the_history_has_only_times(cell, driver, holder):
     assert set(entry["gpus"][0].values()) == {driver.uuids(0), None}
 
 
-def test_a_dead_claim_is_marked_and_rotation_or_a_torn_line_loses_nothing(cell):
+def test_the_end_of_a_dead_claim_is_marked_as_an_upper_bound(cell):
     dead = cell.submit("-l", "gpu=1", hold=True)
     pid = dead.started().pid
     machine.kill(dead.shepherd(), pid)
     cell.submit("-l", "gpu=4").finish()
     assert [entry["end_is_upper_bound"] for entry in history()] == [True, False]
 
+
+def test_rotation_and_a_torn_line_lose_nothing(cell):
+    cell.submit("-l", "gpu=1").finish()
     LOG.unlink()
     HISTORY.rename(f"{HISTORY}.1")
     run("gzip", f"{HISTORY}.1")
     HISTORY.write_text('{"version":1,"ho')
     cell.submit("-l", "gpu=1").finish()
     report = run("gpuclaim", "report")
-    assert report.stdout.splitlines()[1].split()[:2] == [ALICE, "3"]
+    assert report.stdout.splitlines()[1].split()[:2] == [ALICE, "2"]
     assert "skipped 1 unreadable line" in report.stderr
     assert "released" in text_of(LOG)
 
@@ -169,10 +190,11 @@ def test_a_job_that_was_running_at_a_reboot_gets_one_line(cell, driver):
     (entry,) = (entry for entry in history() if entry["end_is_upper_bound"])
     assert (entry["job"], entry["user"]) == (f"{lost.id}.1", ALICE)
     assert entry["gpus"][0]["utilization_percent"] == 70
-    assert (len(history()), list(LASTING_CLAIMS.iterdir())) == (3, [])
+    assert len(history()) == 3
+    assert list(LASTING_CLAIMS.iterdir()) == []
 
 
-def test_such_a_job_had_ended_by_the_boot_and_the_sensor_records_it_too(driver):
+def test_the_sensor_records_jobs_lost_in_a_reboot_as_having_ended_by_then(driver):
     booted = int(re.search(r"btime (\d+)", Path("/proc/stat").read_text())[1])
     stored = {"version": 1, "uuids": ["GPU-a"], "user": BOB, "boot": "old", "created": booted - 900}
     # Job 8 is also in a /run that has outlasted the reboot, and job 9 is another node's.
@@ -199,7 +221,7 @@ def test_a_job_runs_although_nothing_lasting_can_be_written(cell):
     assert f"is missing from {HISTORY}: Read-only file system" in text_of(LOG)
 
 
-def test_slurm_jobs_have_a_history_too(cluster, driver):
+def test_a_slurm_jobs_usage_reaches_the_history(cluster, driver):
     driver.change(0, utilization=50)
     job = cluster.start().submit("--gres=gpu:1", hold=True)
     wait_for_sample("sampled_seconds", 0.4)
@@ -225,13 +247,13 @@ def test_status_marks_a_job_on_a_gpu_that_is_not_its_own(request, driver, schedu
     if scheduler == "cluster":
         system.start()
     job = system.submit(*options, script='CUDA_VISIBLE_DEVICES=0,2 "$@"', hold=True, open=True)
-    pid, name = job.started().pid, job.id + ".1" * (scheduler == "cell")
-    intruder = {"pid": pid, "job": name, "user": ALICE}
+    name = f"{job.id}.1" if scheduler == "cell" else job.id
+    intruder = {"pid": job.started().pid, "job": name, "user": ALICE}
     assert [gpu["intruders"] for gpu in machine.status()] == [[], [], [intruder], []]
     assert f"job {name} (alice) is not on its own GPU" in run("gpuclaim", "status").stdout
 
 
-def test_watching(driver):
+def test_status_watch_shows_new_claims_until_ctrl_c(driver):
     with Terminal("gpuclaim", "status", "--watch", user=BOB) as terminal:
         terminal.expect("free")
         terminal.expect(f"pid {holding().pid}")
@@ -239,15 +261,16 @@ def test_watching(driver):
         assert terminal.process.wait() == 0
 
 
-def test_prometheus(driver):
-    def samples(text):
-        families = text_string_to_metric_families(text)
-        return {
-            (s.name, *map(s.labels.get, ("index", "state"))): s.value
-            for f in families
-            for s in f.samples
-        }
+def samples(text):
+    """Returns the value of each Prometheus sample, by its name, index and state."""
+    return {
+        (sample.name, sample.labels.get("index"), sample.labels.get("state")): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
 
+
+def test_prometheus_gets_the_figures_that_are_known(driver):
     holding()
     driver.change(1, no_memory_figures=True)
     found = samples(run("gpuclaim", "status", "--prometheus").stdout)
@@ -255,10 +278,14 @@ def test_prometheus(driver):
     assert found["gpuclaim_gpu_memory_used_bytes", "0", None] == 301 << 20
     assert ("gpuclaim_gpu_memory_used_bytes", "1", None) not in found
 
-    for special in ("/dev/stdout", "/dev/null"):
-        refusal = run("gpuclaim", "status", "--prometheus", special, check=False).stderr
-        assert f"{special} is not a regular file" in refusal
 
+@pytest.mark.parametrize("special", ["/dev/stdout", "/dev/null"])
+def test_prometheus_output_replaces_no_special_file(driver, special):
+    refusal = run("gpuclaim", "status", "--prometheus", special, check=False).stderr
+    assert f"{special} is not a regular file" in refusal
+
+
+def test_prometheus_is_told_when_the_driver_is_down(driver):
     driver.unload()
     assert run("gpuclaim", "status", "--prometheus", "gpus.prom", check=False).returncode == 1
     assert samples((WORK / "gpus.prom").read_text()) == {("gpuclaim_up", None, None): 0}

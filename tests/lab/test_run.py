@@ -31,14 +31,15 @@ def under_run(*command, **options):
 def test_the_command_gets_its_gpus_and_a_holder_that_leaves_with_it(driver):
     job = gpuclaim_run("-n", "2", "--min-memory", "20G", "--wait", "2h")
     report = job.started()
-    assert (report.pid, driver.indices(report.bus_ids)) == (job.process.pid, [2, 3])
+    assert report.pid == job.process.pid
+    assert driver.indices(report.bus_ids) == [2, 3]
     wait_for(lambda: driver.in_use() == [2, 3])
     machine.kill(report.pid)
     assert gets("4", user=BOB) == [0, 1, 2, 3]
     wait_for(lambda: not machine.holders())
 
 
-def test_it_is_transparent():
+def test_run_passes_on_statuses_input_arguments_and_signals():
     assert under_run("sh", "-c", "exit 7").returncode == 7
     assert under_run("sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
     assert under_run("cat", input="typed\n").stdout == "typed\n"
@@ -66,7 +67,7 @@ def test_a_debugger_has_its_terminal():
         terminal.expect("Program interrupted")
 
 
-def test_its_own_failures_have_their_own_statuses():
+def test_failures_of_run_itself_have_their_own_statuses():
     holding("4")
     short = under_run("true")
     assert (short.returncode, short.stdout) == (125, "")
@@ -77,6 +78,10 @@ def test_its_own_failures_have_their_own_statuses():
         "min_memory: '20' is not a size with a unit"
         in under_run("--min-memory", "20", "true").stderr
     )
+
+
+def test_a_command_that_asks_for_no_gpu_runs_on_a_full_machine():
+    holding("4")
     assert under_run("-n", "0", "printenv", "CUDA_VISIBLE_DEVICES").stdout == "\n"
 
 
@@ -183,14 +188,18 @@ def test_the_child_of_a_claim_outlasts_its_parent():
 
 
 def test_outside_a_job_a_node_with_hooks_gives_only_excluded_gpus(cell):
-    job = cell.submit("-l", "gpu=1", hold=True).started()
+    cell.submit("-l", "gpu=1", hold=True).started()
     assert "ask for them with `qsub -l gpu=N` or `srun" in refusal()
-    if machine.ROOT:
-        borrowed = {"GPUCLAIM_CLAIM": job.environment["GPUCLAIM_CLAIM"]}
-        assert "belong to its scheduler" in refusal(user=BOB, env=borrowed)
     configure(exclude=[3])
     assert gets() == [3]
     assert "qsub or srun has the rest" in refusal("2")
+
+
+@pytest.mark.root
+def test_a_claim_does_not_nest_in_another_users_job(cell):
+    job = cell.submit("-l", "gpu=1", hold=True).started()
+    borrowed = {"GPUCLAIM_CLAIM": job.environment["GPUCLAIM_CLAIM"]}
+    assert "belong to its scheduler" in refusal(user=BOB, env=borrowed)
 
 
 def test_a_waiter_whose_parent_has_ended_competes_with_everyone(driver):

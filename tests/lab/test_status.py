@@ -1,10 +1,12 @@
 """gpuclaim status, as an ordinary user sees it."""
 
 import re
+import time
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import GPU_IS_LOST
-from tests.lab.rig.machine import ALICE, BOB, CONFIG, run
+from tests.lab.rig.machine import ALICE, BOB, CONFIG, run, wait_for
+from tests.lab.rig.programs import holding
 from tests.lab.rig.runs import Workload, outsider
 
 
@@ -21,7 +23,6 @@ def test_each_state_with_its_reason(cell, driver):
     ]
     assert [gpu["state"] for gpu in gpus] == ["claimed", "busy", "unavailable", "free"]
     assert (claimed["job"], claimed["user"]) == (f"{job.id}.1", ALICE)
-    assert claimed["age_seconds"] >= 0
     assert busy["reason"] == f"in use by pid {pid} (python, {BOB})"
     assert "uncorrected ECC errors (3)" in sick["reason"]
     assert (free["reason"], free["job"]) == (None, None)
@@ -32,6 +33,16 @@ def test_each_state_with_its_reason(cell, driver):
     assert re.fullmatch(rf"0 +Simulated V100 .* claimed +{job.id}\.1 +{ALICE} +\d+s", rows[0])
     assert rows[1].endswith(busy["reason"])
     assert re.fullmatch(r"3 +Simulated A100 +0.0/40G +7% +free +- +- +-", rows[3])
+
+
+def test_a_claims_age_counts_the_seconds_since_it_was_made(driver):
+    before = time.time()
+    holding()
+    after = time.time()
+    wait_for(lambda: machine.status()[0]["age_seconds"] >= 2)
+    at_least = int(time.time() - after)
+    age = machine.status()[0]["age_seconds"]
+    assert at_least <= age <= time.time() - before
 
 
 def test_a_figure_that_the_driver_lacks_is_unknown(driver):
@@ -60,12 +71,14 @@ def test_a_process_name_cannot_drive_the_terminal(driver):
     assert len(table.splitlines()) == 5
 
 
-def test_errors_are_one_clear_line(driver):
+def test_a_missing_driver_is_one_clear_line(driver):
     driver.uninstall()
     done = run("gpuclaim", "status", check=False)
     assert done.returncode == 1
     assert done.stderr == "Error: libnvidia-ml.so.1 is missing; install the NVIDIA driver\n"
 
+
+def test_a_misspelt_setting_is_one_clear_line(driver):
     machine.configure(holdr="none")
     complaint = run("gpuclaim", "status", check=False).stderr
     assert complaint == f"Error: {CONFIG}: unknown key 'holdr'; did you mean 'holder'?\n"

@@ -3,14 +3,17 @@
 import itertools
 import json
 import os
+import re
 import signal
+import time
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.machine import ALICE, BOB, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.helpers import assert_no_claim_or_holder
+from tests.lab.rig.machine import ALICE, BIN, BOB, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.programs import claimant, holding, says, wait_until_queued, write_program
 from tests.lab.rig.runs import Workload, overlaps
 from tests.lab.rig.terminal import Terminal
@@ -40,11 +43,7 @@ def record(name):
 
 def test_each_trial_has_its_folder_and_a_failure_shows(driver):
     program = write_program("""
-        import time
         print(sys.argv[1:], len(visible_gpus(True)))
-        # Stay until the supervisor has had a look.
-        while "libnvidia-ml" not in open(f"/proc/{os.getppid()}/maps").read(): time.sleep(0.05)
-        time.sleep(1.5)
         sys.exit(3 if "10" in sys.argv else 0)
     """)
     options = ["-p", "dim_z:z=5,10", "-p", "lr=0.1,0.001", "-p", "data=my data/x"]
@@ -58,8 +57,21 @@ def test_each_trial_has_its_folder_and_a_failure_shows(driver):
     failed = record("z10lr0.001")
     assert failed["parameters"] == {"dim_z": "10", "lr": "0.001", "data": "my data/x"}
     assert (failed["status"], failed["exit_status"], failed["version"]) == ("failed", 3, 1)
-    assert (failed["peak_gpu_memory_mib"], failed["duration_seconds"] >= 1.5) == (300, True)
-    assert (machine.claim_files(machine.USER_STATE), machine.holders()) == ([], [])
+    assert_no_claim_or_holder(machine.USER_STATE)
+
+
+def test_a_trials_record_has_its_duration_and_its_own_peak_memory():
+    # Nothing shows when a sample has been taken, so a trial that ends before one is run for longer.
+    for seconds in (1, 4, 16, 64):
+        machine.remove(WORK / "runs")
+        workload = Workload("open", f"seconds={seconds}")
+        began = time.monotonic()
+        assert sweep(*workload.command).returncode == 0
+        trial = record("trial")
+        assert seconds <= trial["duration_seconds"] <= time.monotonic() - began
+        if trial["peak_gpu_memory_mib"] is not None:
+            break
+    assert trial["peak_gpu_memory_mib"] == 300  # The holder's context does not count.
 
 
 def gpus_of(driver, workload):
@@ -77,13 +89,16 @@ def gpus_of(driver, workload):
 )
 def test_how_trials_are_spread(driver, options, expected):
     workload = Workload("hold")
-    running = start(*options.split(), *trials_of(workload, 6))
-    workload.started(sum(expected.values()))
-    machine.status()
-    assert gpus_of(driver, workload) == expected
-    assert "libcuda" not in text_of(Path(f"/proc/{running.pid}/maps"))
-    workload.let_go()
-    assert machine.finish(running).returncode == 0
+    at_once = sum(expected.values())
+    with Terminal(*command_line(*options.split(), *trials_of(workload, 6)), user=ALICE) as terminal:
+        # The progress bar is updated only once the sweep has started all that it can.
+        terminal.expect(f"{at_once} running")
+        workload.started(at_once)
+        assert gpus_of(driver, workload) == expected
+        assert "libcuda" not in text_of(Path(f"/proc/{terminal.process.pid}/maps"))
+        workload.let_go()
+        terminal.expect("6 trials: 6 succeeded")
+        assert terminal.process.wait() == 0
     assert len(workload.reports()) == 6
 
 
@@ -119,25 +134,16 @@ def test_a_trial_may_claim_within_its_share():
 
 def test_ctrl_c_stops_the_children_and_the_same_command_resumes():
     workload = Workload("hold")
-    arguments = [
-        "--max-parallel",
-        "2",
-        "-p",
-        "n=0,1,2",
-        "--",
-        "sh",
-        "-c",
-        '"$@" & wait',
-        "{n}",
-        *workload.command,
-    ]
+    wrapper = ["sh", "-c", '"$@" & wait', "{n}"]
+    arguments = ["--max-parallel", "2", "-p", "n=0,1,2", "--", *wrapper, *workload.command]
     with Terminal(*command_line(*arguments), user=ALICE) as terminal:
         workload.started(2)
         terminal.expect("2 running")
         terminal.type("\x03")
         assert terminal.process.wait() == 130
     wait_for(lambda: not any(machine.alive(report.pid) for report in workload.reports()))
-    assert (record("n00")["status"], machine.states()) == ("interrupted", ["free"] * 4)
+    assert record("n00")["status"] == "interrupted"
+    assert machine.states() == ["free"] * 4
     workload.let_go()
     assert sweep(*arguments).stdout.endswith("3 trials: 3 succeeded\n")
 
@@ -165,25 +171,16 @@ def test_a_trial_that_died_with_the_machine_is_run_again():
     killed = start(*trials_of(workload, 2))
     workload.started(2)
     os.kill(killed.pid, signal.SIGSTOP)
-    machine.kill(
-        killed.pid, *machine.find_processes("supervisor"), *(r.pid for r in workload.reports())
-    )
+    trials = [report.pid for report in workload.reports()]
+    machine.kill(killed.pid, *map(machine.parent_of, trials), *trials)
     workload.let_go()
     assert sweep(*trials_of(workload, 2)).returncode == 0
     assert len(workload.reports()) == 4
 
 
-def test_retrying_deleting_and_changing():
-    arguments = [
-        "--gpus-per-trial",
-        "0",
-        "-p",
-        "n=1,2",
-        "--",
-        "sh",
-        "-c",
-        "echo ran; [ -e ok ] || [ {n} = 1 ]",
-    ]
+def test_a_failed_trial_is_run_again_only_on_request():
+    script = "echo ran; [ -e ok ] || [ {n} = 1 ]"
+    arguments = ["--gpus-per-trial", "0", "-p", "n=1,2", "--", "sh", "-c", script]
     assert sweep(*arguments).returncode == 1
     (WORK / "ok").touch()
     assert sweep(*arguments).returncode == 1
@@ -191,9 +188,19 @@ def test_retrying_deleting_and_changing():
     assert (result["ok"], result["counts"]) == (True, {"succeeded": 2})
     assert [text_of(Path(t["log"])) for t in result["trials"]] == ["ran\n", "ran\nran\n"]
 
+
+def test_a_trial_whose_folder_was_deleted_is_run_again():
+    arguments = ["--gpus-per-trial", "0", "-p", "n=1,2", "--", "sh", "-c", "echo {n} >>ran"]
+    assert sweep(*arguments).returncode == 0
     machine.remove(WORK / "runs/trials/n01")
     assert sweep(*arguments).returncode == 0
+    assert sorted(text_of(WORK / "ran").split()) == ["1", "1", "2"]
     assert record("n01")["status"] == "succeeded"
+
+
+def test_a_folder_is_not_reused_for_other_parameters():
+    arguments = ["--gpus-per-trial", "0", "-p", "n=1,2", "true"]
+    assert sweep(*arguments).returncode == 0
     assert "holds a sweep with other parameters" in sweep("-p", "m=3", *arguments).stderr
 
 
@@ -216,13 +223,19 @@ def test_a_file_and_python_define_the_same_sweep():
     assert text_of(WORK / "runs/trials/h03z05/output.log") == "--h 3 --dim 5\n"
 
 
-def test_what_can_never_run_is_refused_before_a_folder_is_made():
-    assert "can never be met" in sweep("--gpus-per-trial", "5", "true").stderr
-    assert "there is no program 'pyhton'" in sweep("pyhton").stderr
-    assert "per_gpu: not available" in sweep("--scheduler", "sge", "--per-gpu", "2", "true").stderr
-    assert "out: the folder's name is empty" in sweep("true", out="").stderr
+@pytest.mark.parametrize(
+    ("arguments", "out", "complaint"),
+    [
+        ("--gpus-per-trial 5 true", "runs", "can never be met"),
+        ("pyhton", "runs", "there is no program 'pyhton'"),
+        ("--scheduler sge --per-gpu 2 true", "runs", "per_gpu: not available"),
+        ("true", "", "out: the folder's name is empty"),
+        ("-f bad.toml -p a=1 true", "runs", "parameters: it must be a table"),
+    ],
+)
+def test_what_can_never_run_is_refused_before_a_folder_is_made(arguments, out, complaint):
     (WORK / "bad.toml").write_text("parameters = 3")
-    assert "parameters: it must be a table" in sweep("-f", "bad.toml", "-p", "a=1", "true").stderr
+    assert complaint in sweep(*arguments.split(), out=out).stderr
     assert [path.name for path in WORK.iterdir()] == ["bad.toml"]
 
 
@@ -241,19 +254,8 @@ def test_a_sweep_as_array_jobs(request, scheduler):
         request.getfixturevalue("cluster").start(MaxArraySize=4)
     workload = Workload("hold")
     script = '"$@"; [ {n} != 4 ] || [ -e ok ] || exit 99'
-    arguments = [
-        "--scheduler",
-        scheduler,
-        "--json",
-        "-p",
-        "n=0,1,2,3,4",
-        "--",
-        "sh",
-        "-c",
-        script,
-        "sh",
-    ]
-    arguments += workload.command
+    arguments = ["--scheduler", scheduler, "--json", "-p", "n=0,1,2,3,4"]
+    arguments += ["--", "sh", "-c", script, "sh", *workload.command]
     first = json.loads(sweep(*arguments).stdout)
     assert (len(first["jobs"]), first["counts"]) == (2, {"pending": 5})
     workload.started(4)
@@ -261,10 +263,8 @@ def test_a_sweep_as_array_jobs(request, scheduler):
 
     workload.let_go()
     done = sweep("--wait", *arguments)
-    assert (done.returncode, json.loads(done.stdout)["counts"]) == (
-        1,
-        {"succeeded": 4, "failed": 1},
-    )
+    assert done.returncode == 1
+    assert json.loads(done.stdout)["counts"] == {"succeeded": 4, "failed": 1}
     (WORK / "ok").touch()
     assert sweep("--wait", "--retry-failed", *arguments).returncode == 0
     assert [len(report.bus_ids) for report in workload.reports()] == [1] * 6
@@ -322,18 +322,39 @@ def start_saver():
     return running, log
 
 
-@pytest.mark.parametrize("request_to_stop", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
-def test_a_program_has_time_to_save_unless_ctrl_c_comes_again(request_to_stop):
+def blocked_in(pid):
+    """Returns where in the kernel a process sleeps, or None if it runs or has a signal pending."""
+    status = dict(re.findall(r"(\w+):\s+(\w+)", text_of(Path(f"/proc/{pid}/status"))))
+    if status["State"] != "S" or int(status["ShdPnd"], 16):
+        return None
+    return text_of(Path(f"/proc/{pid}/wchan"))
+
+
+@pytest.mark.parametrize("request_to_stop", [signal.SIGTERM, signal.SIGHUP])
+def test_a_program_has_time_to_save_although_the_signal_comes_twice(request_to_stop):
     running, log = start_saver()
     running.send_signal(request_to_stop)
     wait_for(lambda: "saving" in text_of(log))
+    waiting_for_the_trial = wait_for(lambda: blocked_in(running.pid))
     running.send_signal(request_to_stop)
-    if request_to_stop != signal.SIGINT:
-        machine.status()
-        (WORK / "saved").touch()
+    # The sweep has dealt with the second signal once it has ended, or is back where it was.
+    wait_for(lambda: running.poll() is not None or blocked_in(running.pid) == waiting_for_the_trial)
+    (WORK / "saved").touch()
     assert machine.finish(running).returncode == 130
-    assert ("done" in text_of(log)) == (request_to_stop != signal.SIGINT)
+    assert "done" in text_of(log)
     wait_for(lambda: not machine.find_processes("train.py"))
+
+
+def test_a_second_ctrl_c_does_not_wait_for_a_program_to_save():
+    running, log = start_saver()
+    running.send_signal(signal.SIGINT)
+    wait_for(lambda: "saving" in text_of(log))
+    # With the trial and its supervisor stopped, the time to save would never run out.
+    (saver,) = machine.find_processes("train.py", start=f"{BIN}/python {WORK}/")
+    os.killpg(os.getpgid(saver), signal.SIGSTOP)
+    running.send_signal(signal.SIGINT)
+    assert machine.finish(running).returncode == 130
+    wait_for(lambda: not machine.alive(saver))
 
 
 def test_a_trial_that_ignores_the_request_is_killed():
@@ -367,4 +388,7 @@ def test_a_trial_that_its_scheduler_killed_shows_as_interrupted(cell):
     run("qdel", report.environment["JOB_ID"])
     assert json.loads(machine.finish(running).stdout)["trials"][0]["status"] == "interrupted"
     assert not machine.alive(report.pid)
-    assert "there is no program 'pyhton' here" in sweep("--scheduler=sge", "pyhton", out="b").stderr
+
+
+def test_a_program_that_is_missing_on_the_submit_host_gets_a_warning(cell):
+    assert "there is no program 'pyhton' here" in sweep("--scheduler=sge", "pyhton").stderr
