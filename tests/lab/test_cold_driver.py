@@ -46,7 +46,8 @@ def test_a_users_claim_waits_for_the_driver_and_is_left_no_child(cold):
     indices, children = says("""
         say(gpuclaim.claim(2).indices, open("/proc/thread-self/children").read())
     """)
-    assert (indices, children) == ([0, 1], "")
+    assert indices == [0, 1]
+    assert children == ""
 
 
 def test_the_sensor_reports_the_gpus_at_its_first_answer(cold):
@@ -84,8 +85,9 @@ def test_a_driver_that_has_had_its_time_to_start_is_called_hung(driver):
     driver.load(hangs=True)
     assert "may still be starting" in run("gpuclaim", "status", check=False).stderr
     later = """
-        from gpuclaim.base.processes import Process
-        Process.age = 100
+        import time
+        clock = time.clock_gettime  # It tells how old the waker is.
+        time.clock_gettime = lambda which: clock(which) + 100
         say(failure(gpuclaim.claim))
     """
     assert says(later, user=None).endswith("if `nvidia-smi` hangs too, reboot")

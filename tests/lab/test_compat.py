@@ -38,7 +38,7 @@ def test_a_race_with_the_real_safe_gpu():
 
 
 @pytest.mark.parametrize("start", [claimant, gpuclaim_run])
-def test_their_lock_is_held_shared_until_the_placeholder_shows(driver, start):
+def test_safe_gpus_lock_is_held_shared_until_the_placeholder_shows(driver, start):
     driver.change(0, context_ms=600)
     path = Path("/tmp/gpu_allocation_lock")
     path.touch()
@@ -50,7 +50,7 @@ def test_their_lock_is_held_shared_until_the_placeholder_shows(driver, start):
         assert driver.in_use() == [0]
 
 
-def test_their_lock_is_not_waited_for_for_ever():
+def test_safe_gpus_lock_is_not_waited_for_for_ever():
     with open("/tmp/gpu_allocation_lock", "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         program = holding()
@@ -83,7 +83,7 @@ input()
     assert "INFO:mine:Claimed GPUs [1, 2]" in program.errors
 
 
-def test_safe_gpus_defects_are_gone():
+def test_the_stand_in_takes_free_gpus_in_numeric_order_and_within_the_visible_ones():
     driver = Driver(uniform_node(12))
     outsider(driver, 0)
     plain = (
@@ -91,7 +91,11 @@ def test_safe_gpus_defects_are_gone():
     )
     assert says(plain.format(3)) == [1, 2, 3]
     assert says(plain.format(1), env={"CUDA_VISIBLE_DEVICES": "3"}) == [3]
-    catch = SWAPPED + "try: safe_gpu.claim_gpus(12)\nexcept {}: say('caught')"
+
+
+def test_the_stand_in_raises_errors_that_callers_of_safe_gpu_catch(driver):
+    outsider(driver, 0)
+    catch = SWAPPED + "try: safe_gpu.claim_gpus(4)\nexcept {}: say('caught')"
     assert says(catch.format("RuntimeError")) == "caught"
     driver.uninstall()
     assert says(catch.format("safe_gpu.NvidiasmiError")) == "caught"

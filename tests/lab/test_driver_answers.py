@@ -20,7 +20,7 @@ from tests.lab.rig.driver import (
     uniform_node,
 )
 from tests.lab.rig.machine import ALICE, BIN, BOB, LOG, WORK, configure, run, text_of, wait_for
-from tests.lab.rig.programs import gets, gpuclaim_run, holding, refusal, says
+from tests.lab.rig.programs import gets, gpuclaim_run, holding, refusal
 from tests.lab.rig.runs import Workload
 
 pytestmark = pytest.mark.usefixtures("driver")
@@ -141,7 +141,8 @@ def daemon(driver, name="gnome-remote-desktop-daemon", draws=True):
 def test_a_desktop_daemon_is_listed_but_makes_no_gpu_busy(driver):
     pid = daemon(driver)
     gpu = machine.status()[0]
-    assert (gpu["state"], [process["pid"] for process in gpu["processes"]]) == ("free", [pid])
+    assert gpu["state"] == "free"
+    assert [process["pid"] for process in gpu["processes"]] == [pid]
     assert gets() == [0]
 
 
@@ -254,14 +255,6 @@ def test_a_gpu_that_is_about_to_leave_mig_mode_is_still_skipped(driver):
     assert gpu["warnings"][0].startswith("it will leave MIG mode")
 
 
-def link_points():
-    return says("""
-        from gpuclaim.base.deadline import Deadline
-        from gpuclaim.node.probe import Probe
-        say({bus_id: sorted(row.values()) for bus_id, row in Probe().links(Deadline(60)).items()})
-    """)
-
-
 @pytest.mark.parametrize(
     "board",
     [
@@ -281,8 +274,12 @@ def test_on_an_nvswitch_board_a_gpu_with_links_down_is_left_out(board):
 
 
 def test_links_to_a_lost_gpu_do_not_join_its_neighbours():
-    driver = Driver(uniform_node(3))
+    driver = Driver(uniform_node(5))
+    bus_ids = [gpu.bus_id for gpu in driver.gpus]
+    # Taken for links to a switch, those of GPUs 0 and 1 would outweigh the one between 2 and 3.
     for index in (0, 1):
-        driver.change(index, nvlinks=driver.gpus[2].bus_id)
-    driver.change(2, error=GPU_IS_LOST)
-    assert list(link_points().values()) == [[20], [20]]  # The PCIe path alone.
+        driver.change(index, nvlinks=f"{bus_ids[4]} {bus_ids[4]}")
+    driver.change(2, nvlinks=bus_ids[3])
+    driver.change(3, nvlinks=bus_ids[2])
+    driver.change(4, error=GPU_IS_LOST)
+    assert gets("2, policy='topology'") == [2, 3]

@@ -39,7 +39,9 @@ def test_a_dead_host_is_a_row_and_spoils_nothing(node2):
 def test_ranks_follow_the_hosts_and_then_the_indices(node2):
     done = gpuclaim("check", "node2", "node1:2,0", "--min-memory", "10G", "--json")
     result = json.loads(done.stdout)
-    assert (done.returncode, result["ok"], result["world_size"]) == (0, True, 4)
+    assert done.returncode == 0
+    assert result["ok"] is True
+    assert result["world_size"] == 4
     ranks = [(rank["rank"], rank["host"], rank["index"]) for rank in result["ranks"]]
     assert ranks == [(0, "node2", 0), (1, "node2", 1), (2, "node1", 0), (3, "node1", 2)]
     assert gpuclaim("check", "node2").stdout.endswith("World size: 2\n")

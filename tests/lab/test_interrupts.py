@@ -47,7 +47,7 @@ def test_ctrl_c_during_the_handover_still_names_the_job(system):
     assert_goes_on(workload, done.stdout, done)
 
 
-def test_a_program_that_is_interrupted_names_its_job_too(cell):
+def test_ctrl_c_during_a_submit_from_python_still_names_the_job(cell):
     program = Program(
         "gpuclaim.submit(['true'], scheduler='sge', wait=True)", env=wrapped("qsub", CTRL_C_FIRST)
     )
@@ -80,7 +80,8 @@ def test_a_sweep_stopped_during_the_handover_does_not_send_its_trials_again(
     sweep += workload.command
     stopped = run(*sweep, user=ALICE, env=wrapped(CLIENTS[system], interruption), check=False)
     assert stopped.returncode == status
-    assert status < 0 or "submitted jobs go on" in stopped.stderr
+    if interruption == CTRL_C_FIRST:
+        assert "submitted jobs go on" in stopped.stderr
 
     resumed = run(*sweep, user=ALICE, env=wrapped(CLIENTS[system], "exit 1"))
     environment = workload.started().environment
@@ -103,12 +104,14 @@ STEPS = "fork_exec posix_spawn link unlink rename".split()
 
 def interrupt(frame, event, function):
     global left
-    if event == "c_return" and function.__name__ in STEPS and not (left := left - 1):
-        signal.raise_signal(signal.SIGINT)
+    if event == "c_return" and function.__name__ in STEPS:
+        left -= 1
+        if left == 0:
+            signal.raise_signal(signal.SIGINT)
 
 def trials():
     children = Path("/proc/thread-self/children").read_text().split()
-    return [pid for pid in children if "supervisor" in Path(f"/proc/{pid}/cmdline").read_text()]
+    return [pid for pid in children if "/runs/" in Path(f"/proc/{pid}/cmdline").read_text()]
 
 leaks = {}
 for step in itertools.count(1):

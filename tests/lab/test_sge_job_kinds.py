@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import ALICE, CAROL, configure, run, wait_for
 from tests.lab.rig.runs import Workload
 from tests.lab.rig.terminal import Terminal
@@ -18,7 +19,7 @@ def test_qrsh_with_a_command(root_cell, driver):
     workload.let_go()
     assert machine.finish(client).returncode == 0
     wait_for(lambda: not root_cell.has_jobs())
-    assert (machine.claim_files(), machine.holders()) == ([], [])
+    assert_no_claim_or_holder()
 
 
 def test_a_crash_with_closed_descriptors_spares_the_queue(root_cell):

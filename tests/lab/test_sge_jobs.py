@@ -4,6 +4,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node
+from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import ALICE, BIN, BOB, LOG, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider, overlaps
 
@@ -23,7 +24,8 @@ def test_two_jobs_get_the_first_gpus_in_pci_order_and_give_them_back(cell, drive
     first.finish()
     assert machine.states() == ["free", "free", "claimed", "claimed"]
     second.finish()
-    assert (machine.holders(), driver.in_use()) == ([], [])
+    assert machine.holders() == []
+    assert driver.in_use() == []
     assert list(machine.STATE.glob("*/*")) == []
     assert first.output == second.output == ""
     who, uuids = f"job={first.id}.1 user={ALICE}", driver.uuids(0, 1)
@@ -176,7 +178,8 @@ def test_hooks_may_run_twice_through_wrappers_and_links(cell, driver):
     cell.set_queue(prolog=f"root@{twice} {link}", epilog=f"root@{twice} {BIN}/gpuclaim-epilog")
     job = cell.submit("-l", "gpu=3")
     assert driver.indices(job.finish().bus_ids) == [0, 1, 2]
-    assert (job.output, machine.claim_files(), machine.holders()) == ("", [], [])
+    assert job.output == ""
+    assert_no_claim_or_holder()
 
 
 def test_an_epilog_without_a_prolog_is_silent(cell):
@@ -200,4 +203,5 @@ def test_hooks_as_sgeadmin(cell, driver):
         wait_for(lambda: driver.in_use() == [0, 1])
         job.finish()
         assert f"job={job.id}.1 user=alice claimed gpus=0,1" in received()
-    assert (job.output, machine.claim_files(), machine.holders()) == ("", [], [])
+    assert job.output == ""
+    assert_no_claim_or_holder()

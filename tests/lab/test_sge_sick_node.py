@@ -8,6 +8,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import GPU_IS_LOST, PROHIBITED, UNKNOWN_ERROR, VERSION_MISMATCH
+from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import BIN, CONFIG, LOG, STATE, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
 
@@ -67,7 +68,8 @@ def test_the_epilog_releases_although_the_driver_hangs(cell, driver):
     job.started()
     driver.load(hangs=True)
     job.finish()
-    assert (job.output, machine.claim_files(), machine.holders()) == ("", [], [])
+    assert job.output == ""
+    assert_no_claim_or_holder()
     assert "could not look for leftover processes" in text_of(LOG)
 
 
@@ -87,12 +89,18 @@ def test_qmaster_down_during_the_prolog(cell, driver, how):
     cell.set_queue(prolog=f"root@{gate} {BIN}/gpuclaim-prolog")
     job = cell.submit("-l", "gpu=1")
     wait_for((job.folder / "arrived").exists)
-    cell.stop_qmaster() if how == "killed" else os.kill(cell.qmaster, signal.SIGSTOP)
+    if how == "killed":
+        cell.stop_qmaster()
+    else:
+        os.kill(cell.qmaster, signal.SIGSTOP)
     try:
         (job.folder / "proceed").touch()
         job.wait_for(lambda: "goes back to the queue" in job.output)
     finally:
-        cell.start_qmaster() if how == "killed" else os.kill(cell.qmaster, signal.SIGCONT)
+        if how == "killed":
+            cell.start_qmaster()
+        else:
+            os.kill(cell.qmaster, signal.SIGCONT)
     assert "check that qmaster is up" in job.output
     if how == "killed":  # execd would take half a minute to reconnect.
         cell.stop_execd()
@@ -116,7 +124,8 @@ def test_a_broken_config_stops_jobs_but_not_the_epilog(cell):
     complaint = f"{CONFIG}: unknown key 'exlude'; did you mean 'exclude'?"
     waiting.wait_for(lambda: complaint in waiting.output)
     running.finish()
-    assert (waiting.reports(), machine.claim_files(), machine.holders()) == ([], [], [])
+    assert waiting.reports() == []
+    assert_no_claim_or_holder()
     configure(exclude=[0])
     assert len(waiting.finish().bus_ids) == 1
 
@@ -141,7 +150,7 @@ def test_a_step_that_ignores_its_timeout_is_cut_off(cell):
     program = machine.script(
         "import runpy, sys, time; sys.argv = sys.argv[3:]\n"
         "sys.addaudithook(lambda event, _: event == 'os.posix_spawn' and time.sleep(999))\n"
-        "runpy.run_module('gpuclaim.lifecycle', run_name='__main__')"
+        "runpy.run_module(sys.argv[0], run_name='__main__')"
     )
     cell.use_hooks(machine.hooks_with_interpreter(f'exec {BIN}/python -I {program} "$@"'))
     assert "ran past its deadline" in cell.submit("-l", "gpu=1").wait_until_refused()

@@ -72,7 +72,8 @@ def test_hostile_variables_and_files(cell, driver, shell, user):
         job = cell.submit("-l", "gpu=2", "-wd", folder, *options, script=False)
         assert driver.indices(job.finish().bus_ids) == [0, 1]
     assert not sprung.exists()
-    assert (job.output, machine.claim_files()) == ("", [])
+    assert job.output == ""
+    assert machine.claim_files() == []
 
 
 def test_the_epilog_frees_no_gpu_that_the_job_merely_names(cell, driver):
@@ -114,7 +115,7 @@ def test_tiny_limits_never_put_the_queue_in_error(cell, driver, limit):
     configure(wait=0, max_rounds=1)
     LOG.write_text("\n" * 100_000)  # Past the size limit, as the job's own output file is.
     job = cell.submit("-l", f"gpu=1,{limit}", "-h")
-    (job.folder / "0.out").write_text("\n" * 100_000 * (limit == "h_fsize=1"))
+    (job.folder / "0.out").write_text("\n" * 100_000 if limit == "h_fsize=1" else "")
     (job.folder / "0.out").chmod(0o666)
     run("qrls", job.id, user=ALICE)
     wait_for(lambda: job.states() in ([], ["Eqw"]) or cell.queue_errors())
@@ -165,5 +166,6 @@ def test_an_unprivileged_hook_is_not_led_to_a_forged_spool(cell):
 
 def test_a_hook_run_by_hand_does_nothing(driver):
     done = run(BIN / "gpuclaim-prolog", env={"SGE_JOB_SPOOL_DIR": str(WORK)}, check=False)
-    assert (done.returncode, STATE.exists()) == (100, False)
+    assert done.returncode == 100
+    assert not STATE.exists()
     assert "no scheduler started it" in done.stderr

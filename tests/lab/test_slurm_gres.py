@@ -16,7 +16,7 @@ SHUFFLED = "\n".join(f"Name=gpu File=/dev/nvidia{minor}" for minor in (1, 3, 0, 
 
 
 def srun(*options, hold=False, **start):
-    workload = Workload(*["hold"] * hold)
+    workload = Workload("hold") if hold else Workload()
     return workload, machine.start("srun", *options, *workload.command, user=ALICE, **start)
 
 
@@ -50,7 +50,8 @@ def test_claim_and_holder_are_where_the_jobs_cuda_really_goes(cluster, driver, c
     for job in jobs:
         job.finish()
         assert job.output == ""
-    assert (list(machine.STATE.glob("*/*")), machine.holders()) == ([], [])
+    assert list(machine.STATE.glob("*/*")) == []
+    assert machine.holders() == []
 
 
 def test_subsets_for_steps_and_tasks_stay_as_slurm_made_them(cluster, driver):
@@ -131,7 +132,8 @@ def test_slurms_word_outranks_a_stale_claim(cluster, driver):
     job = cluster.submit("--gres=gpu:1", hold=True)
     job.started()
     assert [gpu["job"] for gpu in machine.status()] == [job.id, None, None, None]
-    assert (machine.alive(holder), job.output) == (False, "")
+    assert not machine.alive(holder)
+    assert job.output == ""
 
 
 def test_a_busy_gpu_is_a_warning_by_default(cluster, driver):
@@ -151,7 +153,8 @@ def test_a_refusal_reaches_srun_salloc_and_no_requeue(cluster, driver):
     for client in (["srun", "--gres=gpu:4"], ["salloc", "--gres=gpu:4", "srun"]):
         workload = Workload()
         done = run(*client, *workload.command, user=ALICE, check=False)
-        assert (done.returncode, workload.reports()) == (1, [])
+        assert done.returncode == 1
+        assert workload.reports() == []
         assert reason in done.stdout
     assert machine.claim_files() == []
 
@@ -211,11 +214,13 @@ def test_without_gpuclaims_python_or_state_jobs_run_as_slurm_chose(cluster, driv
         f'[ -e {machine.WORK}/mended ] && exec {machine.BIN}/python "$@"'
     )
     cluster.start(Prolog=hooks / "gpuclaim-prolog", Epilog=hooks / "gpuclaim-epilog")
-    assert (views(driver, "--gres=gpu:2"), views(driver)) == ([[0, 1]], [[]])
+    assert views(driver, "--gres=gpu:2") == [[0, 1]]
+    assert views(driver) == [[]]
 
     (machine.WORK / "mended").touch()
     machine.STATE.touch()
-    assert (views(driver, "--gres=gpu:2"), views(driver)) == ([[0, 1]], [[]])
+    assert views(driver, "--gres=gpu:2") == [[0, 1]]
+    assert views(driver) == [[]]
     assert "starts without a claim: cannot use /run/gpuclaim" in text_of(LOG)
 
 

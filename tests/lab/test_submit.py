@@ -46,7 +46,8 @@ def test_kmeans_finds_the_centres(system, driver):
     assert "CPU workers" in done.stdout
     found = sorted(numpy.load(WORK / "centres.npy").tolist())
     numpy.testing.assert_allclose(found, centres + noise.mean(axis=1), atol=1e-6)
-    assert system == "local" or "claimed gpus=0,1" in text_of(LOG)
+    if system != "local":  # Only the hooks write the log.
+        assert "claimed gpus=0,1" in text_of(LOG)
 
 
 def test_text_stays_text_and_the_status_comes_back(system):
@@ -57,7 +58,8 @@ def test_text_stays_text_and_the_status_comes_back(system):
     run("sh", "-c", 'echo earlier >"my logs/50% é.log"', user=ALICE)
     done = submit(system, "--wait", *options, "--", BIN / "python", "-c", program, *AWKWARD)
     _, output = done.stdout.splitlines()
-    assert (done.returncode, json.loads(output)) == (3, AWKWARD)
+    assert done.returncode == 3
+    assert json.loads(output) == AWKWARD
     assert text_of(WORK / "my logs/50% é.log") == f"earlier\n{output}\n"
     assert not (WORK / "x").exists()
 
@@ -99,8 +101,11 @@ def test_the_scheduler_is_detected_from_python(cell):
     assert "name one" in says("say(failure(gpuclaim.render, ['true']))", env={"SLURM_CONF": "x"})
 
 
-def test_a_job_that_the_scheduler_or_the_prolog_refuses(cell):
+def test_a_job_that_the_scheduler_refuses(cell):
     assert "unknown queue" in submit("sge", "--queue", "nowhere", "true").stderr
+
+
+def test_a_job_that_the_prolog_refuses(cell):
     done = submit("sge", "--wait", "--directive", "-l gpu=0.5", "true")
     assert done.returncode == 1
     assert "ask for whole GPUs" in done.stdout
@@ -144,4 +149,5 @@ def test_a_local_array_goes_on_after_a_task_is_killed(driver):
         'echo ran; [ "$GPUCLAIM_TASK" != 1 ] || kill -9 $$; [ "$GPUCLAIM_TASK" != 2 ] || exit 255'
     )
     done = submit("local", "--wait", "--array", "3", "--max-parallel", "1", "sh", "-c", task)
-    assert (done.returncode != 0, done.stdout.count("ran")) == (True, 3)
+    assert done.returncode != 0
+    assert done.stdout.count("ran") == 3
