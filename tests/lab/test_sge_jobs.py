@@ -146,7 +146,7 @@ def test_too_few_gpus_reschedules_and_then_fails(cell, driver):
     job = cell.submit("-l", "gpu=3")
 
     first, last = job.wait_until_refused().splitlines()
-    assert "3 GPUs needed, 2 of 4 free" in first
+    assert "3 GPUs needed, 2 available" in first
     assert f"GPU 1: in use by pid {pid} (python, {BOB})" in first
     assert first.endswith("(round 1 of 2). The job goes back to the queue.")
     assert "(round 2 of 2). The job is in error state" in last

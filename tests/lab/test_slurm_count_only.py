@@ -83,7 +83,7 @@ def test_too_few_gpus_fail_an_srun(cluster, driver):
     outsider(driver, 2)
     done = run("srun", "--gres=claim:4", "echo", "started", user=ALICE, check=False)
     assert done.returncode == 1
-    assert done.stdout.startswith("gpuclaim: on node1, 4 GPUs needed, 3 of 4 free. GPU 2: in use")
+    assert done.stdout.startswith("gpuclaim: on node1, 4 GPUs needed, 3 available. GPU 2: in use")
 
 
 def test_too_few_gpus_requeue_a_batch_job(cluster, driver):
