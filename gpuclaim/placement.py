@@ -7,7 +7,7 @@ from gpuclaim import config
 from gpuclaim.base.checks import checked, one_of, whole_number
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.node import visible
-from gpuclaim.node.probe import Probe
+from gpuclaim.node.probe import take_snapshot
 
 __all__ = ["Plan", "plan"]
 
@@ -63,8 +63,7 @@ def plan(learners: int = 1, *, mode: str = "auto", cuda: bool = True) -> Plan:
     if not cuda or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return without_gpus
     deadline = Deadline(config.load().driver_wait)
-    with Probe() as probe:
-        gpus = visible.gpus(os.environ, probe.snapshot(deadline), deadline)
+    gpus = visible.gpus(os.environ, take_snapshot(deadline.left), deadline)
     healthy = [number for number, gpu in enumerate(gpus) if not gpu.fault]
     healthy.sort(key=lambda n: (-(gpus[n].memory_free or 0), -(gpus[n].memory_total or 0)))
     return Plan(tuple(healthy), learners, mode)

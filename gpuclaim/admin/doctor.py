@@ -12,14 +12,13 @@ from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.sge import doctor as sge_doctor
 from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base import commands
-from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.text import comma_list, counted
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
-from gpuclaim.node.probe import Probe
+from gpuclaim.node.probe import take_snapshot
 
 _SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
 _MODULES = {"pycuda": "pycuda.driver", "torch": "torch", "cupy": "cupy"}
@@ -38,8 +37,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     node: tuple[Gpu, ...] = ()
     began = time.monotonic()
     try:
-        with Probe() as probe:
-            node = probe.snapshot(Deadline(settings.driver_wait))
+        node = take_snapshot(settings.driver_wait)
         yield Finding("driver", OK, counted(len(node), "GPU"))
     except DriverError as error:
         yield _split("driver", FAULT, str(error))
@@ -68,6 +66,7 @@ def _split(check: str, level: str, text: str) -> Finding:
 
 
 def _gpus(node: tuple[Gpu, ...], settings: config.Config) -> Iterator[Finding]:
+    """Checks each GPU's health, drain and compute mode."""
     for gpu, _, rules in assess(node, [], Rules.of_site(settings)):
         if is_named(gpu, settings.exclude):
             continue
@@ -89,6 +88,7 @@ def _gpus(node: tuple[Gpu, ...], settings: config.Config) -> Iterator[Finding]:
 
 
 def _persistence(node: tuple[Gpu, ...]) -> Iterator[Finding]:
+    """Warns of GPUs without persistence mode."""
     if sleepy := comma_list(gpu.number for gpu in node if gpu.persistent is False):
         message = f"it is off for GPUs {sleepy}, so jobs may have to wait for the driver to start"
         remedy = "run nvidia-persistenced with persistence mode on, or `nvidia-smi -pm 1`"
@@ -98,6 +98,7 @@ def _persistence(node: tuple[Gpu, ...]) -> Iterator[Finding]:
 
 
 def _holder(backend: str) -> Finding:
+    """Checks that the holder's back end can be imported."""
     if backend == "none":
         return Finding("holder", OK, "none")
     program = "import ctypes; ctypes.CDLL('libcuda.so.1')"
@@ -112,6 +113,7 @@ def _holder(backend: str) -> Finding:
 
 
 def _permissions() -> Iterator[Finding]:
+    """Checks that only root can change what the hooks run, and that the node's files exist."""
     if path := node_setup.writable_by_users():
         message = f"an ordinary user can change {path}, and so what the hooks run"
         yield Finding(

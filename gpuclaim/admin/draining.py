@@ -5,12 +5,11 @@ import re
 
 from gpuclaim.base import processes
 from gpuclaim.base.checks import checked
-from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, RequestError
 from gpuclaim.claims import drains, log
 from gpuclaim.config import Config
 from gpuclaim.node.names import is_named, parse_name
-from gpuclaim.node.probe import Probe
+from gpuclaim.node.probe import take_snapshot
 
 _PATIENCE_WITH_A_UUID = 10
 
@@ -44,8 +43,7 @@ def _find(name: str) -> str:
     # The default wait, so that a mistake in the configuration cannot stop a drain.
     seconds = _PATIENCE_WITH_A_UUID if whole else Config().driver_wait
     try:
-        with Probe() as probe:
-            node = probe.snapshot(Deadline(seconds))
+        node = take_snapshot(seconds)
     except DriverError:
         if whole:
             return name

@@ -52,6 +52,7 @@ def _versions(node: Sequence[Gpu], settings: Config) -> Finding:
 
 
 def _try_free_gpus(node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
+    """Tries CUDA and a holder on each GPU that can be claimed, and names the others."""
     tried = False
     statuses = {status.gpu.uuid: status for status in within_reach()} if node else {}
     for gpu in node:

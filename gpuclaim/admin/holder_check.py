@@ -44,6 +44,7 @@ class _HolderCheck:
         (self._gpu,) = held.gpus
 
     def run(self, node: Sequence[Gpu]) -> Iterator[Finding]:
+        """Yields what the holder cost, and whatever went wrong with it."""
         ledger, claim = self._held.ledger, self._held.claim
         earlier = set(self._listed())  # A desktop's daemon, or the holder of an enclosing job.
         began = time.monotonic()
@@ -105,6 +106,7 @@ class _HolderCheck:
         return [gpu.number for gpu in node if gpu.minor in minors and gpu.uuid != self._gpu.uuid]
 
     def _costs(self, holder: GpuProcess, listed_after: float, gone_after: float) -> Finding:
+        """Returns the finding with the holder's memory and timings."""
         mib = None if holder.memory is None else holder.memory // MIB
         memory = "an unknown amount of memory" if mib is None else f"{mib} MiB"
         message = (

@@ -20,7 +20,7 @@ from gpuclaim.claims import log
 from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
-from gpuclaim.node.probe import Probe
+from gpuclaim.node.probe import take_snapshot
 
 BIN = sysconfig.get_path("scripts")
 _HEADER = "# Written by `gpuclaim install`.\n"
@@ -92,8 +92,7 @@ def inspect() -> NodeFacts:
     gpus, problem = 0, None
     try:
         settings = config.load()
-        with Probe() as probe:
-            gpus = schedulable(probe.snapshot(Deadline(settings.driver_wait)), settings)
+        gpus = schedulable(take_snapshot(settings.driver_wait), settings)
     except GpuClaimError as error:
         problem = str(error)
     writable, missing = writable_by_users(), missing_files()

@@ -12,7 +12,10 @@ _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
 def word(text: object) -> str:
-    """Always one line, since qsub obeys a `#$` at the start of any line, even inside quotes."""
+    """Returns the text as one word of bash, on one line.
+
+    qsub obeys a `#$` at the start of any line, even inside quotes.
+    """
     text = str(text)
     if re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
         return text
@@ -28,7 +31,7 @@ def _escaped(character: str) -> str:
 
 
 def words(texts: Iterable[object]) -> str:
-    """A command, folded where it is long, and by preference before an option."""
+    """Returns a command, folded where it is long, and by preference before an option."""
     phrases: list[str] = []
     for text in map(word, texts):
         if phrases and not text.startswith("-") and len(phrases[-1]) + len(text) < _WIDTH:
@@ -45,7 +48,7 @@ def words(texts: Iterable[object]) -> str:
 
 
 def directive(text: str) -> str:
-    """A value in a `#$` or `#SBATCH` line, where there is no escaping."""
+    """Returns a value for a `#$` or `#SBATCH` line, where there is no escaping."""
     if not text.isprintable() or re.search(r"""["'\\#]""", text):
         raise RequestError(f"{text!r} has a quote, backslash or #, which no directive can hold")
     return f'"{text}"' if " " in text else text

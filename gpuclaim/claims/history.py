@@ -67,6 +67,7 @@ def _by_boot(claims: Sequence[JobClaim]) -> list[str]:
 
 
 def _write(claim: JobClaim, ending: Ending) -> None:
+    """Logs the claim's ending, and adds its line to the history."""
     log.write_ending(claim, ending)
     line: Line = {
         "version": VERSION,

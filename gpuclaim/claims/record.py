@@ -41,7 +41,7 @@ class JobClaim(NamedTuple):
 
     @property
     def parents(self) -> tuple[str, ...]:
-        """None, since a job's claim lies within no other."""
+        """Always empty, since a job's claim lies within no other."""
         return ()
 
     def describe(self) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import stat
 import time
 from typing import TYPE_CHECKING
 
@@ -61,14 +62,14 @@ def _collect(hosts: str | None, timeout: str) -> "Status | list[RemoteStatus]":
 
 
 def _watch(hosts: str | None, timeout: str) -> None:
+    """Redraws the table until Ctrl-C."""
     from rich.live import Live
 
     from gpuclaim.cli import status_table, tables
 
     with contextlib.suppress(KeyboardInterrupt):
-        content = status_table.render(
-            _collect(hosts, timeout)
-        )  # A mistake in the options ends it here.
+        # An error at this point is a mistake in the options, and ends the command.
+        content = status_table.render(_collect(hosts, timeout))
         with Live(auto_refresh=False) as live:
             while True:
                 if live.console.is_terminal:
@@ -83,6 +84,7 @@ def _watch(hosts: str | None, timeout: str) -> None:
 
 
 def _write_metrics(path: str) -> None:
+    """Writes the metrics to the file, or prints them if it is "-"."""
     from prometheus_client import generate_latest
 
     from gpuclaim.admin.metrics import registry
@@ -90,9 +92,7 @@ def _write_metrics(path: str) -> None:
     from gpuclaim.status import collect
 
     # The new file is renamed over the old, which must never happen to /dev/stdout.
-    if path != "-" and (
-        os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path))
-    ):
+    if path != "-" and os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode):
         raise RequestError(f"{path} is not a regular file; without a name, the metrics are printed")
     document = None
     try:

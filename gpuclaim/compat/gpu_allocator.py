@@ -2,7 +2,8 @@
 
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.units import MIB
-from gpuclaim.compat import _survey
+from gpuclaim.compat import safe_gpu
+from gpuclaim.user_claims.claimant import within_reach
 from gpuclaim.user_claims.in_process import claim
 
 __all__ = ["allocate", "get_free_gpus", "get_memory_usage", "use_gpu"]
@@ -28,7 +29,7 @@ def use_gpu(gpu: str = "auto", n_autoalloc: int = 1) -> None:
 def get_free_gpus() -> list[int] | None:
     """Returns the indices of the free GPUs, or None if the driver does not work."""
     try:
-        return _survey.free_indices()
+        return safe_gpu.get_free_gpus()
     except DriverError:
         return None
 
@@ -39,7 +40,7 @@ def get_memory_usage() -> dict[int, int] | None:
     A GPU whose memory is unknown is left out.
     """
     try:
-        gpus = [standing.gpu for standing in _survey.standings()]
+        gpus = [status.gpu for status in within_reach()]
     except DriverError:
         return None
     return {gpu.number: gpu.memory_used // MIB for gpu in gpus if gpu.memory_used is not None}

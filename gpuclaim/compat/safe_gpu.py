@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuclaim.base.errors import DriverError
-from gpuclaim.compat import _survey
+from gpuclaim.claims.availability import FREE
 from gpuclaim.holders.backends import BACKENDS, Context
+from gpuclaim.user_claims.claimant import within_reach
 from gpuclaim.user_claims.in_process import claim
 
 __all__ = [
@@ -83,7 +84,7 @@ class GPUOwner:
             self.placeholders.append(self.placeholder_fn(device_no))
 
         # On a desktop, the one GPU there is may be used whatever else runs on it.
-        gpus = [standing.gpu for standing in _survey.standings()]
+        gpus = [status.gpu for status in within_reach()]
         lone_display = len(gpus) == 1 and gpus[0].display
         try:
             self._claim = claim(nb_gpus, share=lone_display, placeholder=place)
@@ -130,4 +131,4 @@ def release_gpus() -> None:
 
 def get_free_gpus() -> list[int]:
     """Returns the indices of the free GPUs."""
-    return _survey.free_indices()
+    return [status.gpu.number for status in within_reach() if status.state == FREE]

@@ -70,6 +70,7 @@ def _monitor(orders: Orders, gpus: dict[str, "WatchedGpu"], usage_files: list[in
 
 
 def main() -> None:
+    """Reads the orders, becomes the job's user, and holds the GPUs until the claim ends."""
     children.close_other_descriptors()
     os.chdir("/")
     # The job's own limit on file size may apply here, and Python would install a cut .pyc file.

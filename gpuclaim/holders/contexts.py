@@ -32,6 +32,7 @@ class Contexts:
         self._dropped: set[int] = set()
 
     def make(self) -> None:
+        """Makes the contexts. A GPU on which that fails is noted, and passed over."""
         orders = self._orders
         if orders.held and os.path.exists(_MPS_SOCKET):
             notes.write(MPS_NOTE)

@@ -41,6 +41,7 @@ def run(probe: Probe, hook: str, scheduler: str, daemon_pid: str) -> int:
 
 
 def _prolog(adapter: Adapter, probe: Probe) -> int:
+    """Runs the prolog, or fails the job if the settings are broken. Returns the exit status."""
     from gpuclaim.lifecycle.budget import Budget
     from gpuclaim.lifecycle.prolog import Prolog
 
@@ -54,6 +55,7 @@ def _prolog(adapter: Adapter, probe: Probe) -> int:
 
 
 def _epilog(adapter: Adapter, probe: Probe) -> None:
+    """Runs the epilog, with the default settings if the file is broken."""
     from gpuclaim.lifecycle import epilog
 
     settings, problem = _settings()

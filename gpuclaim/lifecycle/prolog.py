@@ -86,6 +86,7 @@ class Prolog:
         return self._adapter.refuse(reason)
 
     def _ask_scheduler(self) -> Demand:
+        """Returns what the job gets. A silent scheduler is asked again for a while."""
         retries = self._budget.retries()
         while True:
             try:
@@ -166,6 +167,8 @@ class Prolog:
         decide: Callable[[Sequence[Gpu], Sequence[JobClaim]], D],
         choose_outside_lock: bool = False,
     ) -> Attempt[JobClaim, D]:
+        """Tries once to claim the GPUs that `decide` picks."""
+
         def snapshot() -> Sequence[Gpu]:
             return self._probe.snapshot(self._budget.step())
 
@@ -193,6 +196,7 @@ class Prolog:
             log.write(claim, f"holder: not started: {error}")
 
     def _admit_without_claim(self, event: str, warning: str = "") -> None:
+        """Lets the job start with no GPUs of our choosing, and logs the `event`."""
         # Such a job needs nothing of the state folder, so a fault there must not stop it.
         with contextlib.suppress(StateError):
             self._adapter.admit(NO_GPUS, printable(warning))

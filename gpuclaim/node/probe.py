@@ -134,6 +134,7 @@ class Probe:
         os.close(child_output)
 
     def _launch(self, child_input: int, child_output: int) -> int:
+        """Starts the child on these two pipes, and returns its pid."""
         command = children.module_command("gpuclaim.node.probe_child")
         return children.spawn(command, os.environ, (child_input, child_output, None))
 
@@ -183,6 +184,12 @@ class ForkedProbe(Probe):
 
     def _reap(self, pid: int) -> None:
         """Does nothing: the child is reaped when this process ends."""
+
+
+def take_snapshot(seconds: float) -> tuple[Gpu, ...]:
+    """Returns every GPU, in PCI order, for a caller that needs only one look."""
+    with Probe() as probe:
+        return probe.snapshot(Deadline(seconds))
 
 
 def is_still_waking(node: Collection[Gpu]) -> bool:

@@ -24,6 +24,7 @@ def _send(**message: object) -> None:
 
 
 def _answer(question: bytes) -> None:
+    """Starts NVML, sends the answer to one question, and shuts NVML down again."""
     from gpuclaim.node.nvml import calls, snapshot
 
     with calls.started() as count:

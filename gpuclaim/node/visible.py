@@ -10,7 +10,10 @@ from gpuclaim.node.gpus import Gpu
 
 
 def parse(value: str, counted: Sequence[Gpu]) -> list[Gpu]:
-    """`counted` is every GPU in CUDA's order. The first bad entry silently ends the list."""
+    """Returns the GPUs that the value names. The first bad entry silently ends the list.
+
+    `counted` is every GPU, in CUDA's order.
+    """
     visible: list[Gpu] = []
     for entry in (entry.strip() for entry in value.split(",")):
         if entry.startswith("MIG-"):
@@ -29,7 +32,7 @@ def parse(value: str, counted: Sequence[Gpu]) -> list[Gpu]:
 
 
 def gpus(environment: Mapping[str, str], node: Sequence[Gpu], deadline: Deadline) -> list[Gpu]:
-    """What CUDA would see in `environment`, in CUDA's order."""
+    """Returns what CUDA would see in `environment`, in CUDA's order."""
     value = environment.get("CUDA_VISIBLE_DEVICES")
     by_index = value is None or re.search(r"(^|,)\s*\+?[0-9]", value)
     fastest_first = environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
@@ -41,7 +44,7 @@ def gpus(environment: Mapping[str, str], node: Sequence[Gpu], deadline: Deadline
 
 
 def _ask_cuda(environment: Mapping[str, str], node: Sequence[Gpu], deadline: Deadline) -> list[Gpu]:
-    """Only CUDA knows which GPU it thinks fastest."""
+    """Returns the GPUs in the order that CUDA gives. Only it knows which it thinks fastest."""
     try:
         devices = cuda_view.ask(environment, deadline).devices
     except DriverError as error:

@@ -8,7 +8,7 @@ Each has up to three parts, which are imported only when needed, since a hook mu
 """
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from gpuclaim.base.checks import checked, one_of
@@ -67,6 +67,11 @@ def job_ledger() -> Ledger[JobClaim]:
     return Ledger(
         RecordFolder(HOOKS_FOLDER, "claims", decode_job_claim), _by_witnesses, history.finish
     )
+
+
+def has_limited_gpus(environment: Mapping[str, str]) -> bool:
+    """Whether this is the environment of a job whose GPUs a scheduler itself has set."""
+    return any(witnesses_for(name).has_limited_gpus(environment) for name in NAMES)
 
 
 def job_of(process: Process) -> str | None:

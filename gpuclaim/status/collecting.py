@@ -16,7 +16,7 @@ from gpuclaim.claims.policies import runs_flat_out
 from gpuclaim.claims.record import USERS_KIND, AnyClaim, JobClaim, UserClaim, Waiter
 from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
 from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
-from gpuclaim.node.probe import Probe
+from gpuclaim.node.probe import take_snapshot
 from gpuclaim.status.schema import (
     ClaimEntry,
     GpuEntry,
@@ -32,8 +32,7 @@ _SCHEDULER_TIME = 2.0
 def collect() -> Status:
     """Returns the document that `gpuclaim status --json` prints."""
     settings = config.load()
-    with Probe() as probe:
-        node = probe.snapshot(Deadline(settings.driver_wait))
+    node = take_snapshot(settings.driver_wait)
     claims: list[AnyClaim] = [*_live_job_claims(), *UserLedger().live()]
     statuses = assess(node, claims, Rules.of_site(settings))
     return {

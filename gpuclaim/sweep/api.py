@@ -28,17 +28,8 @@ from gpuclaim.user_claims.claimant import Claimant
 __all__ = ["Outcome", "Trial", "load", "plan", "run"]
 
 _FILTERS = ("min_memory", "model", "include", "exclude", "policy")
-_RESOURCES = (
-    "queue",
-    "time",
-    "memory",
-    "cpus",
-    "setup",
-    "directives",
-    "parallel_environment",
-    "consumable",
-    "templates",
-)
+_SET_BY_THE_SWEEP = {"gpus", "workload", "array_module", "name", "array", "max_parallel", "log"}
+_RESOURCES = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP
 
 
 class Outcome:
@@ -132,9 +123,8 @@ def run(
             seats = GpuSeats(stack.enter_context(Claimant(request, "sweep")), per_gpu)
         numbers, _ = _unfinished(folder, trials, retry_failed)
         limit = max_parallel or (MAX_TRIALS if gpus else len(os.sched_getaffinity(0)))
-        Dispatcher(folder, trials, seats, limit).run(
-            numbers, stack.enter_context(progress.display())
-        )
+        report = stack.enter_context(progress.display())
+        Dispatcher(folder, trials, seats, limit).run(numbers, report)
     return Outcome(folder, trials, ())
 
 
@@ -143,10 +133,8 @@ def _check_options(options: dict[str, Any], local_only: dict[str, Any], client: 
     refuse_unknown(options, _keys())
     used = {*options, *(key for key, is_set in local_only.items() if is_set)}
     wrong = used & set((*_FILTERS, *local_only) if isinstance(client, BatchClient) else _RESOURCES)
-    if wrong:
-        raise RequestError(
-            f"{', '.join(sorted(wrong))}: not available with scheduler {client.name}"
-        )
+    if names := ", ".join(sorted(wrong)):
+        raise RequestError(f"{names}: not available with scheduler {client.name}")
 
 
 def _unfinished(

@@ -88,6 +88,7 @@ class GpuSeats(Seats):
         self.release_unused()
 
     def _take(self) -> Seat | None:
+        """Seats a trial on an empty bench, on newly claimed GPUs, or else beside other trials."""
         if self._check_health:
             # Trials fail at once on a sick GPU, so it would use up all that are pending.
             self._healthy = {
@@ -122,6 +123,7 @@ class GpuSeats(Seats):
         return 1 if any(gpu.exclusive for gpu in bench.held.gpus) else self._per_gpu
 
     def _claim_another(self) -> _Bench | None:
+        """Tries to claim one more trial's GPUs. A sweep that has none joins the queue."""
         if not (self._claim_at_once or self._claimant.worth_trying()):
             return None
         result = self._claimant.attempt(self._add_bench)

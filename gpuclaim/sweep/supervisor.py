@@ -40,9 +40,8 @@ class PeakMemory(threading.Thread):
         with contextlib.suppress(RuntimeError), watching(dict.fromkeys(self._uuids, "")) as gpus:
             while True:
                 listed = [process for gpu in gpus.values() for process in gpu.processes()]
-                if sizes := [
-                    p.memory for p in listed if p.memory is not None and _is_descendant(p.pid)
-                ]:
+                own = [p for p in listed if _is_descendant(p.pid)]
+                if sizes := [p.memory for p in own if p.memory is not None]:
                     self.mib = max(self.mib or 0, sum(sizes) // MIB)
                 time.sleep(_SAMPLE_INTERVAL)
 
@@ -72,11 +71,8 @@ class Stopper:
         """Waits for the child, and returns its wait status."""
         while news := self._next_signal():
             # A script's own `kill 0` is no request to stop.
-            if (
-                news.si_signo != signal.SIGCHLD
-                and not self.asked
-                and not _is_in_our_group(news.si_pid)
-            ):
+            is_request = news.si_signo != signal.SIGCHLD and not _is_in_our_group(news.si_pid)
+            if is_request and not self.asked:
                 self.asked, self._grace = True, Deadline(GRACE)
                 os.killpg(0, signal.SIGTERM)
             if (ended := os.waitpid(child, os.WNOHANG))[0]:
@@ -86,10 +82,8 @@ class Stopper:
 
     def finish(self) -> None:
         """Kills the whole group, after its grace: a program behind a script may still be saving."""
-        while any(_is_in_our_group(p.id.pid) for p in processes.running()) and self._grace.pause(
-            0.05
-        ):
-            pass
+        while self._grace.left and any(_is_in_our_group(p.id.pid) for p in processes.running()):
+            self._grace.pause(0.05)
         os.killpg(0, signal.SIGKILL)
 
     def _next_signal(self) -> signal.struct_siginfo | None:

@@ -97,25 +97,21 @@ class Claimant:
         def decide(node: Sequence[Gpu], claims: Sequence[UserClaim]) -> Choice:
             served = {claim.id for claim in claims}
             waiters = [waiter for waiter in earlier if waiter.claim.id not in served]
-            choice = choose(
-                self.need, here.statuses(node, claims), self._policy, waiters, here.parents
-            )
+            statuses = here.statuses(node, claims)
+            choice = choose(self.need, statuses, self._policy, waiters, here.parents)
             return choice._replace(gpus=[]) if here.has_lost_its_parent(claims) else choice
 
         with legacy_locks.held() as legacy_lock_held, self._undone_on_error():
             self._refresh_scope()
             self._notice_changes()
             here, earlier = self._scope, self.earlier_waiters()
-            draft, deadline = (
-                self._draft._replace(parents=here.parents),
-                Deadline(self.config.deadline),
-            )
+            draft = self._draft._replace(parents=here.parents)
+            deadline = Deadline(self.config.deadline)
             tried = allocation.attempt(
                 self._ledger, snapshot, decide, draft, deadline, self._policy.choose_outside_lock
             )
-            self._next_probe = Deadline(
-                _SETTLING_INTERVAL if self._settling.left else _PROBE_INTERVAL
-            )
+            interval = _SETTLING_INTERVAL if self._settling.left else _PROBE_INTERVAL
+            self._next_probe = Deadline(interval)
             if not tried.claim:
                 return tried.decision
             self._leave_queue()

@@ -82,9 +82,7 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
         )
     elif not os.path.isdir(HOOKS_FOLDER):
         scope = scope._replace(rules=Rules.of_site(config))
-    elif not any(
-        schedulers.witnesses_for(n).has_limited_gpus(environment) for n in schedulers.NAMES
-    ):
+    elif not schedulers.has_limited_gpus(environment):
         examples = [each.example for each in schedulers.batch_clients()]
         if not (reach := [gpu for gpu in reach if is_named(gpu, config.exclude)]):
             ways = " or ".join(f"`{example}`" for example in examples)

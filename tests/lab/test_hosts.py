@@ -95,3 +95,11 @@ def test_placement_with_cuda_off_needs_no_driver(driver):
     driver.uninstall()
     assert placement("2, cuda=False", "p.learner_gpus") == [None, None]
     assert placement("", "p.worker_gpu(3)", env={"CUDA_VISIBLE_DEVICES": ""}) is None
+
+
+def test_what_the_remote_shell_prints_is_not_taken_for_the_answer(node2):
+    noisy = machine.wrapped("ssh", 'printf \'Welcome\\n{\\n"host": 1}\'; "$@"; printf "{goodbye"')
+    done = run("gpuclaim", "status", "--hosts", "node2", "--json", user=ALICE, env=noisy)
+    (answer,) = json.loads(done.stdout)["hosts"]
+    assert answer["error"] is None
+    assert len(answer["gpus"]) == 2

@@ -111,6 +111,17 @@ def test_a_task_does_not_start_on_the_verdict_of_an_earlier_run(cluster):
     assert "the prolog gave this job no verdict" in job.output
 
 
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_no_task_starts_without_a_verdict_however_the_settings_were_saved(
+    cluster, encoding, newline
+):
+    machine.CONFIG.write_text('# GPUs\nslurm_gres = "claim"\n', encoding, newline=newline)
+    cluster.start(**COUNT_ONLY, Prolog=None)
+    assert "gave this job no verdict" in cluster.submit("--gres=claim:1").wait_until_refused()
+
+
 @pytest.mark.parametrize("flags", ["Alloc", "Contain"])
 def test_an_allocation_with_no_step_keeps_its_claim(cluster, driver, flags):
     cluster.start(**{**COUNT_ONLY, "gres": "claim:8"}, PrologFlags=flags)

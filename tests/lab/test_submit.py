@@ -9,7 +9,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.build import CHECKOUT
-from tests.lab.rig.machine import ALICE, BIN, LOG, WORK, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, BIN, BOB, LOG, WORK, run, text_of, wait_for
 from tests.lab.rig.programs import says
 from tests.lab.rig.runs import Workload
 
@@ -151,3 +151,12 @@ def test_a_local_array_goes_on_after_a_task_is_killed(driver):
     done = submit("local", "--wait", "--array", "3", "--max-parallel", "1", "sh", "-c", task)
     assert done.returncode != 0
     assert done.stdout.count("ran") == 3
+
+
+def test_other_users_job_names_do_not_hide_a_job(cell):
+    """qstat lists every user's jobs as XML. qmaster should refuse the names that would spoil it."""
+    cell.submit("-h", "-N", "a<b&c", user=BOB)
+    for name in ("a\x01b", "caf\udce9", "a\ufffeb"):
+        run("qsub", "-h", "-b", "y", "-N", name, "true", user=BOB, check=False)
+    sweep = ["gpuclaim", "sweep", "--scheduler", "sge", "--wait", "-p", "n=1", "--out", "runs"]
+    assert "1 trial: 1 succeeded" in run(*sweep, "true", user=ALICE).stdout

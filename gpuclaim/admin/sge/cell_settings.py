@@ -199,3 +199,6 @@ class QueueHook(NamedTuple):
         entry = f",[{self.host}={value}]" if value else ""
         changed, count = re.subn(self._pattern, lambda _: entry, settings[self.hook])
         _load("-Mq", _as_lines({**settings, self.hook: changed if count else changed + entry}))
+
+
+KINDS = (ComplexEntry, Capacity, SubmitHost, LoadSensors, QueueHook)

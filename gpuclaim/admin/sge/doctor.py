@@ -16,6 +16,7 @@ _INSTALL = "gpuclaim install sge --queue {queue}"
 
 
 def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
+    """Checks qstat, the complex, the capacity, the sensor, the hooks and the admin user."""
     host, answer = host_name(), commands.run(["qstat", "-u", "nobody"])
     if answer.returncode:
         said = " ".join((answer.stderr or answer.stdout).split())
@@ -40,6 +41,7 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
 
 
 def _complex(settings: Config, install: str) -> Finding:
+    """Compares the complex with the settings. `install` is the remedy if it is missing."""
     name = settings.complex
     if not (entry := qconf.complexes().get(name)):
         return Finding("complex", FAULT, f"there is no complex {name}", install)
@@ -60,6 +62,7 @@ def _complex(settings: Config, install: str) -> Finding:
 
 
 def _capacity(host: str, real: int, settings: Config, install: str) -> Finding:
+    """Compares what Grid Engine offers on the host with its `real` number of GPUs."""
     stated = cell_settings.Capacity(settings.complex, host).read()
     message = f"Grid Engine offers {stated or 'no limit'}, and the node has {real} to give"
     if stated and float(stated) == real:
@@ -70,6 +73,7 @@ def _capacity(host: str, real: int, settings: Config, install: str) -> Finding:
 
 
 def _hooks(queue: str, host: str) -> Finding:
+    """Checks that the queue runs both hooks, as a user who may write the ledger."""
     install, allowed = _INSTALL.format(queue=queue), ("root", cell_settings.admin_user())
     for hook in ("prolog", "epilog"):
         command = cell_settings.effective_hook(queue, host, hook) or ""

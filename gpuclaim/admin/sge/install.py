@@ -6,14 +6,7 @@ from collections.abc import Callable, Sequence
 from gpuclaim import config
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge import cell_settings, exec_hosts
-from gpuclaim.admin.sge.cell_settings import (
-    Capacity,
-    ComplexEntry,
-    LoadSensors,
-    QueueHook,
-    Setting,
-    SubmitHost,
-)
+from gpuclaim.admin.sge.cell_settings import Setting
 from gpuclaim.admin.sge.exec_hosts import NodeFiles
 from gpuclaim.admin.sge.journal import Change, Journal, setting_of
 from gpuclaim.base.errors import RequestError
@@ -124,8 +117,9 @@ def _hazards(nodes: dict[str, NodeFacts]) -> list[str]:
 
 
 def _complex(settings: config.Config) -> Change:
+    """Returns the change that defines the complex. One that exists is left as it is."""
     name = settings.complex
-    setting, entry = ComplexEntry(name), qconf.complexes().get(name)
+    setting, entry = cell_settings.ComplexEntry(name), qconf.complexes().get(name)
     if entry and entry.consumable == "NO":
         raise RequestError(f"the complex {name} exists but is not consumable; see `qconf -mc`")
     old = setting.read()
@@ -137,14 +131,15 @@ def _host_changes(queue: str, host: str, node: NodeFacts, settings: config.Confi
     changes = [Change(NodeFiles(host), None if node["missing"] else "present", "present")]
     wanted: list[tuple[Setting, str]] = []
     if host not in qconf.lines("-sh"):
-        wanted.append((SubmitHost(host), "yes"))
+        wanted.append((cell_settings.SubmitHost(host), "yes"))
     for hook in ("epilog", "prolog"):
-        existing = cell_settings.effective_hook(queue, host, hook)
-        wanted.append((QueueHook(queue, host, hook), _chained(node["bin"], hook, existing)))
+        command = _chained(node["bin"], hook, cell_settings.effective_hook(queue, host, hook))
+        wanted.append((cell_settings.QueueHook(queue, host, hook), command))
     if settings.complex_type == "count":
         others = cell_settings.other_sensors(cell_settings.configured(host, "load_sensor"))
-        wanted.append((LoadSensors(host), ",".join([*others, f"{node['bin']}/gpuclaim-sensor"])))
-        wanted.append((Capacity(settings.complex, host), str(node["gpus"])))
+        sensors = ",".join([*others, f"{node['bin']}/gpuclaim-sensor"])
+        wanted.append((cell_settings.LoadSensors(host), sensors))
+        wanted.append((cell_settings.Capacity(settings.complex, host), str(node["gpus"])))
     return changes + [Change(setting, setting.read(), value) for setting, value in wanted]
 
 

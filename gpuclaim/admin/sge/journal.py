@@ -5,24 +5,14 @@ import os
 from typing import Any, NamedTuple
 
 from gpuclaim.admin.sge import cell_settings
-from gpuclaim.admin.sge.cell_settings import (
-    Capacity,
-    ComplexEntry,
-    LoadSensors,
-    QueueHook,
-    Setting,
-    SubmitHost,
-)
+from gpuclaim.admin.sge.cell_settings import Setting
 from gpuclaim.admin.sge.exec_hosts import NodeFiles
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
 from gpuclaim.schedulers.sge.cell import common_folder
 
 VERSION = 1
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (ComplexEntry, Capacity, SubmitHost, LoadSensors, QueueHook, NodeFiles)
-}
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*cell_settings.KINDS, NodeFiles)}
 
 
 class Change(NamedTuple):
@@ -51,22 +41,13 @@ class Journal:
             except (OSError, ValueError, LookupError) as error:
                 raise StateError(f"cannot read {self._path}: {error}") from None
 
-    def _find(self, setting: Setting) -> dict[str, Any] | None:
-        return next(
-            (entry for entry in self.entries if str(setting_of(entry)) == str(setting)), None
-        )
-
     def note(self, change: Change, queue: str) -> None:
         """Records that the queue needs this change. Call it before making the change."""
-        entry = self._find(change.setting)
+        setting = change.setting
+        entry = next((e for e in self.entries if str(setting_of(e)) == str(setting)), None)
         if not entry and change.old != change.new:
-            where = list(change.setting)  # type: ignore[call-overload]
-            entry = {
-                "kind": type(change.setting).__name__,
-                "where": where,
-                "before": change.old,
-                "queues": [],
-            }
+            kind, where = type(setting).__name__, list(setting)  # type: ignore[call-overload]
+            entry = {"kind": kind, "where": where, "before": change.old, "queues": []}
             self.entries.append(entry)
         elif entry and change.old != entry["ours"]:
             entry["before"] = _sites_own(change, entry["before"])
@@ -85,10 +66,11 @@ class Journal:
 
 def _sites_own(change: Change, earlier: str | None) -> str | None:
     """Returns what to restore in a setting that someone has changed since an earlier install."""
-    if isinstance(change.setting, LoadSensors):
-        return ",".join(cell_settings.other_sensors(change.old)) or None
-    if isinstance(change.setting, QueueHook) and "/gpuclaim-" not in (change.old or ""):
-        return change.old
+    setting, old = change.setting, change.old
+    if isinstance(setting, cell_settings.LoadSensors):
+        return ",".join(cell_settings.other_sensors(old)) or None
+    if isinstance(setting, cell_settings.QueueHook) and "/gpuclaim-" not in (old or ""):
+        return old
     return earlier
 
 

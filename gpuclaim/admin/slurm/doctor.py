@@ -15,6 +15,7 @@ from gpuclaim.schedulers.slurm.conf import SlurmConf
 
 
 def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
+    """Checks the hooks, the node's capacity and the order of its GPUs."""
     shown = commands.output("scontrol", "show", "config")
     name = node_name()
 

@@ -51,6 +51,7 @@ class Controller:
         self._run(deadline, "scontrol", "update", *change)
 
     def _run(self, deadline: Deadline, program: str, *arguments: str) -> str:
+        """Returns what one of Slurm's programs prints, or raises SchedulerError."""
         # Most hooks never ask the controller, and these two take long to import.
         import shutil
 
