@@ -9,7 +9,7 @@ import sys
 
 
 def main() -> int:
-    gc.disable()
+    gc.disable()  # A hook is over too soon for garbage to matter.
     from gpuclaim.node.probe import ForkedProbe
 
     # The probe imports pynvml while this process imports the rest.
@@ -20,4 +20,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main())  # Tearing the interpreter down would add a tenth.
+    os._exit(main())  # A normal exit would make a hook take a tenth longer.

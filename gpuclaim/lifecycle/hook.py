@@ -1,8 +1,5 @@
 """Sets up one run of a hook: its scheduler, its settings and its deadline."""
 
-import _thread
-import contextlib
-import importlib
 import os
 import signal
 
@@ -48,9 +45,6 @@ def _prolog(adapter: Adapter, probe: Probe) -> int:
     settings, problem = _settings()
     budget = Budget(settings, _limit_time(settings.deadline))
     prolog = Prolog(adapter, schedulers.job_ledger(), probe, settings, budget)
-    # The lock's library loads while this thread waits for the scheduler and the driver.
-    with contextlib.suppress(RuntimeError):
-        _thread.start_new_thread(importlib.import_module, ("fasteners",))
     return prolog.fail(problem) if problem else prolog.run()
 
 

@@ -1,6 +1,8 @@
 """Gives a job its GPUs, or keeps it from starting."""
 
 import contextlib
+import functools
+import importlib
 from collections.abc import Callable, Sequence
 
 from gpuclaim.base import processes
@@ -170,7 +172,9 @@ class Prolog:
         """Tries once to claim the GPUs that `decide` picks."""
 
         def snapshot() -> Sequence[Gpu]:
-            return self._probe.snapshot(self._budget.step())
+            # The lock's library is slow to import, and will be needed next.
+            load_lock = functools.partial(importlib.import_module, "fasteners")
+            return self._probe.snapshot(self._budget.step(), meanwhile=load_lock)
 
         draft, deadline = job._replace(boot=processes.boot_id()), self._budget.work
         return allocation.attempt(

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from gpuclaim.base import children
@@ -45,8 +45,16 @@ class Probe:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def snapshot(self, deadline: Deadline, only: Collection[str] = ()) -> tuple[Gpu, ...]:
-        """Returns every GPU, in PCI order. With `only`, it waits for no more than those UUIDs."""
+    def snapshot(
+        self,
+        deadline: Deadline,
+        only: Collection[str] = (),
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> tuple[Gpu, ...]:
+        """Returns every GPU, in PCI order. With `only`, it waits for no more than those UUIDs.
+
+        `meanwhile` is called while the driver works.
+        """
         allowed, slow = deadline.left, Deadline(_SLOW)
         count: int | None = None
         answered: dict[int, Gpu] = {}
@@ -54,6 +62,7 @@ class Probe:
         extra_time = 0.0 if self._waking else _TIME_TO_WAKE
         self._waking = False
         self._send(b"s")
+        meanwhile()
         while len(answered) != count and not _includes(answered.values(), only):
             message = self._next_of_snapshot(answered.values(), slow, extra_time, deadline)
             if not message:
