@@ -21,6 +21,7 @@ from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
 
 _SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
+_STANDS_ASIDE = {"slurm": slurm_doctor.stands_aside}
 _MODULES = {"pycuda": "pycuda.driver", "torch": "torch", "cupy": "cupy"}
 
 
@@ -35,23 +36,27 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
             "config", FAULT, str(error), "correct the file; docs/configuration.md has the keys"
         )
     node: tuple[Gpu, ...] = ()
-    began = time.monotonic()
+    began, stands_aside = time.monotonic(), False
     try:
         node = take_snapshot(settings.driver_wait)
         yield Finding("driver", OK, counted(len(node), "GPU"))
     except DriverError as error:
-        yield _split("driver", FAULT, str(error))
+        if stands_aside := _STANDS_ASIDE.get(client.name, lambda _: False)(settings):
+            yield Finding("driver", OK, f"none is needed: {client.title} offers no NVIDIA GPU here")
+        else:
+            yield _split("driver", FAULT, str(error))
     start_seconds = time.monotonic() - began
     yield from _gpus(node, settings)
     yield from _persistence(node)
-    yield _holder(settings.holder)
+    if not stands_aside:
+        yield _holder(settings.holder)
     if try_hardware:
         yield from hardware.examine(node, start_seconds, settings)
     try:
         if check_scheduler := _SCHEDULER_CHECKS.get(client.name):
             yield from _permissions()
             yield from check_scheduler(node, settings)
-        if submit:
+        if submit and not stands_aside:
             yield job_check.examine(client, node)
     except GpuClaimError as error:
         yield Finding(

@@ -1,54 +1,75 @@
 """Takes single GPUs out of service, and puts them back."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator, Sequence
 
+from gpuclaim.admin.slurm import draining as slurm
 from gpuclaim.base import processes
 from gpuclaim.base.checks import checked
-from gpuclaim.base.errors import DriverError, RequestError
+from gpuclaim.base.errors import DriverError, RequestError, SchedulerError
 from gpuclaim.claims import drains, log
 from gpuclaim.config import Config
+from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named, parse_name
 from gpuclaim.node.probe import take_snapshot
 
 _PATIENCE_WITH_A_UUID = 10
+_WHOLE_UUID = re.compile(r"[A-Z]+-[0-9a-f-]{36}")
 
 
-def drain(gpu: str, reason: str) -> str:
-    """Takes the GPU out of service, and returns its UUID."""
+def drain(gpu: str, reason: str) -> Iterator[str]:
+    """Takes the GPU out of service, and yields a line for each thing that was done."""
     if not reason.strip() or len(reason) > drains.MAX_REASON:
         raise RequestError(f"reason: give from 1 to {drains.MAX_REASON} characters")
-    uuid = _find(checked("GPU", parse_name, gpu))
+    name = checked("GPU", parse_name, gpu)
+    node = _look(name)
+    uuid = _find(name, node)
+    # The scheduler goes first, so that no job is sent to the GPU in between.
+    try:
+        also = slurm.follow({**drains.read(), uuid: drains.describe(_admin(), reason)}, node)
+    except SchedulerError as error:
+        raise SchedulerError(f"nothing was drained, as Slurm has to be told: {error}") from None
     drains.add(uuid, reason, _admin())
     log.write_line(f"{_admin()} drained {uuid}: {reason}")
-    return uuid
+    yield f"Drained {uuid}"
+    if also:
+        yield also
 
 
-def resume(gpu: str) -> tuple[str, bool]:
-    """Puts the GPU back in service. Returns its UUID, and whether it had been drained."""
+def resume(gpu: str) -> Iterator[str]:
+    """Puts the GPU back in service, and yields a line for each thing that was done."""
     name, drained = checked("GPU", parse_name, gpu), drains.read()
     # A card that has been replaced can only be found among the drains.
     matches = [uuid for uuid in drained if uuid.startswith(name)]
-    uuid = matches[0] if len(matches) == 1 else _find(name)
+    name = matches[0] if len(matches) == 1 else name
+    node = _look(name)
+    uuid = name if name in drained else _find(name, node)
     if uuid in drained:
         drains.remove(uuid)
         log.write_line(f"{_admin()} resumed {uuid}")
-    return uuid, uuid in drained
-
-
-def _find(name: str) -> str:
-    """Returns the UUID of the one GPU that has this name."""
-    # A whole UUID also works for a GPU, or a driver, that is too sick to answer.
-    whole = re.fullmatch(r"[A-Z]+-[0-9a-f-]{36}", name)
-    # The default wait, so that a mistake in the configuration cannot stop a drain.
-    seconds = _PATIENCE_WITH_A_UUID if whole else Config().driver_wait
+    yield f"Resumed {uuid}" if uuid in drained else f"{uuid} was not drained"
     try:
-        node = take_snapshot(seconds)
-    except DriverError:
-        if whole:
-            return name
-        raise
-    if whole and not all(gpu.uuid for gpu in node):
+        if also := slurm.follow(drains.read(), node):
+            yield also
+    except SchedulerError as error:
+        raise SchedulerError(f"Slurm has not been told, so run this again: {error}") from None
+
+
+def _look(name: str) -> Sequence[Gpu]:
+    """Returns the node's GPUs. For a whole UUID, a driver that is too sick to answer will do."""
+    if not _WHOLE_UUID.fullmatch(name):
+        # The default wait, so that a mistake in the configuration cannot stop a drain.
+        return take_snapshot(Config().driver_wait)
+    with contextlib.suppress(DriverError):
+        return take_snapshot(_PATIENCE_WITH_A_UUID)
+    return []
+
+
+def _find(name: str, node: Sequence[Gpu]) -> str:
+    """Returns the UUID of the one GPU that has this name."""
+    if _WHOLE_UUID.fullmatch(name) and not (node and all(gpu.uuid for gpu in node)):
         return name
     matches = [gpu for gpu in node if is_named(gpu, [name])]
     if len(matches) != 1:

@@ -7,23 +7,33 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuclaim.admin.findings import FAULT, OK, Finding
+from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.submitting import Job
 from gpuclaim.node import cuda_view
 from gpuclaim.node.gpus import Gpu, with_uuids
 from gpuclaim.schedulers.client import Client
 
-_SCRIPT = f'seen=$("$0" -I -m {cuda_view.MODULE}); echo "result:$GPUCLAIM_UUIDS:$seen:end"'
+# The job lists the ledger, since not every set-up gives it gpuclaim's variables.
+_SCRIPT = (
+    f'seen=$("$0" -I -m {cuda_view.MODULE}); claims=$(ls {HOOKS_FOLDER}/claims 2>/dev/null); '
+    'echo "result:$CUDA_VISIBLE_DEVICES:$GPUCLAIM_UUIDS" $claims ":$seen:end"'
+)
 _JOB_TIME, _CANCEL_TIME = 180, 20
 
 
 def examine(client: Client, node: Sequence[Gpu]) -> Finding:
     """Submits a job for one GPU, and checks that its CUDA sees the one that it was given."""
     job, output = _run(client)
-    if result := re.search(r"result:([\w-]+):(\[.*\]):end", output):
-        given, seen = with_uuids(node, [result[1]]), cuda_view.decode(result[2]).devices
+    if "result:MIG-" in output:
+        message = f"job {job.id} was given a MIG instance, which gpuclaim does not look after"
+        return Finding("job", WARNING, message, "try a job that asks for a whole GPU by its type")
+    if result := re.search(r"result:[^:]*:([\w-]*) (.*):(\[.*\]):end", output):
+        claimed = re.findall(rf"(\S+)@{client.name}-{job.id}-", result[2])
+        given = with_uuids(node, [result[1]] if result[1] else claimed)
+        seen = cuda_view.decode(result[3]).devices
         if len(given) == len(seen) == 1 and seen[0].matches(given[0].identity):
             return Finding("job", OK, f"job {job.id} saw GPU {given[0].number}, and no other")
     said = " ".join(output.split())[-300:] or "it did not start"

@@ -1,14 +1,13 @@
 """The part of an installation that lies on each node."""
 
 import contextlib
-import glob
 import itertools
 import os
 import shutil
 import stat
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 import gpuclaim
@@ -73,7 +72,7 @@ def uninstall() -> None:
             shutil.rmtree(HOOKS_FOLDER)
 
 
-def schedulable(node: tuple[Gpu, ...], settings: config.Config) -> int:
+def schedulable(node: Sequence[Gpu], settings: config.Config) -> int:
     """Returns the node's capacity. Sick and drained GPUs count: the sensor deals with those."""
     return sum(not gpu.mig and not is_named(gpu, settings.exclude) for gpu in node)
 
@@ -97,25 +96,6 @@ def inspect() -> NodeFacts:
         problem = str(error)
     writable, missing = writable_by_users(), missing_files()
     return NodeFacts(bin=BIN, writable=writable, missing=missing, error=problem, gpus=gpus)
-
-
-def runs_hook(command: str, launcher: str) -> bool:
-    """Whether a setting runs the launcher: itself, by a link or a glob, or from a script."""
-    program, *arguments = command.split() or [""]
-    for path in glob.glob(program if program.startswith("/") else program.partition("@")[2]):
-        real = os.path.realpath(path)
-        if not os.access(real, os.X_OK) or os.path.isdir(real):
-            continue
-        if (name := os.path.basename(real)).startswith("gpuclaim-"):
-            if name == launcher or (
-                name == "gpuclaim-chain" and launcher.endswith(tuple(arguments[:1]))
-            ):
-                return True
-        elif launcher in command or (
-            os.access(real, os.R_OK) and launcher in files.read_text(real)
-        ):
-            return True
-    return False
 
 
 def writable_by_users() -> str | None:

@@ -63,6 +63,13 @@ class GpuStatus(NamedTuple):
         return None
 
     @property
+    def is_sick_or_drained(self) -> bool:
+        """Whether it is out of service, and not merely excluded or split into MIG instances."""
+        if self.gpu.mig or is_named(self.gpu, self.rules.exclude):
+            return False
+        return bool(self.unavailable_reason)
+
+    @property
     def in_use(self) -> bool:
         """Whether the driver shows work on it, under a claim or not."""
         return bool(self._work.processes) or self._unexplained > self.rules.max_unexplained_memory

@@ -21,10 +21,14 @@ def read() -> dict[str, str]:
     for name in (name for name in names if "." not in name):  # A draft has a dot.
         try:
             stored = json.loads(files.read_bytes(f"{FOLDER}/{name}"))
-            reasons[name] = printable(f"drained by {stored['user']}: {stored['reason']}")
+            reasons[name] = describe(stored["user"], stored["reason"])
         except (OSError, ValueError, LookupError, TypeError):
             reasons[name] = "drained"
     return reasons
+
+
+def describe(user: str, reason: str) -> str:
+    return printable(f"drained by {user}: {reason}")
 
 
 def add(uuid: str, reason: str, user: str) -> None:

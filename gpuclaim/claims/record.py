@@ -34,6 +34,8 @@ class JobClaim(NamedTuple):
     shared: bool = False
     marks: Mapping[str, Any] = MappingProxyType({})
     """What the scheduler's witnesses need to recognise the job. Only they and its adapter look."""
+    shown_as: str | None = None
+    """What users call the job, such as 22_3 for a task of a Slurm array. It is never stored."""
 
     @property
     def id(self) -> str:
@@ -45,10 +47,11 @@ class JobClaim(NamedTuple):
         return ()
 
     def describe(self) -> str:
-        return f"job {self.job} ({self.user or 'unknown user'})"
+        return f"job {self.shown_as or self.job} ({self.user or 'unknown user'})"
 
     def encode(self) -> str:
         fields = self._asdict()
+        del fields["shown_as"]
         return _encode({**fields.pop("marks"), **fields})
 
 

@@ -38,10 +38,14 @@ def doctor(scheduler: str | None, submit: bool, hardware: bool, as_json: bool) -
 @click.argument("gpu")
 @click.option("--reason", required=True, help="What `gpuclaim status` will show.")
 def drain(gpu: str, reason: str) -> None:
-    """Take GPU (an index, UUID or bus id) out of service. Its running job continues."""
+    """Take GPU (an index, UUID or bus id) out of service. Its running job continues.
+
+    Under Slurm this drains the whole node, since Slurm would go on granting the GPU.
+    """
     from gpuclaim.admin import draining
 
-    click.echo(f"Drained {draining.drain(gpu, reason)}")
+    for line in draining.drain(gpu, reason):
+        click.echo(printable(line))
 
 
 @click.command()
@@ -50,5 +54,5 @@ def resume(gpu: str) -> None:
     """Put a drained GPU back in service."""
     from gpuclaim.admin import draining
 
-    uuid, was_drained = draining.resume(gpu)
-    click.echo(f"Resumed {uuid}" if was_drained else f"{uuid} was not drained")
+    for line in draining.resume(gpu):
+        click.echo(printable(line))

@@ -96,7 +96,7 @@ def _write_metrics(path: str) -> None:
         raise RequestError(f"{path} is not a regular file; without a name, the metrics are printed")
     document = None
     try:
-        document = collect()
+        document = collect(name_jobs=False)
     finally:  # Stale figures would be worse than none.
         text = generate_latest(registry(document)).decode()
         if path == "-":

@@ -30,7 +30,7 @@ def _host_rows(host: RemoteStatus) -> list[list[object]]:
 
 
 def _owner(claim: ClaimEntry) -> str:
-    return claim["job"] or f"pid {claim['pid']}"
+    return claim.get("shown_as") or claim["job"] or f"pid {claim['pid']}"
 
 
 def _age(entry: GpuEntry | WaiterEntry) -> str | None:
@@ -65,7 +65,8 @@ def _remarks(gpu: GpuEntry) -> str:
     if gpu["idle"]:
         remarks.append(f"idle for {format_duration(gpu['idle_seconds'] or 0)}")
     for intruder in gpu["intruders"]:
-        name = f"job {intruder['job']}" if intruder["job"] else f"pid {intruder['pid']}"
+        job = intruder.get("shown_as") or intruder["job"]
+        name = f"job {job}" if job else f"pid {intruder['pid']}"
         remarks.append(f"{name} ({intruder['user']}) is not on its own GPU")
     return "; ".join(filter(None, dict.fromkeys([*remarks, *gpu.get("warnings", [])])))
 

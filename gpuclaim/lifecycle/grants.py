@@ -1,8 +1,9 @@
-"""Checks the GPUs that a scheduler has chosen. It is pure, so it may run under the lock."""
+"""Finds and checks the GPUs that a scheduler has chosen."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverStartingError, NotEnoughGpusError
 from gpuclaim.claims.availability import GpuStatus, Rules, assess, explain
 from gpuclaim.claims.record import JobClaim
@@ -33,22 +34,28 @@ class GrantCheck(NamedTuple):
         return explain(status for status, action in self.problems if action in actions)
 
 
-def check(
-    choice: SchedulerChoice, node: Sequence[Gpu], claims: Sequence[JobClaim], rules: Rules
-) -> GrantCheck:
-    """Finds the granted GPUs on the node, and checks each. It raises if one is missing."""
+def find(choice: SchedulerChoice, node: Sequence[Gpu], deadline: Deadline) -> list[Gpu]:
+    """Returns the granted GPUs, or raises if one is missing. It may be too slow for the lock."""
     try:
-        granted = choice.select(node)
+        return choice.select(node, deadline)
     except NotEnoughGpusError as error:
         if is_still_waking(node):
             raise DriverStartingError(str(error)) from None
         raise
+
+
+def check(
+    choice: SchedulerChoice, granted: list[Gpu], claims: Sequence[JobClaim], rules: Rules
+) -> GrantCheck:
+    """Checks each granted GPU. It is pure, so it may run under the lock."""
     in_the_way: set[str] = set()
     problems = []
     for status in assess(granted, claims, rules):
         conflicts = status.conflicts(choice.shared)
         in_the_way.update(claim.id for claim in conflicts)
-        if status.unavailable_reason:
+        if status.gpu.uuid in rules.drained:
+            problems.append((status, choice.on_drained))
+        elif status.unavailable_reason:
             problems.append((status, choice.on_unhealthy))
         elif conflicts:
             problems.append((status, REFUSE))

@@ -30,10 +30,11 @@ from gpuclaim.lifecycle import grants, rounds
 from gpuclaim.lifecycle.budget import Budget
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS
-from gpuclaim.node.probe import Probe
+from gpuclaim.node.probe import Probe, is_still_waking
 from gpuclaim.schedulers.adapter import DRAIN, REFUSE, WARN, Adapter, Demand, SchedulerChoice
 
 _RETRY_INTERVAL, _SCHEDULER_RETRY_INTERVAL = 0.25, 1.0
+_NOT_OURS = "was granted no whole NVIDIA GPU"
 
 
 class Prolog:
@@ -53,11 +54,13 @@ class Prolog:
     def run(self) -> int:
         """Claims the job's GPUs and lets it start, or fails it. Returns the exit status."""
         try:
-            job, gpus = self._ask_scheduler()
+            job, gpus, drains_if_sick = self._ask_scheduler()
             if isinstance(gpus, SchedulerChoice):
                 self._adopt(job._replace(shared=gpus.shared), gpus)
+            elif gpus is None:
+                self._admit_without_claim(_NOT_OURS)
             elif gpus.gpu_count:
-                self._choose(job, gpus)
+                self._choose(job, gpus, drains_if_sick)
             else:
                 self._admit_without_claim("asked for no GPU")
         except GpuClaimError as error:
@@ -97,58 +100,79 @@ class Prolog:
                 if not retries.pause(_SCHEDULER_RETRY_INTERVAL) or not retries.left:
                     raise
 
-    def _choose(self, job: JobClaim, need: Need) -> None:
-        """Admits the job on GPUs of gpuclaim's choosing. It waits a little if too few are free."""
+    def _choose(self, job: JobClaim, need: Need, drains_if_sick: bool) -> None:
+        """Admits the job on GPUs of gpuclaim's choosing, or raises if there are too few."""
+        try:
+            shortage = self._claim_free(job, need)
+        except DriverError as error:
+            if drains_if_sick:
+                self._drain_for(error)
+            raise
+        if shortage:
+            sick = [s for s in shortage.statuses if s.is_sick_or_drained]
+            if drains_if_sick and sick and not is_still_waking([status.gpu for status in sick]):
+                self._drain(explain(sick))
+            raise NotEnoughGpusError(shortage.explain())
+
+    def _claim_free(self, job: JobClaim, need: Need) -> Choice | None:
+        """Admits the job once enough GPUs are free. If they never are, returns the last choice."""
 
         def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> Choice:
             return choose(need, assess(node, others, rules), policy)
 
         rules = self._prepare()
         policy = Policy.named(self._config.policy, self._probe, self._budget.step())
-        retries = self._budget.retries()
-        while not (tried := self._attempt(job, decide, policy.choose_outside_lock)).claim:
+        retries, outside_lock = self._budget.retries(), policy.choose_outside_lock
+        while not (tried := self._attempt(job, self._snapshot, decide, outside_lock)).claim:
             in_doubt = self._ledger.in_doubt()
             if in_doubt and self._drop(self._adapter.ended(in_doubt, self._budget.step())):
                 continue
             if not retries.pause(_RETRY_INTERVAL):
-                raise NotEnoughGpusError(tried.decision.explain())
+                return tried.decision
         self._admit(tried.claim, tried)
         if passed_over := explain(s for s in tried.decision.statuses if s.state == BUSY):
             log.write(tried.claim, f"passed over {passed_over}")
+        return None
 
     def _adopt(self, job: JobClaim, choice: SchedulerChoice) -> None:
         """Admits the job on the scheduler's GPUs, or applies the site's rules for faults."""
         try:
             failed = self._claim_granted(job, choice)
-        except StateError as error:
+        except (StateError, SchedulerError) as error:
             if not choice.overrides_ledger:
                 raise
             self._release()
             self._admit_without_claim(f"starts without a claim: {error}")
         except (DriverError, NotEnoughGpusError) as error:
-            # A slow start passes by itself, and a drain would not.
-            if choice.on_unhealthy == DRAIN and not isinstance(error, DriverStartingError):
-                self._drain(choice, str(error))
+            if choice.on_unhealthy == DRAIN:
+                self._drain_for(error)
             if choice.on_unhealthy != WARN:
                 raise
             self._admit_without_claim(f"starts without a claim: {error}", warning=str(error))
         else:
             if failed and failed.calls_for(DRAIN):
-                self._drain(choice, failed.explain(DRAIN))
+                self._drain(failed.explain(DRAIN))
             if failed:
                 problems = failed.explain(WARN, REFUSE, DRAIN)
                 raise NotEnoughGpusError(f"the granted GPUs fail their check. {problems}")
 
     def _claim_granted(self, job: JobClaim, choice: SchedulerChoice) -> grants.GrantCheck | None:
         """Admits the job once its GPUs pass their check. If they never do, returns the last one."""
+        granted: list[Gpu] = []
+
+        def snapshot() -> Sequence[Gpu]:
+            node = self._snapshot()
+            granted[:] = grants.find(choice, node, self._budget.step())
+            return node
 
         def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> grants.GrantCheck:
-            return grants.check(choice, node, others, rules)
+            # The node as `decide` is given it allows for claims that have just ended.
+            return grants.check(choice, [node[gpu.number] for gpu in granted], others, rules)
 
         rules, retries = self._prepare(), self._budget.retries()
-        while not (tried := self._attempt(job, decide)).claim:
+        while not (tried := self._attempt(job, snapshot, decide)).claim:
             if not tried.decision.granted:
-                self._admit_without_claim("was granted no whole GPU")
+                self._admit_without_claim(_NOT_OURS)
                 return None
             if choice.overrides_ledger and self._drop(tried.decision.conflicts):
                 continue
@@ -163,19 +187,19 @@ class Prolog:
         self._release()  # A prolog may be run twice for one job.
         return Rules.of_site(self._config)
 
+    def _snapshot(self) -> Sequence[Gpu]:
+        # The lock's library is slow to import, and will be needed next.
+        load_lock = functools.partial(importlib.import_module, "fasteners")
+        return self._probe.snapshot(self._budget.step(), meanwhile=load_lock)
+
     def _attempt(
         self,
         job: JobClaim,
+        snapshot: Callable[[], Sequence[Gpu]],
         decide: Callable[[Sequence[Gpu], Sequence[JobClaim]], D],
         choose_outside_lock: bool = False,
     ) -> Attempt[JobClaim, D]:
         """Tries once to claim the GPUs that `decide` picks."""
-
-        def snapshot() -> Sequence[Gpu]:
-            # The lock's library is slow to import, and will be needed next.
-            load_lock = functools.partial(importlib.import_module, "fasteners")
-            return self._probe.snapshot(self._budget.step(), meanwhile=load_lock)
-
         draft, deadline = job._replace(boot=processes.boot_id()), self._budget.work
         return allocation.attempt(
             self._ledger, snapshot, decide, draft, deadline, choose_outside_lock
@@ -206,11 +230,15 @@ class Prolog:
             self._adapter.admit(NO_GPUS, printable(warning))
         log.write(self._adapter.job, event)
 
-    def _drain(self, choice: SchedulerChoice, reason: str) -> None:
+    def _drain_for(self, error: GpuClaimError) -> None:
+        # A slow start passes by itself, and a drain would not.
+        if not isinstance(error, DriverStartingError):
+            self._drain(str(error))
+
+    def _drain(self, reason: str) -> None:
         try:
-            if choice.drain:
-                choice.drain(printable(reason), self._budget.end)
-                log.write(self._adapter.job, f"drained the node: {reason}")
+            self._adapter.drain(printable(reason), self._budget.end)
+            log.write(self._adapter.job, f"drained the node: {reason}")
         except SchedulerError as error:
             log.write(self._adapter.job, f"could not drain the node: {error}")
 

@@ -12,8 +12,11 @@ from gpuclaim.node.gpus import Gpu
 
 IGNORE, WARN, REFUSE, DRAIN = "ignore", "warn", "refuse", "drain"
 
-Select = Callable[[Sequence[Gpu]], list[Gpu]]
-"""Finds the granted GPUs in a snapshot, or raises NotEnoughGpusError."""
+Select = Callable[[Sequence[Gpu], Deadline], list[Gpu]]
+"""Finds the granted GPUs in a snapshot.
+
+It raises NotEnoughGpusError if one is missing, and SchedulerError if it cannot tell which they are.
+"""
 
 
 class SchedulerChoice(NamedTuple):
@@ -25,8 +28,7 @@ class SchedulerChoice(NamedTuple):
     """The scheduler keeps jobs apart by itself, so a claim that is in the way must be stale."""
     on_busy: str = REFUSE
     on_unhealthy: str = REFUSE
-    drain: Callable[[str, Deadline], None] | None = None
-    """Takes the node out of service, with a reason. It is needed only for the action DRAIN."""
+    on_drained: str = REFUSE
 
 
 class Demand(NamedTuple):
@@ -34,7 +36,10 @@ class Demand(NamedTuple):
 
     job: JobClaim
     """The adapter's `job`, with whatever else the answer told of it."""
-    gpus: Need | SchedulerChoice
+    gpus: Need | SchedulerChoice | None
+    """None if the scheduler has granted only devices that gpuclaim does not look after."""
+    drains_if_sick: bool = False
+    """The node is to be drained if sick GPUs leave too few for the need."""
 
 
 class Adapter(ABC):
@@ -66,6 +71,10 @@ class Adapter(ABC):
     @abstractmethod
     def refuse(self, reason: str) -> int:
         """Keeps the job from starting, tells its owner why, and returns the prolog's status."""
+
+    def drain(self, reason: str, deadline: Deadline) -> None:
+        """Takes the node out of service. It is called only if `demand` allowed for that."""
+        raise NotImplementedError
 
     @abstractmethod
     def owns(self, claim: JobClaim) -> bool:

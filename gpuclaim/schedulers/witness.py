@@ -69,6 +69,10 @@ class Witnesses:
         """Returns those of the claims in doubt whose jobs, as any user can learn, are over."""
         return []
 
+    def names(self, claims: Sequence[JobClaim], deadline: Deadline) -> dict[str, str]:
+        """Returns what users call the claims' jobs, by id, where that may differ from the id."""
+        return {}
+
     def job_of(self, process: Process) -> str | None:
         """Returns the id of the job that the process runs in."""
         return None

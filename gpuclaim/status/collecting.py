@@ -29,11 +29,15 @@ from gpuclaim.status.schema import (
 _SCHEDULER_TIME = 2.0
 
 
-def collect() -> Status:
-    """Returns the document that `gpuclaim status --json` prints."""
+def collect(name_jobs: bool = True) -> Status:
+    """Returns the document that `gpuclaim status --json` prints.
+
+    Without `name_jobs`, the scheduler is spared the question of what it calls each job.
+    """
     settings = config.load()
     node = take_snapshot(settings.driver_wait)
-    claims: list[AnyClaim] = [*_live_job_claims(), *UserLedger().live()]
+    jobs = _live_job_claims()
+    claims: list[AnyClaim] = [*(_named(jobs) if name_jobs else jobs), *UserLedger().live()]
     statuses = assess(node, claims, Rules.of_site(settings))
     return {
         "host": os.uname().nodename,
@@ -50,6 +54,16 @@ def _live_job_claims() -> list[JobClaim]:
         theirs = [claim for claim in in_doubt if claim.scheduler == name]
         ended += schedulers.witnesses_for(name).ask_scheduler(theirs, Deadline(_SCHEDULER_TIME))
     return [claim for claim in ledger.live() if claim not in ended]
+
+
+def _named(claims: Sequence[JobClaim]) -> list[JobClaim]:
+    """Returns the claims with the names that their schedulers show."""
+    names = {}
+    for scheduler in {claim.scheduler for claim in claims}:
+        theirs = [claim for claim in claims if claim.scheduler == scheduler]
+        witnesses = schedulers.witnesses_for(scheduler)
+        names[scheduler] = witnesses.names(theirs, Deadline(_SCHEDULER_TIME))
+    return [claim._replace(shown_as=names[claim.scheduler].get(claim.job)) for claim in claims]
 
 
 def _describe_gpu(status: GpuStatus, everyone: Sequence[AnyClaim], idle_after: float) -> GpuEntry:
@@ -106,13 +120,19 @@ def _intruders(status: GpuStatus, everyone: Sequence[AnyClaim]) -> Iterator[Intr
             c for c in everyone if (c.owner in family if isinstance(c, UserClaim) else c.job == job)
         ]
         if (job or own) and not any(claim in status.claims for claim in own):
-            yield {"pid": process.id.pid, "job": job, "user": processes.owner_name(process)}
+            yield {
+                "pid": process.id.pid,
+                "job": job,
+                "shown_as": next((c.shown_as for c in own if isinstance(c, JobClaim)), None) or job,
+                "user": processes.owner_name(process),
+            }
 
 
 def _describe_claim(claim: AnyClaim) -> ClaimEntry:
     entry: ClaimEntry = {
         "scheduler": USERS_KIND,
         "job": None,
+        "shown_as": None,
         "pid": None,
         "command": None,
         "user": claim.user,
@@ -121,7 +141,8 @@ def _describe_claim(claim: AnyClaim) -> ClaimEntry:
         "nested": bool(claim.parents),
     }
     if isinstance(claim, JobClaim):
-        return {**entry, "scheduler": claim.scheduler, "job": claim.job}
+        shown_as = claim.shown_as or claim.job
+        return {**entry, "scheduler": claim.scheduler, "job": claim.job, "shown_as": shown_as}
     return {**entry, "pid": claim.owner.pid, "command": claim.label[:60] or None}
 
 

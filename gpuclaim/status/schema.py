@@ -7,7 +7,14 @@ so a field that an earlier release does not send belongs in a class with `total=
 from typing import TypedDict
 
 
-class ClaimEntry(TypedDict):
+class _Named(TypedDict, total=False):
+    """The field that 0.1.0 does not send with a job."""
+
+    shown_as: str | None
+    """The job as its scheduler shows it, such as 22_3 for a task of a Slurm array."""
+
+
+class ClaimEntry(_Named):
     """A job's claim, which has a `job`, or a user's, which has a `pid`."""
 
     scheduler: str
@@ -37,7 +44,7 @@ class ProcessEntry(TypedDict):
     memory_mib: int | None
 
 
-class IntruderEntry(TypedDict):
+class IntruderEntry(_Named):
     """A process of a job or claim that does not have this GPU."""
 
     pid: int

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from tests.lab.rig import machine
+from tests.lab.rig import cgroups, machine
 from tests.lab.rig.build import RELEASES
 from tests.lab.rig.cell import Cell
-from tests.lab.rig.cluster import CONTROLLERS, Cluster
+from tests.lab.rig.cluster import Cluster
 from tests.lab.rig.driver import Driver
 from tests.lab.rig.releases import Release, Site
 
@@ -17,7 +17,7 @@ def pytest_runtest_setup(item):
         give_up("needs the lab: `make lab-tests`, or `make lab` and `tests/lab/python -m pytest`")
     if (item.get_closest_marker("root") or "root_cell" in item.fixturenames) and not machine.ROOT:
         give_up("needs a lab started by root")
-    if item.get_closest_marker("cgroups") and not all(os.access(c, os.W_OK) for c in CONTROLLERS):
+    if item.get_closest_marker("cgroups") and not cgroups.available():
         give_up("needs root, and the devices and freezer controllers of cgroup v1")
 
 

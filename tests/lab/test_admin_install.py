@@ -6,7 +6,6 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.cell import COMMON, edited, load, qconf
-from tests.lab.rig.cluster import COUNT_ONLY
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
 from tests.lab.rig.helpers import without_package
 from tests.lab.rig.hosts import start_ssh
@@ -231,30 +230,6 @@ def test_the_doctor_on_a_workstation(driver):
     found = faults("local")
     assert set(found) == {"config", "driver"}
     assert found["driver"]["remedy"] == "try `modprobe nvidia`"
-
-
-def test_the_printed_slurm_lines_work_and_the_order_is_checked(cluster):
-    lines = [
-        line for line in run("gpuclaim", "install", "slurm").stdout.splitlines() if line[0] != "#"
-    ]
-    settings = dict(line.split("=") for line in lines)
-    cluster.start(**settings)
-    (order,) = faults("slurm").values()
-    files = order["remedy"].split(": ")[1].split()
-    assert files == [f"/dev/nvidia{minor}" for minor in (2, 3, 0, 1)]
-
-    cluster.stop()
-    cluster.start(gres_conf="\n".join(f"Name=gpu File={file}" for file in files), **settings)
-    run("gpuclaim", "install", "node")
-    assert [f for f in doctor("slurm", "--submit") if f["level"] != "ok"] == []
-
-
-def test_the_doctor_finds_mistakes_on_slurm(cluster):
-    configure(slurm_gres="claim")
-    cluster.start(**{**COUNT_ONLY, "gres": "claim:a100:8"}, TaskProlog=None)
-    found = faults("slurm")
-    assert found["hooks"]["message"] == "TaskProlog does not run gpuclaim-task-prolog"
-    assert found["capacity"]["message"] == "Slurm offers 8 of claim, and the node has 4 to give"
 
 
 def test_what_an_admin_adds_between_installs_outlasts_the_uninstall(bare):

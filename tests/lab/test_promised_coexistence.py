@@ -73,7 +73,8 @@ def test_both_show_the_jobs_of_both_in_full(old, site, driver):
     claims = [[{**details, "job": site.name_of(job)}] for job in (first, second, second)]
     assert_kept([*claims, []], [gpu["claims"] for gpu in gpus], varying=["age_seconds"])
     if machine.ROOT:
-        assert gpus[3]["intruders"] == [{"pid": stray, "job": site.name_of(second), "user": ALICE}]
+        intruder = {"pid": stray, "job": site.name_of(second), "user": ALICE}
+        assert_kept([intruder], gpus[3]["intruders"])
 
 
 @on("sge", "count-only")
@@ -82,6 +83,16 @@ def test_the_new_prolog_respects_an_old_job(site, driver):
     assert driver.indices(site.submit(2, hold=True).started().bus_ids) == [0, 1]
     install(NEW)
     assert driver.indices(site.submit(2).started().bus_ids) == [2, 3]
+
+
+@on("misordered")
+def test_slurms_numbers_are_not_translated_until_the_old_jobs_have_ended(site, driver):
+    before = site.submit(2, hold=True)
+    assert driver.indices(before.started().bus_ids) == [0, 1]  # It was granted GPUs 2 and 3.
+    install(NEW)
+    assert driver.indices(site.submit(2).finish().bus_ids) == [2, 3]
+    before.finish()
+    assert driver.indices(site.submit(1).finish().bus_ids) == [2]
 
 
 @on("count-only")

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.cluster import IN_PCI_ORDER
 from tests.lab.rig.driver import GPU_IS_LOST
 from tests.lab.rig.hosts import second_host
 from tests.lab.rig.machine import ALICE, BOB, LOG, configure, run, text_of, wait_for
@@ -32,14 +33,11 @@ def claimed():
     return [gpu["index"] for gpu in machine.status() if gpu["state"] == "claimed"]
 
 
-@pytest.mark.parametrize(
-    ("confined", "expected"),
-    [(False, [[0], [1, 2]]), pytest.param(True, [[3], [1, 2]], marks=pytest.mark.cgroups)],
-)
-def test_claim_and_holder_are_where_the_jobs_cuda_really_goes(cluster, driver, confined, expected):
+@pytest.mark.parametrize("confined", [False, pytest.param(True, marks=pytest.mark.cgroups)])
+def test_claim_and_holder_are_where_the_jobs_cuda_really_goes(cluster, driver, confined):
     cluster.start(gres_conf=SHUFFLED, confined=confined, PrologFlags="Contain")
     jobs, taken = [], []
-    for indices in expected:
+    for indices in ([3], [1, 2]):
         jobs.append(cluster.submit(f"--gres=gpu:{len(indices)}", hold=True))
         report = jobs[-1].started()
         taken = sorted(taken + indices)
@@ -105,7 +103,7 @@ def test_the_normal_path_makes_no_call_to_the_controller(cluster):
 def test_shard_and_mps_jobs_may_name_one_gpu_and_get_no_context(
     cluster, driver, kind, total, share
 ):
-    gres_conf = f"Name=gpu File=/dev/nvidia[0-3]\nName={kind} Count={total}"
+    gres_conf = f"{IN_PCI_ORDER}\nName={kind} Count={total}"
     cluster.start(gres=f"gpu:4,{kind}:{total}", gres_conf=gres_conf, GresTypes=f"gpu,{kind}")
     first = cluster.submit(f"--gres={kind}:{share}", hold=True, open=True)
     first.started()

@@ -1,6 +1,5 @@
 """The prolog's decisions, with the real ledger, history and log, and a scripted scheduler."""
 
-import functools
 import json
 
 import pytest
@@ -41,15 +40,15 @@ class Scripted(Adapter):
 
     node = "node1"
 
-    def __init__(self, *answers, job="7", owner=None, over=(), requeues=True):
+    def __init__(self, *answers, job="7", owner=None, over=(), requeues=True, drains=False):
         self.job = JobClaim("scripted", job, owner or processes.current().id, user="alice")
         self.answers, self.over, self.requeues = list(answers), over, requeues
-        self.variables = self.said = None
+        self.drains, self.variables, self.said, self.drained_for = drains, None, None, None
 
     def demand(self, config, deadline):
         if isinstance(answer := self.answers.pop(0), Exception):
             raise answer
-        return Demand(self.job, answer)
+        return Demand(self.job, answer, self.drains)
 
     def ended(self, claims, deadline):
         return [claim for claim in claims if claim.job in self.over]
@@ -64,6 +63,9 @@ class Scripted(Adapter):
     def refuse(self, reason):
         self.said = reason
         return REFUSED
+
+    def drain(self, reason, deadline):
+        self.drained_for = reason
 
     def owns(self, claim):
         return claim.job == self.job.job
@@ -83,7 +85,7 @@ def claimed():
 
 
 def granted(*names, **rules):
-    return SchedulerChoice(functools.partial(select_named, names), **rules)
+    return SchedulerChoice(lambda node, _: select_named(names, node), **rules)
 
 
 def history(root):
@@ -207,17 +209,43 @@ WAKING = [Gpu(1, fault=probe._WAKING)]
 def test_the_sites_rule_for_a_granted_gpu_that_is_amiss(
     gpus, rule, status, has_claim, drains, says
 ):
-    reasons = []
-    adapter = Scripted(granted("0", **rule, drain=lambda reason, _: reasons.append(reason)))
+    adapter = Scripted(granted("0", **rule))
     assert run(adapter, gpus) == status
     assert bool(claimed()) == has_claim
-    assert bool(reasons) == drains
+    assert bool(adapter.drained_for) == drains
     assert says in adapter.said if says else not adapter.said
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "drains"),
+    [
+        (SICK, {}, True),
+        (DriverError("hung"), {}, True),
+        (BUSY, {}, False),
+        ([gpu(0, mig=True, fault="it is in MIG mode")], {}, False),
+        (SICK, {"exclude": ("0",)}, False),
+        (WAKING, {}, False),
+        (DriverStartingError("slow"), {}, False),
+    ],
+)
+def test_only_sickness_makes_a_shortage_drain_the_node(gpus, settings, drains):
+    adapter = Scripted(Need(1), drains=True)
+    assert run(adapter, gpus, **settings) == PUT_OFF
+    assert bool(adapter.drained_for) == drains
 
 
 def test_a_grant_of_no_whole_gpu_starts_without_a_claim():
     assert run(Scripted(granted()), node(1)) == STARTED
+    assert run(Scripted(None), DriverError("no driver")) == STARTED
     assert claimed() == {}
+
+
+def test_a_job_starts_without_a_claim_if_its_grant_cannot_be_read(root):
+    def select(node, deadline):
+        raise SchedulerError("no list")
+
+    assert run(Scripted(SchedulerChoice(select, overrides_ledger=True)), node(1)) == STARTED
+    assert "starts without a claim: no list" in (root / "var/log/gpuclaim.log").read_text()
 
 
 @pytest.mark.parametrize(("overrides_ledger", "expected"), [(True, STARTED), (False, REFUSED)])

@@ -4,13 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuclaim.base.errors import NotEnoughGpusError, RequestError, SchedulerError
-from gpuclaim.schedulers.slurm import devices, hostlist
+from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.schedulers.slurm import hostlist
 from gpuclaim.schedulers.slurm.conf import SlurmConf
-from gpuclaim.schedulers.slurm.controller import read_grant
-from tests.unit.nodes import gpu
-
-NODE = [gpu(number, minor=minor) for number, minor in enumerate([2, 3, 0, 1])]
+from gpuclaim.schedulers.slurm.controller import read_grant, read_numbers
 
 
 def conf(tmp_path, node="gpu02", **files):
@@ -29,22 +26,34 @@ def test_host_lists():
 
 def test_gres_conf_as_sites_write_it(tmp_path):
     gres = (
-        "\ufeff# Name=gpu File=/dev/nvidia9\r\n"
-        "NodeName=gpu[03-09] Name=gpu File=/dev/nvidia[4-7]\r\n"
-        'nodename=gpu[01-02] name=gpu \\\r\n  Type=a100 file="/dev/nvidia[3,1]"  # first\r\n'
-        "Include more.conf\n"
-        "Name=mps Count=200 File=/dev/nvidia[0-1]"
+        "\ufeff# AutoDetect=nvml\r\n"
+        "NodeName=gpu[03-09] Name=shard Count=8\r\n"
+        'nodename=gpu[01-02] \\\r\n  name="mps" Count=200  # first\r\n'
+        "Include more.conf"
     )
-    site = conf(tmp_path, gres=gres, more="Name=gpu File=/dev/nvidia0")
-    assert (site.device_minors, site.autodetect, site.offers_shards) == ([3, 1, 0], "off", False)
+    site = conf(tmp_path, gres=gres, more="Name=nic")
+    assert [site.offers(name) for name in ("shard", "mps", "nic")] == [False, True, True]
+    assert not site.autodetects
 
 
 def test_a_nodes_own_autodetect_outranks_the_default(tmp_path):
     gres = "NodeName=gpu02 AutoDetect=off\nAutoDetect=NVML"
-    assert [conf(tmp_path, node, gres=gres).autodetect for node in ("gpu02", "x")] == [
-        "off",
-        "nvml",
-    ]
+    assert not conf(tmp_path, "gpu02", gres=gres).autodetects
+    assert conf(tmp_path, "other", gres=gres).autodetects
+
+
+def test_a_change_to_an_included_file_counts(tmp_path):
+    site = conf(tmp_path, gres="Include more.conf", more="")
+    assert site.changed_at == (tmp_path / "more.conf").stat().st_ctime
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [("required /usr/lib/spank_pyxis.so a=1", True), ("#required spank_pyxis.so", False)],
+)
+def test_pyxis_in_a_plugin_list_of_any_name(tmp_path, line, expected):
+    site = conf(tmp_path, slurm=f"PlugStackConfig={tmp_path}/Plugins.conf", Plugins=line)
+    assert site.has_pyxis == expected
 
 
 @pytest.mark.parametrize(
@@ -61,21 +70,6 @@ def test_an_include_loop_is_an_error(tmp_path):
         _ = conf(tmp_path, slurm="Include slurm.conf").constrains_devices
 
 
-@pytest.mark.parametrize(
-    ("minors", "autodetect", "number"),
-    [([1, 3], "off", 3), ([], "nvml", 0), ([1, 3], "nvml", 1), ([], "nvidia", 2)],
-)
-def test_which_gpu_slurm_counts_first(minors, autodetect, number):
-    assert devices.by_device_file([0], minors, autodetect, NODE) == [NODE[number]]
-
-
-def test_a_granted_gpu_that_is_absent():
-    with pytest.raises(NotEnoughGpusError, match="does not show"):
-        devices.by_device_file([0], [7], "off", NODE)
-    with pytest.raises(NotEnoughGpusError, match="shows 4 GPUs"):
-        devices.by_cuda_index([4], NODE)
-
-
 def grant_line(gres, nodes="n[1-2]"):
     return f"\n     Nodes={nodes} CPU_IDs=0-1 Mem=0 GRES={gres}\n"
 
@@ -83,6 +77,11 @@ def grant_line(gres, nodes="n[1-2]"):
 def test_grants_in_each_notation():
     mine = grant_line("gpu:a100:2(IDX:0,3),claim:a(CNT:1),claim:b(CNT:2),shard:3(1/2,2/2)")
     assert read_grant(mine + grant_line("", "n3"), "n2") == {"gpu": 2, "claim": 3, "shard": 3}
+
+
+def test_the_numbers_of_a_grant_that_spans_types():
+    line = grant_line("gpu:a:1(IDX:5),gpu:1g.5gb:3(IDX:0-1,3),nic:1(IDX:7),gpu:b:0(IDX:N/A)")
+    assert read_numbers(line, "n1") == {0, 1, 3, 5}
 
 
 @given(

@@ -15,7 +15,8 @@ from tests.unit.nodes import NO_SUCH_PID
 ALICE, BOB, GROUP = 4_000_001, 4_000_002, 20001
 OWNER = ProcessId(NO_SUCH_PID, 100)
 SGE_JOB = JobClaim("sge", "7.1", OWNER, user=str(ALICE), marks={"group_id": GROUP})
-SLURM_JOB = JobClaim("slurm", "7", OWNER, user=str(ALICE))
+SLUID = "sEKNKTV3WPV500"
+SLURM_JOB = JobClaim("slurm", "7", OWNER, user=str(ALICE), marks={"sluid": SLUID})
 
 
 class Proc:
@@ -87,6 +88,12 @@ def test_under_hidepid_only_ones_own_job_can_be_seen_to_be_over(proc):
         ("slurmstepd", {"cmdline": "slurmstepd: [7.0]", "uid": BOB}, IN_DOUBT),
         ("python", {"cgroup": "3:freezer:/slurm/uid_1/job_7/step_0"}, ALIVE),
         ("python", {"cgroup": "3:freezer:/slurm/uid_1/job_77/step_0"}, IN_DOUBT),
+        ("python", {"cgroup": "3:freezer:/slurm_node1/uid_1/job_7"}, ALIVE),
+        ("python", {"cgroup": "0::/system.slice/slurmstepd.scope/job_7/step_0/user"}, ALIVE),
+        ("python", {"cgroup": "0::/system.slice/n1_slurmstepd.scope/job_7/step_0/user"}, ALIVE),
+        ("python", {"cgroup": f"0::/system.slice/slurmstepd.scope/{SLUID}/step_0/user"}, ALIVE),
+        ("python", {"cgroup": "0::/system.slice/slurmstepd.scope/s0000000000000/user"}, IN_DOUBT),
+        ("python", {"cgroup": "0::/user.slice/user@5.service/slurmstepd.scope/job_7"}, IN_DOUBT),
         ("python", {"environ": "SLURM_JOB_ID=7\0", "uid": ALICE}, ALIVE),
         ("python", {"environ": "SLURM_JOB_ID=7\0", "uid": BOB}, IN_DOUBT),
     ],
@@ -112,3 +119,9 @@ def test_a_process_is_traced_to_its_job(proc, root):
     assert schedulers.job_of(proc.add("python", groups=GROUP)) == "7.1"
     assert schedulers.job_of(proc.add("python", parent=step)) == "8"
     assert schedulers.job_of(proc.add("python")) is None
+
+
+def test_an_orphan_under_a_sluid_is_traced_through_a_step_of_its_job(proc):
+    scope = f"0::/system.slice/slurmstepd.scope/{SLUID}"
+    proc.add("slurmstepd", cmdline="slurmstepd: [8.batch]", cgroup=f"{scope}/step_batch/slurm")
+    assert schedulers.job_of(proc.add("python", cgroup=f"{scope}/step_batch/user")) == "8"

@@ -1,1 +1,1 @@
-from tests.lab.conftest import cell, driver, pytest_runtest_setup, running  # noqa: F401
+from tests.lab.conftest import cell, cluster, driver, pytest_runtest_setup, running  # noqa: F401

@@ -9,6 +9,7 @@ from gpuclaim.admin.sge.install import SHEPHERD_BUG, SHEPHERD_REMEDY
 from gpuclaim.base import commands
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
+from gpuclaim.schedulers.launchers import runs_hook
 from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.cell import common_folder, host_name
 
@@ -77,7 +78,7 @@ def _hooks(queue: str, host: str) -> Finding:
     install, allowed = _INSTALL.format(queue=queue), ("root", cell_settings.admin_user())
     for hook in ("prolog", "epilog"):
         command = cell_settings.effective_hook(queue, host, hook) or ""
-        if not node_setup.runs_hook(command, f"gpuclaim-{hook}"):
+        if not runs_hook(command, f"gpuclaim-{hook}"):
             return Finding("hooks", FAULT, f"{queue} does not run gpuclaim-{hook}", install)
         if command.partition("@")[0] not in allowed:
             return Finding("hooks", FAULT, f"the {hook} of {queue} does not run as root", install)

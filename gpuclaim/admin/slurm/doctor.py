@@ -1,73 +1,84 @@
 """The doctor's checks of Slurm, for this node."""
 
-import re
+import contextlib
 from collections.abc import Iterator
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.slurm.install import HOOKS
-from gpuclaim.base import commands
-from gpuclaim.base.text import comma_list
+from gpuclaim.admin.slurm import gres_check
+from gpuclaim.admin.slurm.install import DRAIN_SETTING, HOOKS
+from gpuclaim.admin.slurm.this_node import ThisNode
+from gpuclaim.base.errors import GpuClaimError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.schedulers.slurm.client import node_name
-from gpuclaim.schedulers.slurm.conf import SlurmConf
+from gpuclaim.schedulers.launchers import runs_hook
+
+_INSTALL = "gpuclaim install slurm"
+
+
+def stands_aside(settings: Config) -> bool:
+    """Whether this is a Slurm node that offers no NVIDIA GPU, and so needs no driver."""
+    with contextlib.suppress(GpuClaimError):
+        here = ThisNode(settings)
+        here.controller.slurmd_pid(here.deadline())
+        counted = settings.slurm_gres and here.offered(settings.slurm_gres)
+        return not counted and not any(device.minors for device in here.devices)
+    return False
 
 
 def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
-    """Checks the hooks, the node's capacity and the order of its GPUs."""
-    shown = commands.output("scontrol", "show", "config")
-    name = node_name()
+    """Checks the hooks, and what Slurm offers of the node's GPUs."""
+    here = ThisNode(settings)
+    yield from _hooks(here)
+    yield _task_prolog(here, needed=bool(settings.slurm_gres))
+    if not node:
+        return
+    if gres := settings.slurm_gres:
+        real = node_setup.schedulable(node, settings)
+        yield gres_check.capacity(here.name, gres, here.offered(gres), real)
+    else:
+        yield from gres_check.examine(here, node, settings)
+    if settings.slurm_on_unhealthy == "refuse":
+        message = "Slurm would go on granting a sick GPU, and job after job would be refused"
+        yield Finding("sick GPUs", WARNING, message, DRAIN_SETTING)
 
-    def values(key: str) -> list[str]:
-        return re.findall(rf"(?m)^{key}(?:\[[0-9]+\])?\s*= (.*)", shown)
 
-    for key, launcher in HOOKS.items():
-        if any(node_setup.runs_hook(command, launcher) for command in values(key)):
-            yield Finding("hooks", OK, f"{key} runs {launcher}")
+def _runs(here: ThisNode, key: str) -> bool:
+    return any(runs_hook(command, HOOKS[key]) for command in here.values(key))
+
+
+def _hooks(here: ThisNode) -> Iterator[Finding]:
+    """Checks the Prolog, the Epilog and their flags."""
+    for key in ("Prolog", "Epilog"):
+        if _runs(here, key):
+            yield Finding("hooks", OK, f"{key} runs {HOOKS[key]}")
         else:
-            yield Finding(
-                "hooks", FAULT, f"{key} does not run {launcher}", "gpuclaim install slurm"
-            )
-    if "Contain" not in (flags := "".join(values("PrologFlags"))):
+            yield Finding("hooks", FAULT, f"{key} does not run {HOOKS[key]}", _INSTALL)
+    if "Contain" not in (flags := "".join(here.values("PrologFlags"))):
         message = "without Contain, an allocation with no step cannot be seen from the node"
-        yield Finding(
-            "hooks", WARNING if "Alloc" in flags else FAULT, message, "set PrologFlags=Contain"
-        )
-    if node:
-        yield _capacity(name, node_setup.schedulable(node, settings), settings.slurm_gres or "gpu")
-    if node and not settings.slurm_gres:
-        yield _order(SlurmConf(values("SLURM_CONF")[0], name), node)
+        level = WARNING if "Alloc" in flags else FAULT
+        yield Finding("hooks", level, message, "set PrologFlags=Contain")
 
 
-def _capacity(name: str, real: int, gres: str) -> Finding:
-    listed = commands.output("sinfo", "-haN", f"--nodes={name}", "--format=%G").partition("\n")[0]
-    stated = sum(
-        map(int, re.findall(rf"(?:^|,){re.escape(gres)}(?::[^:,(]+)??:([0-9]+)(?=[,(]|$)", listed))
-    )
-    message = f"Slurm offers {stated} of {gres}, and the node has {real} to give"
-    if stated == real:
-        return Finding("capacity", OK, message)
-    level = WARNING if 0 < stated < real else FAULT
-    return Finding("capacity", level, message, f"set Gres={gres}:{real} for {name} in slurm.conf")
-
-
-def _order(conf: SlurmConf, node: tuple[Gpu, ...]) -> Finding:
-    """Checks that Slurm lists the GPUs in PCI order."""
-    if conf.autodetect == "nvml" and not conf.device_minors:
-        return Finding("gres.conf", OK, "Slurm takes the order from NVML")
-    real = [gpu.minor for gpu in node]
-    listed = conf.device_minors or sorted(minor for minor in real if minor is not None)
-    if conf.autodetect == "nvml":
-        listed = [minor for minor in real if minor in listed and minor is not None]
-    remedy = "list the files in this order: " + " ".join(f"/dev/nvidia{minor}" for minor in real)
-    if strangers := set(listed) - set(real):
-        return Finding("gres.conf", FAULT, f"no GPU has the minor {comma_list(strangers)}", remedy)
-    if listed == real[: len(listed)]:
-        return Finding("gres.conf", OK, "its order is PCI order")
-    if conf.constrains_devices:
-        return Finding(
-            "gres.conf", WARNING, "its order is not PCI order, so --gpu-bind may mislead", remedy
-        )
-    message = "its order is not PCI order, so jobs get other GPUs (and types) than Slurm means"
-    return Finding("gres.conf", FAULT, message, remedy)
+def _task_prolog(here: ThisNode, needed: bool) -> Finding:
+    """Checks the TaskProlog, which a count-only GRES needs and which Pyxis cannot run."""
+    runs, launcher = _runs(here, "TaskProlog"), HOOKS["TaskProlog"]
+    if needed and not runs:
+        return Finding("hooks", FAULT, f"TaskProlog does not run {launcher}", _INSTALL)
+    try:
+        pyxis = here.conf.has_pyxis
+    except SchedulerError as error:
+        message = f"the plug-ins were not checked: {error}"
+        return Finding("hooks", WARNING, message, "set SLURM_CONF to this node's slurm.conf")
+    if runs and pyxis:
+        message = "Pyxis runs the TaskProlog inside each container, and fails tasks that lack it"
+        remedy = "remove TaskProlog from slurm.conf; docs/slurm.md says what is lost"
+        if needed:
+            remedy = "use gres/gpu, which works without a TaskProlog"
+        return Finding("hooks", WARNING, message, remedy)
+    if runs:
+        return Finding("hooks", OK, f"TaskProlog runs {launcher}")
+    message = f"TaskProlog does not run {launcher}, so a refusal may not stop a job"
+    if pyxis:
+        return Finding("hooks", OK, f"{message}; Pyxis could not run it")
+    return Finding("hooks", WARNING, message, _INSTALL)

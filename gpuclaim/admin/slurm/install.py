@@ -1,5 +1,6 @@
 """gpuclaim install slurm: the lines for slurm.conf."""
 
+from gpuclaim import config
 from gpuclaim.admin.node_setup import BIN
 
 HOOKS = {
@@ -7,6 +8,7 @@ HOOKS = {
     "Epilog": "gpuclaim-epilog",
     "TaskProlog": "gpuclaim-task-prolog",
 }
+DRAIN_SETTING = f'set slurm_on_unhealthy = "drain" in {config.PATH}'
 
 
 def conf_lines() -> list[str]:
@@ -15,4 +17,7 @@ def conf_lines() -> list[str]:
         "# slurmctld and slurmd. Every node needs gpuclaim at this path.",
         *(f"{key}={BIN}/{name}" for key, name in HOOKS.items()),
         "PrologFlags=Contain",
+        "# With Pyxis, leave the TaskProlog out: it would run inside each container.",
+        "# Slurm goes on granting a sick GPU. So that one cannot fail job after job,",
+        f"# {DRAIN_SETTING}.",
     ]

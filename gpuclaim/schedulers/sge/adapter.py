@@ -72,7 +72,7 @@ class SgeAdapter(Adapter):
         # An id is repeated for each share of a GPU.
         names = list(dict.fromkeys(map(_gpu_name, ids)))
         shared = config.complex_type == "shared-rsmap"
-        return SchedulerChoice(functools.partial(select_named, names), shared)
+        return SchedulerChoice(lambda node, _: select_named(names, node), shared)
 
     def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
         self._spool.set_variables(variables)

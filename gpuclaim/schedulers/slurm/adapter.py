@@ -5,25 +5,27 @@ leaves a verdict for hooks/gpuclaim-task-prolog to carry out.
 """
 
 import contextlib
-import functools
 import os
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError, StateError
 from gpuclaim.base.processes import Process
+from gpuclaim.claims import log
 from gpuclaim.claims.folder import explained, make_protected
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.node.names import select_named
-from gpuclaim.schedulers.adapter import IGNORE, Adapter, Demand, SchedulerChoice, Select
-from gpuclaim.schedulers.slurm import devices
+from gpuclaim.schedulers.adapter import DRAIN, IGNORE, WARN, Adapter, Demand, SchedulerChoice
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
-from gpuclaim.schedulers.slurm.witness import HAS_EXTERN_STEP
+from gpuclaim.schedulers.slurm.witness import HAS_EXTERN_STEP, SLUID
+
+if TYPE_CHECKING:
+    from gpuclaim.schedulers.slurm.slurmd import Slurmd
 
 
 class SlurmAdapter(Adapter):
@@ -36,46 +38,60 @@ class SlurmAdapter(Adapter):
         job, user = variables["SLURM_JOB_ID"], variables.get("SLURM_JOB_USER")
         self.job = JobClaim("slurm", job, launcher.id, user=user)
         conf_path = variables.get("SLURM_CONF", DEFAULT_PATH)
-        self._conf = SlurmConf(conf_path, self.node)
+        self._conf, self._daemon = SlurmConf(conf_path, self.node), daemon
         self._controller = Controller(conf_path, _search_path(daemon))
         self._verdict_path = f"{HOOKS_FOLDER}/jobs/slurm-{job}"
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
         if not self._granted and not config.slurm_gres:
             return Demand(self.job, Need(0))
-        marks = {"node": self.node, HAS_EXTERN_STEP: self._conf.has_extern_step}
+        marks: dict[str, object] = {"node": self.node, HAS_EXTERN_STEP: self._conf.has_extern_step}
+        if sluid := self._variables.get("SLURM_JOB_SLUID"):
+            marks[SLUID] = sluid
         job = self.job._replace(marks=marks)
         if self._granted:
-            return Demand(job, self._read_choice(self._granted, config, deadline))
+            return Demand(job, self._read_choice(config, deadline))
         counts = self._controller.granted(job.job, self.node, deadline)
-        return Demand(job, Need(counts.get(config.slurm_gres or "", 0)))
+        if count := counts.get(config.slurm_gres or "", 0):
+            self._reach_slurmd(deadline)
+        return Demand(job, Need(count), drains_if_sick=config.slurm_on_unhealthy == DRAIN)
 
-    def _read_choice(self, indices: str, config: Config, deadline: Deadline) -> SchedulerChoice:
+    def _read_choice(self, config: Config, deadline: Deadline) -> SchedulerChoice | None:
+        """Returns Slurm's choice, or None if that has no whole NVIDIA GPU."""
+        from gpuclaim.schedulers.slurm.grant import Grant
+
+        slurmd, prefer_uuids = self._reach_slurmd(deadline), config.device_ids == "uuids"
+        grant = Grant(self._variables, self._conf, self._controller, slurmd, prefer_uuids)
+        if not grant.may_be_ours(deadline):
+            return None
         mps = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in self._variables
         return SchedulerChoice(
-            self._selector([int(index) for index in indices.split(",")]),
+            grant.select,
             shared=mps or self._has_shards(deadline),
             overrides_ledger=True,
             on_busy=IGNORE if mps else config.slurm_on_busy,  # The MPS server stays on its GPU.
             on_unhealthy=config.slurm_on_unhealthy,
-            drain=functools.partial(self._controller.drain, self.node),
+            # Slurm would grant a drained GPU to job after job.
+            on_drained=WARN if config.slurm_on_unhealthy == WARN else DRAIN,
         )
 
-    def _selector(self, indices: list[int]) -> Select:
-        """Returns the way to find the GPUs that the job's CUDA will open."""
-        visible = self._variables.get("CUDA_VISIBLE_DEVICES", "")
-        if "MIG-" in visible:
-            return lambda node: []  # Slurm alone looks after MIG instances.
-        if visible.startswith("GPU-"):
-            return functools.partial(select_named, visible.split(","))
-        if not self._conf.constrains_devices:
-            return functools.partial(devices.by_cuda_index, indices)
-        minors, autodetect = self._conf.device_minors, self._conf.autodetect
-        return functools.partial(devices.by_device_file, indices, minors, autodetect)
+    def _reach_slurmd(self, deadline: Deadline) -> "Slurmd":
+        """Returns the node's slurmd, and leaves the job's cgroups for that daemon's.
+
+        Under PrologFlags=RunInJob a Prolog starts inside them. There it would see only some GPUs,
+        and its holder would use up the job's memory.
+        """
+        from gpuclaim.schedulers.slurm.slurmd import Slurmd
+
+        if self._daemon.name == "slurmd":
+            return Slurmd(self._daemon, self._conf, self._controller)
+        slurmd = Slurmd.find(self._conf, self._controller, deadline)
+        slurmd.take_in_this_process()
+        return slurmd
 
     def _has_shards(self, deadline: Deadline) -> bool:
         """Whether the job may have only a shard. To a Prolog, that looks just like a whole GPU."""
-        if not self._conf.offers_shards:
+        if not self._conf.offers("shard"):
             return False
         with contextlib.suppress(RuntimeError):
             return "shard" in self._controller.granted(self.job.job, self.node, deadline)
@@ -95,17 +111,22 @@ class SlurmAdapter(Adapter):
 
     def requeue(self, reason: str, deadline: Deadline) -> int | None:
         # Only batch jobs can be requeued, and not all of those. The others meet the refusal.
-        status = self.refuse(reason)
+        self._write_refusal(reason)
         try:
             self._controller.requeue(self.job.job, reason, deadline)
         except SchedulerError:
             return None
-        return status
+        return 0
 
     def refuse(self, reason: str) -> int:
-        with contextlib.suppress(StateError):
-            self._write_verdict("refused", [f"print gpuclaim: {reason}. The job does not start."])
+        self._write_refusal(reason)
+        with contextlib.suppress(SchedulerError):
+            if not self._conf.runs_task_prolog:
+                log.write(self.job, "with no TaskProlog of gpuclaim's, it starts all the same")
         return 0
+
+    def drain(self, reason: str, deadline: Deadline) -> None:
+        self._controller.drain(self.node, reason, deadline)
 
     def owns(self, claim: JobClaim) -> bool:
         # Slurm never has two runs of a job on a node, so an earlier run's claim is ours too.
@@ -113,6 +134,10 @@ class SlurmAdapter(Adapter):
 
     def clean_up(self) -> None:
         files.remove(self._verdict_path)
+
+    def _write_refusal(self, reason: str) -> None:
+        with contextlib.suppress(StateError):
+            self._write_verdict("refused", [f"print gpuclaim: {reason}. The job does not start."])
 
     def _write_verdict(self, verdict: str, lines: list[str]) -> None:
         make_protected(HOOKS_FOLDER, "jobs")

@@ -6,12 +6,11 @@ import shutil
 
 from gpuclaim.base import commands
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
-from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH
-
-_USUAL_PATHS = (DEFAULT_PATH, "/run/slurm/conf/slurm.conf")
+from gpuclaim.schedulers.slurm.conf import usual_path
 
 
 class SlurmClient(BatchClient):
@@ -20,7 +19,7 @@ class SlurmClient(BatchClient):
     name, title, example = "slurm", "Slurm", "srun --gres=gpu:N"
 
     def is_set_up(self) -> bool:
-        has_conf = "SLURM_CONF" in os.environ or any(map(os.path.exists, _USUAL_PATHS))
+        has_conf = "SLURM_CONF" in os.environ or os.path.exists(usual_path())
         return has_conf and self.may_be_set_up()
 
     def may_be_set_up(self) -> bool:
@@ -57,10 +56,20 @@ class SlurmClient(BatchClient):
         return f"--dependency=afterany:{job}"
 
     def on_this_host(self) -> list[str]:
-        return [f"--nodelist={node_name()}"]
+        node = node_name()
+        listed = commands.output("sinfo", "-haN", f"--nodes={node}", "--format=%P %a")
+        partitions = re.findall(r"(?m)^(\S+) up$", listed)
+        # A star marks the default partition.
+        if not partitions or any(name.endswith("*") for name in partitions):
+            return [f"--nodelist={node}"]
+        return [f"--nodelist={node}", f"--partition={comma_list(partitions)}"]
+
+
+def configured_name() -> str | None:
+    """Returns the name that slurm.conf gives this host, if it has a line for it."""
+    return next(iter(commands.output("scontrol", "show", "aliases").split()), None)
 
 
 def node_name() -> str:
-    """Returns this node's name as Slurm knows it."""
-    aliases = commands.output("scontrol", "show", "aliases").split()
-    return aliases[0] if aliases else os.uname().nodename.partition(".")[0]
+    """Returns this node's name as Slurm knows it. A dynamic node goes by its host's name."""
+    return configured_name() or os.uname().nodename.partition(".")[0]

@@ -1,14 +1,18 @@
 """What Slurm's own configuration files say about this node's GPUs."""
 
 import functools
+import glob
 import os
 import re
 from collections.abc import Iterator
 
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.schedulers.launchers import runs_hook
 from gpuclaim.schedulers.slurm import hostlist
 
 DEFAULT_PATH = "/etc/slurm/slurm.conf"
+CONFIGLESS_PATH = "/run/slurm/conf/slurm.conf"
+"""Where a configless slurmd keeps the copy that it was sent."""
 _MAX_INCLUDE_DEPTH = 8
 Line = dict[str, str]
 
@@ -17,7 +21,8 @@ class SlurmConf:
     """slurm.conf and the files beside it, as they apply to one node."""
 
     def __init__(self, path: str, node: str) -> None:
-        self._folder, self._path, self._node = os.path.dirname(path), path, node
+        self.path, self.node, self._folder = path, node, os.path.dirname(path)
+        self._newest_change = 0.0
 
     @property
     def constrains_devices(self) -> bool:
@@ -27,12 +32,18 @@ class SlurmConf:
         setting = _setting(self._optional("cgroup.conf"), "constraindevices")
         return setting in ("yes", "true", "up", "1")
 
-    @property
-    def offers_shards(self) -> bool:
+    def offers(self, gres: str) -> bool:
+        """Whether the node has a GRES of this name, such as "shard"."""
         nodes = (line for line in self._slurm if "nodename" in line and self._applies(line))
-        return any("shard" in line.get("gres", "") for line in nodes) or any(
-            line.get("name") == "shard" for line in self._gres
+        return any(gres in re.split("[,:]", line.get("gres", "")) for line in nodes) or any(
+            line.get("name") == gres for line in self._gres
         )
+
+    @functools.cached_property
+    def runs_task_prolog(self) -> bool:
+        """Whether gpuclaim's TaskProlog runs before each task."""
+        commands = [line["taskprolog"] for line in self._slurm if "taskprolog" in line]
+        return bool(commands) and runs_hook(commands[-1], "gpuclaim-task-prolog")
 
     @property
     def has_extern_step(self) -> bool:
@@ -45,25 +56,27 @@ class SlurmConf:
         return "jobs" in _setting(self._slurm, "privatedata")
 
     @property
-    def autodetect(self) -> str:
-        """The AutoDetect setting. A line for this node outranks the one for all nodes."""
+    def autodetects(self) -> bool:
+        """Whether slurmd looks for GPUs itself. A line for this node outranks one for all nodes."""
         lines = sorted(self._gres, key=lambda line: "nodename" in line)
-        return _setting(lines, "autodetect") or "off"
+        return _setting(lines, "autodetect") not in ("", "off")
 
     @property
-    def device_minors(self) -> list[int]:
-        """N of each GPU's /dev/nvidiaN, in gres.conf's order."""
-        lines = (line for line in self._gres if line.get("name", "").lower() == "gpu")
-        minors = []
-        for path in (path for line in lines for path in hostlist.expand(line.get("file", ""))):
-            if not (match := re.fullmatch(r"/dev/nvidia([0-9]+)", os.path.realpath(path))):
-                raise SchedulerError(f"{self._folder}/gres.conf: {path} is not a /dev/nvidiaN")
-            minors.append(int(match[1]))
-        return minors
+    def changed_at(self) -> float:
+        """When slurm.conf, gres.conf or a file that they include last changed."""
+        _ = self._slurm, self._gres
+        return self._newest_change
+
+    @property
+    def has_pyxis(self) -> bool:
+        """Whether Slurm loads Pyxis, the plug-in that starts tasks inside containers."""
+        named = [line["plugstackconfig"] for line in self._slurm if "plugstackconfig" in line]
+        path = os.path.join(self._folder, named[-1] if named else "plugstack.conf")
+        return os.path.exists(path) and any("spank_pyxis" in line for line in self._lines(path))
 
     @functools.cached_property
     def _slurm(self) -> list[Line]:
-        return list(self._read(self._path))
+        return list(self._read(self.path))
 
     @functools.cached_property
     def _gres(self) -> list[Line]:
@@ -71,33 +84,42 @@ class SlurmConf:
 
     def _applies(self, line: Line) -> bool:
         nodes = line.get("nodename", "DEFAULT")
-        return nodes.upper() == "DEFAULT" or hostlist.contains(nodes, self._node)
+        return nodes.upper() == "DEFAULT" or hostlist.contains(nodes, self.node)
 
     def _optional(self, name: str) -> list[Line]:
         path = os.path.join(self._folder, name)
         return list(self._read(path)) if os.path.exists(path) else []
 
-    def _read(self, path: str, depth: int = 0) -> Iterator[Line]:
-        """Yields each line's settings, with keys in lower case, and follows `Include`."""
+    def _read(self, path: str) -> Iterator[Line]:
+        """Yields each line's settings, with keys in lower case."""
+        for line in self._lines(path):
+            if pairs := re.findall(r'(\w+)\s*=\s*("[^"]*"|\S*)', line):
+                yield {key.lower(): value.strip('"') for key, value in pairs}
+
+    def _lines(self, path: str, depth: int = 0) -> Iterator[str]:
+        """Yields the file's lines without their comments, and follows `Include`."""
         try:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
                 text = re.sub(r"(?<!\\)#.*", "", file.read())
+                self._newest_change = max(self._newest_change, os.fstat(file.fileno()).st_ctime)
         except OSError as error:
             raise SchedulerError(f"cannot read {path}: {error.strerror}") from None
         for line in re.sub(r"\\[ \t]*\n", "", text).split("\n"):
-            if include := re.fullmatch(r"(?i)\s*include\s+(\S+)\s*", line):
-                if depth == _MAX_INCLUDE_DEPTH:
-                    raise SchedulerError(f"{path} includes itself")
-                yield from self._included(include[1], depth + 1)
-            elif pairs := re.findall(r'(\w+)\s*=\s*("[^"]*"|\S*)', line):
-                yield {key.lower(): value.strip('"') for key, value in pairs}
+            if not (include := re.fullmatch(r"(?i)\s*include\s+(\S+)\s*", line)):
+                yield line
+                continue
+            if depth == _MAX_INCLUDE_DEPTH:
+                raise SchedulerError(f"{path} includes itself")
+            # %c is the cluster's name.
+            pattern = os.path.join(self._folder, include[1].replace("%c", "*"))
+            for included in sorted(glob.glob(pattern)):
+                yield from self._lines(included, depth + 1)
 
-    def _included(self, pattern: str, depth: int) -> Iterator[Line]:
-        import glob
 
-        # %c is the cluster's name.
-        for path in sorted(glob.glob(os.path.join(self._folder, pattern.replace("%c", "*")))):
-            yield from self._read(path, depth)
+def usual_path(otherwise: str = DEFAULT_PATH) -> str:
+    """Returns the path of slurm.conf for a program that Slurm did not start."""
+    default = CONFIGLESS_PATH if os.path.exists(CONFIGLESS_PATH) else otherwise
+    return os.environ.get("SLURM_CONF", default)
 
 
 def _setting(lines: list[Line], key: str) -> str:

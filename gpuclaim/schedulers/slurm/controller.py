@@ -1,32 +1,44 @@
-"""The few things that gpuclaim asks of slurmctld. Each call can take until its deadline."""
+"""What gpuclaim asks of Slurm's daemons. Each call can take until its deadline."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.base.text import comma_list
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.slurm import hostlist
 
+REASON_PREFIX = "gpuclaim: "
+"""Begins each reason that gpuclaim gives for a node or a job."""
+
 
 class Controller:
-    """Asks slurmctld through the scontrol and squeue that are on `search_path`."""
+    """Asks Slurm through the scontrol, sinfo and squeue that are on `search_path`."""
 
     def __init__(self, conf_path: str, search_path: str) -> None:
         self._environment = {"SLURM_CONF": conf_path} if os.path.exists(conf_path) else {}
         self._search_path = search_path
 
+    @staticmethod
+    def on_path(conf_path: str) -> "Controller":
+        """Returns one for a command that a person runs, which has a PATH."""
+        return Controller(conf_path, os.environ.get("PATH", os.defpath))
+
     def granted(self, job: str, node: str, deadline: Deadline) -> dict[str, int]:
         """Returns how much of each GRES the job has on the node."""
-        description = self._run(deadline, "scontrol", "-d", "show", "job", job)
-        # The id that an array or a heterogeneous job goes by shows all of its parts.
-        if re.match(rf"JobId=[0-9]+ (Array|Het)JobId={job} ", description):
-            parts = self._run(deadline, "squeue", "-ahr", f"--jobs={job}", "--format=%A %T %i")
-            if not (part := re.search(rf"(?m)^{job} (?!PENDING)\S+ (\S+)$", parts)):
-                raise SchedulerError("slurmctld no longer knows the job")
-            description = self._run(deadline, "scontrol", "-d", "show", "job", part[1])
-        return read_grant(description, node)
+        return read_grant(self._describe(job, deadline), node)
+
+    def granted_numbers(self, job: str, node: str, deadline: Deadline) -> set[int]:
+        """Returns the places in the node's list of the job's `gpu` devices."""
+        return read_numbers(self._describe(job, deadline), node)
+
+    def names(self, jobs: Iterable[str], deadline: Deadline) -> dict[str, str]:
+        """Returns what squeue calls each job that has started, such as "22_3" or "7+1"."""
+        which = f"--jobs={comma_list(jobs)}"
+        listed = self._run(deadline, "squeue", "-ah", which, "--format=%A %T %i")
+        return dict(re.findall(r"(?m)^([0-9]+) (?!PENDING)\S+ (\S+)$", listed))
 
     def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
         """Returns the claims whose jobs have left their node, or none if there is no answer."""
@@ -41,14 +53,55 @@ class Controller:
         return ended
 
     def requeue(self, job: str, reason: str, deadline: Deadline) -> None:
-        self._run(
-            deadline, "scontrol", "update", f"JobId={job}", f"AdminComment=gpuclaim: {reason}"
-        )
-        self._run(deadline, "scontrol", "requeue", job)
+        # An array's last task has the id of the whole array, so a task has to go by its name.
+        name = self._name(job, deadline)
+        target = name if "_" in name else job
+        comment = f"AdminComment={REASON_PREFIX}{reason}"
+        self._run(deadline, "scontrol", "update", f"JobId={target}", comment)
+        self._run(deadline, "scontrol", "requeue", target)
+
+    def offered(self, node: str, gres: str, deadline: Deadline) -> int:
+        """Returns how much of the GRES the node offers."""
+        entry = rf"(?:^|,){re.escape(gres)}(?::[^:,(]+)??:([0-9]+)(?=[,(]|$)"
+        return sum(map(int, re.findall(entry, self._of_node(node, "%G", deadline))))
+
+    def why_out_of_service(self, node: str, deadline: Deadline) -> str | None:
+        """Returns the reason for which the node is drained or down, if it is."""
+        reason = self._of_node(node, "%E", deadline)
+        return None if reason == "none" else reason
 
     def drain(self, node: str, reason: str, deadline: Deadline) -> None:
-        change = (f"NodeName={node}", "State=DRAIN", f"Reason=gpuclaim: {reason}")
+        change = (f"NodeName={node}", "State=DRAIN", f"Reason={REASON_PREFIX}{reason}")
         self._run(deadline, "scontrol", "update", *change)
+
+    def undrain(self, node: str, deadline: Deadline) -> None:
+        """Lifts a drain. Unlike RESUME, this leaves a node that is down as it is."""
+        self._run(deadline, "scontrol", "update", f"NodeName={node}", "State=UNDRAIN")
+
+    def slurmd_pid(self, deadline: Deadline) -> int:
+        """Returns the pid of this host's slurmd."""
+        shown = self._run(deadline, "scontrol", "show", "slurmd")
+        if not (match := re.search(r"Slurmd PID\s*= ([0-9]+)", shown)):
+            raise SchedulerError("no slurmd answers on this host")
+        return int(match[1])
+
+    def _of_node(self, node: str, field: str, deadline: Deadline) -> str:
+        """Returns one of sinfo's fields for the node, or nothing if it is in no partition."""
+        listed = self._run(deadline, "sinfo", "-haN", f"--nodes={node}", f"--format={field}")
+        return listed.partition("\n")[0].strip()
+
+    def _describe(self, job: str, deadline: Deadline) -> str:
+        """Returns what `scontrol -d show job` prints for just this job."""
+        description = self._run(deadline, "scontrol", "-d", "show", "job", job)
+        # The id that an array or a heterogeneous job goes by shows all of its parts.
+        if re.match(rf"JobId=[0-9]+ (Array|Het)JobId={job} ", description):
+            return self._run(deadline, "scontrol", "-d", "show", "job", self._name(job, deadline))
+        return description
+
+    def _name(self, job: str, deadline: Deadline) -> str:
+        if not (name := self.names([job], deadline).get(job)):
+            raise SchedulerError("slurmctld no longer knows the job")
+        return name
 
     def _run(self, deadline: Deadline, program: str, *arguments: str) -> str:
         """Returns what one of Slurm's programs prints, or raises SchedulerError."""
@@ -69,7 +122,27 @@ class Controller:
 
 
 def read_grant(description: str, node: str) -> dict[str, int]:
-    """Returns how much of each GRES `scontrol -d show job` says that the job has on `node`.
+    """Returns how much of each GRES `scontrol -d show job` says that the job has on `node`."""
+    counts: dict[str, int] = {}
+    for entry in _granted_entries(description, node):
+        label = entry.partition("(")[0]
+        amount = re.search(r"\(CNT:([0-9]+)", entry) or re.search(r":([0-9]+)$", label)
+        name = label.partition(":")[0]
+        counts[name] = counts.get(name, 0) + (int(amount[1]) if amount else 1)
+    return counts
+
+
+def read_numbers(description: str, node: str) -> set[int]:
+    """Returns the `gpu` devices that `scontrol -d show job` says that the job has on `node`."""
+    numbers: set[int] = set()
+    for entry in _granted_entries(description, node):
+        if match := re.fullmatch(r"gpu(?::[^(]*)?\(IDX:([0-9,-]+)\)", entry):
+            numbers.update(map(int, hostlist.expand(f"[{match[1]}]")))
+    return numbers
+
+
+def _granted_entries(description: str, node: str) -> list[str]:
+    """Returns entries such as gpu:a100:2(IDX:0-1), claim:a100(CNT:2) or claim:2.
 
     A job's name, comment or path is printed raw and may look exactly like a line of the grant.
     It cannot remove the real line, so a forgery either agrees with that or gives itself away.
@@ -82,11 +155,4 @@ def read_grant(description: str, node: str) -> dict[str, int]:
         raise SchedulerError(f"scontrol shows no share of {node} for the job")
     if len(grants) > 1:
         raise RequestError("the job's name, comment or path imitates Slurm's record of its GRES")
-    counts: dict[str, int] = {}
-    for entry in re.findall(r"(?:[^,(]|\([^()]*\))+", grants.pop()):
-        # gpu:a100:2(IDX:0-1), claim:a100(CNT:2) or claim:2
-        label = entry.partition("(")[0]
-        amount = re.search(r"\(CNT:([0-9]+)", entry) or re.search(r":([0-9]+)$", label)
-        name = label.partition(":")[0]
-        counts[name] = counts.get(name, 0) + (int(amount[1]) if amount else 1)
-    return counts
+    return re.findall(r"(?:[^,(]|\([^()]*\))+", grants.pop())

@@ -1,46 +1,75 @@
-"""Finds the GPUs that a job's CUDA will really open, given Slurm's indices for them."""
+"""Slurm's list of a node's `gpu` devices, as `slurmd -G` prints it."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from gpuclaim.base.errors import NotEnoughGpusError
 from gpuclaim.node.gpus import Gpu
+from gpuclaim.schedulers.slurm import hostlist
 
 
-def by_cuda_index(indices: Sequence[int], node: Sequence[Gpu]) -> list[Gpu]:
-    """Returns the GPUs of a job that is not confined.
+class Device(NamedTuple):
+    """One of the things that Slurm counts as a GPU. It may be a MIG instance, or not NVIDIA's."""
 
-    It gets Slurm's indices in CUDA_VISIBLE_DEVICES, and CUDA counts in PCI order, whichever device
-    files Slurm meant.
-    """
-    last = max(indices)
-    if last >= len(node):
-        raise NotEnoughGpusError(f"Slurm granted GPU {last}, but the driver shows {len(node)} GPUs")
-    for gpu in node[: last + 1]:
-        if gpu.cuda_may_skip:
-            cause = gpu.fault or "its bus id is unknown"
-            raise NotEnoughGpusError(
-                f"CUDA may not count GPU {gpu.number}, so Slurm's numbers are in doubt: {cause}"
-            )
-    return [node[index] for index in indices]
+    number: int
+    """Its place in Slurm's list, which SLURM_JOB_GPUS gives."""
+    type: str
+    files: tuple[str, ...]
+    by_uuid: bool = False
+    """Slurm was told to put its UUID into CUDA_VISIBLE_DEVICES, if it knows that."""
+
+    @property
+    def is_instance(self) -> bool:
+        return any(file.startswith("/dev/nvidia-caps/") for file in self.files)
+
+    @property
+    def minors(self) -> list[int]:
+        """N of each /dev/nvidiaN among its files. A MIG instance has its parent's."""
+        matches = (re.fullmatch(r"/dev/nvidia([0-9]+)", file) for file in self.files)
+        return [int(match[1]) for match in matches if match]
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it stands for whole NVIDIA GPUs, which are all that gpuclaim looks after."""
+        return bool(self.minors) and not self.is_instance
+
+    def gpus(self, node: Sequence[Gpu]) -> list[Gpu]:
+        """Returns those of the node's GPUs that it stands for."""
+        minors = self.minors if self.is_ours else []
+        return [gpu for gpu in node if gpu.minor in minors]
 
 
-def by_device_file(
-    indices: Sequence[int], minors: Sequence[int], autodetect: str, node: Sequence[Gpu]
-) -> list[Gpu]:
-    """Returns the GPUs of a confined job: the device files at those places in Slurm's list."""
-    listed: Sequence[int | None] = minors
-    if autodetect != "off":
-        found = [gpu.minor for gpu in node if not minors or gpu.minor in minors]
-        # NVML's list is in PCI order. Slurm's own detection goes by the files' names.
-        listed = found if autodetect == "nvml" else sorted(found, key=lambda minor: minor or 0)
+def parse(printed: str) -> list[Device]:
+    """Reads the output of `slurmd -G`. Its lines are in Slurm's order, whatever `Index=` says."""
+    devices: list[Device] = []
+    for line in re.findall(r"Gres Name=gpu (.*)", printed):
+        fields = dict(re.findall(r"(\w+)=(\S*)", line))
+        files = [os.path.realpath(file) for file in hostlist.expand(fields.get("File", ""))]
+        # `MultipleFiles=` and MIG instances have several files for a count of one.
+        groups = [files] if files and fields["Count"] == "1" else [[file] for file in files]
+        by_uuid = "UUID" in fields.get("Flags", "").split(",")
+        for group in groups:
+            devices.append(Device(len(devices), fields["Type"], tuple(group), by_uuid))
+    return devices
+
+
+def gpus_of(granted: Iterable[Device], node: Sequence[Gpu]) -> list[Gpu]:
+    """Returns the GPUs that the devices stand for. Raises NotEnoughGpusError if one is missing."""
     chosen = []
-    for index in indices:
-        minor = listed[index] if index < len(listed) else None
-        matches = [gpu for gpu in node if minor is not None and gpu.minor == minor]
-        if not matches:
+    for device in filter(lambda device: device.is_ours, granted):
+        if len(gpus := device.gpus(node)) < len(device.minors):
+            silent = [f"GPU {gpu.number}: {gpu.fault}" for gpu in node if gpu.minor is None]
+            advice = ". ".join(silent) or "Compare gres.conf with `nvidia-smi -q`"
             raise NotEnoughGpusError(
-                f"Slurm granted its GPU {index}, which the driver does not show; "
-                "compare gres.conf with `nvidia-smi -q`"
+                f"Slurm granted {','.join(device.files)}, which the driver does not show. {advice}"
             )
-        chosen += matches
-    return sorted(chosen, key=lambda gpu: gpu.number)
+        chosen += gpus
+    return chosen
+
+
+def unoffered(devices: Iterable[Device], node: Sequence[Gpu]) -> list[Gpu]:
+    """Returns the GPUs that are in no device. Slurm keeps no job from opening those."""
+    offered = {minor for device in devices for minor in device.minors}
+    return [gpu for gpu in node if gpu.minor not in offered]

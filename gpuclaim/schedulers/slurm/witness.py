@@ -11,12 +11,20 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
+from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.witness import Witness, Witnesses, is_daemon
 
 HAS_EXTERN_STEP = "contained"
 """The stored name of the mark which says that a slurmstepd runs for the whole allocation."""
+SLUID = "sluid"
+"""The stored name of the mark with the job's unique id, which names its cgroup from 26.05 on."""
+
+# Users can make cgroups of any name under user.slice.
+_JOBS_CGROUP = re.compile(
+    r"(?m)^[0-9]+:[^:]*:(?!.*/user\.slice/).*?"
+    r"(?:/slurm[^/]*/uid_[0-9]+|slurmstepd[^/]*\.scope)/(?:job_([0-9]+)|(s[0-9A-Z]{13}))(?:/|$)"
+)
 
 
 class SlurmWitnesses(Witnesses):
@@ -38,7 +46,7 @@ class SlurmWitnesses(Witnesses):
         return max(self._steps.get(claim.job, []), key=lambda w: w.lasts_the_job, default=None)
 
     def is_marked(self, claim: JobClaim, process: Process) -> bool:
-        if _job_by_cgroup(process) == claim.job:
+        if (owner := _cgroups_owner(process)) and owner in (claim.job, claim.marks.get(SLUID)):
             return True
         # Only the job's owner could have forged this, and only against their own process.
         marked = process.environment().get("SLURM_JOB_ID") == claim.job
@@ -48,16 +56,25 @@ class SlurmWitnesses(Witnesses):
         return claim.marks.get(HAS_EXTERN_STEP) is True and not processes.others_are_hidden()
 
     def ask_scheduler(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
-        conf_path = os.environ.get("SLURM_CONF", DEFAULT_PATH)
+        conf_path = usual_path()
         with contextlib.suppress(SchedulerError):
             if os.geteuid() == 0 or not SlurmConf(conf_path, "").hides_jobs:
-                controller = Controller(conf_path, os.environ.get("PATH", os.defpath))
-                return controller.ended(claims, deadline)
+                return Controller.on_path(conf_path).ended(claims, deadline)
         return []
 
+    def names(self, claims: Sequence[JobClaim], deadline: Deadline) -> dict[str, str]:
+        with contextlib.suppress(SchedulerError):
+            return Controller.on_path(usual_path()).names((c.job for c in claims), deadline)
+        return {}
+
     def job_of(self, process: Process) -> str | None:
-        titles = filter(None, map(_step_title, process.ancestors()))
-        return _job_by_cgroup(process) or next((title["job"] for title in titles), None)
+        owner = _cgroups_owner(process)
+        if owner and owner.isdigit():
+            return owner
+        # A SLUID does not tell the job's id, but a slurmstepd under the same one does.
+        stepds = (p for p in self.running if is_daemon(p, "slurmstepd")) if owner else ()
+        relatives = [*process.ancestors(), *(p for p in stepds if _cgroups_owner(p) == owner)]
+        return next((title["job"] for title in map(_step_title, relatives) if title), None)
 
     def has_limited_gpus(self, environment: Mapping[str, str]) -> bool:
         return "SLURM_JOB_ID" in environment and bool(environment.get("CUDA_VISIBLE_DEVICES"))
@@ -67,6 +84,7 @@ def _step_title(stepd: Process) -> re.Match[str] | None:
     return re.match(r"slurmstepd: \[(?P<job>[0-9]+)\.(?P<step>\w+)", stepd.read("cmdline"))
 
 
-def _job_by_cgroup(process: Process) -> str | None:
-    match = re.search(r"(?m)/slurm.*?/job_([0-9]+)(/|$)", process.read("cgroup"))
-    return match[1] if match else None
+def _cgroups_owner(process: Process) -> str | None:
+    """Returns the id or the SLUID of the job in whose cgroup the process is."""
+    match = _JOBS_CGROUP.search(process.read("cgroup"))
+    return match[1] or match[2] if match else None

@@ -19,9 +19,10 @@ RIG = Path(__file__).resolve().parent
 CHECKOUT = RIG.parents[2]
 CACHE = CHECKOUT / ".cache"
 
+SLURM_PACKAGES = ["slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge"]
 DEBIAN_PACKAGES = [
     *(f"gridengine-{part}" for part in ("master", "exec", "client", "common")),
-    *("slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugins", "munge"),
+    *SLURM_PACKAGES,
     *("iproute2", "openssh-client", "openssh-server", "shellcheck", "tcsh"),
 ]
 HEADER_PACKAGES = [
@@ -93,29 +94,44 @@ def contents(*paths):
     return [(f.name, f.stat().st_mode, f.read_bytes()) for f in files if f.suffix != ".pyc"]
 
 
-def unpack_debian_packages(tree):
-    apt = tree / "apt"
-    for folder in ("lists/partial", "cache/archives/partial", "debs"):
-        (apt / folder).mkdir(parents=True)
+def private_apt(folder, *options):
+    """Returns an apt-get with lists and a cache of its own, which installs nothing."""
+    for part in ("lists/partial", "cache/archives/partial"):
+        (folder / part).mkdir(parents=True)
     private = [
-        f"-oDir::State::lists={apt}/lists",
-        f"-oDir::State::extended_states={apt}/extended_states",
-        f"-oDir::Cache={apt}/cache",
+        f"-oDir::State::lists={folder}/lists",
+        f"-oDir::State::extended_states={folder}/extended_states",
+        f"-oDir::Cache={folder}/cache",
         "-oDebug::NoLocking=1",
     ]
-    run("apt-get", *private, "update")
-    plan = run("apt-get", *private, "-s", "install", "--no-install-recommends", *DEBIAN_PACKAGES)
-    libraries = re.findall(r"^Inst (lib\S+)", plan, re.MULTILINE)
-    run("apt-get", *private, "download", *DEBIAN_PACKAGES, *libraries, cwd=apt / "debs")
-    for package in (apt / "debs").iterdir():
-        run("dpkg", "--extract", package, tree)
-    shutil.rmtree(apt)
+    apt = functools.partial(run, "apt-get", *private, *options)
+    apt("update")
+    return apt
+
+
+def libraries_for(apt, packages):
+    """Returns the libraries that apt would install along with the packages."""
+    plan = apt("-s", "install", "--no-install-recommends", *packages)
+    return re.findall(r"^Inst (lib\S+)", plan, re.MULTILINE)
+
+
+def unpack(apt, packages, tree):
+    with tempfile.TemporaryDirectory(dir=tree) as downloads:
+        apt("download", *packages, cwd=downloads)
+        for package in Path(downloads).iterdir():
+            run("dpkg", "--extract", package, tree)
     for name in ("bin", "sbin", "lib"):
         if (tree / name).is_dir():
             run("cp", "-a", f"{tree / name}/.", tree / "usr" / name)
     # The packages' own set-up scripts would have made these links.
     for daemon in (tree / "usr/sbin").glob("*-wlm"):
         daemon.with_name(daemon.name.removesuffix("-wlm")).symlink_to(daemon.name)
+
+
+def unpack_debian_packages(tree):
+    apt = private_apt(tree / "apt")
+    unpack(apt, [*DEBIAN_PACKAGES, *libraries_for(apt, DEBIAN_PACKAGES)], tree)
+    shutil.rmtree(tree / "apt")
     # Hooks and jobs find the driver where they would find a real one, with no variable set.
     for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
         link = tree / "usr/lib" / sysconfig.get_config_var("MULTIARCH") / library

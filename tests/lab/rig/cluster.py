@@ -6,13 +6,12 @@ import re
 import time
 from pathlib import Path
 
-from tests.lab.rig import machine
+from tests.lab.rig import cgroups, machine
 from tests.lab.rig.hosts import second_host
 from tests.lab.rig.machine import ALICE, BIN, WITHOUT_CAPABILITIES, run, wait_for
 from tests.lab.rig.runs import Workload
 
 FOLDER = machine.LAB / "slurm"
-CONTROLLERS = [Path("/sys/fs/cgroup/devices"), Path("/sys/fs/cgroup/freezer")]
 OWNER = getpass.getuser() if not machine.ROOT else "root"
 DEFAULTS = {
     "ClusterName": "lab",
@@ -41,20 +40,13 @@ DEFAULTS = {
     "Epilog": BIN / "gpuclaim-epilog",
     "TaskProlog": BIN / "gpuclaim-task-prolog",
 }
+IN_PCI_ORDER = "Name=gpu File=/dev/nvidia[2,3,0,1]"
 COUNT_ONLY = {"gres": "claim:4", "gres_conf": "", "GresTypes": "claim"}
 
-# Runs slurmd in a cgroup of its own, which it takes for the root of the hierarchy.
-CONFINE = """
-set -e
-for group in {groups}; do echo $$ >"$group/cgroup.procs"; done
-exec unshare --cgroup --mount sh -ec '
-    mount -t tmpfs -o mode=755 lab /sys/fs/cgroup
-    for name in devices freezer; do
-        mkdir /sys/fs/cgroup/$name
-        mount -t cgroup -o $name lab /sys/fs/cgroup/$name
-    done
-    exec "$@"' sh "$@"
-"""
+
+def version():
+    """Returns the lab's release of Slurm, such as (22, 5)."""
+    return tuple(map(int, re.search(r"(\d+)\.(\d+)", run("slurmd", "-V", cwd="/").stdout).groups()))
 
 
 class Job(Workload):
@@ -96,29 +88,37 @@ class Job(Workload):
 
 class Cluster:
     def __init__(self):
-        self._daemons, self._groups = {}, []
+        self._daemons, self._cgroups, self._slurmd_options = {}, None, ()
         self.may_drain = False
 
     def start(
         self,
         gres="gpu:4",
-        gres_conf="Name=gpu File=/dev/nvidia[0-3]",
+        gres_conf=IN_PCI_ORDER,
         nodes=1,
         confined=False,
+        partitions=("main Nodes=ALL Default=YES",),
+        cgroup_conf="",
+        slurmd_options=(),
         **settings,
     ):
+        """With -Z among `slurmd_options`, the node is dynamic: slurm.conf has no line for it."""
         machine.remove(FOLDER)
         (FOLDER / "state").mkdir(parents=True)
         os.environ["SLURM_CONF"] = str(FOLDER / "slurm.conf")
+        self._slurmd_options = slurmd_options
         if confined:
+            self._cgroups = cgroups.for_slurmd()
             settings.update(ProctrackType="proctrack/cgroup", TaskPlugin="task/cgroup")
-            (FOLDER / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n")
-            self._make_groups()
+            cgroup_conf = f"{self._cgroups.settings}\nConstrainDevices=yes\n{cgroup_conf}"
+        elif version() >= (23, 11):
+            cgroup_conf = "CgroupPlugin=disabled"
+        if cgroup_conf:
+            (FOLDER / "cgroup.conf").write_text(f"{cgroup_conf}\n")
         lines = [f"{key}={value}" for key, value in {**DEFAULTS, **settings}.items() if value]
-        lines += [
-            f"NodeName=node[1-{nodes}] CPUs=16 Gres={gres}",
-            "PartitionName=main Nodes=ALL Default=YES",
-        ]
+        if "-Z" not in slurmd_options:
+            lines.append(f"NodeName=node[1-{nodes}] CPUs=16 Gres={gres}")
+        lines += [f"PartitionName={partition}" for partition in partitions]
         (FOLDER / "slurm.conf").write_text("\n".join([*lines, ""]))
         (FOLDER / "gres.conf").write_text(f"{gres_conf}\n")
         self._start_munge()
@@ -127,14 +127,6 @@ class Cluster:
             self.start_slurmd(f"node{number}")
         wait_for(lambda: self.node_states() == ["idle"] * nodes, explain=self.logs)
         return self
-
-    def _make_groups(self):
-        name = f"gpuclaim-lab-{os.urandom(4).hex()}"
-        memberships = Path("/proc/self/cgroup").read_text()
-        for controller in CONTROLLERS:
-            own = re.search(rf"(?m)^\d+:{controller.name}:/(.*)", memberships)[1]
-            self._groups.append(controller / own / name)
-            self._groups[-1].mkdir()
 
     def _start(self, name, *command):
         variables = {"PATH": "/usr/bin:/bin", "SLURM_CONF": os.environ["SLURM_CONF"]}
@@ -149,6 +141,9 @@ class Cluster:
         files = [f"--{part}-file={FOLDER}/munge.{part}" for part in ("key", "pid", "seed")]
         self._start("munged", "/usr/sbin/munged", "-Ff", f"--socket={FOLDER}/munge.socket", *files)
         wait_for((FOLDER / "munge.pid").exists, explain=self.logs)
+        # A configless slurmd needs munge before it has read where that is.
+        Path("/run/munge").mkdir()
+        Path("/run/munge/munge.socket.2").symlink_to(FOLDER / "munge.socket")
 
     def start_controller(self):
         self._start("slurmctld", *WITHOUT_CAPABILITIES, "/usr/sbin/slurmctld", "-D")
@@ -157,12 +152,21 @@ class Cluster:
 
     def start_slurmd(self, node="node1"):
         prefix = [] if node == "node1" else second_host().enter
-        if self._groups:
-            prefix = [
-                *prefix,
-                machine.script(CONFINE.format(groups=" ".join(map(str, self._groups)))),
-            ]
-        self._start(node, *prefix, *WITHOUT_CAPABILITIES, "/usr/sbin/slurmd", "-D", "-N", node)
+        if self._cgroups:
+            prefix = [*prefix, self._cgroups.entry]
+        slurmd = ["/usr/sbin/slurmd", "-D", "-N", node, *self._slurmd_options]
+        self._start(node, *prefix, *WITHOUT_CAPABILITIES, *slurmd)
+
+    def reconfigure(self):
+        """Has the daemons read their files again, and waits until slurmd has."""
+
+        def loads():
+            return len(re.findall("slurmd started|got reconfigure", machine.text_of(log)))
+
+        log = FOLDER / "slurmd-node1.log"
+        before = loads()
+        run("scontrol", "reconfigure")
+        wait_for(lambda: loads() > before, explain=self.logs)
 
     def pid(self, name):
         return self._daemons[name].pid
@@ -177,14 +181,17 @@ class Cluster:
             self.stop_daemon(name)
         for text in ("slurmstepd", "slurmscriptd", "srun ", "salloc ", "gpuclaim.lifecycle"):
             machine.kill(*machine.find_processes(text))
-        while self._groups:
-            group = self._groups.pop()
-            for members in group.rglob("cgroup.procs"):
-                machine.kill(*map(int, members.read_text().split()))
-            wait_for(lambda group=group: _remove_group(group))
+        if self._cgroups:
+            self._cgroups.remove()
+            self._cgroups = None
+        for folder in ("/run/munge", "/run/slurm"):
+            machine.remove(Path(folder))
+        os.environ.pop("SLURM_CONF", None)
 
     def node_states(self):
-        return run("sinfo", "-hN", "-o", "%T", check=False).stdout.split()
+        """Returns each node's state. sinfo repeats a node for each of its partitions."""
+        listed = run("sinfo", "-ahN", "-o", "%N %T", check=False).stdout
+        return list(dict(line.split() for line in listed.splitlines()).values())
 
     def logs(self):
         return "".join(machine.text_of(path)[-2000:] for path in FOLDER.glob("*.out"))
@@ -198,7 +205,3 @@ class Cluster:
         command = ["sbatch", *common, *options, job.folder / "job.sh", *job.command]
         job.id = run(*command, **start).stdout.strip()
         return job
-
-
-def _remove_group(group):
-    return run("find", group, "-depth", "-type", "d", "-delete", check=False).returncode == 0

@@ -54,6 +54,7 @@ class SimulatedGpu:
     fabric_state: int = 0  # 0: it is on no NVSwitch board
     fabric_status: int = 0  # the error with which it failed to join the fabric
     mig: bool = False
+    mig_instances: int = 0
     mig_change_pending: bool = False
     no_memory_figures: bool = False
     no_process_list: bool = False

@@ -59,8 +59,15 @@ def run_installed(*arguments, **options):
     return run(INSTALLED.python, "-m", "gpuclaim", *arguments, **options)
 
 
+_CLUSTERS = {
+    "slurm": {},
+    "count-only": COUNT_ONLY,
+    "misordered": {"gres_conf": "Name=gpu File=/dev/nvidia[0-3]"},
+}
+
+
 def on(*kinds):
-    """Runs a test with each of these kinds of `site`: "sge", "slurm" or "count-only"."""
+    """Runs a test with each of these kinds of `site`: "sge", or one of _CLUSTERS."""
     return pytest.mark.parametrize("site", kinds, indirect=True)
 
 
@@ -70,9 +77,7 @@ class Site:
     def __init__(self, kind, system, release):
         self.system = system
         self.scheduler = "sge" if kind == "sge" else "slurm"
-        self._request = {"sge": "-l gpu=", "slurm": "--gres=gpu:", "count-only": "--gres=claim:"}[
-            kind
-        ]
+        self._request = {"sge": "-l gpu=", "count-only": "--gres=claim:"}.get(kind, "--gres=gpu:")
         self._settings = {"slurm_gres": "claim"} if kind == "count-only" else {}
         self.configure()
         install(release)
@@ -80,7 +85,7 @@ class Site:
             system.use_hooks(INSTALLED.bin)
         else:
             system.start(
-                **(COUNT_ONLY if kind == "count-only" else {}),
+                **_CLUSTERS[kind],
                 Prolog=INSTALLED.bin / "gpuclaim-prolog",
                 Epilog=INSTALLED.bin / "gpuclaim-epilog",
                 TaskProlog=INSTALLED.bin / "gpuclaim-task-prolog",

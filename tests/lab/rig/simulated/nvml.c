@@ -2,15 +2,20 @@
 #include "state.h"
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
+#include <sys/param.h>
 
 static int starts;
 static int visible[MAX_GPUS], visible_count;
 static int attached[MAX_GPUS]; /* By file number: the GPU's descriptor, until the shutdown. */
 
-/* A handle is the GPU's file number plus one. */
+/* A handle is the GPU's file number plus one. A MIG instance's has its own number, from 1, above that. */
+#define INSTANCE_SHIFT 8
+#define FILE_NUMBER(handle) (((long)(handle) & ((1 << INSTANCE_SHIFT) - 1)) - 1)
+#define INSTANCE(handle) ((int)((long)(handle) >> INSTANCE_SHIFT))
+
 static nvmlReturn_t look_up(nvmlDevice_t handle, Gpu *gpu, const char *call) {
     if (!starts) return NVML_ERROR_UNINITIALIZED;
-    if (!read_gpu((long)handle - 1, gpu)) return NVML_ERROR_INVALID_ARGUMENT;
+    if (!read_gpu(FILE_NUMBER(handle), gpu)) return NVML_ERROR_INVALID_ARGUMENT;
     while (gpu->hangs) pause();
     return gpu->failing_call[0] && strstr(call, gpu->failing_call) ? gpu->call_error : gpu->error;
 }
@@ -93,11 +98,13 @@ nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t handle, char *out, unsigned room) {
     LOOK_UP(handle, gpu);
+    if (INSTANCE(handle)) snprintf(gpu.nvml_uuid, sizeof gpu.nvml_uuid, "MIG-%d%.35s", INSTANCE(handle), gpu.uuid + 5);
     return copy_text(out, room, gpu.nvml_uuid[0] ? gpu.nvml_uuid : gpu.uuid);
 }
 
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t handle, char *out, unsigned room) {
     LOOK_UP(handle, gpu);
+    if (INSTANCE(handle)) strcat(gpu.model, " MIG 1g.5gb");
     return copy_text(out, room, gpu.model);
 }
 
@@ -307,3 +314,58 @@ nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t handle, unsigned l
         if (!strncmp(peer, other.bus_id, strlen(other.bus_id))) *type = NVML_NVLINK_DEVICE_TYPE_GPU;
     return NVML_SUCCESS;
 }
+
+/* What Slurm's AutoDetect=nvml needs besides. CUDA does not know these MIG instances. */
+
+nvmlReturn_t nvmlSystemGetNVMLVersion(char *out, unsigned room) {
+    return copy_text(out, room, "13.580.00.00");
+}
+
+nvmlReturn_t nvmlDeviceGetCpuAffinity(nvmlDevice_t handle, unsigned words, unsigned long *cpus) {
+    LOOK_UP(handle, gpu);
+    memset(cpus, 0, words * sizeof *cpus);
+    cpus[0] = (1UL << MIN(sysconf(_SC_NPROCESSORS_ONLN), 16)) - 1;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t handle, unsigned *count) {
+    LOOK_UP(handle, gpu);
+    *count = gpu.mig ? 7 : 0;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t handle, unsigned index,
+                                                 nvmlDevice_t *instance) {
+    LOOK_UP(handle, gpu);
+    if (index >= gpu.mig_instances) return NVML_ERROR_NOT_FOUND;
+    *instance = (nvmlDevice_t)((long)handle | (index + 1L) << INSTANCE_SHIFT);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t instance, unsigned *id) {
+    *id = INSTANCE(instance);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t instance, unsigned *id) {
+    *id = 0;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t instance, nvmlDeviceAttributes_t *attributes) {
+    *attributes = (nvmlDeviceAttributes_t){
+        .gpuInstanceSliceCount = 1, .computeInstanceSliceCount = 1, .memorySizeMB = 4864};
+    return NVML_SUCCESS;
+}
+
+/* The symbol is named apart from the function, whose declaration in nvml.h has other arguments. */
+#define NOT_SUPPORTED(call)                           \
+    nvmlReturn_t without_##call(void) __asm__(#call); \
+    nvmlReturn_t without_##call(void) { return NVML_ERROR_NOT_SUPPORTED; }
+
+NOT_SUPPORTED(nvmlDeviceGetApplicationsClock)
+NOT_SUPPORTED(nvmlDeviceSetApplicationsClocks)
+NOT_SUPPORTED(nvmlDeviceResetApplicationsClocks)
+NOT_SUPPORTED(nvmlDeviceGetSupportedGraphicsClocks)
+NOT_SUPPORTED(nvmlDeviceGetSupportedMemoryClocks)
+NOT_SUPPORTED(nvmlDeviceGetProcessUtilization)

@@ -36,6 +36,7 @@ typedef struct {
     long error, hangs, ecc_errors, remap_failed, mig, no_memory_figures, no_process_list;
     long call_error, no_persistence, wake_ms, mig_change_pending, remap_pending;
     long retirement_pending, double_bit_pages, fabric_state, fabric_status, pid_offset;
+    long mig_instances;
 } Gpu;
 
 typedef struct {
@@ -62,7 +63,7 @@ static bool read_gpu(int number, Gpu *gpu) {
         TEXT(nvml_uuid); TEXT(cuda_uuid); TEXT(failing_call); NUMBER(call_error);
         NUMBER(no_persistence); NUMBER(wake_ms); NUMBER(mig_change_pending); NUMBER(remap_pending);
         NUMBER(retirement_pending); NUMBER(double_bit_pages); NUMBER(fabric_state);
-        NUMBER(fabric_status); NUMBER(pid_offset);
+        NUMBER(fabric_status); NUMBER(pid_offset); NUMBER(mig_instances);
     }
     fclose(file);
     return true;

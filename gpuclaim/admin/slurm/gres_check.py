@@ -1,0 +1,98 @@
+"""The doctor's checks of the devices that Slurm offers as gres/gpu."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuclaim.admin import node_setup
+from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
+from gpuclaim.admin.slurm.this_node import ThisNode
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.text import counted
+from gpuclaim.claims import drains
+from gpuclaim.config import Config
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.names import is_named
+from gpuclaim.schedulers.slurm import grant, numbering
+from gpuclaim.schedulers.slurm.devices import Device
+
+_CHECK = "gres.conf"
+
+
+def examine(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
+    """Checks that Slurm offers the right GPUs, and that jobs open the ones they are granted."""
+    try:
+        ours = [device for device in here.devices if device.is_ours]
+        stated = sum(len(device.minors) for device in ours)
+        finding = capacity(here.name, "gpu", stated, node_setup.schedulable(node, settings))
+        if others := len(here.devices) - len(ours):
+            aside = f"; gpuclaim leaves {counted(others, 'other device')} to Slurm"
+            remedy = finding.remedy and "list each whole GPU in gres.conf and slurm.conf"
+            finding = finding._replace(message=finding.message + aside, remedy=remedy)
+        yield finding
+        faults = list(_unusable(here, ours, node, settings))
+        yield from faults
+        if ours and not faults:
+            yield _order(here, node)
+    except GpuClaimError as error:
+        remedy = "run the doctor as root, on a node whose slurmd is up"
+        yield Finding(_CHECK, WARNING, f"it was not checked: {error}", remedy)
+
+
+def capacity(name: str, gres: str, stated: int, real: int) -> Finding:
+    """Compares how many GPUs Slurm offers with how many the node has."""
+    message = f"Slurm offers {stated} of {gres}, and the node has {real} to give"
+    if stated == real:
+        return Finding("capacity", OK, message)
+    level = WARNING if 0 < stated < real else FAULT
+    return Finding("capacity", level, message, f"set Gres={gres}:{real} for {name} in slurm.conf")
+
+
+def _unusable(
+    here: ThisNode, ours: Sequence[Device], node: Sequence[Gpu], settings: Config
+) -> Iterator[Finding]:
+    """Yields a fault for each GPU that Slurm would grant, and the Prolog then refuse."""
+    by_minor, drained = {gpu.minor: gpu for gpu in node}, drains.read()
+    for minor in (minor for device in ours for minor in device.minors):
+        offer, remedy = f"Slurm offers /dev/nvidia{minor}", "take it out of gres.conf"
+        if not (gpu := by_minor.get(minor)):
+            yield Finding(_CHECK, FAULT, f"{offer}, which the driver does not show", remedy)
+        elif gpu.mig:
+            yield Finding(_CHECK, FAULT, f"{offer} whole, but it is in MIG mode", remedy)
+        elif is_named(gpu, settings.exclude):
+            yield Finding(_CHECK, FAULT, f"{offer}, which `exclude` names", remedy)
+        elif gpu.uuid in drained and not here.out_of_service():
+            remedy = f"run `gpuclaim drain {gpu.number}` again, which drains the node"
+            yield Finding(_CHECK, FAULT, f"{offer}, which is drained", remedy)
+
+
+def _order(here: ThisNode, node: Sequence[Gpu]) -> Finding:
+    """Checks that Slurm's numbers lead CUDA to the granted GPUs, or are translated."""
+    conf, devices, confined = here.conf, here.devices, here.conf.constrains_devices
+    if grant.names_by_uuid(devices, conf):
+        return Finding(_CHECK, OK, "Slurm names GPUs by UUID")
+    translates = grant.can_translate(conf)
+    order = node if translates else grant.cuda_order(node, conf, here.deadline())
+    if not numbering.misleads(devices, order, confined):
+        return Finding(_CHECK, OK, "Slurm's numbers lead CUDA to the granted GPUs")
+    reorder = _reordering(here, order)
+    if not translates:
+        message = "Slurm's numbers lead CUDA to other GPUs (and types) than those granted"
+        remedy = "offer every GPU" if confined else "set ConstrainDevices=yes in cgroup.conf"
+        if not conf.runs_task_prolog:
+            remedy += ", or add gpuclaim's TaskProlog"
+        return Finding(_CHECK, FAULT, message, reorder or remedy)
+    if not confined and grant.has_untranslated_jobs():
+        message = "jobs will open other GPUs than those granted, until this node is next idle"
+        return Finding(_CHECK, WARNING, message, "let the running jobs end before others start")
+    message = "Slurm's numbers are not CUDA's, so the TaskProlog translates them"
+    return Finding(_CHECK, WARNING if reorder else OK, message, reorder)
+
+
+def _reordering(here: ThisNode, order: Sequence[Gpu]) -> str | None:
+    """Returns how to reorder gres.conf so that Slurm counts as CUDA does, if that is enough."""
+    devices = here.devices
+    first = [[gpu.minor] for gpu in order[: len(devices)] if not gpu.cuda_may_skip]
+    one_kind = len({(device.type, device.is_ours) for device in devices}) == 1
+    same_gpus = len(first) == len(devices) and all(device.minors in first for device in devices)
+    if here.conf.autodetects or not one_kind or not same_gpus:
+        return None
+    return "list the files in this order: " + " ".join(f"/dev/nvidia{m}" for [m] in first)

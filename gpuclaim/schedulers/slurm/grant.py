@@ -1,0 +1,137 @@
+"""Finds the GPUs that Slurm has granted a job with gres/gpu, and sees that its CUDA opens those."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+
+from gpuclaim import schedulers
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import GpuClaimError, NotEnoughGpusError, SchedulerError
+from gpuclaim.base.text import comma_list
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.schedulers.slurm import devices, numbering
+from gpuclaim.schedulers.slurm.conf import SlurmConf
+from gpuclaim.schedulers.slurm.controller import Controller
+from gpuclaim.schedulers.slurm.devices import Device
+from gpuclaim.schedulers.slurm.slurmd import Slurmd
+
+# Under AutoDetect, a cold driver makes slurmd slow. It is asked again once the probe has waited.
+_FIRST_TRY = 2.0
+
+
+class Grant:
+    """One job's share of this node's devices. `variables` are those of its Prolog."""
+
+    def __init__(
+        self,
+        variables: Mapping[str, str],
+        conf: SlurmConf,
+        controller: Controller,
+        slurmd: Slurmd,
+        prefer_uuids: bool,
+    ) -> None:
+        self._variables, self._conf, self._controller = variables, conf, controller
+        self._slurmd, self._prefer_uuids = slurmd, prefer_uuids
+        self._answer: tuple[list[Device], list[Device]] | None = None
+
+    def may_be_ours(self, deadline: Deadline) -> bool:
+        """Whether it may have a whole NVIDIA GPU. This needs no driver."""
+        with contextlib.suppress(GpuClaimError):
+            _, granted = self._devices(deadline.within(_FIRST_TRY))
+            return any(device.is_ours for device in granted)
+        return any(name.startswith("nvidia") for name in os.listdir("/dev"))
+
+    def select(self, node: Sequence[Gpu], deadline: Deadline) -> list[Gpu]:
+        """Returns the GPUs that the job's CUDA will open, in the order that it will see them."""
+        offered, granted = self._devices(deadline)
+        confined = self._conf.constrains_devices
+        # A site can tell Slurm not to set the variable at all.
+        has_variable = "CUDA_VISIBLE_DEVICES" in self._variables
+        if not has_variable or not can_translate(self._conf):
+            numbering.remove_table()
+        elif confined or not (numbering.misleads(offered, node, False) and has_untranslated_jobs()):
+            mode = numbering.write_table(offered, node, confined, self._prefer_uuids)
+            gpus = devices.gpus_of(granted, node)
+            return sorted(gpus) if confined and mode == numbering.KEEP else gpus
+        if not has_variable or names_by_uuid(offered, self._conf):
+            return devices.gpus_of(granted, node)
+        return self._untranslated(offered, granted, node, deadline)
+
+    def _devices(self, deadline: Deadline) -> tuple[list[Device], list[Device]]:
+        """Returns all the node's devices, and those that are the job's."""
+        if not self._answer:
+            offered = self._slurmd.devices(deadline)
+            numbers = self._numbers(offered, deadline)
+            if max(numbers) >= len(offered):
+                raise SchedulerError(
+                    f"Slurm granted its GPU {max(numbers)}, but `slurmd -G` lists {len(offered)}"
+                )
+            self._answer = offered, [offered[number] for number in sorted(numbers)]
+        return self._answer
+
+    def _numbers(self, offered: Sequence[Device], deadline: Deadline) -> set[int]:
+        """Returns the places of the job's devices in Slurm's list."""
+        numbers = set(map(int, self._variables["SLURM_JOB_GPUS"].split(",")))
+        # Of a grant that spans types, newer releases tell the Prolog of only the last type.
+        if len({device.type for device in offered}) > 1:
+            job, node = self._variables["SLURM_JOB_ID"], self._conf.node
+            with contextlib.suppress(GpuClaimError):
+                numbers |= self._controller.granted_numbers(job, node, deadline)
+        return numbers
+
+    def _untranslated(
+        self,
+        offered: Sequence[Device],
+        granted: Sequence[Device],
+        node: Sequence[Gpu],
+        deadline: Deadline,
+    ) -> list[Gpu]:
+        """Returns the GPUs that Slurm's own numbers lead to."""
+        confined, ours = self._conf.constrains_devices, [d for d in granted if d.is_ours]
+        if confined:
+            gpus = devices.gpus_of(ours, node)
+            if all(gpu.minor is None for gpu in devices.unoffered(offered, node)):
+                return sorted(gpus)
+        else:
+            last = max((device.number for device in ours), default=-1)
+            if sick := next((g for g in node[: last + 1] if g.cuda_may_skip and not g.mig), None):
+                raise NotEnoughGpusError(
+                    f"CUDA may not count GPU {sick.number}, so Slurm's numbers are in doubt: "
+                    f"{sick.fault or 'its bus id is unknown'}"
+                )
+        counted = cuda_order(node, self._conf, deadline)
+        gpus = numbering.opened(granted, offered, counted, confined)
+        if len(gpus) < len(ours):
+            numbers = comma_list(device.number for device in ours)
+            raise NotEnoughGpusError(f"Slurm granted GPUs {numbers}, but CUDA sees {len(counted)}")
+        return gpus
+
+
+def can_translate(conf: SlurmConf) -> bool:
+    """Whether the node's set-up lets the TaskProlog translate.
+
+    A site's MPS server follows Slurm's own numbers, so there all jobs have to.
+    """
+    return conf.runs_task_prolog and (conf.constrains_devices or not conf.offers("mps"))
+
+
+def has_untranslated_jobs() -> bool:
+    """Whether jobs are running that began with no table, as after an upgrade.
+
+    They are on the GPUs that Slurm's numbers led them to, so translating could send others there.
+    """
+    # The ledger is read first, because a Prolog writes the table before its claim.
+    return bool(schedulers.job_ledger().read()) and not numbering.has_table()
+
+
+def names_by_uuid(offered: Sequence[Device], conf: SlurmConf) -> bool:
+    """Whether Slurm gives tasks UUIDs and not numbers. It knows them only through AutoDetect."""
+    return conf.autodetects and any(device.by_uuid for device in offered)
+
+
+def cuda_order(node: Sequence[Gpu], conf: SlurmConf, deadline: Deadline) -> list[Gpu]:
+    """Returns the GPUs as a task's CUDA counts them. Only the TaskProlog makes that PCI order."""
+    from gpuclaim.node import visible
+
+    order = "PCI_BUS_ID" if conf.runs_task_prolog else "FASTEST_FIRST"
+    return visible.gpus({"CUDA_DEVICE_ORDER": order}, node, deadline)

@@ -1,0 +1,106 @@
+"""This node's slurmd: its list of devices, and its cgroups."""
+
+import contextlib
+import json
+import os
+
+from gpuclaim.base import files, processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import NotEnoughGpusError, SchedulerError
+from gpuclaim.base.processes import Process
+from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.schedulers.slurm import devices
+from gpuclaim.schedulers.slurm.conf import SlurmConf
+from gpuclaim.schedulers.slurm.controller import Controller
+from gpuclaim.schedulers.slurm.devices import Device
+from gpuclaim.schedulers.witness import is_daemon
+
+_KEPT_ANSWER = f"{HOOKS_FOLDER}/slurm-devices"
+# All that `slurmd -G` gets of the daemon's environment. systemd's variables would mislead it.
+_PASSED_ON = ("SLURM_CONF", "LD_LIBRARY_PATH")
+
+
+class Slurmd:
+    """The running daemon."""
+
+    def __init__(self, process: Process, conf: SlurmConf, controller: Controller) -> None:
+        self._process, self._conf, self._controller = process, conf, controller
+
+    @staticmethod
+    def find(conf: SlurmConf, controller: Controller, deadline: Deadline) -> "Slurmd":
+        """Returns the slurmd of this host, or raises SchedulerError."""
+        process = Process.find(controller.slurmd_pid(deadline))
+        if not process or not is_daemon(process, "slurmd"):
+            raise SchedulerError("slurmd's process cannot be seen from here")
+        return Slurmd(process, conf, controller)
+
+    def devices(self, deadline: Deadline, keep: bool = True) -> list[Device]:
+        """Returns the daemon's devices, in its order.
+
+        Under AutoDetect, asking starts the driver. So with `keep`, the answer is stored for as long
+        as this daemon runs with this configuration.
+        """
+        # `scontrol reconfigure` may leave the process as it is, so the files' age counts too.
+        source = [*self._process.id, self._conf.changed_at]
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            answer = json.loads(files.read_bytes(_KEPT_ANSWER))
+            if answer["source"] == source:
+                return devices.parse(answer["printed"])
+        found = devices.parse(printed := self._ask(deadline))
+        self._check_is_whole(found, deadline)
+        if keep:
+            with contextlib.suppress(OSError):
+                files.make_folder(HOOKS_FOLDER)
+                files.replace(_KEPT_ANSWER, json.dumps({"source": source, "printed": printed}))
+        return found
+
+    def take_in_this_process(self) -> None:
+        """Moves this process and its children into the daemon's cgroups."""
+        me = processes.current()
+        family = [me, *(p for p in processes.running() if p.parent == me.id.pid)]
+        ours = me.read("cgroup").splitlines()
+        for line in set(self._process.read("cgroup").splitlines()).difference(ours):
+            _, controllers, path = line.split(":", 2)
+            members = f"/sys/fs/cgroup/{controllers.removeprefix('name=')}{path}/cgroup.procs"
+            for process in family:
+                with contextlib.suppress(OSError):
+                    files.append(members, str(process.id.pid))
+
+    def _ask(self, deadline: Deadline) -> str:
+        """Returns the lines of `slurmd -G` that describe devices."""
+        from gpuclaim.base import commands
+
+        try:
+            folder = os.path.dirname(os.readlink(f"/proc/{self._process.id.pid}/exe"))
+        except OSError:
+            raise SchedulerError("only root can ask slurmd for its GPUs") from None
+        command = [f"{folder}/slurmd", "-G", "-N", self._conf.node, *self._dynamic_options()]
+        variables = {**self._process.environment(), "SLURM_CONF": self._conf.path}
+        environment = {name: variables[name] for name in _PASSED_ON if name in variables}
+        done = commands.run(command, environment, deadline, name="slurmd -G")
+        lines = (done.stdout + done.stderr).splitlines()
+        if done.returncode:
+            raise SchedulerError(f"`slurmd -G` failed: {' '.join(lines[-2:])}")
+        return "\n".join(line for line in lines if "Gres Name=" in line)
+
+    def _dynamic_options(self) -> list[str]:
+        """Returns the daemon's options that describe a node with no line in slurm.conf."""
+        words = self._process.read("cmdline").split("\0")
+        options = []
+        for word, following in zip(words, [*words[1:], ""], strict=True):
+            if word == "--conf":
+                options += [word, following]
+            elif word == "-Z" or word.startswith("--conf="):
+                options.append(word)
+        return options
+
+    def _check_is_whole(self, found: list[Device], deadline: Deadline) -> None:
+        """Raises if AutoDetect has missed a GPU, which would shift the numbers of the rest."""
+        if not self._conf.autodetects:
+            return
+        with contextlib.suppress(SchedulerError):
+            if len(found) < (offered := self._controller.offered(self._conf.node, "gpu", deadline)):
+                raise NotEnoughGpusError(
+                    f"slurmd now detects {len(found)} of the {offered} GPUs that Slurm offers; "
+                    "see what `nvidia-smi` says"
+                )

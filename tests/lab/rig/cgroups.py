@@ -1,0 +1,77 @@
+"""The cgroups in which a slurmd that confines its jobs runs."""
+
+import os
+import re
+from pathlib import Path
+
+from tests.lab.rig import machine
+
+ROOT = Path("/sys/fs/cgroup")
+CONTROLLERS = [ROOT / "devices", ROOT / "freezer"]
+# tests/wide/guest sets this. Its kernel is the lab's own, and has cgroup v2 alone.
+IN_GUEST = "LAB_GUEST" in os.environ
+
+# slurmd takes its own cgroup for the root of the hierarchy.
+_ENTER_V1 = """
+set -e
+for group in {groups}; do echo $$ >"$group/cgroup.procs"; done
+exec unshare --cgroup --mount sh -ec '
+    mount -t tmpfs -o mode=755 lab /sys/fs/cgroup
+    for name in devices freezer; do
+        mkdir /sys/fs/cgroup/$name
+        mount -t cgroup -o $name lab /sys/fs/cgroup/$name
+    done
+    exec "$@"' sh "$@"
+"""
+
+
+def available():
+    return IN_GUEST or all(os.access(controller, os.W_OK) for controller in CONTROLLERS)
+
+
+def for_slurmd():
+    """Returns new cgroups, with their `settings` for cgroup.conf and a script for their `entry`."""
+    return _Version2() if IN_GUEST else _Version1()
+
+
+class _Version1:
+    settings = "CgroupPlugin=cgroup/v1"
+
+    def __init__(self):
+        name = f"gpuclaim-lab-{os.urandom(4).hex()}"
+        memberships = Path("/proc/self/cgroup").read_text()
+        self._groups = []
+        for controller in CONTROLLERS:
+            own = re.search(rf"(?m)^\d+:{controller.name}:/(.*)", memberships)[1]
+            self._groups.append(controller / own / name)
+            self._groups[-1].mkdir()
+        self.entry = machine.script(_ENTER_V1.format(groups=" ".join(map(str, self._groups))))
+
+    def remove(self):
+        for group in self._groups:
+            _remove(group)
+
+
+class _Version2:
+    """Laid out as systemd would do it. Slurm makes its scope beside slurmd's service."""
+
+    settings = "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes"
+    _slice = ROOT / "system.slice"
+
+    def __init__(self):
+        service = self._slice / "slurmd.service"
+        service.mkdir(parents=True)
+        controllers = " ".join(f"+{c}" for c in (ROOT / "cgroup.controllers").read_text().split())
+        for parent in (ROOT, self._slice):
+            (parent / "cgroup.subtree_control").write_text(controllers)
+        self.entry = machine.script(f'echo $$ >{service}/cgroup.procs && exec "$@"')
+
+    def remove(self):
+        _remove(self._slice)
+
+
+def _remove(group):
+    for members in group.rglob("cgroup.procs"):
+        machine.kill(*map(int, members.read_text().split()))
+    delete = ["find", group, "-depth", "-type", "d", "-delete"]
+    machine.wait_for(lambda: machine.run(*delete, check=False).returncode == 0)

@@ -1,0 +1,57 @@
+"""Device files beyond /dev/nvidiaN, and what the kernel module shows in /proc and /sys."""
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+
+from tests.lab.rig import machine
+
+# Reserved for local use, so it is never a real device.
+_MAJOR = 61
+
+
+def make(path, minor):
+    """Makes a device file in the lab's own /dev, and returns its path."""
+    Path(path).parent.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        os.mknod(path, stat.S_IFCHR, os.makedev(_MAJOR, minor))
+        os.chmod(path, 0o666)
+    return path
+
+
+def render_node(number):
+    """Returns the file of a GPU of any vendor."""
+    return make(f"/dev/dri/renderD{128 + number}", 128 + number)
+
+
+def capabilities(gpu, instance):
+    """Returns the two files that a MIG instance has besides its GPU's. Instances count from 1."""
+    first = 16 * gpu.minor + 2 * instance
+    return [make(f"/dev/nvidia-caps/nvidia-cap{n}", n) for n in (first, first + 1)]
+
+
+@contextlib.contextmanager
+def kernel_module(driver):
+    """Provides what Slurm's AutoDetect reads of the driver's GPUs and their MIG instances."""
+    proc, pci = Path("/proc/driver"), Path("/sys/bus")
+    with machine.mounted("-t", "tmpfs", "lab", proc), machine.mounted("-t", "tmpfs", "lab", pci):
+        minors = []
+        for gpu in driver.gpus:
+            bus_id = gpu.bus_id.lower()
+            facts = (
+                f"Model: \t {gpu.model}\nGPU UUID: \t {gpu.uuid}\nDevice Minor: \t {gpu.minor}\n"
+            )
+            _write(proc / "nvidia/gpus" / bus_id / "information", facts)
+            _write(pci / "pci/drivers/nvidia" / bus_id / "local_cpulist", "0\n")
+            for instance in range(1, gpu.mig_instances + 1):
+                for part, path in zip(("", "ci0/"), capabilities(gpu, instance), strict=True):
+                    minor = os.minor(os.stat(path).st_rdev)
+                    minors.append(f"gpu{gpu.minor}/gi{instance}/{part}access {minor}\n")
+        _write(proc / "nvidia-caps/mig-minors", "".join(minors))
+        yield
+
+
+def _write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
