@@ -7,9 +7,11 @@ READY := .venv/ready
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # The tests mostly wait for schedulers, so several labs run side by side.
 IN_LABS := $(BIN)/pytest -q --dist worksteal --tx '$(LABS)*popen//python=tests/lab/python'
-SHELL_SCRIPTS := $(filter-out %.csh,$(wildcard hooks/*)) tests/lab/enter tests/lab/python .ci/run
+SHELL_SCRIPTS := $(filter-out %.csh,$(wildcard hooks/*)) tests/lab/enter tests/lab/python \
+	tests/wide/guest .ci/run
+SLURM_TESTS := $(wildcard tests/lab/test_slurm_*.py)
 
-.PHONY: test test-wide lint unit lab lab-tests demo soak bench wheels hardware clean
+.PHONY: test test-wide test-slurm lint unit lab lab-tests demo soak bench wheels hardware clean
 
 test: lint unit lab-tests
 
@@ -46,6 +48,16 @@ test-wide: lab
 	.cache/lowest/bin/python -m pytest -q tests/unit
 	LAB_ENVIRONMENT=lowest $(IN_LABS) --maxfail 8 -m 'not cupy' tests/lab
 	$(IN_LABS) tests/wide
+	$(MAKE) test-slurm
+
+# Newer releases of Slurm: first on this kernel, then in a guest that has cgroup v2 alone.
+test-slurm: lab
+	@$(BIN)/python -m tests.wide.slurm_versions
+	set -e; for tree in .cache/slurm-*/; do \
+		export LAB_SLURM=$$(basename $$tree); tests/lab/enter slurmd -V; \
+		$(IN_LABS) $(SLURM_TESTS) tests/wide/test_slurm_layouts.py; \
+		tests/wide/guest tests/lab/python -m pytest -q --color=no -p no:cacheprovider -m cgroups $(SLURM_TESTS); \
+	done
 
 demo: $(READY)
 	@if $(BIN)/python tests/lab/rig/build.py; then tests/lab/python -m tests.lab.demo; \

@@ -131,10 +131,20 @@ def test_autodetect_with_a_gpu_in_mig_mode(cluster, driver, confined):
     with device_files.kernel_module(driver):
         cluster.start("gpu:1g.5gb:2,gpu:v100:1,gpu:a100:2", "AutoDetect=nvml", confined=confined)
         assert opens(cluster, driver, "--gres=gpu:v100:1") == [1]
-        assert opens(cluster, driver, "--gres=gpu:a100:2") == [2, 3]
+        assert sorted(opens(cluster, driver, "--gres=gpu:a100:1") for _ in range(2)) == [[2], [3]]
         job = cluster.submit("--gres=gpu:1g.5gb:1")
         assert job.finish().environment["CUDA_VISIBLE_DEVICES"].startswith("MIG-")
         assert job.output == ""
+
+
+@pytest.mark.parametrize("confined", [False, CONFINED])
+def test_autodetect_without_nvml(cluster, driver, confined):
+    if version() < (24, 11):
+        pytest.skip("AutoDetect=nvidia came with Slurm 24.11; `make test-wide` has it")
+    with device_files.kernel_module(driver):
+        cluster.start("gpu:v100:2,gpu:a100:2", "AutoDetect=nvidia", confined=confined)
+        assert sorted(opens(cluster, driver, "--gres=gpu:v100:2")) == [0, 1]
+        assert sorted(opens(cluster, driver, "--gres=gpu:a100:2")) == [2, 3]
 
 
 def test_a_list_that_autodetect_has_cut_short_is_not_used(cluster, driver):
@@ -146,7 +156,7 @@ def test_a_list_that_autodetect_has_cut_short_is_not_used(cluster, driver):
         refusal = cluster.submit("--no-requeue", "--gres=gpu:1").wait_until_refused()
         assert "of the 4 GPUs that Slurm offers" in refusal
         driver.change(0, error=0)
-        assert opens(cluster, driver, "--gres=gpu:1") == [0]
+        assert sorted(opens(cluster, driver, "--gres=gpu:4")) == [0, 1, 2, 3]
 
 
 @pytest.mark.cgroups

@@ -67,8 +67,10 @@ class Controller:
 
     def why_out_of_service(self, node: str, deadline: Deadline) -> str | None:
         """Returns the reason for which the node is drained or down, if it is."""
-        reason = self._of_node(node, "%E", deadline)
-        return None if reason == "none" else reason
+        state, _, reason = self._of_node(node, "%T %E", deadline).partition(" ")
+        # A node that has just been resumed keeps its old reason until it next answers.
+        in_service = state.startswith(("idle", "mixed", "allocated", "completing", "planned"))
+        return None if in_service or reason in ("", "none") else reason
 
     def drain(self, node: str, reason: str, deadline: Deadline) -> None:
         change = (f"NodeName={node}", "State=DRAIN", f"Reason={REASON_PREFIX}{reason}")

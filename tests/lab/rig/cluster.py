@@ -116,8 +116,13 @@ class Cluster:
         if cgroup_conf:
             (FOLDER / "cgroup.conf").write_text(f"{cgroup_conf}\n")
         lines = [f"{key}={value}" for key, value in {**DEFAULTS, **settings}.items() if value]
+        cpus = "CPUs=16"
+        if "AutoDetect" in gres_conf:
+            # Slurm checks a GPU's cores against the real ones, which the jobs then have to share.
+            cpus = re.search(r"CPUs=.*ThreadsPerCore=\d+", run("slurmd", "-C").stdout)[0]
+            partitions = [f"{partition} OverSubscribe=FORCE:16" for partition in partitions]
         if "-Z" not in slurmd_options:
-            lines.append(f"NodeName=node[1-{nodes}] CPUs=16 Gres={gres}")
+            lines.append(f"NodeName=node[1-{nodes}] {cpus} Gres={gres}")
         lines += [f"PartitionName={partition}" for partition in partitions]
         (FOLDER / "slurm.conf").write_text("\n".join([*lines, ""]))
         (FOLDER / "gres.conf").write_text(f"{gres_conf}\n")

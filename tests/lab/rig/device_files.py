@@ -43,7 +43,9 @@ def kernel_module(driver):
                 f"Model: \t {gpu.model}\nGPU UUID: \t {gpu.uuid}\nDevice Minor: \t {gpu.minor}\n"
             )
             _write(proc / "nvidia/gpus" / bus_id / "information", facts)
-            _write(pci / "pci/drivers/nvidia" / bus_id / "local_cpulist", "0\n")
+            _write(
+                pci / "pci/drivers/nvidia" / bus_id / "local_cpulist", f"0-{os.cpu_count() - 1}\n"
+            )
             for instance in range(1, gpu.mig_instances + 1):
                 for part, path in zip(("", "ci0/"), capabilities(gpu, instance), strict=True):
                     minor = os.minor(os.stat(path).st_rdev)

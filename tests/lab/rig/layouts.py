@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.lab.rig import device_files, machine
 from tests.lab.rig.cluster import version
 from tests.lab.rig.driver import Driver, uniform_node
-from tests.lab.rig.machine import ALICE, run, wait_for
+from tests.lab.rig.machine import ALICE, LOG, run, text_of, wait_for
 from tests.lab.rig.runs import Workload
 
 
@@ -23,6 +23,11 @@ class Layout:
     """For each type of whole GPU, its devices. Each is a list of places in PCI order."""
     settings: dict
     autodetect: bool
+
+    @property
+    def grants_singly(self):
+        """Slurm 24.11 itself grants one GPU for two, where it has detected MIG instances too."""
+        return self.autodetect and any(gpu.mig for gpu in self.driver.gpus)
 
 
 def make(seed, confined):
@@ -92,7 +97,8 @@ def check(cluster, seed, confined):
     with module if layout.autodetect else contextlib.nullcontext():
         cluster.start(**layout.settings)
         _check_a_full_node(cluster, layout, random.Random(seed))
-        _check_subsets_for_tasks(layout)
+        if not layout.grants_singly:
+            _check_subsets_for_tasks(layout)
 
 
 def _check_a_full_node(cluster, layout, choose):
@@ -102,7 +108,8 @@ def _check_a_full_node(cluster, layout, choose):
     choose.shuffle(wanted)
     jobs = []
     while wanted:
-        names = [wanted.pop() for _ in range(min(len(wanted), choose.randint(1, 3)))]
+        size = 1 if layout.grants_singly else choose.randint(1, 3)
+        names, wanted = wanted[:size], wanted[size:]
         request = ",".join(f"gpu:{name}:{names.count(name)}" for name in dict.fromkeys(names))
         jobs.append((cluster.submit("--no-requeue", f"--gres={request}", hold=True), names))
 
@@ -126,7 +133,8 @@ def _check_a_full_node(cluster, layout, choose):
     for job, _ in jobs:
         job.finish()
         assert job.output == "", job.output
-    assert machine.claim_files() == []
+        job.wait_for(lambda job=job: f"job={job.id} user={ALICE} released" in text_of(LOG))
+    assert machine.claim_files() == [], text_of(LOG)
 
 
 def _check_subsets_for_tasks(layout):
@@ -134,6 +142,6 @@ def _check_subsets_for_tasks(layout):
     name, devices = max(layout.types.items(), key=lambda item: len(item[1]))
     workload = Workload()
     request = [f"-n{len(devices)}", f"--gres=gpu:{name}:{len(devices)}", "--gpu-bind=per_task:1"]
-    run("srun", *request, *workload.command, user=ALICE)
+    run("srun", "--overcommit", *request, *workload.command, user=ALICE)
     seen = [sorted(layout.driver.indices(report.bus_ids)) for report in workload.reports()]
     assert sorted(seen) == sorted(map(sorted, devices)), seen

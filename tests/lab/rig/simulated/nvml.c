@@ -324,7 +324,7 @@ nvmlReturn_t nvmlSystemGetNVMLVersion(char *out, unsigned room) {
 nvmlReturn_t nvmlDeviceGetCpuAffinity(nvmlDevice_t handle, unsigned words, unsigned long *cpus) {
     LOOK_UP(handle, gpu);
     memset(cpus, 0, words * sizeof *cpus);
-    cpus[0] = (1UL << MIN(sysconf(_SC_NPROCESSORS_ONLN), 16)) - 1;
+    for (long cpu = MIN(sysconf(_SC_NPROCESSORS_ONLN), 64L * words); cpu--;) cpus[cpu / 64] |= 1UL << cpu % 64;
     return NVML_SUCCESS;
 }
 
