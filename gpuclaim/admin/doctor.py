@@ -14,6 +14,7 @@ from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base import commands
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.text import comma_list, counted
+from gpuclaim.claims import drains
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.node.gpus import Gpu
@@ -83,6 +84,10 @@ def _gpus(node: tuple[Gpu, ...], settings: config.Config) -> Iterator[Finding]:
             )
         for warning in gpu.warnings:
             yield _split("gpus", WARNING, f"GPU {gpu.number}: {warning}")
+    if node and all(gpu.uuid for gpu in node):
+        for uuid in sorted(drains.read().keys() - {gpu.uuid for gpu in node}):
+            message = f"{uuid} is drained, but the driver does not show it"
+            yield Finding("gpus", WARNING, message, f"if it was replaced, gpuclaim resume {uuid}")
     if exclusive := comma_list(gpu.number for gpu in node if gpu.exclusive):
         message = f"GPUs {exclusive} are in exclusive mode, so no holder shows them as taken"
         yield Finding(

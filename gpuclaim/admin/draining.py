@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from gpuclaim.admin.slurm import draining as slurm
 from gpuclaim.base import processes
 from gpuclaim.base.checks import checked
-from gpuclaim.base.errors import DriverError, RequestError, SchedulerError
+from gpuclaim.base.errors import DriverError, RequestError, SchedulerError, StateError
 from gpuclaim.claims import drains, log
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
@@ -26,12 +26,19 @@ def drain(gpu: str, reason: str) -> Iterator[str]:
     name = checked("GPU", parse_name, gpu)
     node = _look(name)
     uuid = _find(name, node)
+    drains.prepare()
     # The scheduler goes first, so that no job is sent to the GPU in between.
+    before = drains.read()
     try:
-        also = slurm.follow({**drains.read(), uuid: drains.describe(_admin(), reason)}, node)
+        after = {**before, uuid: drains.describe(_admin(), reason)}
+        also = slurm.follow(after, node, may_drain=True)
     except SchedulerError as error:
         raise SchedulerError(f"nothing was drained, as Slurm has to be told: {error}") from None
-    drains.add(uuid, reason, _admin())
+    try:
+        drains.add(uuid, reason, _admin())
+    except StateError:
+        slurm.follow(before, node, may_drain=False)
+        raise
     log.write_line(f"{_admin()} drained {uuid}: {reason}")
     yield f"Drained {uuid}"
     if also:
@@ -51,7 +58,7 @@ def resume(gpu: str) -> Iterator[str]:
         log.write_line(f"{_admin()} resumed {uuid}")
     yield f"Resumed {uuid}" if uuid in drained else f"{uuid} was not drained"
     try:
-        if also := slurm.follow(drains.read(), node):
+        if also := slurm.follow(drains.read(), node, may_drain=False):
             yield also
     except SchedulerError as error:
         raise SchedulerError(f"Slurm has not been told, so run this again: {error}") from None

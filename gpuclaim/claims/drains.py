@@ -1,5 +1,6 @@
 """GPUs that an admin has taken out of service: a file each, named by UUID, kept over a reboot."""
 
+import errno
 import json
 import os
 import time
@@ -31,11 +32,19 @@ def describe(user: str, reason: str) -> str:
     return printable(f"drained by {user}: {reason}")
 
 
-def add(uuid: str, reason: str, user: str) -> None:
-    record = {"version": VERSION, "reason": reason, "user": user, "time": time.time()}
+def prepare() -> None:
+    """Makes the folder, and raises StateError unless this user can write in it."""
     with files.explained("write in", FOLDER, "are you root?"):
         for folder in (LASTING_FOLDER, FOLDER):
             files.make_folder(folder)
+        if not os.access(FOLDER, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+def add(uuid: str, reason: str, user: str) -> None:
+    record = {"version": VERSION, "reason": reason, "user": user, "time": time.time()}
+    prepare()
+    with files.explained("write in", FOLDER):
         files.replace(f"{FOLDER}/{uuid}", json.dumps(record) + "\n", durably=True)
 
 

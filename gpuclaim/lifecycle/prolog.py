@@ -110,7 +110,9 @@ class Prolog:
             raise
         if shortage:
             sick = [s for s in shortage.statuses if s.is_sick_or_drained]
-            if drains_if_sick and sick and not is_still_waking([status.gpu for status in sick]):
+            sound = [s for s in shortage.statuses if not s.unavailable_reason]
+            waking = is_still_waking([status.gpu for status in sick])
+            if drains_if_sick and sick and len(sound) < need.gpu_count and not waking:
                 self._drain(explain(sick))
             raise NotEnoughGpusError(shortage.explain())
 
@@ -174,7 +176,8 @@ class Prolog:
             if not tried.decision.granted:
                 self._admit_without_claim(_NOT_OURS)
                 return None
-            if choice.overrides_ledger and self._drop(tried.decision.conflicts):
+            stale = [c for c in tried.decision.conflicts if not self._adapter.still_runs(c)]
+            if choice.overrides_ledger and self._drop(stale):
                 continue
             if not retries.pause(_RETRY_INTERVAL):
                 return tried.decision

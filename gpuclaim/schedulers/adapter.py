@@ -25,7 +25,8 @@ class SchedulerChoice(NamedTuple):
     select: Select
     shared: bool = False
     overrides_ledger: bool = False
-    """The scheduler keeps jobs apart by itself, so a claim that is in the way must be stale."""
+    """The scheduler keeps jobs apart by itself, so a claim that is in the way is stale,
+    unless the adapter finds that its job still runs."""
     on_busy: str = REFUSE
     on_unhealthy: str = REFUSE
     on_drained: str = REFUSE
@@ -59,6 +60,10 @@ class Adapter(ABC):
     def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
         """Returns those of the claims in doubt whose jobs the scheduler can prove to be over."""
         return []
+
+    def still_runs(self, claim: JobClaim) -> bool:
+        """Whether the scheduler itself is running the claim's job, so that it cannot be stale."""
+        return False
 
     @abstractmethod
     def admit(self, variables: Mapping[str, str], warning: str = "") -> None:

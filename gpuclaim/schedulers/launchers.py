@@ -2,24 +2,39 @@
 
 import glob
 import os
+import re
 
 from gpuclaim.base import files
+
+_MAX_SCRIPT = 1 << 18
 
 
 def runs_hook(command: str, launcher: str) -> bool:
     """Whether a setting runs the launcher: itself, by a link or a glob, or from a script."""
     program, *arguments = command.split() or [""]
-    for path in glob.glob(program if program.startswith("/") else program.partition("@")[2]):
-        real = os.path.realpath(path)
-        if not os.access(real, os.X_OK) or os.path.isdir(real):
-            continue
+    for real in _programs(program if program.startswith("/") else program.partition("@")[2]):
         if (name := os.path.basename(real)).startswith("gpuclaim-"):
             if name == launcher or (
                 name == "gpuclaim-chain" and launcher.endswith(tuple(arguments[:1]))
             ):
                 return True
-        elif launcher in command or (
-            os.access(real, os.R_OK) and launcher in files.read_text(real)
-        ):
+        elif launcher in command or _script_runs(real, launcher):
             return True
     return False
+
+
+def _script_runs(path: str, launcher: str) -> bool:
+    """Whether a script's code has the launcher's name, or a path or glob that leads to it."""
+    if not os.access(path, os.R_OK):
+        return False
+    code = re.sub(r"(?m)(^|\s)#.*", "", files.read_text(path, _MAX_SCRIPT))
+    named = (
+        real for word in re.findall(r"(?<![^\s\"'=])/[\w./*-]+", code) for real in _programs(word)
+    )
+    return launcher in code or any(os.path.basename(real) == launcher for real in named)
+
+
+def _programs(pattern: str) -> list[str]:
+    """Returns the real paths of the programs that a path or a glob names."""
+    found = map(os.path.realpath, glob.glob(pattern))
+    return [path for path in found if os.access(path, os.X_OK) and not os.path.isdir(path)]

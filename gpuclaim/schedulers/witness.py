@@ -70,7 +70,7 @@ class Witnesses:
         return []
 
     def names(self, claims: Sequence[JobClaim], deadline: Deadline) -> dict[str, str]:
-        """Returns what users call the claims' jobs, by id, where that may differ from the id."""
+        """Returns what users call the claims' jobs, by id, where that differs from the id."""
         return {}
 
     def job_of(self, process: Process) -> str | None:

@@ -120,19 +120,17 @@ def _intruders(status: GpuStatus, everyone: Sequence[AnyClaim]) -> Iterator[Intr
             c for c in everyone if (c.owner in family if isinstance(c, UserClaim) else c.job == job)
         ]
         if (job or own) and not any(claim in status.claims for claim in own):
-            yield {
-                "pid": process.id.pid,
-                "job": job,
-                "shown_as": next((c.shown_as for c in own if isinstance(c, JobClaim)), None) or job,
-                "user": processes.owner_name(process),
-            }
+            user = processes.owner_name(process)
+            entry: IntruderEntry = {"pid": process.id.pid, "job": job, "user": user}
+            if names := [c.shown_as for c in own if isinstance(c, JobClaim) and c.shown_as]:
+                entry["shown_as"] = names[0]
+            yield entry
 
 
 def _describe_claim(claim: AnyClaim) -> ClaimEntry:
     entry: ClaimEntry = {
         "scheduler": USERS_KIND,
         "job": None,
-        "shown_as": None,
         "pid": None,
         "command": None,
         "user": claim.user,
@@ -141,8 +139,9 @@ def _describe_claim(claim: AnyClaim) -> ClaimEntry:
         "nested": bool(claim.parents),
     }
     if isinstance(claim, JobClaim):
-        shown_as = claim.shown_as or claim.job
-        return {**entry, "scheduler": claim.scheduler, "job": claim.job, "shown_as": shown_as}
+        if claim.shown_as:
+            entry["shown_as"] = claim.shown_as
+        return {**entry, "scheduler": claim.scheduler, "job": claim.job}
     return {**entry, "pid": claim.owner.pid, "command": claim.label[:60] or None}
 
 

@@ -8,9 +8,9 @@ from typing import TypedDict
 
 
 class _Named(TypedDict, total=False):
-    """The field that 0.1.0 does not send with a job."""
+    """The field that is there only if a job is not shown by its id."""
 
-    shown_as: str | None
+    shown_as: str
     """The job as its scheduler shows it, such as 22_3 for a task of a Slurm array."""
 
 

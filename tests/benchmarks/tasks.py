@@ -13,8 +13,9 @@ def measure(options):
     Driver()
     link = WORK / "task-prolog"
     contestants = {"empty": machine.script(""), "gpuclaim": BIN / "gpuclaim-task-prolog"}
-    link.symlink_to(contestants["empty"])
-    cluster = Cluster().start(TaskProlog=link)
+    link.symlink_to(contestants["gpuclaim"])
+    # These files are not in PCI order, so each task's numbers have to be translated.
+    cluster = Cluster().start(gres_conf="Name=gpu File=/dev/nvidia[0-3]", TaskProlog=link)
     job = cluster.submit("-n16", "--gres=gpu:4", script='"$@"; sleep infinity')
     job.started()
     seconds = {name: [] for name in contestants}

@@ -73,8 +73,7 @@ def test_both_show_the_jobs_of_both_in_full(old, site, driver):
     claims = [[{**details, "job": site.name_of(job)}] for job in (first, second, second)]
     assert_kept([*claims, []], [gpu["claims"] for gpu in gpus], varying=["age_seconds"])
     if machine.ROOT:
-        intruder = {"pid": stray, "job": site.name_of(second), "user": ALICE}
-        assert_kept([intruder], gpus[3]["intruders"])
+        assert gpus[3]["intruders"] == [{"pid": stray, "job": site.name_of(second), "user": ALICE}]
 
 
 @on("sge", "count-only")

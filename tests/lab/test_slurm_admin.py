@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import signal
+import uuid
 from pathlib import Path
 
 import pytest
 
 from tests.lab.rig import device_files, machine
-from tests.lab.rig.cluster import COUNT_ONLY, FOLDER
-from tests.lab.rig.machine import ALICE, BIN, BOB, LOG, STATE, configure, run, text_of, wait_for
+from tests.lab.rig.cluster import COUNT_ONLY, DYNAMIC, FOLDER
+from tests.lab.rig.machine import ALICE, BOB, LOG, STATE, configure, run, text_of, wait_for
 
 pytestmark = pytest.mark.root
 BY_MINOR = "Name=gpu File=/dev/nvidia[0-3]"
@@ -87,7 +88,7 @@ def test_tasks_are_shown_as_squeue_shows_them_and_stored_by_id(cluster):
     assert all(name in table for name in names.values())
 
     os.kill(cluster.pid("slurmctld"), signal.SIGSTOP)
-    assert {gpu["claims"][0]["shown_as"] for gpu in machine.status()[:2]} == set(names)
+    assert {gpu["job"] for gpu in machine.status()[:2]} == set(names)
     os.kill(cluster.pid("slurmctld"), signal.SIGCONT)
 
 
@@ -126,6 +127,59 @@ def test_resume_leaves_a_drain_that_is_not_its_own(cluster, admin_is_first):
     assert machine.states()[0] == "free"
 
 
+def test_a_node_that_was_out_for_another_reason_can_be_handed_over(cluster):
+    cluster.start()
+    run("scontrol", "update", "NodeName=node1", "State=DRAIN", "Reason=new disk")
+    run("sh", "-c", drain("0").stdout.split("`")[1])
+    assert cluster.node_states() == ["drained"]
+    assert "back in service" in run("gpuclaim", "resume", "0").stdout
+
+
+def test_the_drain_of_a_card_that_was_replaced_keeps_no_node_out(cluster, driver):
+    cluster.start()
+    drain("1")
+    old, folder = f"GPU-{uuid.uuid4()}", Path("/var/lib/gpuclaim/drains")
+    (folder / driver.uuids(1)).rename(folder / old)
+    assert finding("gpus")[2] == f"if it was replaced, gpuclaim resume {old}"
+    assert "back in service" in run("gpuclaim", "resume", "1").stdout
+
+
+def test_resume_never_drains_a_node(cluster):
+    cluster.start()
+    drain("1")
+    run("scontrol", "update", "NodeName=node1", "State=RESUME")
+    assert "Slurm" not in run("gpuclaim", "resume", "0").stdout
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"partitions": ["main Nodes=ALL Hidden=YES"]},
+        {"slurmd_options": ["-Z", "-N", "gpu7", "--conf", "CPUs=2 Gres=gpu:4"], **DYNAMIC},
+    ],
+)
+def test_a_node_that_is_hard_to_find_is_drained_too(cluster, settings):
+    cluster.start(**settings).may_drain = True
+    drain("1")
+    assert cluster.node_states() == ["drained"]
+
+
+def test_a_spare_gpu_keeps_a_count_only_node_in_service(cluster):
+    configure(slurm_gres="claim")
+    cluster.start(**{**COUNT_ONLY, "gres": "claim:3"}).may_drain = True
+    assert "Slurm" not in drain("0").stdout
+    assert "node1 is drained" in drain("1").stdout
+
+
+def test_a_drain_that_cannot_be_stored_leaves_the_node_in_service(cluster):
+    cluster.start()
+    (folder := Path("/var/lib/gpuclaim")).mkdir()
+    with machine.mounted("-t", "tmpfs", "-o", "size=4k", "lab", folder):
+        (folder / "filler").write_bytes(bytes(4096))
+        assert "No space left" in drain("0", check=False).stderr
+    assert not any("drain" in state for state in cluster.node_states())
+
+
 def test_draining_a_gpu_that_slurm_does_not_offer_leaves_the_node(cluster, driver):
     cluster.start(**WITHOUT_GPU_0)
     assert drain("0").stdout == f"Drained {driver.uuids(0)}\n"
@@ -138,6 +192,13 @@ def test_nothing_is_drained_if_slurm_cannot_be_told(cluster):
     assert done.returncode == 1
     assert "nothing was drained" in done.stderr
     assert machine.states() == ["free"] * 4
+
+
+def test_a_user_who_cannot_store_a_drain_never_reaches_slurm(cluster):
+    cluster.start()
+    drain("1")
+    run("gpuclaim", "resume", "1")
+    assert "are you root?" in drain("0", check=False, user=BOB).stderr
 
 
 def test_a_resume_that_slurm_missed_can_be_repeated(cluster):
@@ -181,18 +242,23 @@ def test_the_printed_lines_and_the_recommended_setting_satisfy_the_doctor(cluste
     assert amiss("--submit") == []
 
 
-@pytest.mark.parametrize(
-    ("task_prolog", "level", "minors"),
-    [(BIN / "gpuclaim-task-prolog", "warning", "2301"), (None, "fault", "0123")],
-)
-def test_the_doctors_remedy_for_the_order_works(cluster, task_prolog, level, minors):
-    cluster.start(gres_conf="Name=gpu File=/dev/nvidia[3,2,1,0]", TaskProlog=task_prolog)
-    found, _, remedy = finding("gres.conf")
-    files = remedy.split(": ")[1].split()
-    assert (found, files) == (level, [f"/dev/nvidia{minor}" for minor in minors])
-    cluster.stop()
-    cluster.start(gres_conf="\n".join(f"Name=gpu File={f}" for f in files), TaskProlog=task_prolog)
+def test_a_wrong_order_is_a_fault_unless_it_is_translated_and_the_remedy_works(cluster):
+    reversed_minors = "Name=gpu File=/dev/nvidia[3,2,1,0]"
+    cluster.start(gres_conf=reversed_minors)
     assert finding("gres.conf")[0] == "ok"
+    cluster.stop()
+    cluster.start(gres_conf=reversed_minors, TaskProlog=None)
+    level, _, remedy = finding("gres.conf")
+    files = remedy.split(": ")[1].split()
+    assert (level, files) == ("fault", [f"/dev/nvidia{minor}" for minor in range(4)])
+    cluster.stop()
+    cluster.start(gres_conf="\n".join(f"Name=gpu File={file}" for file in files), TaskProlog=None)
+    assert finding("gres.conf")[0] == "ok"
+
+
+def test_it_is_a_fault_if_nothing_limits_what_jobs_see(cluster):
+    cluster.start(gres_conf=f"{BY_MINOR} Flags=no_gpu_env")
+    assert "Slurm does not set CUDA_VISIBLE_DEVICES" in finding("gres.conf")[1]
 
 
 def test_where_an_mps_server_follows_slurms_numbers_a_wrong_order_is_a_fault(cluster, driver):
@@ -281,8 +347,8 @@ def test_a_configless_node(cluster, driver, tidy, monkeypatch):
     shutil.move(FOLDER / "slurm.conf", FOLDER / "that-too")
     monkeypatch.delenv("SLURM_CONF")
     assert Path("/run/slurm/conf/gres.conf").exists()
-    (warning,) = amiss("--submit")
-    assert "the TaskProlog translates them" in warning["message"]
+    assert amiss("--submit") == []
+    assert "the TaskProlog translates them" in finding("gres.conf")[1]
     assert driver.indices(cluster.submit("--gres=gpu:1").finish().bus_ids) == [2]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.rig import device_files, layouts, machine
-from tests.lab.rig.cluster import FOLDER, version
+from tests.lab.rig.cluster import DYNAMIC, FOLDER, IN_PCI_ORDER, version
 from tests.lab.rig.driver import GPU_IS_LOST, Driver, uniform_node
 from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import ALICE, LOG, STATE, configure, run, text_of, wait_for
@@ -89,12 +89,38 @@ def test_without_the_task_prolog_the_claim_follows_cuda(cluster, driver, confine
     assert opens(cluster, driver, "--gres=gpu:2") == expected
 
 
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ('for each in {folder}/*; do "$each"; done', [0]),
+        ("run-parts {folder}", [2]),
+        ("# exec {bin}/gpuclaim-task-prolog", [2]),
+    ],
+)
+def test_claim_and_job_agree_however_a_site_runs_the_task_prolog(cluster, driver, script, expected):
+    (folder := machine.WORK / "task-prolog.d").mkdir()
+    (folder / "10-gpus").symlink_to(machine.BIN / "gpuclaim-task-prolog")
+    cluster.start(TaskProlog=machine.script(script.format(folder=folder, bin=machine.BIN)))
+    assert opens(cluster, driver, "--gres=gpu:1") == expected
+
+
+def test_a_running_job_keeps_its_gpus_when_the_list_is_reordered_under_it(cluster, driver):
+    configure(wait=0)
+    cluster.start(gres_conf=BY_MINOR)
+    assert opens(cluster, driver, "--gres=gpu:2") == [2, 3]
+    (FOLDER / "gres.conf").write_text(IN_PCI_ORDER)
+    cluster.stop_daemon("node1")
+    cluster.start_slurmd()
+    refusal = cluster.submit("--no-requeue", "--gres=gpu:2").wait_until_refused()
+    assert "GPU 2: claimed by job 1" in refusal
+
+
 def test_a_refusal_that_cannot_stop_the_job_says_so_in_the_log(cluster, driver):
     configure(wait=0)
     driver.change(2, ecc_errors=1)
     cluster.start(TaskProlog=None)
     assert driver.indices(cluster.submit("--no-requeue", "--gres=gpu:1").finish().bus_ids) == [2]
-    assert "with no TaskProlog of gpuclaim's, it starts all the same" in text_of(LOG)
+    assert "with no TaskProlog of gpuclaim's, it may start all the same" in text_of(LOG)
 
 
 def test_slurmd_is_asked_again_only_after_a_change_or_a_restart(cluster, driver):
@@ -103,7 +129,7 @@ def test_slurmd_is_asked_again_only_after_a_change_or_a_restart(cluster, driver)
         (gpu,) = driver.indices(cluster.submit("--gres=gpu:1").finish().bus_ids)
         return gpu, (STATE / "slurm-devices").stat().st_mtime_ns
 
-    cluster.start(gres_conf=BY_MINOR)
+    cluster.start(gres_conf=BY_MINOR, SlurmdDebug="verbose")
     first = first_gpu()
     assert first[0] == 2
     assert first_gpu() == first
@@ -118,9 +144,19 @@ def test_slurmd_is_asked_again_only_after_a_change_or_a_restart(cluster, driver)
     assert first_gpu() > second
 
 
+def test_a_job_starts_without_a_claim_if_slurmd_gives_no_list(cluster, driver):
+    cluster.start()
+    broken = machine.script("echo out of order >&2; exit 1")
+    slurmd = Path("/usr/sbin/slurmd").resolve()
+    with machine.mounted("--bind", broken, slurmd):
+        job = cluster.submit("--no-requeue", "--gres=gpu:1")
+        assert driver.indices(job.finish().bus_ids) == [0]
+    assert "starts without a claim: `slurmd -G` failed: out of order" in text_of(LOG)
+
+
 def test_a_dynamic_node(cluster, driver):
     options = ["-Z", "--conf", "CPUs=2 Gres=gpu:4"]
-    cluster.start(gres_conf=SHUFFLED, slurmd_options=options, MaxNodeCount=4, TreeWidth=65533)
+    cluster.start(gres_conf=SHUFFLED, slurmd_options=options, **DYNAMIC)
     assert opens(cluster, driver, "--gres=gpu:1") == [3]
 
 

@@ -222,6 +222,7 @@ def test_the_sites_rule_for_a_granted_gpu_that_is_amiss(
         (SICK, {}, True),
         (DriverError("hung"), {}, True),
         (BUSY, {}, False),
+        ([*SICK, busy(1)], {}, False),
         ([gpu(0, mig=True, fault="it is in MIG mode")], {}, False),
         (SICK, {"exclude": ("0",)}, False),
         (WAKING, {}, False),

@@ -12,13 +12,14 @@ from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 from gpuclaim.schedulers.slurm import grant, numbering
-from gpuclaim.schedulers.slurm.devices import Device
+from gpuclaim.schedulers.slurm.devices import Device, unoffered
 
 _CHECK = "gres.conf"
 
 
 def examine(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
     """Checks that Slurm offers the right GPUs, and that jobs open the ones they are granted."""
+    here.offered("gpu")  # A node that Slurm does not know is a fault, and raises.
     try:
         ours = [device for device in here.devices if device.is_ours]
         stated = sum(len(device.minors) for device in ours)
@@ -52,7 +53,10 @@ def _unusable(
     """Yields a fault for each GPU that Slurm would grant, and the Prolog then refuse."""
     by_minor, drained = {gpu.minor: gpu for gpu in node}, drains.read()
     for minor in (minor for device in ours for minor in device.minors):
-        offer, remedy = f"Slurm offers /dev/nvidia{minor}", "take it out of gres.conf"
+        offer, remedy = (
+            f"Slurm offers /dev/nvidia{minor}",
+            "take it out, while the node has no jobs",
+        )
         if not (gpu := by_minor.get(minor)):
             yield Finding(_CHECK, FAULT, f"{offer}, which the driver does not show", remedy)
         elif gpu.mig:
@@ -67,24 +71,27 @@ def _unusable(
 def _order(here: ThisNode, node: Sequence[Gpu]) -> Finding:
     """Checks that Slurm's numbers lead CUDA to the granted GPUs, or are translated."""
     conf, devices, confined = here.conf, here.devices, here.conf.constrains_devices
+    if not conf.sets_cuda_variable:
+        if confined and not unoffered(devices, node):
+            return Finding(_CHECK, OK, "jobs can open only the granted GPUs")
+        message = "Slurm does not set CUDA_VISIBLE_DEVICES, so jobs see GPUs that are not theirs"
+        return Finding(_CHECK, FAULT, message, "give the GPUs Flags=nvidia_gpu_env in gres.conf")
     if grant.names_by_uuid(devices, conf):
         return Finding(_CHECK, OK, "Slurm names GPUs by UUID")
     translates = grant.can_translate(conf)
     order = node if translates else grant.cuda_order(node, conf, here.deadline())
     if not numbering.misleads(devices, order, confined):
         return Finding(_CHECK, OK, "Slurm's numbers lead CUDA to the granted GPUs")
-    reorder = _reordering(here, order)
     if not translates:
         message = "Slurm's numbers lead CUDA to other GPUs (and types) than those granted"
         remedy = "offer every GPU" if confined else "set ConstrainDevices=yes in cgroup.conf"
         if not conf.runs_task_prolog:
             remedy += ", or add gpuclaim's TaskProlog"
-        return Finding(_CHECK, FAULT, message, reorder or remedy)
+        return Finding(_CHECK, FAULT, message, _reordering(here, order) or remedy)
     if not confined and grant.has_untranslated_jobs():
         message = "jobs will open other GPUs than those granted, until this node is next idle"
         return Finding(_CHECK, WARNING, message, "let the running jobs end before others start")
-    message = "Slurm's numbers are not CUDA's, so the TaskProlog translates them"
-    return Finding(_CHECK, WARNING if reorder else OK, message, reorder)
+    return Finding(_CHECK, OK, "Slurm's numbers are not CUDA's, so the TaskProlog translates them")
 
 
 def _reordering(here: ThisNode, order: Sequence[Gpu]) -> str | None:
@@ -95,4 +102,5 @@ def _reordering(here: ThisNode, order: Sequence[Gpu]) -> str | None:
     same_gpus = len(first) == len(devices) and all(device.minors in first for device in devices)
     if here.conf.autodetects or not one_kind or not same_gpus:
         return None
-    return "list the files in this order: " + " ".join(f"/dev/nvidia{m}" for [m] in first)
+    files = " ".join(f"/dev/nvidia{minor}" for [minor] in first)
+    return f"while the node has no jobs, list the files in this order: {files}"

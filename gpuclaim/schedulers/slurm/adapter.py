@@ -22,7 +22,7 @@ from gpuclaim.config import Config
 from gpuclaim.schedulers.adapter import DRAIN, IGNORE, WARN, Adapter, Demand, SchedulerChoice
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
-from gpuclaim.schedulers.slurm.witness import HAS_EXTERN_STEP, SLUID
+from gpuclaim.schedulers.slurm.witness import HAS_EXTERN_STEP, SLUID, SlurmWitnesses
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.slurm.slurmd import Slurmd
@@ -53,15 +53,16 @@ class SlurmAdapter(Adapter):
             return Demand(job, self._read_choice(config, deadline))
         counts = self._controller.granted(job.job, self.node, deadline)
         if count := counts.get(config.slurm_gres or "", 0):
-            self._reach_slurmd(deadline)
+            with contextlib.suppress(SchedulerError):
+                self._reach_slurmd(deadline)
         return Demand(job, Need(count), drains_if_sick=config.slurm_on_unhealthy == DRAIN)
 
     def _read_choice(self, config: Config, deadline: Deadline) -> SchedulerChoice | None:
         """Returns Slurm's choice, or None if that has no whole NVIDIA GPU."""
         from gpuclaim.schedulers.slurm.grant import Grant
 
-        slurmd, prefer_uuids = self._reach_slurmd(deadline), config.device_ids == "uuids"
-        grant = Grant(self._variables, self._conf, self._controller, slurmd, prefer_uuids)
+        by_uuid = config.device_ids == "uuids"
+        grant = Grant(self._variables, self._conf, self._controller, self._reach_slurmd, by_uuid)
         if not grant.may_be_ours(deadline):
             return None
         mps = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in self._variables
@@ -101,13 +102,19 @@ class SlurmAdapter(Adapter):
         ours = [claim for claim in claims if claim.scheduler == self.job.scheduler]
         return self._controller.ended(ours, deadline)
 
+    def still_runs(self, claim: JobClaim) -> bool:
+        return claim.scheduler == self.job.scheduler and bool(SlurmWitnesses().find_daemon(claim))
+
     def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
         lines = [f"warn gpuclaim: warning: {warning}"] if warning else []
-        for name, value in variables.items():
-            # A list for the whole job would undo Slurm's subsets for each step and task.
-            if not (self._granted and name == "CUDA_VISIBLE_DEVICES"):
-                lines.append(f"export {name}={value}")
-        self._write_verdict("adopted" if self._granted else "chosen", lines)
+        # A list for the whole job would undo Slurm's subsets for each step and task.
+        left_alone = ["CUDA_VISIBLE_DEVICES"] if self._granted else []
+        # A site's script may run our TaskProlog unseen. The claim counts on its changing nothing.
+        unseen = bool(self._granted) and not self._conf.runs_task_prolog
+        if unseen:
+            left_alone.append("CUDA_DEVICE_ORDER")
+        lines += [f"export {name}={v}" for name, v in variables.items() if name not in left_alone]
+        self._write_verdict("adopted" if self._granted and not unseen else "chosen", lines)
 
     def requeue(self, reason: str, deadline: Deadline) -> int | None:
         # Only batch jobs can be requeued, and not all of those. The others meet the refusal.
@@ -122,7 +129,7 @@ class SlurmAdapter(Adapter):
         self._write_refusal(reason)
         with contextlib.suppress(SchedulerError):
             if not self._conf.runs_task_prolog:
-                log.write(self.job, "with no TaskProlog of gpuclaim's, it starts all the same")
+                log.write(self.job, "with no TaskProlog of gpuclaim's, it may start all the same")
         return 0
 
     def drain(self, reason: str, deadline: Deadline) -> None:

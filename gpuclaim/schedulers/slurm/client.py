@@ -4,13 +4,15 @@ import os
 import re
 import shutil
 
-from gpuclaim.base import commands
+from gpuclaim.base import commands, processes
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.processes import Process
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.slurm.conf import usual_path
+from gpuclaim.schedulers.witness import is_daemon
 
 
 class SlurmClient(BatchClient):
@@ -70,6 +72,16 @@ def configured_name() -> str | None:
     return next(iter(commands.output("scontrol", "show", "aliases").split()), None)
 
 
+def running_slurmds() -> list[Process]:
+    return [process for process in processes.running() if is_daemon(process, "slurmd")]
+
+
 def node_name() -> str:
-    """Returns this node's name as Slurm knows it. A dynamic node goes by its host's name."""
-    return configured_name() or os.uname().nodename.partition(".")[0]
+    """Returns this node's name as Slurm knows it."""
+    if name := configured_name():
+        return name
+    # A dynamic node goes by slurmd's -N, or else by its host's name.
+    for slurmd in running_slurmds():
+        if option := re.search(r"\0-[a-zA-Z]*N\0?([^\0]+)", slurmd.read("cmdline")):
+            return option[1]
+    return os.uname().nodename.partition(".")[0]

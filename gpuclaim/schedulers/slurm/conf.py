@@ -62,6 +62,12 @@ class SlurmConf:
         return _setting(lines, "autodetect") not in ("", "off")
 
     @property
+    def sets_cuda_variable(self) -> bool:
+        """Whether Slurm sets CUDA_VISIBLE_DEVICES, which gres.conf's flags can turn off."""
+        flags = ",".join(line.get("flags", "") for line in self._gres).lower()
+        return "nvidia_gpu_env" in flags or not re.search("_gpu_env|opencl_env", flags)
+
+    @property
     def changed_at(self) -> float:
         """When slurm.conf, gres.conf or a file that they include last changed."""
         _ = self._slurm, self._gres

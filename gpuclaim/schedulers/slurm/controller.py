@@ -15,7 +15,7 @@ REASON_PREFIX = "gpuclaim: "
 
 
 class Controller:
-    """Asks Slurm through the scontrol, sinfo and squeue that are on `search_path`."""
+    """Asks Slurm through the scontrol and squeue that are on `search_path`."""
 
     def __init__(self, conf_path: str, search_path: str) -> None:
         self._environment = {"SLURM_CONF": conf_path} if os.path.exists(conf_path) else {}
@@ -63,14 +63,15 @@ class Controller:
     def offered(self, node: str, gres: str, deadline: Deadline) -> int:
         """Returns how much of the GRES the node offers."""
         entry = rf"(?:^|,){re.escape(gres)}(?::[^:,(]+)??:([0-9]+)(?=[,(]|$)"
-        return sum(map(int, re.findall(entry, self._of_node(node, "%G", deadline))))
+        return sum(map(int, re.findall(entry, self._of_node(node, deadline).get("Gres", ""))))
 
     def why_out_of_service(self, node: str, deadline: Deadline) -> str | None:
         """Returns the reason for which the node is drained or down, if it is."""
-        state, _, reason = self._of_node(node, "%T %E", deadline).partition(" ")
+        shown = self._of_node(node, deadline)
         # A node that has just been resumed keeps its old reason until it next answers.
-        in_service = state.startswith(("idle", "mixed", "allocated", "completing", "planned"))
-        return None if in_service or reason in ("", "none") else reason
+        if not re.search("DRAIN|DOWN|FAIL", shown.get("State", "")):
+            return None
+        return re.sub(r" \[\S+@.*\]$", "", shown.get("Reason", "none was given"))
 
     def drain(self, node: str, reason: str, deadline: Deadline) -> None:
         change = (f"NodeName={node}", "State=DRAIN", f"Reason={REASON_PREFIX}{reason}")
@@ -87,10 +88,10 @@ class Controller:
             raise SchedulerError("no slurmd answers on this host")
         return int(match[1])
 
-    def _of_node(self, node: str, field: str, deadline: Deadline) -> str:
-        """Returns one of sinfo's fields for the node, or nothing if it is in no partition."""
-        listed = self._run(deadline, "sinfo", "-haN", f"--nodes={node}", f"--format={field}")
-        return listed.partition("\n")[0].strip()
+    def _of_node(self, node: str, deadline: Deadline) -> dict[str, str]:
+        """Returns each line that scontrol shows of the node, by its first key."""
+        shown = self._run(deadline, "scontrol", "-a", "show", "node", node)
+        return dict(re.findall(r"(?m)^ +(\w+)=(.*?) *$", shown))
 
     def _describe(self, job: str, deadline: Deadline) -> str:
         """Returns what `scontrol -d show job` prints for just this job."""
@@ -119,7 +120,7 @@ class Controller:
         except SchedulerError as error:
             raise SchedulerError(f"{error}; check that slurmctld is up") from None
         if done.returncode:
-            raise SchedulerError(f"{program} failed: {done.stderr.strip()}")
+            raise SchedulerError(f"{program} failed: {(done.stderr or done.stdout).strip()}")
         return done.stdout
 
 

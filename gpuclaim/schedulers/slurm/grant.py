@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
@@ -27,11 +27,11 @@ class Grant:
         variables: Mapping[str, str],
         conf: SlurmConf,
         controller: Controller,
-        slurmd: Slurmd,
+        find_slurmd: Callable[[Deadline], Slurmd],
         prefer_uuids: bool,
     ) -> None:
         self._variables, self._conf, self._controller = variables, conf, controller
-        self._slurmd, self._prefer_uuids = slurmd, prefer_uuids
+        self._find_slurmd, self._prefer_uuids = find_slurmd, prefer_uuids
         self._answer: tuple[list[Device], list[Device]] | None = None
 
     def may_be_ours(self, deadline: Deadline) -> bool:
@@ -60,7 +60,7 @@ class Grant:
     def _devices(self, deadline: Deadline) -> tuple[list[Device], list[Device]]:
         """Returns all the node's devices, and those that are the job's."""
         if not self._answer:
-            offered = self._slurmd.devices(deadline)
+            offered = self._find_slurmd(deadline).devices(deadline)
             numbers = self._numbers(offered, deadline)
             if max(numbers) >= len(offered):
                 raise SchedulerError(

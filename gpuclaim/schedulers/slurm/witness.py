@@ -64,7 +64,8 @@ class SlurmWitnesses(Witnesses):
 
     def names(self, claims: Sequence[JobClaim], deadline: Deadline) -> dict[str, str]:
         with contextlib.suppress(SchedulerError):
-            return Controller.on_path(usual_path()).names((c.job for c in claims), deadline)
+            names = Controller.on_path(usual_path()).names((c.job for c in claims), deadline)
+            return {job: name for job, name in names.items() if name != job}
         return {}
 
     def job_of(self, process: Process) -> str | None:

@@ -41,6 +41,7 @@ DEFAULTS = {
     "TaskProlog": BIN / "gpuclaim-task-prolog",
 }
 IN_PCI_ORDER = "Name=gpu File=/dev/nvidia[2,3,0,1]"
+DYNAMIC = {"MaxNodeCount": 4, "TreeWidth": 65533}
 COUNT_ONLY = {"gres": "claim:4", "gres_conf": "", "GresTypes": "claim"}
 
 
@@ -159,11 +160,12 @@ class Cluster:
         prefix = [] if node == "node1" else second_host().enter
         if self._cgroups:
             prefix = [*prefix, self._cgroups.entry]
-        slurmd = ["/usr/sbin/slurmd", "-D", "-N", node, *self._slurmd_options]
+        name = [] if "-N" in self._slurmd_options else ["-N", node]
+        slurmd = ["/usr/sbin/slurmd", "-D", *name, *self._slurmd_options]
         self._start(node, *prefix, *WITHOUT_CAPABILITIES, *slurmd)
 
     def reconfigure(self):
-        """Has the daemons read their files again, and waits until slurmd has."""
+        """Has the daemons read their files again, and waits for slurmd. It must be verbose."""
 
         def loads():
             return len(re.findall("slurmd started|got reconfigure", machine.text_of(log)))
