@@ -24,7 +24,7 @@ def test_a_grid_engine_job_goes_round_and_then_runs(cell, cold):
 
 def test_a_slurm_job_is_requeued_and_the_node_is_not_drained(cluster, cold):
     configure(wait=0, slurm_on_unhealthy="drain")
-    job = cluster.start().submit("--gres=gpu:2")
+    job = cluster.start("gpu:2", "Name=gpu File=/dev/nvidia[1,0]").submit("--gres=gpu:2")
     job.wait_for(lambda: "put off" in text_of(LOG))
     (waker,) = machine.wakers()
     wait_for(lambda: cold.kept_awake_by(waker) == [0, 1])
@@ -37,7 +37,7 @@ def test_a_sick_gpu_drains_its_node_although_another_may_be_waking(cluster, driv
     driver.change(0, ecc_errors=1)
     driver.change(3, hangs=True)
     configure(wait=0, slurm_on_unhealthy="drain")
-    cluster.start().may_drain = True
+    cluster.start(gres_conf="Name=gpu File=/dev/nvidia[0-3]").may_drain = True
     job = cluster.submit("--gres=gpu:1")
     job.wait_for(lambda: cluster.node_states() == ["drained"])
 

@@ -73,7 +73,7 @@ def test_check(old):
 @on("sge", "slurm")
 def test_doctor(old, site, driver):
     def examine(release):
-        result = release.json("doctor", "--scheduler", site.scheduler, "--json")
+        result = release.json("doctor", "--scheduler", site.scheduler, "--json", user=None)
         return {"ok": result["ok"], **{finding["check"]: finding for finding in result["findings"]}}
 
     driver.change(1, ecc_errors=1)

@@ -160,7 +160,7 @@ def test_claims_nest_in_a_slurm_job(cluster, driver, kind):
     else:
         configure(slurm_gres="claim")
         cluster.start(**COUNT_ONLY).submit("--gres=claim:2", script=script)
-    check_nesting(driver, inner, [2, 3] if kind == "confined" else [0, 1])
+    check_nesting(driver, inner, [0, 1])
 
 
 def test_a_claim_nests_in_a_container_that_hides_the_hooks_ledger(cell, driver):

@@ -359,6 +359,8 @@ def test_the_doctor_does_not_pass_a_list_that_it_could_not_get(cluster):
         "warning",
         "it was not checked: only root can ask slurmd for its GPUs",
     )
+    counted = ("ok", "Slurm offers 4 of gpu, and the node has 4 to give")
+    assert finding("capacity", user=BOB)[:2] == counted
     assert not STATE.exists()
     cluster.submit("--gres=gpu:1").finish()
     assert finding("gres.conf", user=BOB)[0] == "ok"

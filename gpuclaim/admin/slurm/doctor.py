@@ -31,6 +31,7 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     here = ThisNode(settings)
     yield from _hooks(here)
     yield _task_prolog(here, needed=bool(settings.slurm_gres))
+    yield from _prolog_flags(here)
     if not node:
         return
     if gres := settings.slurm_gres:
@@ -48,12 +49,16 @@ def _runs(here: ThisNode, key: str) -> bool:
 
 
 def _hooks(here: ThisNode) -> Iterator[Finding]:
-    """Checks the Prolog, the Epilog and their flags."""
+    """Checks the Prolog and the Epilog."""
     for key in ("Prolog", "Epilog"):
         if _runs(here, key):
             yield Finding("hooks", OK, f"{key} runs {HOOKS[key]}")
         else:
             yield Finding("hooks", FAULT, f"{key} does not run {HOOKS[key]}", _INSTALL)
+
+
+def _prolog_flags(here: ThisNode) -> Iterator[Finding]:
+    """Checks that the Prolog runs, and a slurmstepd stays, for the whole allocation."""
     if "Contain" not in (flags := "".join(here.values("PrologFlags"))):
         message = "without Contain, an allocation with no step cannot be seen from the node"
         level = WARNING if "Alloc" in flags else FAULT

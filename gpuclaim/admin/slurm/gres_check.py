@@ -19,16 +19,9 @@ _CHECK = "gres.conf"
 
 def examine(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
     """Checks that Slurm offers the right GPUs, and that jobs open the ones they are granted."""
-    here.offered("gpu")  # A node that Slurm does not know is a fault, and raises.
+    yield from _whole_gpus(here, node, settings)
     try:
         ours = [device for device in here.devices if device.is_ours]
-        stated = sum(len(device.minors) for device in ours)
-        finding = capacity(here.name, "gpu", stated, node_setup.schedulable(node, settings))
-        if others := len(here.devices) - len(ours):
-            aside = f"; gpuclaim leaves {counted(others, 'other device')} to Slurm"
-            remedy = finding.remedy and "list each whole GPU in gres.conf and slurm.conf"
-            finding = finding._replace(message=finding.message + aside, remedy=remedy)
-        yield finding
         faults = list(_unusable(here, ours, node, settings))
         yield from faults
         if ours and not faults:
@@ -45,6 +38,25 @@ def capacity(name: str, gres: str, stated: int, real: int) -> Finding:
         return Finding("capacity", OK, message)
     level = WARNING if 0 < stated < real else FAULT
     return Finding("capacity", level, message, f"set Gres={gres}:{real} for {name} in slurm.conf")
+
+
+def _whole_gpus(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
+    """Checks the capacity of gres/gpu, leaving out MIG instances and other makers' devices."""
+    count, real = here.offered("gpu"), node_setup.schedulable(node, settings)
+    try:
+        devices = here.devices
+    except GpuClaimError:
+        # Anybody may ask the controller for its count, but that includes MIG instances.
+        if not any(gpu.mig for gpu in node):
+            yield capacity(here.name, "gpu", count, real)
+        return
+    ours = [device for device in devices if device.is_ours]
+    finding = capacity(here.name, "gpu", sum(len(device.minors) for device in ours), real)
+    if others := len(devices) - len(ours):
+        aside = f"; gpuclaim leaves {counted(others, 'other device')} to Slurm"
+        remedy = finding.remedy and "list each whole GPU in gres.conf and slurm.conf"
+        finding = finding._replace(message=finding.message + aside, remedy=remedy)
+    yield finding
 
 
 def _unusable(

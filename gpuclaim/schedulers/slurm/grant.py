@@ -49,7 +49,7 @@ class Grant:
         has_variable = "CUDA_VISIBLE_DEVICES" in self._variables
         if not has_variable or not can_translate(self._conf):
             numbering.remove_table()
-        elif confined or not (numbering.misleads(offered, node, False) and has_untranslated_jobs()):
+        elif confined or not _could_collide(offered, node):
             mode = numbering.write_table(offered, node, confined, self._prefer_uuids)
             gpus = devices.gpus_of(granted, node)
             return sorted(gpus) if confined and mode == numbering.KEEP else gpus
@@ -122,6 +122,11 @@ def has_untranslated_jobs() -> bool:
     """
     # The ledger is read first, because a Prolog writes the table before its claim.
     return bool(schedulers.job_ledger().read()) and not numbering.has_table()
+
+
+def _could_collide(offered: Sequence[Device], node: Sequence[Gpu]) -> bool:
+    """Whether translating could send an unconfined job to the GPU of one that is running."""
+    return numbering.misleads(offered, node, confined=False) and has_untranslated_jobs()
 
 
 def names_by_uuid(offered: Sequence[Device], conf: SlurmConf) -> bool:
