@@ -38,7 +38,14 @@ class PublicFolder(RecordFolder[R]):
             _make_public(f"{self.root}/lock", stat.S_IFREG | 0o666, _make_file)
 
     def remove(self, record_id: str, uuids: Sequence[str]) -> bool:
-        removed = super().remove(record_id, uuids)
+        """Removes this user's record, or anyone's for root. Any other only ceases to count here.
+
+        The folder's owner could delete them all, but could not end their holders. A holder that
+        has lost its record would keep its GPUs, with nothing left to say that it may be killed.
+        """
+        self._removed.add(record_id)
+        may_remove = os.geteuid() == 0 or _belongs_to(record_id, os.geteuid())
+        removed = may_remove and super().remove(record_id, uuids)
         for fd in self.descriptors.pop(record_id, ()):
             os.close(fd)
         return removed
@@ -58,8 +65,7 @@ class PublicFolder(RecordFolder[R]):
             status = os.lstat(f"{self.root}/{self._name}/{name}")
         except OSError:
             return False
-        owned = name.partition("@")[2].startswith(f"{USERS_KIND}-{status.st_uid}.")
-        return owned and stat.S_ISREG(status.st_mode)
+        return _belongs_to(name.partition("@")[2], status.st_uid) and stat.S_ISREG(status.st_mode)
 
     def _keep_alive(self, record_id: str, fd: int) -> None:
         """Locks the new record, and keeps it open."""
@@ -76,6 +82,10 @@ class PublicFolder(RecordFolder[R]):
         self.prepare()
         # With O_CREAT, fs.protected_regular would refuse another user's file.
         return os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _belongs_to(record_id: str, uid: int) -> bool:
+    return record_id.startswith(f"{USERS_KIND}-{uid}.")
 
 
 def _make_file(path: str) -> None:

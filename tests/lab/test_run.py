@@ -39,6 +39,20 @@ def test_the_command_gets_its_gpus_and_a_holder_that_leaves_with_it(driver):
     wait_for(lambda: not machine.holders())
 
 
+@pytest.mark.root
+@pytest.mark.parametrize("next_user", [ALICE, "root"])
+def test_a_stopped_holder_is_not_forgotten_by_a_user_who_cannot_end_it(driver, next_user):
+    gets(user=BOB)  # The first user owns the folder, and so could delete anyone's files.
+    report = gpuclaim_run().started()
+    (holder,) = wait_for(lambda: driver.pids(0))
+    os.kill(holder, signal.SIGSTOP)
+    machine.kill(report.pid)
+    assert gets(user=BOB) == [1]
+
+    assert gets(user=next_user) == [0]
+    assert not machine.alive(holder)
+
+
 def test_run_passes_on_statuses_input_arguments_and_signals():
     assert under_run("sh", "-c", "exit 7").returncode == 7
     assert under_run("sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
