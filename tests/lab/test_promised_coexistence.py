@@ -61,6 +61,9 @@ def test_both_show_users_claims_and_waiters_in_full(old, releases, driver):
 def test_both_show_the_jobs_of_both_in_full(old, site, driver):
     first = site.submit(1, hold=True)
     first.started()
+    # The old holder must have imported all that it needs before its files are replaced.
+    wait_for(lambda: driver.pids(0))
+    wait_until_sampled()
     install(NEW)
     second = site.submit(2, hold=True, open=True, script='CUDA_VISIBLE_DEVICES=3 "$@"')
     stray = second.started().pid
