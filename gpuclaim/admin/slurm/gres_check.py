@@ -19,16 +19,23 @@ _CHECK = "gres.conf"
 
 def examine(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
     """Checks that Slurm offers the right GPUs, and that jobs open the ones they are granted."""
-    yield from _whole_gpus(here, node, settings)
+    count, real = here.offered("gpu"), node_setup.schedulable(node, settings)
     try:
         ours = [device for device in here.devices if device.is_ours]
+    except GpuClaimError as error:
+        # Anybody may ask the controller for its count, but that includes MIG instances.
+        if not any(gpu.mig for gpu in node):
+            yield capacity(here.name, "gpu", count, real)
+        yield _not_checked(error)
+        return
+    yield _whole_gpus(here, ours, real)
+    try:
         faults = list(_unusable(here, ours, node, settings))
         yield from faults
         if ours and not faults:
             yield _order(here, node)
     except GpuClaimError as error:
-        remedy = "run the doctor as root, on a node whose slurmd is up"
-        yield Finding(_CHECK, WARNING, f"it was not checked: {error}", remedy)
+        yield _not_checked(error)
 
 
 def capacity(name: str, gres: str, stated: int, real: int) -> Finding:
@@ -40,23 +47,19 @@ def capacity(name: str, gres: str, stated: int, real: int) -> Finding:
     return Finding("capacity", level, message, f"set Gres={gres}:{real} for {name} in slurm.conf")
 
 
-def _whole_gpus(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
+def _not_checked(error: GpuClaimError) -> Finding:
+    remedy = "run the doctor as root, on a node whose slurmd is up"
+    return Finding(_CHECK, WARNING, f"it was not checked: {error}", remedy)
+
+
+def _whole_gpus(here: ThisNode, ours: Sequence[Device], real: int) -> Finding:
     """Checks the capacity of gres/gpu, leaving out MIG instances and other makers' devices."""
-    count, real = here.offered("gpu"), node_setup.schedulable(node, settings)
-    try:
-        devices = here.devices
-    except GpuClaimError:
-        # Anybody may ask the controller for its count, but that includes MIG instances.
-        if not any(gpu.mig for gpu in node):
-            yield capacity(here.name, "gpu", count, real)
-        return
-    ours = [device for device in devices if device.is_ours]
     finding = capacity(here.name, "gpu", sum(len(device.minors) for device in ours), real)
-    if others := len(devices) - len(ours):
+    if others := len(here.devices) - len(ours):
         aside = f"; gpuclaim leaves {counted(others, 'other device')} to Slurm"
         remedy = finding.remedy and "list each whole GPU in gres.conf and slurm.conf"
         finding = finding._replace(message=finding.message + aside, remedy=remedy)
-    yield finding
+    return finding
 
 
 def _unusable(
