@@ -69,6 +69,9 @@ class Adapter(ABC):
     def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
         """Puts the variables into the job's environment, and passes a warning on to its owner."""
 
+    def is_array_task(self, deadline: Deadline) -> bool:
+        return False
+
     @abstractmethod
     def requeue(self, reason: str, deadline: Deadline) -> int | None:
         """Has the job tried again later. Returns the prolog's exit status, or None if it cannot."""

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.schedulers.sge.request import debited, read_owner, read_requests, whole_number
+from gpuclaim.schedulers.sge import qstat_xml
+from gpuclaim.schedulers.sge.request import debited, whole_number
 
 
 def fields(name="gpu", amount="2.000000", consumable="2"):
@@ -47,13 +48,13 @@ FLAVOURS = {
 
 
 def gpus(document, slots=(1,)):
-    return debited(read_requests(document, "gpu"), slots)
+    return debited(qstat_xml.decode(document).requests_for("gpu"), slots)
 
 
 @pytest.mark.parametrize("body", FLAVOURS.values(), ids=FLAVOURS)
 @given(variable=st.text().map(lambda raw: raw.replace("<", "%lt;")))
 def test_every_flavour_with_any_text_in_a_variable(body, variable):
-    assert read_owner(job(body, variable)) == "alice"
+    assert qstat_xml.decode(job(body, variable)).owner == "alice"
     assert gpus(job(body, variable)) == (2, 0)
 
 
@@ -96,7 +97,7 @@ def test_requests_that_cannot_be_served(entry, complaint):
 @pytest.mark.parametrize("answer", ["", "<unknown_jobs></unknown_jobs>", "error: no such cell"])
 def test_a_failure_is_never_read_as_no_request(answer):
     with pytest.raises(SchedulerError):
-        read_owner(answer)
+        qstat_xml.decode(answer)
 
 
 def test_a_list_that_is_cut_short_or_doubled_is_not_guessed_at():
@@ -111,5 +112,4 @@ def test_any_damage_gives_an_amount_or_a_clear_error(body, start, length, junk):
     whole = job(body)
     with contextlib.suppress(RequestError, SchedulerError):
         document = whole[:start] + junk + whole[start + length :]
-        read_owner(document)
         assert 0 <= gpus(document)[0] < 1e7

@@ -41,12 +41,14 @@ class SgeAdapter(Adapter):
         return Spool(self._shepherd, self._launcher)
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
-        from gpuclaim.schedulers.sge import qstat, request
+        from gpuclaim.schedulers.sge import request, spooled_job
 
-        number = self._spool.job_and_task.partition(".")[0]
-        document = qstat.describe_job(number, self._shepherd, self._spool, deadline)
-        job = self.job._replace(user=request.read_owner(document))
-        requested = request.read_requests(document, config.complex)
+        if not (submission := spooled_job.read(self._spool)):
+            from gpuclaim.schedulers.sge import qstat
+
+            submission = qstat.ask(self._shepherd, self._spool, deadline)
+        job = self.job._replace(user=submission.owner)
+        requested = submission.requests_for(config.complex)
         default = request.ComplexRequest(config.complex_default, config.complex_default_per)
         slots = self._spool.slots_by_host()
         here, elsewhere = request.debited(requested or [default], slots)
@@ -79,6 +81,11 @@ class SgeAdapter(Adapter):
         job_files.write(self.job, variables)
         if warning:
             _tell_owner(f"warning: {warning}")
+
+    def is_array_task(self, deadline: Deadline) -> bool:
+        with contextlib.suppress(GpuClaimError, OSError):
+            return self._spool.is_array_task
+        return False
 
     def requeue(self, reason: str, deadline: Deadline) -> int:
         _tell_owner(f"{reason}. The job goes back to the queue.")

@@ -1,4 +1,4 @@
-"""Asks qmaster what a job requested: no text file on the node says."""
+"""Asks qmaster what a job requested."""
 
 import contextlib
 import os
@@ -8,13 +8,15 @@ from gpuclaim.base import commands, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
+from gpuclaim.schedulers.sge import qstat_xml
+from gpuclaim.schedulers.sge.request import Submission
 from gpuclaim.schedulers.sge.spool import Spool
 
 _CELL_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SGE_EXECD_PORT", "LD_LIBRARY_PATH")
 
 
-def describe_job(number: str, shepherd: Process, spool: Spool, deadline: Deadline) -> str:
-    """Returns the output of `qstat -j NUMBER -xml`."""
+def ask(shepherd: Process, spool: Spool, deadline: Deadline) -> Submission:
+    """Returns what was submitted, by `qstat -j NUMBER -xml`."""
     # execd gave the shepherd its own environment, which only root can read.
     daemon = shepherd.environment()
     cell = {name: daemon[name] for name in _CELL_VARIABLES if name in daemon}
@@ -23,12 +25,12 @@ def describe_job(number: str, shepherd: Process, spool: Spool, deadline: Deadlin
     else:
         cell = _cell_of(spool)
         qstat = _protected(_find_qstat(cell["SGE_ROOT"], spool))
-    command = [qstat, "-j", number, "-xml"]
+    command = [qstat, "-j", spool.job_and_task.partition(".")[0], "-xml"]
     try:
         done = commands.run(command, {"PATH": files.SYSTEM_PATH, **cell}, deadline)
     except SchedulerError as error:
         raise SchedulerError(f"{error}; check that qmaster is up") from None
-    return done.stdout or done.stderr
+    return qstat_xml.decode(done.stdout or done.stderr)
 
 
 def _find_qstat(root: str, spool: Spool) -> str:

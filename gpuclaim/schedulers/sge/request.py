@@ -1,18 +1,13 @@
-"""Reads a job's request from `qstat -j ID -xml`, and works out what it was debited.
-
-An XML parser would often reject the document, which embeds the job's variables raw. But `<` is
-escaped in all of them, so every tag is qstat's own, and the few that matter can be picked out.
-"""
+"""What a job requested, and what Grid Engine debited for that."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.errors import RequestError, SchedulerError
 
 PER_SLOT, PER_JOB, PER_HOST = "slot", "job", "host"
-_KINDS = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
+KINDS = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
 # Open Cluster Scheduler lets a parallel job ask differently for its master task and the others.
 ALL_TASKS, MASTER_TASK, OTHER_TASKS = "0", "1", "2"
 
@@ -25,33 +20,31 @@ class ComplexRequest(NamedTuple):
     scope: str = ALL_TASKS
 
 
-def read_owner(document: str) -> str:
-    """Returns the job's owner. Raises SchedulerError if qstat failed, which its status hides."""
-    if "<djob_info" in document and (owner := re.search(r"<JB_owner>([^<]+)<", document)):
-        return owner[1]
-    if "<unknown_jobs" in document:
-        raise SchedulerError("qmaster no longer knows the job")
-    words = re.findall(r"<AN_text>([^<]*)<", document) or [re.sub(r"<[^<>]*>", " ", document)]
-    said = " ".join(" ".join(words).split())[:300]
-    if "submit" in said:
-        remedy = "make this node a submit host with `qconf -as`"
-    else:
-        remedy = "check that qmaster is up"
-    raise SchedulerError(f"qstat could not ask qmaster ({said or 'no output'}); {remedy}")
+class HardRequest(NamedTuple):
+    """One `-l NAME=VALUE` of a job's, in the words of qstat's XML."""
+
+    name: str
+    amount: str
+    consumable: str
+    scope: str = ALL_TASKS
 
 
-def read_requests(document: str, name: str) -> list[ComplexRequest]:
-    """Returns the hard requests for the complex with exactly this name."""
-    requests = []
-    for scope, entry in _hard_requests(document):
-        if entry["CE_name"] != name:
-            continue
-        if not (per := _KINDS.get(entry.get("CE_consumable", "").lower())):
-            raise RequestError(f"the complex {name} is not consumable; fix it with `qconf -mc`")
-        requests.append(ComplexRequest(_amount(entry, name), per, scope))
-    if len({request.scope for request in requests}) < len(requests):
-        raise SchedulerError(f"qstat's answer has the request for {name} twice")
-    return requests
+class Submission(NamedTuple):
+    """Who submitted a job, and what they asked for."""
+
+    owner: str
+    requests: list[HardRequest]
+
+    def requests_for(self, name: str) -> list[ComplexRequest]:
+        """Returns the requests for the complex with exactly this name."""
+        found = []
+        for request in (request for request in self.requests if request.name == name):
+            if not (per := KINDS.get(request.consumable.lower())):
+                raise RequestError(f"the complex {name} is not consumable; fix it with `qconf -mc`")
+            found.append(ComplexRequest(_amount(request), per, request.scope))
+        if len({request.scope for request in found}) < len(found):
+            raise SchedulerError(f"qstat's answer has the request for {name} twice")
+        return found
 
 
 def debited(
@@ -81,31 +74,8 @@ def whole_number(amount: float, slots: int, name: str) -> int:
     return count
 
 
-def _hard_requests(document: str) -> list[tuple[str, dict[str, str]]]:
-    """Returns each hard request's scope and fields.
-
-    Flavours wrap a request in `qstat_l_requests`, in `element` or in nothing at all, so only
-    CE_name marks where one starts.
-    """
-    if "</djob_info>" not in document:
-        raise SchedulerError("qstat's answer is cut short")
-    found: list[tuple[str, dict[str, str]]] = []
-    scope, hard = ALL_TASKS, False
-    for tag, text in re.findall(r"<(/?(?:CE|JB|JRS)_\w+)>([^<]*)", document):
-        if tag.endswith("_hard_resource_list"):
-            hard = not tag.startswith("/")
-        elif tag == "JRS_scope":
-            scope = text.strip()
-        elif hard and tag == "CE_name":
-            found.append((scope, {tag: text.strip()}))
-        elif hard and found:
-            found[-1][1].setdefault(tag, text.strip())
-    return found
-
-
-def _amount(entry: dict[str, str], name: str) -> float:
-    # CE_stringval is the text as typed, which may be 0x2, 010 or TRUE.
-    text = entry.get("CE_doubleval", "")
+def _amount(request: HardRequest) -> float:
+    name, text = request.name, request.amount
     try:
         amount = float(text)
     except ValueError:

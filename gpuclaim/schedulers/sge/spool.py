@@ -39,6 +39,10 @@ class Spool:
         owners = _values(self._config, "job_owner")
         return owners.pop() if len(owners) == 1 else None
 
+    @property
+    def is_array_task(self) -> bool:
+        return bool(_values(self._config, "ja_task_id") - {"0"})
+
     def slots_by_host(self) -> list[int]:
         """Returns the job's slots on each of its hosts, starting with this one, the master."""
         slots: dict[str, int] = {}
