@@ -1,5 +1,6 @@
 """The site's settings. They come from one fixed file, and every one has a default."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from gpuclaim.base import toml
 from gpuclaim.base.checks import one_of, switch, whole_number
 from gpuclaim.base.errors import ConfigError
-from gpuclaim.base.text import suggestion
+from gpuclaim.base.text import closest, suggestion
 from gpuclaim.base.units import MIB, parse_duration, parse_size
 from gpuclaim.node.names import parse_name
 
@@ -116,6 +117,9 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "slurm_on_busy": one_of("warn", "refuse", "drain"),
     "slurm_on_unhealthy": one_of("warn", "refuse", "drain"),
 }
+# What `salvage` looks for, with the type of each value, and how many lines it reads.
+_SALVAGED = {"complex": str, "complex_default": float, "slurm_gres": str, "max_rounds": int}
+_MOST_SALVAGED = 1000
 
 
 def load(path: str = PATH) -> Config:
@@ -136,4 +140,21 @@ def load(path: str = PATH) -> Config:
             settings[key] = _PARSERS[key](value)
         except ValueError as error:
             raise ConfigError(f"{path}: {key}: {error}") from None
+    return Config(**settings)
+
+
+def salvage(path: str = PATH) -> Config:
+    """Returns the defaults, with the settings that tell which jobs need GPUs, from a faulty file.
+
+    It reads each line by itself, and forgives a misspelt key or wrong quotes. Otherwise a job that
+    asks for GPUs by the site's own name would seem to need none, and start without them.
+    """
+    settings = {}
+    with contextlib.suppress(ConfigError):
+        text = toml.read_text(path, errors="replace")
+        lines = re.findall(r"(?m)^[^\w#\n]*([\w-]{1,40})[^\w#\n]+([\w.-]+)", text)[:_MOST_SALVAGED]
+        for key, word in sorted(lines, key=lambda line: line[0] in _PARSERS):  # Exact keys win.
+            if (key := closest(key, _PARSERS) or "") in _SALVAGED:
+                with contextlib.suppress(ValueError):
+                    settings[key] = _PARSERS[key](_SALVAGED[key](word))
     return Config(**settings)

@@ -1,5 +1,6 @@
-# shellcheck shell=sh disable=SC2154
-# The body of gpuclaim-prolog and gpuclaim-epilog, which set $hook and $self.
+# shellcheck shell=sh disable=SC2154,SC2034
+# The body of gpuclaim-prolog and gpuclaim-epilog, which set $hook and $self. The prolog exits with
+# $result, and the epilog with 0.
 #
 # Under Grid Engine this runs as root with the submitter's variables, folder and limits, and any
 # status but 0, 99 or 100 puts the queue in error. Hence the launchers' first line: a bad OPTIND
@@ -7,7 +8,7 @@
 unset CDPATH FUNCNEST TMOUT
 IFS=' '
 export LC_ALL=C
-trap '' HUP INT PIPE TERM USR1 USR2 XCPU XFSZ
+trap '' HUP INT PIPE QUIT TERM USR1 USR2 XCPU XFSZ
 umask 022
 
 # Under qrsh, all three are closed.
@@ -16,18 +17,18 @@ exec </dev/null
 [ -e /proc/self/fd/2 ] || exec 2>/dev/null
 
 case $self in
-/*) python=${self%/*}/python3 ;;
-*) python=$(pwd -P)/${self%/*}/python3 ;;
+/*) folder=${self%/*} ;;
+*) folder=$PWD/${self%/*} ;;
 esac
 cd / || :
 
-# The job's limits are not meant for its hooks. Only root may raise a hard one.
-limited=
-for limit in -v -d -f -t -m; do
-    # shellcheck disable=SC3045
-    ulimit "$limit" unlimited 2>/dev/null ||
-        { ulimit -S "$limit" "$(ulimit -H "$limit")"; limited=yes; }
-done
+# The copies in /etc/gpuclaim/hooks outlast an upgrade. A file there names the environment's bin.
+bin=$folder
+is_copy=
+if [ -r "$folder/gpuclaim-environment" ]; then
+    read -r bin <"$folder/gpuclaim-environment"
+    is_copy=yes
+fi
 
 # The nearest daemon among the ancestors tells the scheduler. Any variable could be forged.
 scheduler=
@@ -43,8 +44,38 @@ while [ -z "$scheduler" ] && read -r stat 2>/dev/null <"/proc/$daemon/stat"; do
     esac
 done
 
+[ "$scheduler" != sge ] || result=100
+read -r host </proc/sys/kernel/hostname
+
 # A requeued job keeps its id, and must not meet the verdict on its last run.
-[ "$scheduler" != slurm ] || rm -f "/run/gpuclaim/jobs/slurm-$SLURM_JOB_ID"
+[ "$scheduler" != slurm ] || rm -f "/run/gpuclaim/jobs/slurm-$SLURM_JOB_ID" \
+    "/var/lib/gpuclaim/slurm.$host"/*".slurm-$SLURM_JOB_ID"
+
+# Whether the ledger or its copy has a file that may be this job's.
+has_claim() {
+    if [ "$scheduler" = sge ]; then id="sge-*-$daemon-*"; else id="slurm-$SLURM_JOB_ID-*"; fi
+    # shellcheck disable=SC2231
+    for file in /run/gpuclaim/claims/*@$id "/var/lib/gpuclaim/claims.$host"/*@$id; do
+        [ ! -e "$file" ] || return 0
+    done
+    return 1
+}
+
+# Most jobs have no GPU, and their epilog has at most a file to remove. That needs no Python.
+if [ "$hook" = epilog ] && [ -n "$scheduler" ] && ! has_claim; then
+    for file in /run/gpuclaim/jobs/sge-group-*; do
+        read -r shepherd _ 2>/dev/null <"$file" && [ "$shepherd" = "$daemon" ] && rm -f "$file"
+    done
+    exit
+fi
+
+# The job's limits are not meant for its hooks. Only root may raise a hard one.
+limited=
+for limit in -v -d -f -t -m; do
+    # shellcheck disable=SC3045
+    ulimit "$limit" unlimited 2>/dev/null ||
+        { ulimit -S "$limit" "$(ulimit -H "$limit")"; limited=yes; }
+done
 
 cramped() {
     # shellcheck disable=SC3045
@@ -52,30 +83,44 @@ cramped() {
     [ "$kib" != unlimited ] && [ "$kib" -lt 65536 ]
 }
 
+# Exits with Python's answer, or else sets $cause. It fails if another try may do better.
+try_python() {
+    if [ -n "$is_copy" ] && [ ! -s "$bin/gpuclaim" ]; then
+        cause="gpuclaim is missing from $bin; if no upgrade is under way, reinstall it"
+        return 1
+    fi
+    # Once Python is up, it ignores this signal and keeps the configured deadline.
+    timeout --foreground --preserve-status --signal VTALRM 15 \
+        env -i PATH="$PATH" "$bin/python3" -I -m gpuclaim.lifecycle "$hook" "$scheduler" "$daemon"
+    status=$?
+    case $hook.$status in
+    *.90) result=0 && exit ;;
+    prolog.99 | prolog.100) result=$status && exit ;;
+    *.142 | *.154) cause="it ran past its deadline" && return 0 ;;
+    esac
+    cause="$bin/python3 ended with status $status; check that it runs, or reinstall gpuclaim"
+    patience=$((patience - 2))
+    return 1
+}
+
+may_pass=
+patience=8
 if [ -z "$scheduler" ]; then
     cause="no scheduler started it, or /proc hides the daemon from its user"
 elif [ -n "$limited" ] && { cramped -v || cramped -d; }; then
     # Short of memory, Python can spin for good before it runs a line of ours.
     cause="the job's h_vmem or h_data is under 64M, too little for the hooks; ask for more"
 else
-    # Once Python is up, it ignores this signal and keeps the configured deadline.
-    timeout --foreground --preserve-status --signal VTALRM 15 \
-        env -i PATH="$PATH" "$python" -I -m gpuclaim.lifecycle "$hook" "$scheduler" "$daemon"
-    status=$?
-    case $hook.$status in
-    *.90) exit 0 ;;
-    prolog.99 | prolog.100) exit "$status" ;;
-    *.142 | *.154) cause="it ran past its deadline" ;;
-    *) cause="$python ended with status $status; check that it runs, or reinstall gpuclaim" ;;
-    esac
+    try_python || may_pass=$is_copy
 fi
 
-echo "gpuclaim: the $hook failed: $cause" >&2
-umask 027
-echo "$(date +%Y-%m-%dT%H:%M:%S%z) ${scheduler:-?} daemon=$daemon the $hook failed: $cause" \
-    2>/dev/null >>/var/log/gpuclaim.log || logger -t gpuclaim "the $hook failed: $cause"
-# Under Slurm any other status drains the node. With no daemon left to ask, go by its variable.
-case $hook.${scheduler:-${SLURM_SCRIPT_CONTEXT:+slurm}} in
-epilog.* | *.slurm) exit 0 ;;
-*) exit 100 ;;
-esac
+# shellcheck source=hooks/gpuclaim-failure.sh
+. "$folder/gpuclaim-failure.sh"
+if [ -n "$may_pass" ] && { [ "$hook" = epilog ] || may_need_gpus; }; then
+    # An upgrade takes only a few seconds.
+    while patience=$((patience - 1)) && [ "$patience" -gt 0 ] && sleep 1; do
+        ! try_python || break
+    done
+    [ "$hook" = epilog ] || put_off
+fi
+report

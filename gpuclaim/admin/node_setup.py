@@ -12,18 +12,19 @@ from typing import TypedDict
 
 import gpuclaim
 from gpuclaim import config, schedulers
+from gpuclaim.admin import launcher_copies
+from gpuclaim.admin.launcher_copies import BIN
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims import log
-from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
 
-BIN = sysconfig.get_path("scripts")
 _HEADER = "# Written by `gpuclaim install`.\n"
-_SH, _CSH = f"'{BIN}/gpuclaim-profile.sh'", f"'{BIN}/gpuclaim-profile.csh'"
+_SH, _CSH = (f"'{LAUNCHERS_FOLDER}/gpuclaim-profile.{shell}'" for shell in ("sh", "csh"))
 # Debian's csh has a folder of its own.
 _CSH_FOLDER = "/etc/csh/login.d" if os.path.isdir("/etc/csh/login.d") else "/etc/profile.d"
 FILES = {
@@ -46,7 +47,7 @@ def _content(path: str) -> str | None:
 
 def missing_files() -> list[str]:
     """Returns the files that are missing or outdated. An admin's own version counts as present."""
-    missing = []
+    missing = launcher_copies.outdated()
     for path, wanted in FILES.items():
         content = _content(path)
         if content is None or (content.startswith(_HEADER) and content != wanted):
@@ -56,20 +57,25 @@ def missing_files() -> list[str]:
 
 def install() -> None:
     with files.explained("change", "/etc", "are you root?", precise=True):
+        launcher_copies.install()
         for path in missing_files():
             files.make_folder(os.path.dirname(path) if path in FILES else path)
             if path in FILES:
                 files.replace(path, FILES[path])
 
 
-def uninstall() -> None:
-    """Removes our files. The history and the drains stay, and the ledger while jobs are in it."""
+def uninstall() -> str:
+    """Removes our files. The history and the drains stay, and the ledger while jobs are in it.
+
+    Returns what else remains and how to finish, or nothing.
+    """
     with files.explained("change", "/etc", "are you root?", precise=True):
         for path in FILES:
             if (_content(path) or "").startswith(_HEADER):
                 os.unlink(path)
         if os.path.isdir(HOOKS_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
             shutil.rmtree(HOOKS_FOLDER)
+        return launcher_copies.uninstall()
 
 
 def schedulable(node: Sequence[Gpu], settings: config.Config) -> int:
@@ -77,7 +83,13 @@ def schedulable(node: Sequence[Gpu], settings: config.Config) -> int:
     return sum(not gpu.mig and not is_named(gpu, settings.exclude) for gpu in node)
 
 
-class NodeFacts(TypedDict):
+class _LaterFacts(TypedDict, total=False):
+    """What a node with release 0.1.0 does not tell."""
+
+    launchers: str
+
+
+class NodeFacts(_LaterFacts):
     """What an installer on another host needs to know of this node."""
 
     bin: str
@@ -95,7 +107,14 @@ def inspect() -> NodeFacts:
     except GpuClaimError as error:
         problem = str(error)
     writable, missing = writable_by_users(), missing_files()
-    return NodeFacts(bin=BIN, writable=writable, missing=missing, error=problem, gpus=gpus)
+    return NodeFacts(
+        bin=BIN,
+        launchers=LAUNCHERS_FOLDER,
+        writable=writable,
+        missing=missing,
+        error=problem,
+        gpus=gpus,
+    )
 
 
 def writable_by_users() -> str | None:

@@ -21,6 +21,10 @@ class DriverStartingError(DriverError):
     """The driver has not answered yet, and may only be slow to start."""
 
 
+class ProbeError(DriverError):
+    """gpuclaim's own probe has failed, so nothing is known of the driver."""
+
+
 class NotEnoughGpusError(GpuClaimError):
     """Too few GPUs are free."""
 

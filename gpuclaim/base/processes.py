@@ -5,7 +5,7 @@ import os
 import pwd
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpuclaim.base import files
@@ -117,8 +117,10 @@ class Process(NamedTuple):
 
 
 def _read(pid: int, name: str) -> str:
+    # Not files.read_text, which takes twice as long. This may run for thousands of processes.
     try:
-        return files.read_text(f"/proc/{pid}/{name}")
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
     except OSError:
         return ""
 
@@ -132,9 +134,26 @@ def current() -> Process:
 
 def running() -> Iterator[Process]:
     """Yields every process that this user may see and that has not ended."""
-    for entry in os.listdir("/proc"):
-        if entry.isdigit() and (process := Process.find(int(entry))) and not process.ended:
-            yield process
+    return among(pids())
+
+
+def pids() -> list[int]:
+    return [int(entry) for entry in os.listdir("/proc") if entry.isdigit()]
+
+
+def among(candidates: Iterable[int]) -> Iterator[Process]:
+    """Yields the processes with these pids that have not ended."""
+    return (process for process in map(Process.find, candidates) if process and not process.ended)
+
+
+def read_each(name: str) -> Iterator[tuple[int, str]]:
+    """Yields each pid with its /proc/PID/NAME. This is the quick way to search a busy node."""
+    return ((pid, _read(pid, name)) for pid in pids())
+
+
+def mentioning(name: str, text: str) -> Iterator[Process]:
+    """Yields the running processes that have the text in /proc/PID/NAME."""
+    return among(pid for pid, content in read_each(name) if text in content)
 
 
 def others_are_hidden() -> bool:

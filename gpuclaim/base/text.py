@@ -19,12 +19,17 @@ def comma_list(items: Iterable[object]) -> str:
     return ",".join(map(str, items))
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """Returns "; did you mean 'CHOICE'?" if one of the choices is close, and otherwise nothing."""
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """Returns the choice that the word is most likely a misspelling of, if any is close."""
     import difflib
 
     close = difflib.get_close_matches(word.lower().replace("-", "_"), list(choices), 1, cutoff=0.7)
-    return f"; did you mean {close[0]!r}?" if close else ""
+    return close[0] if close else None
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Returns "; did you mean 'CHOICE'?" if one of the choices is close, and otherwise nothing."""
+    return f"; did you mean {choice!r}?" if (choice := closest(word, choices)) else ""
 
 
 def describe_exception(error: BaseException) -> str:

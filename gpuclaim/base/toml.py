@@ -11,12 +11,23 @@ MAX_SIZE = 1 << 20
 
 
 def load(path: str) -> dict[str, Any]:
-    """Returns the file's contents. It may be UTF-8 or UTF-16, with any kind of line ending."""
+    """Returns the file's contents."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
+    try:
+        # With a final newline, an error on the last line is reported by its number too.
+        return dict(tomllib.loads(read_text(path) + "\n"))
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: save the file as UTF-8 ({error})") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+
+
+def read_text(path: str, errors: str = "strict") -> str:
+    """Returns the file's text. It may be UTF-8 or UTF-16, with any kind of line ending."""
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_SIZE + 1)
@@ -24,11 +35,4 @@ def load(path: str) -> dict[str, Any]:
         raise ConfigError(f"{path}: {error.strerror}") from None
     if len(content) > MAX_SIZE:
         raise ConfigError(f"{path}: larger than the limit of 1 MiB")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
-        # With a final newline, an error on the last line is reported by its number too.
-        return dict(tomllib.loads(text + "\n"))
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path}: save the file as UTF-8 ({error})") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors).read()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.claims.folder import DeletedError
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import AnyClaim, JobClaim, UserClaim
 from gpuclaim.node.gpus import Gpu
@@ -21,6 +22,8 @@ class Decision(Protocol):
 
 C = TypeVar("C", JobClaim, UserClaim)
 D = TypeVar("D", bound=Decision)
+
+_PAUSE_AFTER_DELETION = 0.02
 
 
 class Attempt(Generic[C, D]):
@@ -58,19 +61,28 @@ def attempt(
         others = ledger.read()  # This also loads the newest records ahead of the lock.
         if choose_outside_lock:
             decision, holds = _decide(decide, node, claimed_before, others)
-        with ledger.folder.locked(deadline):
-            if choose_outside_lock:
-                holds = holds and ledger.read() == others
-            else:
-                others = ledger.read()
-                decision, holds = _decide(decide, node, claimed_before, others)
-            if holds and decision.gpus:
-                uuids = tuple(gpu.uuid for gpu in decision.gpus)
-                claim = draft._replace(uuids=uuids, created=time.time())
-                ledger.add(claim)
+        claim = None
+        try:
+            with ledger.folder.locked(deadline):
+                if choose_outside_lock:
+                    holds = holds and ledger.read() == others
+                else:
+                    others = ledger.read()
+                    decision, holds = _decide(decide, node, claimed_before, others)
+                if holds and decision.gpus:
+                    uuids = tuple(gpu.uuid for gpu in decision.gpus)
+                    ledger.add(claim := draft._replace(uuids=uuids, created=time.time()))
+            if claim:
+                ledger.back_up(claim)
+        except DeletedError:
+            # Another process may have missed this claim, and chosen the same GPUs.
+            if claim:
+                ledger.folder.remove(claim.id, claim.uuids)
+            if not deadline.pause(_PAUSE_AFTER_DELETION):
+                raise
+        else:
+            if holds or not deadline.left:
                 return Attempt(node, others, decision, claim)
-        if holds or not deadline.left:
-            return Attempt(node, others, decision, None)
 
 
 def _decide(

@@ -1,9 +1,36 @@
-"""What is owed to those who queue. Both functions are pure, and take the waiters in order."""
+"""What is owed to those who queue. These functions are pure, and take the waiters in order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gpuclaim.claims.availability import FREE, GpuStatus
 from gpuclaim.claims.record import UserClaim, Waiter
+
+
+def usable(uuids: Collection[str], min_memory: int, node: Sequence[GpuStatus]) -> tuple[str, ...]:
+    """Returns those of the GPUs that are worth waiting for: sound, and with room once free."""
+    sound = (s for s in node if s.gpu.uuid in uuids and not s.unavailable_reason)
+    return tuple(s.gpu.uuid for s in sound if s.has_room(min_memory) or s.state != FREE)
+
+
+def servable(waiters: Sequence[Waiter], node: Sequence[GpuStatus]) -> list[Waiter]:
+    """Returns the waiters that still have enough usable candidates, each with only those.
+
+    The others keep their places, but block nobody.
+    """
+    kinds = {(waiter.candidates, waiter.min_memory) for waiter in waiters}
+    left = {kind: usable(*kind, node) for kind in kinds}
+    narrowed = (w._replace(candidates=left[w.candidates, w.min_memory]) for w in waiters)
+    return [waiter for waiter in narrowed if 0 < waiter.wanted <= len(waiter.candidates)]
+
+
+def just_ahead(uuids: Collection[str], waiters: Sequence[Waiter]) -> tuple[list[Waiter], set[str]]:
+    """Returns the last waiter that wants each of the GPUs, and the GPUs that none of them wants."""
+    ahead, unwanted = [], set(uuids)
+    for waiter in reversed(waiters):
+        if unwanted.intersection(waiter.candidates):
+            ahead.append(waiter)
+            unwanted.difference_update(waiter.candidates)
+    return ahead, unwanted
 
 
 def kept_for(statuses: Sequence[GpuStatus], waiters: Sequence[Waiter]) -> dict[str, Waiter]:

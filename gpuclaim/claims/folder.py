@@ -5,6 +5,7 @@ A part that is a plain word is no device: `holder`, `notes` and `usage` belong t
 """
 
 import contextlib
+import fcntl
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -17,11 +18,24 @@ from gpuclaim.base.errors import StateError
 R = TypeVar("R")
 
 MAX_PART_SIZE = 1 << 16
+_LONGEST_LOCK_PAUSE = 0.02
 
 
-def explained(root: str) -> contextlib.AbstractContextManager[None]:
+class DeletedError(StateError):
+    """Someone has deleted the folder, or a part of it, while it was in use. Try again."""
+
+    def __init__(self, root: str) -> None:
+        super().__init__(f"{root} is missing, or something keeps deleting it")
+
+
+@contextlib.contextmanager
+def explained(root: str) -> Iterator[None]:
     """Turns an OSError into a StateError that names the folder."""
-    return files.explained("use", root, "check that it has free space and the right owner")
+    with files.explained("use", root, "check that it has free space and the right owner"):
+        try:
+            yield
+        except FileNotFoundError:
+            raise DeletedError(root) from None
 
 
 def make_protected(root: str, name: str) -> str:
@@ -56,13 +70,26 @@ class RecordFolder(Generic[R]):
     def path(self, part: str, record_id: str) -> str:
         return f"{self.root}/{self._name}/{part}@{record_id}"
 
+    def paths(self, part: str, record_id: str) -> list[str]:
+        """Returns the file's path, and that of any copy."""
+        return [self.path(part, record_id)]
+
+    def names(self) -> set[str]:
+        """Returns the names of the files, and of those that were deleted but still count."""
+        with explained(self.root):
+            return set(files.list_folder(f"{self.root}/{self._name}"))
+
+    def was_deleted(self, record_id: str, uuids: Sequence[str]) -> bool:
+        """Whether any of the record's links is missing."""
+        return not all(os.path.lexists(self.path(uuid, record_id)) for uuid in uuids)
+
     def read(self) -> list[R]:
         """Returns every record. One that was left half made or half removed may have no UUIDs.
 
         A file is read only once, so a second call is quick enough to make under the lock.
         """
         devices: dict[str, list[str]] = {}
-        for name in sorted(self._names()):
+        for name in sorted(self.names()):
             part, _, record_id = name.partition("@")
             if record_id not in self._removed:
                 devices.setdefault(record_id, []).extend([] if part.isalpha() else [part])
@@ -95,6 +122,9 @@ class RecordFolder(Generic[R]):
             raise
         files.remove(draft)
 
+    def back_up(self, record_id: str, uuids: Sequence[str], text: str) -> None:
+        """Does whatever is too slow for the lock to make a new record outlast its deletion."""
+
     def remove(self, record_id: str, uuids: Sequence[str]) -> bool:
         """Removes a record's files. Of several processes that do so at once, one gets True."""
         self._removed.add(record_id)
@@ -104,33 +134,35 @@ class RecordFolder(Generic[R]):
 
     @contextlib.contextmanager
     def locked(self, deadline: Deadline) -> Iterator[None]:
-        """Holds the lock that keeps other processes from adding a claim."""
-        import fasteners
+        """Holds the lock that keeps other processes from adding a claim.
 
-        path = f"{self.root}/lock"
-        while True:
-            lock = fasteners.InterProcessLock(path)
-            with explained(self.root):
-                # The library's own way to open the file is unsafe where users can write.
-                lock.lockfile = os.fdopen(self._open_lock(path), "w")
-                if not lock.acquire(delay=0.001, max_delay=0.01, timeout=deadline.left):
-                    lock.lockfile.close()
+        Raises DeletedError if its file goes meanwhile, since others are then locking a new one.
+        """
+        self.prepare()
+        path, pause = f"{self.root}/lock", 0.001
+        with explained(self.root):
+            fd = self._open_lock(path)
+        try:
+            while not self._try_lock(fd):
+                if not deadline.pause(pause):
                     raise StateError(f"another process keeps {path} locked; `lslocks` names it")
-            try:
-                # If the file was deleted meanwhile, others are locking a new one.
-                if files.is_still_at(lock.lockfile.fileno(), path):
-                    yield
-                    return
-            finally:
-                lock.release()
+                pause = min(2 * pause, _LONGEST_LOCK_PAUSE)
+            yield
+            if not files.is_still_at(fd, path):
+                raise DeletedError(self.root)
+        finally:
+            os.close(fd)
+
+    def _try_lock(self, fd: int) -> bool:
+        """Takes the lock that fasteners would, as earlier releases do. That is slow to import."""
+        with explained(self.root), contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
 
     def _load(self, record_id: str, uuids: Sequence[str]) -> R | None:
         content = self.read_part(uuids[0], record_id) if uuids else b""
         return self._decode(record_id, uuids, content)
-
-    def _names(self) -> list[str]:
-        with explained(self.root):
-            return files.list_folder(f"{self.root}/{self._name}")
 
     def _keep_alive(self, record_id: str, fd: int) -> None:
         """Is given each new record's open file. A job's record lives by its witnesses instead."""

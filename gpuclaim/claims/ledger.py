@@ -8,17 +8,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from gpuclaim.base import files
+from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import ProcessId
 from gpuclaim.claims import usage
-from gpuclaim.claims.folder import RecordFolder, explained
+from gpuclaim.claims.folder import DeletedError, RecordFolder, explained
 from gpuclaim.claims.record import AnyClaim
 from gpuclaim.claims.usage import Usage
 
 C = TypeVar("C", bound=AnyClaim)
 
-ALIVE, IN_DOUBT, DEAD = "alive", "in doubt", "dead"
+HOLDER_MODULE = "gpuclaim.holders"
 # A context's memory comes free only when the driver has cleaned up after the holder.
 _HOLDER_EXIT_TIME = 2.0
 
@@ -36,17 +36,17 @@ class Ending(NamedTuple):
 class Ledger(Generic[C]):
     """The claims in one folder.
 
-    `judge` says of each of some claims whether it is ALIVE, IN_DOUBT or DEAD. One that is in doubt
-    keeps its GPUs. `on_end` hears of each ending once, even if several processes end the claim.
+    `find_dead` returns those of some claims that are provably over. One that is in doubt keeps its
+    GPUs. `on_end` hears of each ending once, even if several processes end the claim.
     """
 
     def __init__(
         self,
         folder: RecordFolder[C],
-        judge: Callable[[Sequence[C]], list[str]],
+        find_dead: Callable[[Sequence[C]], list[C]],
         on_end: Callable[[C, Ending], None] = lambda claim, ending: None,
     ) -> None:
-        self.folder, self._judge, self._on_end = folder, judge, on_end
+        self.folder, self._find_dead, self._on_end = folder, find_dead, on_end
 
     def read(self) -> list[C]:
         """Returns the claims, oldest first, without judging them. It is quick."""
@@ -54,22 +54,25 @@ class Ledger(Generic[C]):
 
     def live(self) -> list[C]:
         """Returns the claims that are not dead. It changes nothing."""
-        return [claim for claim, life in self._judged() if life != DEAD]
-
-    def in_doubt(self) -> list[C]:
-        """Returns the claims that are kept although no witness of theirs is in sight."""
-        return [claim for claim, life in self._judged() if life == IN_DOUBT]
+        dead = self._find_dead(claims := self.read())
+        return [claim for claim in claims if claim not in dead]
 
     def drop_dead(self, deadline: Deadline) -> list[C]:
         """Ends the dead claims, and returns the others."""
-        judged, patience = self._judged(), deadline.within(_HOLDER_EXIT_TIME)
-        for claim in [*self._abandoned(), *(claim for claim, life in judged if life == DEAD)]:
+        dead, patience = self._find_dead(claims := self.read()), deadline.within(_HOLDER_EXIT_TIME)
+        for claim in [*self._abandoned(), *dead]:
             self.end(claim, patience, released=False)
-        return [claim for claim, life in judged if life != DEAD]
+        return [claim for claim in claims if claim not in dead]
 
     def add(self, claim: C) -> None:
         """Stores a claim. Unless its GPUs are the caller's already, hold `folder.locked`."""
         self.folder.add(claim.id, claim.uuids, claim.encode())
+
+    def back_up(self, claim: C) -> None:
+        """Makes a new claim outlast a deletion of the folder. Raises if one has come first."""
+        self.folder.back_up(claim.id, claim.uuids, claim.encode())
+        if self.folder.was_deleted(claim.id, claim.uuids):
+            raise DeletedError(self.folder.root)
 
     def end(self, claim: C, deadline: Deadline, released: bool = True) -> Ending:
         """Kills the claim's holder, removes its record, and tells `on_end`.
@@ -93,6 +96,9 @@ class Ledger(Generic[C]):
     def holder_of(self, claim: C) -> ProcessId | None:
         """Returns the holder that was started for the claim. It may have ended since."""
         words = self.folder.read_part("holder", claim.id).split()
+        if not words and self.folder.was_deleted(claim.id, claim.uuids):
+            found = processes.mentioning("cmdline", f"\0{HOLDER_MODULE}\0{claim.id}\0")
+            return min((process.id for process in found), key=lambda p: p.start, default=None)
         if len(words) != 2 or not all(word.isdigit() and len(word) < 20 for word in words):
             return None
         pid, start = map(int, words)
@@ -111,7 +117,3 @@ class Ledger(Generic[C]):
         unfinished = [c for c in self.folder.read() if not c.uuids and not c.owner.alive()]
         # An owner may have finished its record, and ended, since that listing.
         return [claim for claim in unfinished if claim in self.folder.read()]
-
-    def _judged(self) -> list[tuple[C, str]]:
-        claims = self.read()
-        return list(zip(claims, self._judge(claims), strict=True))

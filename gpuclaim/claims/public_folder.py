@@ -1,18 +1,22 @@
 """Records in a folder that every user can write, and none can trust.
 
 Such a record lives while it is locked. The lock belongs to the open file, so children inherit it,
-and the kernel drops it when the last process that has the file ends.
+and the kernel drops it when the last process that has the file ends. It also has a mark, which
+lives in the same way, and stands in for the files if someone deletes them.
 """
 
 import contextlib
 import fcntl
+import json
 import os
+import re
 import stat
 from collections.abc import Callable, Sequence
 
 from gpuclaim.base import file_locks, files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
+from gpuclaim.claims import marks
 from gpuclaim.claims.folder import R, RecordFolder, explained
 from gpuclaim.claims.record import USERS_KIND
 
@@ -24,18 +28,56 @@ class PublicFolder(RecordFolder[R]):
     """A sticky folder of records. A file counts only if it belongs to the uid in its name."""
 
     def __init__(
-        self, root: str, name: str, decode: Callable[[str, Sequence[str], bytes], R | None]
+        self,
+        root: str,
+        name: str,
+        decode: Callable[[str, Sequence[str], bytes], R | None],
+        marks_have_text: bool = True,
     ) -> None:
+        """Without `marks_have_text`, an owner has to `add` its record again after a deletion."""
         super().__init__(root, name, decode)
-        self.descriptors: dict[str, list[int]] = {}
-        """For each record that was added here, what a child must inherit to keep it alive."""
+        self.marks, self._marks_have_text = marks.Marks(root, name), marks_have_text
+        self._own_locks: dict[str, list[int]] = {}
+        self._own_marks: dict[str, list[int]] = {}
         self._genuine: set[str] = set()
+        self._deleted: dict[str, bytes] = {}
+        """The records that only their marks still have whole, by id."""
 
     def prepare(self) -> None:
         with explained(self.root):
             _make_public(self.root, stat.S_IFDIR | 0o1777, os.mkdir)
             _make_public(f"{self.root}/{self._name}", stat.S_IFDIR | 0o1777, os.mkdir)
             _make_public(f"{self.root}/lock", stat.S_IFREG | 0o666, _make_file)
+
+    def descriptors(self, record_id: str) -> list[int]:
+        """Returns what a child must inherit to keep alive a record that was added here."""
+        return [*self._own_locks[record_id], *self._own_marks.get(record_id, ())]
+
+    def names(self) -> set[str]:
+        self._genuine = {n for n in super().names() if n in self._genuine or self._is_genuine(n)}
+        names, self._deleted = set(self._genuine), {}
+        for record_id, text in self.marks.read().items() if self._marks_have_text else ():
+            links = {f"{uuid}@{record_id}" for uuid in _uuids_in(text)}
+            is_users = re.match(rf"{USERS_KIND}-[0-9]{{1,10}}\.", record_id)
+            if is_users and not links <= names and self.marks.is_held(record_id):
+                names |= links
+                self._deleted[record_id] = text
+        return names
+
+    def add(self, record_id: str, uuids: Sequence[str], text: str) -> None:
+        """Writes a record and makes its mark. One that is added again keeps the mark it has."""
+        self.prepare()
+        if record_id in self._own_locks:
+            super().remove(record_id, uuids)
+            _close(self._own_locks.pop(record_id))
+        if record_id not in self._own_marks:
+            # A sandbox may forbid sockets. The record then has its files alone.
+            with (
+                contextlib.suppress(OSError),
+                self.marks.made(record_id, text if self._marks_have_text else "") as sockets,
+            ):
+                self._own_marks[record_id] = _kept(sockets)
+        super().add(record_id, uuids, text)
 
     def remove(self, record_id: str, uuids: Sequence[str]) -> bool:
         """Removes this user's record, or anyone's for root. Any other only ceases to count here.
@@ -46,19 +88,29 @@ class PublicFolder(RecordFolder[R]):
         self._removed.add(record_id)
         may_remove = os.geteuid() == 0 or _belongs_to(record_id, os.geteuid())
         removed = may_remove and super().remove(record_id, uuids)
-        for fd in self.descriptors.pop(record_id, ()):
-            os.close(fd)
+        # The mark goes last, since that wakes those who wait for the record to go.
+        for listener in self._own_marks.get(record_id, [])[:1]:
+            marks.revoke(listener)
+        _close([*self._own_locks.pop(record_id, ()), *self._own_marks.pop(record_id, ())])
         return removed
 
-    def is_locked(self, record_id: str, uuid: str) -> bool:
-        """Whether any process still has the record open as its own."""
-        with contextlib.suppress(OSError), files.opened(self.path(uuid, record_id)) as fd:
-            return file_locks.has_writer(fd)
-        return False
+    def ring(self, record_id: str) -> None:
+        """Wakes those who watch a record that was added here."""
+        for listener in self._own_marks.get(record_id, [])[:1]:
+            marks.ring(listener)
 
-    def _names(self) -> list[str]:
-        self._genuine = {n for n in super()._names() if n in self._genuine or self._is_genuine(n)}
-        return list(self._genuine)
+    def is_locked(self, record_id: str, uuid: str) -> bool:
+        """Whether any process still has the record, or else its mark, open as its own."""
+        try:
+            with files.opened(self.path(uuid, record_id)) as fd:
+                return file_locks.has_writer(fd)
+        except OSError:
+            return self.marks.is_held(record_id)
+
+    def _load(self, record_id: str, uuids: Sequence[str]) -> R | None:
+        if record_id in self._deleted:
+            return self._decode(record_id, uuids, self._deleted[record_id])
+        return super()._load(record_id, uuids)
 
     def _is_genuine(self, name: str) -> bool:
         try:
@@ -73,15 +125,28 @@ class PublicFolder(RecordFolder[R]):
             # systemd-tmpfiles spares a locked folder when it clears old files out of /tmp.
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            self.descriptors[record_id] = [
-                fcntl.fcntl(kept, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR) for kept in (fd, folder)
-            ]
+            self._own_locks[record_id] = _kept([fd, folder])
         file_locks.take(fd, exclusive=True)
 
     def _open_lock(self, path: str) -> int:
-        self.prepare()
         # With O_CREAT, fs.protected_regular would refuse another user's file.
         return os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _kept(descriptors: Sequence[int]) -> list[int]:
+    return [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR) for fd in descriptors]
+
+
+def _close(descriptors: Sequence[int]) -> None:
+    for fd in descriptors:
+        os.close(fd)
+
+
+def _uuids_in(text: bytes) -> list[str]:
+    """Returns the devices that a mark names. Anyone can make a mark, so it may be junk."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        return [uuid for uuid in json.loads(text)["uuids"] if re.fullmatch(r"[\w-]+", uuid)]
+    return []
 
 
 def _belongs_to(record_id: str, uid: int) -> bool:

@@ -17,7 +17,7 @@ from gpuclaim.base.processes import ProcessId
 VERSION = 1
 USERS_KIND = "local"
 """A user's claim has this in its id and in `status`, where a job's has its scheduler."""
-_ID = re.compile(r"([a-z]+)-([0-9a-z.]{1,64})-([1-9][0-9]{0,7})-([0-9]{1,20})")
+_ID = r"([a-z]+)-([0-9a-z.]{1,64})-([1-9][0-9]{0,7})-([0-9]{1,20})"
 
 
 class JobClaim(NamedTuple):
@@ -45,6 +45,9 @@ class JobClaim(NamedTuple):
     def parents(self) -> tuple[str, ...]:
         """Always empty, since a job's claim lies within no other."""
         return ()
+
+    def predates_boot(self) -> bool:
+        return self.boot not in (None, processes.boot_id())
 
     def describe(self) -> str:
         return f"job {self.shown_as or self.job} ({self.user or 'unknown user'})"
@@ -116,7 +119,7 @@ def is_users(claim_id: str) -> bool:
 
 def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> JobClaim | None:
     """Returns the claim, or None if the id is not one."""
-    if not (match := _ID.fullmatch(claim_id)):
+    if not (match := re.fullmatch(_ID, claim_id)):
         return None
     stored = _decode(uuids, content)
     marks = {key: stored[key] for key in stored.keys() - {"version", *JobClaim._fields}}
@@ -126,7 +129,7 @@ def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Job
 
 def decode_user_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> UserClaim | None:
     """Returns the claim, or None if the id is not one."""
-    if not (match := _ID.fullmatch(claim_id)):
+    if not (match := re.fullmatch(_ID, claim_id)):
         return None
     stored = _decode(uuids, content)
     details = _of_type(stored, uuids=tuple, created=float, shared=bool, parents=list, label=str)

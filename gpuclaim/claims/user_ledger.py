@@ -1,16 +1,21 @@
 """Users' own claims, and the queue for them."""
 
 import contextlib
+import math
+import time
 from collections.abc import Sequence
+from typing import Any
 
-from gpuclaim.base import file_locks, files
+from gpuclaim.base import children, file_locks, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims import record
-from gpuclaim.claims.ledger import ALIVE, DEAD, Ending, Ledger
+from gpuclaim.claims.ledger import Ending, Ledger
 from gpuclaim.claims.paths import USERS_FOLDER
 from gpuclaim.claims.public_folder import PublicFolder
 from gpuclaim.claims.record import UserClaim, Waiter
+
+_LEAST_STEP = 0.001
 
 
 class UserLedger(Ledger[UserClaim]):
@@ -20,7 +25,7 @@ class UserLedger(Ledger[UserClaim]):
 
     def __init__(self) -> None:
         super().__init__(
-            PublicFolder(USERS_FOLDER, "claims", record.decode_user_claim), self._by_locks
+            PublicFolder(USERS_FOLDER, "claims", record.decode_user_claim), self._unlocked
         )
 
     def end(self, claim: UserClaim, deadline: Deadline, released: bool = True) -> Ending:
@@ -38,39 +43,62 @@ class UserLedger(Ledger[UserClaim]):
 
     def wait_for_end(self, claim: UserClaim) -> None:
         path = self.folder.path(claim.uuids[0], claim.id)
-        with contextlib.suppress(OSError), files.opened(path) as fd:
-            file_locks.wait_for_writer(fd)
+        try:
+            with files.opened(path) as fd:
+                file_locks.wait_for_writer(fd)
+        except OSError:
+            with contextlib.suppress(OSError), self.folder.marks.connect(claim.id) as mark:
+                children.wait_readable(mark.fileno(), Deadline(math.inf))
         if _runs_as(claim.owner, claim.uid):
-            claim.owner.wait_until_gone(Deadline(float("inf")), longest_pause=0.5)
+            claim.owner.wait_until_gone(Deadline(math.inf), longest_pause=0.5)
 
-    def _by_locks(self, claims: Sequence[UserClaim]) -> list[str]:
-        return [ALIVE if _lives(self.folder, claim, claim.uuids) else DEAD for claim in claims]
+    def _unlocked(self, claims: Sequence[UserClaim]) -> list[UserClaim]:
+        return [claim for claim in claims if not _lives(self.folder, claim, claim.uuids)]
 
 
 class Queue:
     """The users' claims that wait for GPUs. A place lives as long as a claim would."""
 
     def __init__(self) -> None:
-        self._folder = PublicFolder(USERS_FOLDER, "queue", record.decode_waiter)
+        self.folder = PublicFolder(
+            USERS_FOLDER, "queue", record.decode_waiter, marks_have_text=False
+        )
 
-    def waiters(self) -> list[Waiter]:
-        """Returns those that live, in the order in which they came."""
-        live = [w for w in self._folder.read() if w.candidates and self._lives(w)]
-        return sorted(live, key=lambda waiter: waiter.claim.created or 0)
+    def waiters(self, before: Waiter | None = None) -> list[Waiter]:
+        """Returns those that live, in the order in which they came, up to the one `before`."""
+        found = [w for w in self.folder.read() if not before or _order(w) < _order(before)]
+        return sorted((w for w in found if w.candidates and self._lives(w)), key=_order)
 
-    def join(self, waiter: Waiter) -> None:
-        """Adds the waiter, and clears away those that have died."""
-        self._folder.prepare()
-        for other in self._folder.read():
-            if not self._lives(other):
+    def last_place(self, waiter: Waiter) -> Waiter:
+        """Returns the waiter with a time that is after all others', even if the clock was set back.
+
+        It also clears away those that have died.
+        """
+        times = [time.time()]
+        for other in self.folder.read():
+            if self._lives(other):
+                times.append((other.claim.created or 0) + _LEAST_STEP)
+            else:
                 self.leave(other)
-        self._folder.add(waiter.claim.id, waiter.candidates, waiter.encode())
+        return waiter._replace(claim=waiter.claim._replace(created=max(times)))
+
+    def keep(self, waiter: Waiter) -> None:
+        """Stores the waiter's place if it is new, or has been deleted."""
+        if self.folder.was_deleted(waiter.claim.id, waiter.candidates):
+            self.folder.add(waiter.claim.id, waiter.candidates, waiter.encode())
 
     def leave(self, waiter: Waiter) -> None:
-        self._folder.remove(waiter.claim.id, waiter.candidates)
+        self.folder.remove(waiter.claim.id, waiter.candidates)
 
     def _lives(self, waiter: Waiter) -> bool:
-        return _lives(self._folder, waiter.claim, waiter.candidates)
+        return _lives(self.folder, waiter.claim, waiter.candidates)
+
+
+def is_still_there(folder: PublicFolder[Any], claim: UserClaim, uuids: Sequence[str]) -> bool:
+    """Whether a record that was read earlier has been neither removed nor left by its owner."""
+    if folder.was_deleted(claim.id, uuids[:1]):
+        return folder.marks.is_held(claim.id)
+    return _lives(folder, claim, uuids)
 
 
 def is_stopped(waiter: Waiter) -> bool:
@@ -79,9 +107,11 @@ def is_stopped(waiter: Waiter) -> bool:
     return bool(process and process.id == waiter.claim.owner and process.state in "Tt")
 
 
-def _lives(
-    folder: PublicFolder[UserClaim] | PublicFolder[Waiter], claim: UserClaim, uuids: Sequence[str]
-) -> bool:
+def _order(waiter: Waiter) -> tuple[float, str]:
+    return waiter.claim.created or 0, waiter.claim.id
+
+
+def _lives(folder: PublicFolder[Any], claim: UserClaim, uuids: Sequence[str]) -> bool:
     if not uuids:  # It may be in the making.
         return claim.owner.alive()
     # Some programs close every descriptor that they inherit.

@@ -59,7 +59,7 @@ def install_slurm() -> None:
 @_dry_run
 @click.option("--inspect", is_flag=True, hidden=True)
 def install_node(dry_run: bool, inspect: bool) -> None:
-    """Write this node's files in /etc, and mark its GPUs as the scheduler's."""
+    """Write this node's launchers and other files in /etc, and mark its GPUs as the scheduler's."""
     from gpuclaim.admin import node_setup
 
     if inspect:
@@ -75,4 +75,5 @@ def uninstall_node() -> None:
     """Remove this node's files in /etc. Its history and drains stay."""
     from gpuclaim.admin import node_setup
 
-    node_setup.uninstall()
+    if remains := node_setup.uninstall():
+        click.echo(remains)

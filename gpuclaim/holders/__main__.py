@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from gpuclaim import schedulers
 from gpuclaim.base import children, files
 from gpuclaim.base.text import describe_exception
-from gpuclaim.claims import history, record
+from gpuclaim.claims import record
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.claims.user_ledger import UserLedger
@@ -84,11 +84,11 @@ def main() -> None:
     claim = next((claim for claim in ledger.read() if claim.id == orders.claim_id), None)
     if not claim:
         return
-    usage_files = [files.create(ledger.folder.path("usage", claim.id))] if orders.samples else []
+    usage_files = []
+    for path in ledger.folder.paths("usage", claim.id) if orders.samples else ():
+        with contextlib.suppress(OSError):
+            usage_files.append(files.create(path))
     if isinstance(claim, JobClaim):
-        if orders.samples:
-            with contextlib.suppress(OSError):
-                usage_files.append(files.create(history.reboot_journal().path("usage", claim.id)))
         _become_owner(claim)
     threading.stack_size(8 << 20)
     contexts = Contexts(orders)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpuclaim.base import children, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
-from gpuclaim.claims.ledger import C, Ledger
+from gpuclaim.claims.ledger import HOLDER_MODULE, C, Ledger
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 
@@ -52,7 +52,7 @@ def start(
         held,
         config.ignore_processes,
     )
-    command = children.module_command("gpuclaim.holders", claim.id)
+    command = children.module_command(HOLDER_MODULE, claim.id)
     notes = files.create(ledger.folder.path("notes", claim.id))
     (holder_input, pipe), (ready, holder_output) = os.pipe(), os.pipe()
     with contextlib.ExitStack() as cleanup:

@@ -1,11 +1,10 @@
 """Waits, cheaply, for a claim's job to end."""
 
-import os
 import time
 
 from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.claims.ledger import DEAD, Ledger
+from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 
 _INTERVAL = 0.5
@@ -28,8 +27,8 @@ def wait_for_job(ledger: Ledger[JobClaim], claim: JobClaim) -> None:
         elif (
             saw_lasting_witness
             or (witnesses.gets_lasting_witness(claim) and not first_sight.left)
-            or witnesses.judge(claim) == DEAD
-            or not os.path.exists(ledger.folder.path(claim.uuids[0], claim.id))
+            or witnesses.is_dead(claim)
+            or all(other.id != claim.id for other in ledger.read())
         ):
             return
         else:

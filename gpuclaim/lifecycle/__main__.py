@@ -10,10 +10,12 @@ import sys
 
 def main() -> int:
     gc.disable()  # A hook is over too soon for garbage to matter.
+    from gpuclaim.node.probe_fork import fork_child
+
+    child = fork_child()
     from gpuclaim.node.probe import ForkedProbe
 
-    # The probe imports pynvml while this process imports the rest.
-    with ForkedProbe() as probe:
+    with ForkedProbe(child) as probe:
         from gpuclaim.lifecycle import hook
 
         return hook.run(probe, *sys.argv[1:])

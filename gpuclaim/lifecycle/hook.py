@@ -38,18 +38,17 @@ def run(probe: Probe, hook: str, scheduler: str, daemon_pid: str) -> int:
 
 
 def _prolog(adapter: Adapter, probe: Probe) -> int:
-    """Runs the prolog, or fails the job if the settings are broken. Returns the exit status."""
+    """Runs the prolog, and returns the exit status."""
     from gpuclaim.lifecycle.budget import Budget
     from gpuclaim.lifecycle.prolog import Prolog
 
     settings, problem = _settings()
     budget = Budget(settings, _limit_time(settings.deadline))
-    prolog = Prolog(adapter, schedulers.job_ledger(), probe, settings, budget)
-    return prolog.fail(problem) if problem else prolog.run()
+    return Prolog(adapter, schedulers.job_ledger(), probe, settings, budget).run(problem)
 
 
 def _epilog(adapter: Adapter, probe: Probe) -> None:
-    """Runs the epilog, with the default settings if the file is broken."""
+    """Runs the epilog, with default settings if the file is broken."""
     from gpuclaim.lifecycle import epilog
 
     settings, problem = _settings()
@@ -59,11 +58,11 @@ def _epilog(adapter: Adapter, probe: Probe) -> None:
 
 
 def _settings() -> tuple[config.Config, ConfigError | None]:
-    """Returns the site's settings, or else the defaults and what is wrong with the file."""
+    """Returns the site's settings, or else what can be saved of them and what is wrong."""
     try:
         return config.load(), None
     except ConfigError as error:
-        return config.Config(), error
+        return config.salvage(), error
 
 
 def _limit_time(seconds: float) -> Deadline:

@@ -1,24 +1,25 @@
 """Gives a job its GPUs, or keeps it from starting."""
 
 import contextlib
-import functools
-import importlib
 from collections.abc import Callable, Sequence
 
+from gpuclaim import schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.errors import (
+    ConfigError,
     DriverError,
     DriverStartingError,
     GpuClaimError,
     NotEnoughGpusError,
+    ProbeError,
     RequestError,
     SchedulerError,
     StateError,
 )
 from gpuclaim.base.text import comma_list, printable
-from gpuclaim.claims import allocation, history, log
+from gpuclaim.claims import allocation, log
 from gpuclaim.claims.allocation import Attempt, D
-from gpuclaim.claims.availability import BUSY, Rules, assess, explain
+from gpuclaim.claims.availability import BUSY, CLAIMED, FREE, Rules, assess, explain
 from gpuclaim.claims.choice import Choice, choose
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.need import Need
@@ -37,6 +38,10 @@ _RETRY_INTERVAL, _SCHEDULER_RETRY_INTERVAL = 0.25, 1.0
 _NOT_OURS = "was granted no whole NVIDIA GPU"
 
 
+class _TakenByJobsError(NotEnoughGpusError):
+    """The node will have enough GPUs once other jobs have ended."""
+
+
 class Prolog:
     """One run of the prolog, for one job."""
 
@@ -51,44 +56,67 @@ class Prolog:
         self._adapter, self._ledger, self._probe = adapter, ledger, probe
         self._config, self._budget = config, budget
 
-    def run(self) -> int:
-        """Claims the job's GPUs and lets it start, or fails it. Returns the exit status."""
+    def run(self, mistake: ConfigError | None = None) -> int:
+        """Claims the job's GPUs and lets it start, or fails it. Returns the exit status.
+
+        With a `mistake` in the configuration, only a job that needs no GPU starts.
+        """
         try:
             job, gpus, drains_if_sick = self._ask_scheduler()
-            if isinstance(gpus, SchedulerChoice):
+            if gpus is None or (isinstance(gpus, Need) and not gpus.gpu_count):
+                event = _NOT_OURS if gpus is None else "asked for no GPU"
+                self._admit_without_claim(
+                    f"{event}, and starts despite {mistake}" if mistake else event
+                )
+            elif mistake:
+                raise mistake
+            elif isinstance(gpus, SchedulerChoice):
                 self._adopt(job._replace(shared=gpus.shared), gpus)
-            elif gpus is None:
-                self._admit_without_claim(_NOT_OURS)
-            elif gpus.gpu_count:
-                self._choose(job, gpus, drains_if_sick)
             else:
-                self._admit_without_claim("asked for no GPU")
+                self._choose(job, gpus, drains_if_sick)
         except GpuClaimError as error:
-            return self.fail(error)
+            return self._fail(mistake or error)
         rounds.forget(self._ledger.folder.root, self._adapter.job)
         return 0
 
-    def fail(self, error: GpuClaimError) -> int:
+    def _fail(self, error: GpuClaimError) -> int:
         """Keeps the job from starting, and returns the exit status.
 
-        A fault of the request refuses the job. A fault of the node puts it off, `max_rounds` times.
+        A fault of the request refuses the job. A fault of the node puts it off.
         """
         self._release()
-        job, limit, reason = self._adapter.job, self._config.max_rounds, printable(str(error))
+        job, reason = self._adapter.job, printable(str(error))
         if not isinstance(error, RequestError):
             reason = f"on {self._adapter.node}, {reason}"
-            # A job whose rounds cannot be counted would go round for ever.
-            with contextlib.suppress(GpuClaimError, OSError):
-                number = rounds.count_one(self._ledger.folder.root, job)
-                numbered = f"{reason} (round {number} of {limit})"
-                if number >= limit:
-                    reason = numbered
-                elif (status := self._adapter.requeue(numbered, self._budget.end)) is not None:
-                    log.write(job, f"put off: {numbered}")
-                    return status
+            numbering, is_last = self._count_round(error)
+            if is_last:
+                reason += numbering
+            elif (
+                status := self._adapter.requeue(reason + numbering, self._budget.end)
+            ) is not None:
+                log.write(job, f"put off: {reason}{numbering}")
+                return status
         log.write(job, f"refused: {reason}")
         rounds.forget(self._ledger.folder.root, job)
         return self._adapter.refuse(reason)
+
+    def _count_round(self, error: GpuClaimError) -> tuple[str, bool]:
+        """Returns the round's number in words, and whether the job is now to be refused."""
+        root, job, limit = self._ledger.folder.root, self._adapter.job, self._config.max_rounds
+        try:
+            number = rounds.count_one(root, job)
+            if number >= limit and (
+                self._keeps_waiting(error) or not rounds.count_failure(root, job)
+            ):
+                return f" (round {number})", False
+            return f" (round {number} of {limit})", number >= limit
+        except (GpuClaimError, OSError):
+            # A job whose rounds cannot be counted would go round for ever.
+            return "", not self._keeps_waiting(error)
+
+    def _keeps_waiting(self, error: GpuClaimError) -> bool:
+        """Whether `max_rounds` does not apply. An array's next task would only meet the same."""
+        return isinstance(error, _TakenByJobsError) or self._adapter.is_array_task(self._budget.end)
 
     def _ask_scheduler(self) -> Demand:
         """Returns what the job gets. A silent scheduler is asked again for a while."""
@@ -114,6 +142,10 @@ class Prolog:
             waking = is_still_waking([status.gpu for status in sick])
             if drains_if_sick and sick and len(sound) < need.gpu_count and not waking:
                 self._drain(explain(sick))
+            if not sick and all(s.state != BUSY for s in shortage.statuses):
+                rounds.note_overbooking(self._ledger.folder.root)
+            if sum(s.state in (FREE, CLAIMED) for s in shortage.statuses) >= need.gpu_count:
+                raise _TakenByJobsError(shortage.explain())
             raise NotEnoughGpusError(shortage.explain())
 
     def _claim_free(self, job: JobClaim, need: Need) -> Choice | None:
@@ -125,8 +157,10 @@ class Prolog:
         rules = self._prepare()
         policy = Policy.named(self._config.policy, self._probe, self._budget.step())
         retries, outside_lock = self._budget.retries(), policy.choose_outside_lock
+        has_witness: set[str] = set()  # Finding one takes a search, so it is done only once.
         while not (tried := self._attempt(job, self._snapshot, decide, outside_lock)).claim:
-            in_doubt = self._ledger.in_doubt()
+            in_doubt = schedulers.in_doubt([c for c in tried.others if c.id not in has_witness])
+            has_witness.update(c.id for c in tried.others if c not in in_doubt)
             if in_doubt and self._drop(self._adapter.ended(in_doubt, self._budget.step())):
                 continue
             if not retries.pause(_RETRY_INTERVAL):
@@ -191,9 +225,7 @@ class Prolog:
         return Rules.of_site(self._config)
 
     def _snapshot(self) -> Sequence[Gpu]:
-        # The lock's library is slow to import, and will be needed next.
-        load_lock = functools.partial(importlib.import_module, "fasteners")
-        return self._probe.snapshot(self._budget.step(), meanwhile=load_lock)
+        return self._probe.snapshot(self._budget.step())
 
     def _attempt(
         self,
@@ -209,16 +241,13 @@ class Prolog:
         )
 
     def _admit(self, claim: JobClaim, tried: Attempt[JobClaim, D], warning: str = "") -> None:
-        """Gives the job its variables, notes the claim for the history, and starts its holder."""
+        """Gives the job its variables, and starts its holder."""
         config, gpus = self._config, tried.decision.gpus
         self._adapter.admit(tried.variables(config.device_ids), printable(warning))
         numbers = comma_list(gpu.number for gpu in gpus)
         log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
         if warning:
             log.write(claim, f"warning: {warning}")
-        if not tried.others:  # As for the first job after a boot.
-            history.catch_up()
-        history.begin(claim)
         # A context would take its memory out of a share, or tie up MPS.
         backend = "none" if claim.shared else config.holder
         try:
@@ -234,8 +263,8 @@ class Prolog:
         log.write(self._adapter.job, event)
 
     def _drain_for(self, error: GpuClaimError) -> None:
-        # A slow start passes by itself, and a drain would not.
-        if not isinstance(error, DriverStartingError):
+        # A slow start or an upgrade passes by itself, and a drain would not.
+        if not isinstance(error, DriverStartingError | ProbeError):
             self._drain(str(error))
 
     def _drain(self, reason: str) -> None:

@@ -5,11 +5,15 @@ import os
 import time
 
 from gpuclaim.base import files
+from gpuclaim.base.errors import StateError
 from gpuclaim.claims.folder import make_protected
 from gpuclaim.claims.record import JobClaim
 
 # A job that was deleted, or that ran elsewhere, never comes back to clear its count.
 _KEEP_FOR = 86400
+_MOST_FAILURES_A_DAY = 3
+_FAILED = ".failed"
+_OVERBOOKED_FOR = 300
 
 
 def count_one(root: str, job: JobClaim) -> int:
@@ -23,8 +27,33 @@ def count_one(root: str, job: JobClaim) -> int:
         return counter.truncate(counter.tell() + 1)
 
 
+def count_failure(root: str, job: JobClaim) -> bool:
+    """Notes that the node fails this job. Returns False instead if it has failed too many today.
+
+    A sick node would otherwise work its way through the whole queue.
+    """
+    failed = [name for name in files.list_folder(f"{root}/rounds") if name.endswith(_FAILED)]
+    if len(failed) >= _MOST_FAILURES_A_DAY:
+        return False
+    os.replace(_path(root, job), _path(root, job) + _FAILED)
+    return True
+
+
 def forget(root: str, job: JobClaim) -> None:
     files.remove(_path(root, job))
+
+
+def note_overbooking(root: str) -> None:
+    """Notes that the scheduler has sent a job for more GPUs than this sound node has left."""
+    with contextlib.suppress(StateError, OSError):
+        files.replace(f"{make_protected(root, 'rounds')}/overbooked", "")
+
+
+def was_overbooked(root: str) -> bool:
+    """Whether that has happened in the last few minutes."""
+    with contextlib.suppress(OSError):
+        return abs(time.time() - os.stat(f"{root}/rounds/overbooked").st_mtime) < _OVERBOOKED_FOR
+    return False
 
 
 def _path(root: str, job: JobClaim) -> str:

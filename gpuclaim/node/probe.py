@@ -4,16 +4,15 @@ import contextlib
 import json
 import os
 import signal
-import sys
-import types
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import DriverError, DriverStartingError
+from gpuclaim.base.errors import DriverError, DriverStartingError, ProbeError
 from gpuclaim.node import waker
 from gpuclaim.node.gpus import Gpu, GpuProcess, in_pci_order
+from gpuclaim.node.probe_fork import Child, fork_child
 
 # A snapshot that takes longer than this starts the waker.
 _SLOW = 4.0
@@ -45,16 +44,8 @@ class Probe:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def snapshot(
-        self,
-        deadline: Deadline,
-        only: Collection[str] = (),
-        meanwhile: Callable[[], object] = lambda: None,
-    ) -> tuple[Gpu, ...]:
-        """Returns every GPU, in PCI order. With `only`, it waits for no more than those UUIDs.
-
-        `meanwhile` is called while the driver works.
-        """
+    def snapshot(self, deadline: Deadline, only: Collection[str] = ()) -> tuple[Gpu, ...]:
+        """Returns every GPU, in PCI order. With `only`, it waits for no more than those UUIDs."""
         allowed, slow = deadline.left, Deadline(_SLOW)
         count: int | None = None
         answered: dict[int, Gpu] = {}
@@ -62,7 +53,6 @@ class Probe:
         extra_time = 0.0 if self._waking else _TIME_TO_WAKE
         self._waking = False
         self._send(b"s")
-        meanwhile()
         while len(answered) != count and not _includes(answered.values(), only):
             message = self._next_of_snapshot(answered.values(), slow, extra_time, deadline)
             if not message:
@@ -87,6 +77,12 @@ class Probe:
         version: str | None = self._ask(b"v", deadline).get("version")
         return version
 
+    def kill(self) -> None:
+        """Kills the child. Unlike the other methods, any thread may call this."""
+        if pid := self._pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
     def _next_of_snapshot(
         self, answered: Collection[Gpu], slow: Deadline, extra_time: float, deadline: Deadline
     ) -> dict[str, Any] | None:
@@ -101,7 +97,7 @@ class Probe:
             self._waking = waking and not message
         if message and "error" in message:
             self._stop()
-            raise DriverError(message["error"])
+            raise (ProbeError if message.get("own_fault") else DriverError)(message["error"])
         return message
 
     def _silence(self, seconds: float) -> DriverError:
@@ -129,31 +125,38 @@ class Probe:
                 return None
             if not (chunk := os.read(self._answers, 1 << 16)):
                 self._stop()
-                raise DriverError("the GPU probe died; is its memory limited (h_vmem, ulimit -v)?")
+                raise ProbeError("the GPU probe died; is its memory limited (h_vmem, ulimit -v)?")
             self._unread += chunk
         line, _, self._unread = self._unread.partition(b"\n")
         return dict(json.loads(line))
 
     def _start(self) -> None:
-        child_input, self._requests = os.pipe()
-        self._answers, child_output = os.pipe()
         self._unread = b""
-        self._pid = self._launch(child_input, child_output)
-        os.close(child_input)
-        os.close(child_output)
+        try:
+            self._pid, self._requests, self._answers = self._launch()
+        except OSError as error:
+            raise ProbeError(f"the GPU probe failed: it cannot start ({error})") from None
 
-    def _launch(self, child_input: int, child_output: int) -> int:
-        """Starts the child on these two pipes, and returns its pid."""
+    def _launch(self) -> Child:
         command = children.module_command("gpuclaim.node.probe_child")
-        return children.spawn(command, os.environ, (child_input, child_output, None))
+        (child_input, questions), (answers, child_output) = os.pipe(), os.pipe()
+        try:
+            pid = children.spawn(command, os.environ, (child_input, child_output, None))
+        except OSError:
+            os.close(questions)
+            os.close(answers)
+            raise
+        finally:
+            os.close(child_input)
+            os.close(child_output)
+        return pid, questions, answers
 
     def _stop(self) -> None:
         if self._pid is None:
             return
         os.close(self._requests)
         os.close(self._answers)
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pid, signal.SIGKILL)
+        self.kill()
         self._reap(self._pid)
         self._pid = None
 
@@ -172,24 +175,14 @@ class Probe:
 
 
 class ForkedProbe(Probe):
-    """A probe whose child is forked, which saves starting an interpreter.
+    """A hook's probe, whose children are forked. It takes over the `first`."""
 
-    It is only for a short-lived process with one thread and no CUDA.
-    """
+    def __init__(self, first: Child) -> None:
+        self._unused = [first]
+        super().__init__()
 
-    def _launch(self, child_input: int, child_output: int) -> int:
-        if pid := os.fork():
-            return pid
-        try:
-            os.dup2(child_input, 0)
-            os.dup2(child_output, 1)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            _skip_ctypes_util()
-            from gpuclaim.node import probe_child
-
-            probe_child.serve()
-        finally:
-            os._exit(0)
+    def _launch(self) -> Child:
+        return self._unused.pop() if self._unused else fork_child()
 
     def _reap(self, pid: int) -> None:
         """Does nothing: the child is reaped when this process ends."""
@@ -222,13 +215,6 @@ def _still_runs(child: int) -> bool:
         return not os.waitpid(child, os.WNOHANG)[0]
     except ChildProcessError:
         return False
-
-
-def _skip_ctypes_util() -> None:
-    """pynvml imports its find_library and never calls it, which costs a tenth of a hook's time."""
-    stand_in = types.ModuleType("ctypes.util")
-    stand_in.__dict__["find_library"] = lambda name: None
-    sys.modules.setdefault("ctypes.util", stand_in)
 
 
 def _decode(fields: list[Any]) -> Gpu:

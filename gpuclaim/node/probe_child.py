@@ -2,7 +2,8 @@
 
 Each byte on standard input is a question, and is answered in JSON lines. "s" asks for a snapshot:
 {"count": N}, then a {"gpu": [...]} for each GPU in any order. "l" asks for {"links": {...}}, and
-"v" for {"version": "..."}. Any of them may get {"error": "..."} instead.
+"v" for {"version": "..."}. Any of them may get {"error": "..."} instead, with "own_fault" if
+the driver is not to blame.
 """
 
 import contextlib
@@ -51,7 +52,7 @@ def serve() -> None:
         except DriverError as error:
             _send(error=str(error))
         except Exception as error:
-            _send(error=f"the GPU probe failed: {describe_exception(error)}")
+            _send(error=f"the GPU probe failed: {describe_exception(error)}", own_fault=True)
 
 
 if __name__ == "__main__":

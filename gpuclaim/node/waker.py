@@ -20,7 +20,7 @@ _MODULE = "gpuclaim.node.nvml.awake"
 
 def wake() -> bool:
     """Starts a waker unless this user has one. Returns whether the driver may still be starting."""
-    if wakers := list(filter(_is_waker, processes.running())):
+    if wakers := list(filter(_is_waker, processes.mentioning("cmdline", _MODULE))):
         return all(waker.age < _LONGEST_START for waker in wakers)
     # Through a shell that ends at once, so that the caller has no child to wait for.
     command = ["/bin/sh", "-c", '"$@" &', "sh", *children.module_command(_MODULE)]

@@ -15,12 +15,11 @@ from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import history
-from gpuclaim.claims.folder import RecordFolder
+from gpuclaim.claims.job_folder import JobFolder
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.paths import HOOKS_FOLDER
-from gpuclaim.claims.record import JobClaim, decode_job_claim
+from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.adapter import Adapter
-from gpuclaim.schedulers.witness import Witnesses
+from gpuclaim.schedulers.witness import IN_DOUBT, Witnesses
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.client import BatchClient, Client
@@ -64,9 +63,13 @@ def batch_clients() -> list["BatchClient"]:
 
 def job_ledger() -> Ledger[JobClaim]:
     """Returns the ledger of jobs' claims. Whoever ends one through it also writes its history."""
-    return Ledger(
-        RecordFolder(HOOKS_FOLDER, "claims", decode_job_claim), _by_witnesses, history.finish
-    )
+    return Ledger(JobFolder(), _find_dead, history.write)
+
+
+def in_doubt(claims: Sequence[JobClaim]) -> list[JobClaim]:
+    """Returns the claims that are kept although no witness of theirs is in sight."""
+    witnesses = _witnesses_of(claims)
+    return [claim for claim in claims if witnesses[claim.scheduler].judge(claim) == IN_DOUBT]
 
 
 def has_limited_gpus(environment: Mapping[str, str]) -> bool:
@@ -79,9 +82,13 @@ def job_of(process: Process) -> str | None:
     return next(filter(None, (witnesses_for(name).job_of(process) for name in NAMES)), None)
 
 
-def _by_witnesses(claims: Sequence[JobClaim]) -> list[str]:
-    judges = {name: witnesses_for(name) for name in {claim.scheduler for claim in claims}}
-    return [judges[claim.scheduler].judge(claim) for claim in claims]
+def _find_dead(claims: Sequence[JobClaim]) -> list[JobClaim]:
+    witnesses = _witnesses_of(claims)
+    return [claim for claim in claims if witnesses[claim.scheduler].is_dead(claim)]
+
+
+def _witnesses_of(claims: Sequence[JobClaim]) -> dict[str, Witnesses]:
+    return {name: witnesses_for(name) for name in {claim.scheduler for claim in claims}}
 
 
 def _load(name: str, part: str) -> Any:

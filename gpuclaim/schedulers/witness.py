@@ -1,15 +1,18 @@
 """Tells whether a job still exists on this node. A witness is a process that proves it does."""
 
-import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process, ProcessId
-from gpuclaim.claims.ledger import ALIVE, DEAD, IN_DOUBT
 from gpuclaim.claims.record import JobClaim
+
+ALIVE, IN_DOUBT, DEAD = "alive", "in doubt", "dead"
+
+# The process that last proved each claim alive, by id. Remembering it saves searching again.
+_last_orphans: dict[str, ProcessId] = {}
 
 
 class Witness(NamedTuple):
@@ -27,23 +30,30 @@ class Witnesses:
     owner, and keeps in doubt any claim whose owner has gone.
     """
 
-    @functools.cached_property
-    def running(self) -> list[Process]:
-        return list(processes.running())
-
     def judge(self, claim: JobClaim) -> str:
         """Returns ALIVE, DEAD, or IN_DOUBT if the answer cannot be seen from here."""
-        if claim.boot not in (None, processes.boot_id()):
+        if claim.predates_boot():
             return DEAD
         if self.find(claim):
             return ALIVE
         return DEAD if self.absence_is_proof(claim) else IN_DOUBT
 
+    def is_dead(self, claim: JobClaim) -> bool:
+        """Whether `judge` gives DEAD. It spares the search where that could prove nothing."""
+        return claim.predates_boot() or (self.absence_is_proof(claim) and not self.find(claim))
+
     def find(self, claim: JobClaim) -> Witness | None:
         """Returns the scheduler's own process for the job, or else any process of the job's."""
         if daemon := self.find_daemon(claim):
             return daemon
-        return next((Witness(p.id) for p in self.running if self.belongs_to(claim, p)), None)
+        if (last := _last_orphans.get(claim.id)) and last.alive():
+            return Witness(last)
+        for process in self.suspects(claim):
+            if self.belongs_to(claim, process):
+                _last_orphans[claim.id] = process.id
+                return Witness(process.id)
+        _last_orphans.pop(claim.id, None)
+        return None
 
     def belongs_to(self, claim: JobClaim, process: Process) -> bool:
         """Whether the process is provably part of the claim's job."""
@@ -52,6 +62,10 @@ class Witnesses:
     def find_daemon(self, claim: JobClaim) -> Witness | None:
         """Returns a process that the scheduler itself runs for the job."""
         return Witness(claim.owner) if claim.owner.alive() else None
+
+    def suspects(self, claim: JobClaim) -> Iterable[Process]:
+        """Returns the processes that may bear the mark. It must be quick among thousands."""
+        return ()
 
     def is_marked(self, claim: JobClaim, process: Process) -> bool:
         """Whether the process bears the scheduler's mark for the job."""
@@ -85,3 +99,8 @@ class Witnesses:
 def is_daemon(process: Process, name: str) -> bool:
     """Whether the process is the daemon of this name. Any user could give a process that name."""
     return process.name == name and process.uid in (0, os.geteuid())
+
+
+def daemons(name: str) -> list[Process]:
+    """Returns the running daemons of this name."""
+    return [process for process in processes.mentioning("comm", name) if is_daemon(process, name)]

@@ -48,12 +48,12 @@ def collect(name_jobs: bool = True) -> Status:
 
 def _live_job_claims() -> list[JobClaim]:
     """Returns the jobs' claims, without those in doubt that their scheduler says are over."""
-    ledger, ended = schedulers.job_ledger(), []
-    in_doubt = ledger.in_doubt()
+    live, ended = schedulers.job_ledger().live(), []
+    in_doubt = schedulers.in_doubt(live)
     for name in {claim.scheduler for claim in in_doubt}:
         theirs = [claim for claim in in_doubt if claim.scheduler == name]
         ended += schedulers.witnesses_for(name).ask_scheduler(theirs, Deadline(_SCHEDULER_TIME))
-    return [claim for claim in ledger.live() if claim not in ended]
+    return [claim for claim in live if claim not in ended]
 
 
 def _named(claims: Sequence[JobClaim]) -> list[JobClaim]:

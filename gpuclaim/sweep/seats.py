@@ -12,7 +12,7 @@ from gpuclaim.node.names import NO_GPUS
 from gpuclaim.user_claims.claimant import Claimant
 from gpuclaim.user_claims.held import HeldClaim
 
-_PAUSE_AFTER_ERROR = 1.0
+_PAUSE_AFTER_ERROR, _QUEUE_INTERVAL = 1.0, 0.5
 
 
 class Seat(NamedTuple):
@@ -60,6 +60,8 @@ class GpuSeats(Seats):
         """The last claim succeeded, or GPUs have been released since."""
         self._healthy: set[str] = set()
         self._check_health, self._pause = False, Deadline(0)
+        self._no_room = Deadline(0)
+        """Until when the benches count as closed. Reading a long queue again is costly."""
 
     def take(self) -> Seat | None:
         if self._pause.left:
@@ -72,7 +74,7 @@ class GpuSeats(Seats):
             return None
 
     def give_back(self, seat: Seat) -> None:
-        self._check_health = True
+        self._check_health, self._no_room = True, Deadline(0)
         for _, trials in self._benches:
             for trial in [trial for trial in trials if trial.variables == seat.variables]:
                 trials.remove(trial)
@@ -95,7 +97,9 @@ class GpuSeats(Seats):
                 s.gpu.uuid for s in self._claimant.statuses() if not s.unavailable_reason
             }
             self._check_health = False
-        usable = self._open_benches()
+        usable = [] if self._no_room.left else self._open_benches()
+        if not usable and not self._no_room.left:
+            self._no_room = Deadline(_QUEUE_INTERVAL)
         self._release([b for b in self._benches if not b.trials and b not in usable])
         bench = usable[0] if usable else None
         if not bench or bench.trials:
@@ -141,6 +145,7 @@ class GpuSeats(Seats):
     def _add_bench(self, held: HeldClaim) -> None:
         self._benches.append(_Bench(held, []))
         self._healthy.update(held.claim.uuids)
+        self._no_room = Deadline(0)
         with contextlib.suppress(GpuClaimError, OSError):
             held.start_holder(self._claimant.config)
 

@@ -4,30 +4,26 @@ import contextlib
 import logging
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 from gpuclaim import config
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import NotEnoughGpusError
+from gpuclaim.base.errors import DriverError, NotEnoughGpusError, StateError
 from gpuclaim.base.units import format_duration
-from gpuclaim.claims import allocation
+from gpuclaim.claims import allocation, fairness
 from gpuclaim.claims.availability import GpuStatus
 from gpuclaim.claims.choice import Choice, choose
+from gpuclaim.claims.folder import DeletedError
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import UserClaim, Waiter
-from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
+from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
 from gpuclaim.user_claims import legacy_locks, scope
 from gpuclaim.user_claims.held import HeldClaim
 from gpuclaim.user_claims.request import Request
-
-_LEDGER_INTERVAL = 0.02
-_PROBE_INTERVAL = 1.0
-# The driver goes on listing a process for a moment after its claim has ended.
-_SETTLING_TIME, _SETTLING_INTERVAL = 1.0, 0.03
+from gpuclaim.user_claims.turn import Turn
 
 OnGranted = Callable[[HeldClaim], None]
 """Starts a new claim's placeholders. Other tools are kept from choosing until it returns."""
@@ -40,16 +36,17 @@ class Claimant:
         self.need, self._request, self.config = request.need, request, config.load()
         label = (label or os.path.basename(sys.argv[0] if sys.argv else ""))[:60]
         self._draft = UserClaim.new(shared=self.need.share, label=label)
-        self._ledger, self._queue = UserLedger(), Queue()
-        self._environment = dict(os.environ)
-        self._place: Waiter | None = None
-        self._seen: tuple[set[str], list[str]] | None = None
-        self._settling, self._next_probe = Deadline(0), Deadline(0)
+        self._ledger, self._environment = UserLedger(), dict(os.environ)
+        self._turn = Turn(self._ledger)
+        self._node: Sequence[GpuStatus] = ()
+        """How all the node's GPUs stood at the last look, also those out of reach."""
+        self._said = ""
 
     def __enter__(self) -> "Claimant":
         with contextlib.ExitStack() as on_error:
             self.probe = on_error.enter_context(Probe())
-            self._ledger.folder.prepare()
+            with contextlib.suppress(DeletedError):  # The attempt will make it again.
+                self._ledger.folder.prepare()
             node = self._snapshot()
             self._inherited = scope.inherited_gpus(self._environment, node, self._driver_wait())
             self._refresh_scope()
@@ -61,31 +58,41 @@ class Claimant:
                 raise NotEnoughGpusError(
                     f"this request can never be met here: {self.explain(best_case)}"
                 )
+            self._shortage, self._node = best_case, self._scope.whole_node(node, [])
             on_error.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._leave_queue()
+        self._turn.leave()
         self.probe.__exit__()
 
     def acquire(self, on_granted: OnGranted) -> HeldClaim:
-        """Makes a claim, and waits for it as long as the request allows."""
-        patience, said = Deadline(self._request.wait), ""
-        while isinstance(result := self.attempt(on_granted), Choice):
+        """Makes a claim, and waits for it as long as the request allows.
+
+        Waiting outlasts a fault of the driver or the ledger, but not one of `on_granted`.
+        """
+
+        patience, was_granted = Deadline(self._request.wait), False
+
+        def note_grant(held: HeldClaim) -> None:
+            nonlocal was_granted
+            was_granted = True
+            on_granted(held)
+
+        while True:
+            try:
+                if isinstance(result := self.attempt(note_grant), HeldClaim):
+                    return result
+            except (DriverError, StateError) as error:
+                if was_granted or not patience.left:
+                    raise
+                self._turn.plan_after_fault(self._shortage, self._node, self._scope.parents)
+                self._say_why(str(error))
+            else:
+                self._give_up_or_say_why(result, patience)
             if patience.left:
-                self.join_queue(result)
-                if not self._settling.left and (reason := self.explain(result)) != said:
-                    logging.getLogger("gpuclaim").warning("gpuclaim: waiting: %s", reason)
-                    said = reason
-            elif self._request.wait:
-                waited = format_duration(self._request.wait)
-                raise NotEnoughGpusError(f"gave up after {waited}: {self.explain(result)}")
-            elif not self._settling.left:
-                raise NotEnoughGpusError(self.explain(result))
-            pause = patience if patience.left else self._settling
-            while pause.pause(_LEDGER_INTERVAL) and not self.worth_trying():
-                pass
-        return result
+                self.join_queue(self._shortage)
+            self._turn.wait(patience if self._request.wait else self._turn.settling)
 
     def attempt(self, on_granted: OnGranted) -> HeldClaim | Choice:
         """Tries once. Returns the claim, or else the choice that fell short."""
@@ -96,25 +103,27 @@ class Claimant:
 
         def decide(node: Sequence[Gpu], claims: Sequence[UserClaim]) -> Choice:
             served = {claim.id for claim in claims}
-            waiters = [waiter for waiter in earlier if waiter.claim.id not in served]
+            unserved = [waiter for waiter in earlier if waiter.claim.id not in served]
+            waiters = fairness.servable(unserved, here.whole_node(node, claims))
             statuses = here.statuses(node, claims)
             choice = choose(self.need, statuses, self._policy, waiters, here.parents)
             return choice._replace(gpus=[]) if here.has_lost_its_parent(claims) else choice
 
         with legacy_locks.held() as legacy_lock_held, self._undone_on_error():
             self._refresh_scope()
-            self._notice_changes()
-            here, earlier = self._scope, self.earlier_waiters()
+            self._turn.notice_endings()
+            here, earlier = self._scope, self._turn.earlier_waiters(self._scope.parents)
             draft = self._draft._replace(parents=here.parents)
             deadline = Deadline(self.config.deadline)
             tried = allocation.attempt(
                 self._ledger, snapshot, decide, draft, deadline, self._policy.choose_outside_lock
             )
-            interval = _SETTLING_INTERVAL if self._settling.left else _PROBE_INTERVAL
-            self._next_probe = Deadline(interval)
+            self._node = here.whole_node(tried.node, tried.others)
             if not tried.claim:
-                return tried.decision
-            self._leave_queue()
+                self._shortage = tried.decision
+                self._turn.plan(self._shortage, self._node, earlier, tried.others)
+                return self._shortage
+            self._turn.leave()
             gpus, variables = tried.decision.gpus, tried.variables(self.config.device_ids)
             held = HeldClaim(self._ledger, tried.claim, gpus, variables, legacy_lock_held)
             on_granted(held)
@@ -127,52 +136,41 @@ class Claimant:
     def statuses(self) -> list[GpuStatus]:
         """Returns how the GPUs within reach stand now. It claims nothing."""
         self._refresh_scope()
-        claims = self._ledger.live()
-        return self._scope.statuses(self._snapshot(), claims)
+        claims, node = self._ledger.live(), self._snapshot()
+        self._node = self._scope.whole_node(node, claims)
+        return self._scope.statuses(node, claims)
 
     def worth_trying(self) -> bool:
         """Whether another attempt may end otherwise. It is cheap enough to ask very often."""
-        return self._notice_changes() or not self._next_probe.left
+        return self._turn.wait(Deadline(0))
 
     def join_queue(self, shortage: Choice) -> None:
         """Takes a place in the queue, unless it has one."""
-        if not self._place:
-            claim = self._draft._replace(created=time.time(), parents=self._scope.parents)
-            candidates = tuple(gpu.uuid for gpu in shortage.candidates)
-            self._place = Waiter(claim, candidates, self.need.gpu_count, self.need.min_memory)
-            self._queue.join(self._place)
+        self._turn.join(self._draft._replace(parents=self._scope.parents), shortage)
 
     def earlier_waiters(self) -> list[Waiter]:
-        """Returns those within the same parents who came first.
+        """Returns those that came first, and can still be served."""
+        return fairness.servable(self._turn.earlier_waiters(self._scope.parents), self._node)
 
-        One that is stopped is left out, since it would block all the others.
-        """
-        waiters = []
-        for waiter in self._queue.waiters():
-            if self._place and waiter.claim.id == self._place.claim.id:
-                break
-            if waiter.claim.parents == self._scope.parents and not is_stopped(waiter):
-                waiters.append(waiter)
-        return waiters
+    def _give_up_or_say_why(self, shortage: Choice, patience: Deadline) -> None:
+        if self._request.wait and not patience.left:
+            waited = format_duration(self._request.wait)
+            raise NotEnoughGpusError(f"gave up after {waited}: {self.explain(shortage)}")
+        if self._turn.settling.left:
+            return
+        if not self._request.wait:
+            raise NotEnoughGpusError(self.explain(shortage))
+        self._say_why(self.explain(shortage))
 
-    def _leave_queue(self) -> None:
-        if self._place:
-            self._queue.leave(self._place)
-            self._place = None
+    def _say_why(self, reason: str) -> None:
+        if reason != self._said:
+            logging.getLogger("gpuclaim").warning("gpuclaim: waiting: %s", reason)
+            self._said = reason
 
     def _refresh_scope(self) -> None:
         self._scope = scope.find(self._environment, self._inherited, self.config)
-        if self._place and self._place.claim.parents != self._scope.parents:
-            self._leave_queue()
-
-    def _notice_changes(self) -> bool:
-        """Returns whether the claims or the earlier waiters have changed since the last call."""
-        claims = {claim.id for claim in self._ledger.live()}
-        before = self._seen or ({claim.id for claim in self._ledger.read()}, [])
-        self._seen = (claims, [waiter.claim.id for waiter in self.earlier_waiters()])
-        if before[0] - claims:
-            self._settling = Deadline(_SETTLING_TIME)
-        return self._seen != before
+        if self._turn.place and self._turn.place.claim.parents != self._scope.parents:
+            self._turn.leave()
 
     @contextlib.contextmanager
     def _undone_on_error(self) -> Iterator[None]:

@@ -28,7 +28,7 @@ class HeldClaim(NamedTuple):
     @property
     def descriptors(self) -> list[int]:
         """What a child must inherit to keep the claim alive."""
-        return self.ledger.folder.descriptors[self.claim.id]
+        return self.ledger.folder.descriptors(self.claim.id)
 
     def start_holder(self, settings: Config) -> None:
         ready_by = Deadline(_HOLDER_START_TIME) if self.legacy_lock_held else None

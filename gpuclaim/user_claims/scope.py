@@ -11,7 +11,7 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.claims import record
 from gpuclaim.claims.availability import GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
 from gpuclaim.claims.record import AnyClaim, UserClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config
@@ -35,10 +35,13 @@ class Scope(NamedTuple):
     """An enclosing claim is shared, so others' work on its GPUs is to be expected."""
 
     def statuses(self, node: Sequence[Gpu], claims: Sequence[UserClaim]) -> list[GpuStatus]:
-        """Returns how the GPUs within reach look from here. Only claims at this level, or further
-        down, count."""
+        """Returns how the GPUs within reach look from here."""
+        return self.whole_node([gpu for gpu in node if gpu.uuid in self.uuids], claims)
+
+    def whole_node(self, node: Sequence[Gpu], claims: Sequence[UserClaim]) -> list[GpuStatus]:
+        """Returns how all the GPUs look from here. Only claims at this level, or below, count."""
         rivals = [c for c in claims if not self.parents or self.parents[-1] in c.parents]
-        return assess([self._as_seen(g) for g in node if g.uuid in self.uuids], rivals, self.rules)
+        return assess(map(self._as_seen, node), rivals, self.rules)
 
     def has_lost_its_parent(self, claims: Sequence[UserClaim]) -> bool:
         """Whether the enclosing user's claim has ended, so that anyone may have its GPUs now."""
@@ -80,7 +83,7 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
             own_pids=scope.own_pids | {pid for _, pids in lineage for pid in pids},
             ignore_other_processes=any(claim.shared for claim, _ in lineage),
         )
-    elif not os.path.isdir(HOOKS_FOLDER):
+    elif not _has_hooks():
         scope = scope._replace(rules=Rules.of_site(config))
     elif not schedulers.has_limited_gpus(environment):
         examples = [each.example for each in schedulers.batch_clients()]
@@ -93,6 +96,12 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
         programs = " or ".join(example.split()[0] for example in examples)
         limits.append(f"the GPUs that this node keeps from its scheduler ({programs} has the rest)")
     return scope._replace(uuids=frozenset(gpu.uuid for gpu in reach), limit=" and ".join(limits))
+
+
+def _has_hooks() -> bool:
+    """Whether this node's GPUs are a scheduler's, even if the hooks' folder has been deleted."""
+    folders = (HOOKS_FOLDER, LAUNCHERS_FOLDER)
+    return any(map(os.path.isdir, folders)) or bool(schedulers.job_ledger().live())
 
 
 def _lineage(environment: Mapping[str, str]) -> list[tuple[AnyClaim, list[int]]]:

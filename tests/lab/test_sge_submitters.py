@@ -36,7 +36,7 @@ def booby_trapped_folder():
     programs = ["env", "python3", "readlink", "date", "logger", "qstat", "bin/lx-amd64/qstat"]
     for name in [*programs, "gpuclaim-hook.sh"]:
         machine.script(f": >{sprung}").rename(folder / name)
-    for module in ("sitecustomize", "usercustomize", "gpuclaim", "json", "pynvml", "fasteners"):
+    for module in ("sitecustomize", "usercustomize", "gpuclaim", "json", "pynvml"):
         (folder / f"{module}.py").write_text(f"open({str(sprung)!r}, 'w')")
     (folder / "config.toml").write_text("exclude = [0, 1]")
     return folder, sprung

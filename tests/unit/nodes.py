@@ -37,7 +37,7 @@ class FakeProbe(contextlib.AbstractContextManager):
     def __exit__(self, *_):
         pass
 
-    def snapshot(self, deadline, only=(), meanwhile=None):
+    def snapshot(self, deadline, only=()):
         if isinstance(self.gpus, Exception):
             raise self.gpus
         return self.gpus

@@ -19,7 +19,7 @@ from gpuclaim.claims import allocation
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.claims.choice import choose
 from gpuclaim.claims.folder import RecordFolder
-from gpuclaim.claims.ledger import ALIVE, DEAD, IN_DOUBT, Ledger
+from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import JobClaim, decode_job_claim
@@ -31,7 +31,7 @@ GPUS = 4
 
 def open_ledger(folder, on_end=lambda claim, ending: None):
     def by_owner(claims):
-        return [ALIVE if claim.owner.alive() else DEAD for claim in claims]
+        return [claim for claim in claims if not claim.owner.alive()]
 
     return Ledger(RecordFolder(str(folder), "claims", decode_job_claim), by_owner, on_end)
 
@@ -165,7 +165,7 @@ def test_what_a_dead_owner_left_of_an_unfinished_claim_is_cleared(tmp_path):
 def test_a_claim_that_is_finished_while_it_is_judged_is_kept(tmp_path, monkeypatch):
     """A Slurm prolog owns its claim, and ends as soon as it has made it."""
     record = JobClaim("slurm", "7", ProcessId(41, 99), ("GPU-a",), created=1.0)
-    ledger = Ledger(open_ledger(tmp_path).folder, lambda claims: [IN_DOUBT] * len(claims))
+    ledger = Ledger(open_ledger(tmp_path).folder, lambda claims: [])
     ledger.folder.prepare()
     (tmp_path / f"claims/draft@{record.id}").touch()
 

@@ -88,7 +88,7 @@ def test_a_gpu_that_falls_sick_gets_no_more_trials(sweep, probe):
 def test_a_waiter_is_handed_only_as_much_as_it_wants(sweep):
     seats = sweep()
     taken = [seats.take(), seats.take()]
-    Queue().join(Waiter(UserClaim.new(created=1.0), uuids(0, 1), wanted=1))
+    Queue().keep(Waiter(UserClaim.new(created=1.0), uuids(0, 1), wanted=1))
     for seat in taken:
         seats.give_back(seat)
     assert take(seats, 2) == ["1", None]

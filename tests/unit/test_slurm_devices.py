@@ -1,5 +1,6 @@
 """Slurm's list of devices, and the table by which the real TaskProlog translates its numbers."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -62,11 +63,11 @@ def test_when_slurms_numbers_mislead(files, unconfined, confined):
 
 
 @pytest.fixture
-def translate(tmp_path, monkeypatch):
+def translate(root):
     """Gives a function that returns what the TaskProlog makes of a CUDA_VISIBLE_DEVICES."""
-    monkeypatch.setattr(numbering, "_PATH", str(tmp_path / "slurm-numbering"))
     script = (Path(__file__).parents[2] / "hooks/gpuclaim-task-prolog").read_text()
-    script = script.replace("/run/gpuclaim", str(tmp_path)).replace("/etc/gpuclaim", str(tmp_path))
+    for folder in ("/run/gpuclaim", "/var/lib/gpuclaim", "/etc/gpuclaim"):
+        script = script.replace(folder, f"{root}{folder}")
 
     def run(visible):
         variables = {"SLURM_JOB_ID": "1", "CUDA_VISIBLE_DEVICES": visible}
@@ -99,3 +100,11 @@ def test_a_gpu_that_falls_silent_keeps_its_name_and_one_never_seen_has_none(tran
     for node in (NODE[:3], [Gpu(0, fault="silent", cuda_may_skip=True), *NODE[1:3]]):
         numbering.write_table(listing(2, 3, 0, 1), node, confined=False, prefer_uuids=False)
     assert [translate(number) for number in "0123"] == [*uuids(0, 1, 2), "-1"]
+
+
+def test_the_table_outlasts_a_deletion_of_the_hooks_folder(translate, root):
+    numbering.write_table(listing(2, 3, 0, 1), NODE, confined=False, prefer_uuids=False)
+    before = [translate(number) for number in "0123"]
+    shutil.rmtree(root / "run/gpuclaim")
+    assert [translate(number) for number in "0123"] == before != list("0123")
+    assert numbering.has_table()

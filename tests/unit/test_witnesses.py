@@ -7,9 +7,10 @@ import pytest
 from gpuclaim import schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.processes import Process, ProcessId
-from gpuclaim.claims.ledger import ALIVE, DEAD, IN_DOUBT
 from gpuclaim.claims.record import JobClaim
+from gpuclaim.schedulers import witness
 from gpuclaim.schedulers.sge import job_files
+from gpuclaim.schedulers.witness import ALIVE, DEAD, IN_DOUBT
 from tests.unit.nodes import NO_SUCH_PID
 
 ALICE, BOB, GROUP = 4_000_001, 4_000_002, 20001
@@ -29,7 +30,8 @@ class Proc:
         pid = pid or NO_SUCH_PID + len(self.files) + 1
         fields = ["S", parent.id.pid if parent else 0, *[0] * 15, 1, 0, start]
         stat = f"{pid} ({name}) {' '.join(map(str, fields))}"
-        self.files[pid] = {"stat": stat, "status": f"\nUid: {uid}\nGroups: {groups}\n", **files}
+        status = f"\nUid: {uid}\nGroups: {groups}\n"
+        self.files[pid] = {"comm": f"{name}\n", "stat": stat, "status": status, **files}
         return Process.find(pid)
 
 
@@ -37,13 +39,16 @@ class Proc:
 def proc(monkeypatch):
     made = Proc()
     monkeypatch.setattr(processes, "_read", lambda pid, name: made.files.get(pid, {}).get(name, ""))
-    monkeypatch.setattr(processes, "running", lambda: map(Process.find, made.files))
+    monkeypatch.setattr(processes, "pids", lambda: list(made.files))
+    monkeypatch.setattr(witness, "_last_orphans", {})
     made.add("init", pid=1)
     return made
 
 
 def judge(claim):
-    return schedulers.witnesses_for(claim.scheduler).judge(claim)
+    witnesses = schedulers.witnesses_for(claim.scheduler)
+    assert witnesses.is_dead(claim) == (witnesses.judge(claim) == DEAD)
+    return witnesses.judge(claim)
 
 
 @pytest.mark.parametrize("claim", [SGE_JOB, SLURM_JOB, SGE_JOB._replace(scheduler="later")])

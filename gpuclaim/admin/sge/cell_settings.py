@@ -9,12 +9,9 @@ import tempfile
 from typing import NamedTuple, Protocol
 
 from gpuclaim.base import commands
-from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.cell import common_folder
-
-_UNREPORTED_WITHIN = 300
 
 
 class Setting(Protocol):
@@ -98,23 +95,9 @@ class ComplexEntry(NamedTuple):
         return " ".join(entry) if entry else None
 
     def write(self, value: str | None) -> None:
-        # qmaster keeps a complex while a host has a load value for it. That outlasts the sensor by
-        # a few load reports, and a new sensor's first may still be on its way.
-        patience = Deadline(_UNREPORTED_WITHIN)
-        while True:
-            while value is None and self._is_reported() and patience.pause(1):
-                pass
-            # Newer flavours have more columns, which are left as they are.
-            others = [line for line in qconf.lines("-sc") if line.split()[0] != self.name]
-            try:
-                return _load("-Mc", [*others, *filter(None, [value])])
-            except SchedulerError:
-                if value or not patience.left or not self._is_reported():
-                    raise
-
-    def _is_reported(self) -> bool:
-        loads = (qconf.show("-se", host).get("load_values", "") for host in qconf.lines("-sel"))
-        return any(f",{self.name}=" in f",{values}" for values in loads)
+        # Newer flavours have more columns, which are left as they are.
+        others = [line for line in qconf.lines("-sc") if line.split()[0] != self.name]
+        _load("-Mc", [*others, *filter(None, [value])])
 
 
 class Capacity(NamedTuple):

@@ -1,14 +1,19 @@
 """What an install needs of each execution host: here directly, and elsewhere over ssh."""
 
+import re
 from typing import NamedTuple
 
 from gpuclaim.admin import node_setup
-from gpuclaim.admin.node_setup import BIN, NodeFacts
+from gpuclaim.admin.launcher_copies import BIN
+from gpuclaim.admin.node_setup import NodeFacts
+from gpuclaim.base import commands
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError
+from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
 from gpuclaim.hosts import remote
 from gpuclaim.schedulers.sge.cell import host_name
 
-_SSH_TIME = 90
+_SSH_TIME, _TRANSIT_TIME = 90, 3
 
 
 class NodeFiles(NamedTuple):
@@ -17,18 +22,32 @@ class NodeFiles(NamedTuple):
     host: str
 
     def __str__(self) -> str:
-        return f"{self.host}: {', '.join(node_setup.FILES)} and /run/gpuclaim"
+        return f"{self.host}: {LAUNCHERS_FOLDER}, {', '.join(node_setup.FILES)} and {HOOKS_FOLDER}"
 
     def read(self) -> str | None:
         return None if inspect(self.host)["missing"] else "present"
 
     def write(self, value: str | None) -> None:
-        if self.host != host_name():
-            remote.run(self.host, ["install" if value else "uninstall", "node"], _SSH_TIME)
-        elif value:
+        if not value:
+            self.remove()
+        elif self.host == host_name():
             node_setup.install()
         else:
-            node_setup.uninstall()
+            remote.run(self.host, ["install", "node"], _SSH_TIME)
+
+    def remove(self) -> str:
+        """Removes the files. Returns what remains and how to finish, or nothing."""
+        _wait_for_jobs_in_transit(self.host)
+        if self.host == host_name():
+            return node_setup.uninstall()
+        return remote.run(self.host, ["uninstall", "node"], _SSH_TIME).strip()
+
+
+def _wait_for_jobs_in_transit(host: str) -> None:
+    """A job on its way to the host may still call the launchers, but has no shepherd yet."""
+    patience, command = Deadline(_TRANSIT_TIME), ["qstat", "-xml", "-u", "*", "-q", f"*@{host}"]
+    while re.search(r"<state>\w*t", commands.run(command).stdout) and patience.pause(0.2):
+        pass
 
 
 def inspect(host: str) -> NodeFacts:

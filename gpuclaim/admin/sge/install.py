@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from gpuclaim import config
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.admin.sge import cell_settings, exec_hosts
+from gpuclaim.admin.sge import cell_settings, complex_removal, exec_hosts
 from gpuclaim.admin.sge.cell_settings import Setting
 from gpuclaim.admin.sge.exec_hosts import NodeFiles
 from gpuclaim.admin.sge.journal import Change, Journal, setting_of
@@ -67,13 +67,24 @@ def uninstall(queue: str, hosts: Sequence[str], dry_run: bool, say: Callable[[st
                 say(str(Change(setting, now, entry["before"])))
                 made += 1
                 if not dry_run:
-                    setting.write(entry["before"])
+                    _restore(setting, entry["before"], say)
             elif now != entry["before"]:
                 say(f"{setting}: left as it is, since someone has changed it to {now}")
             journal.entries.remove(entry)
         if not dry_run:
             journal.save()
     say(_summary(made, dry_run))
+
+
+def _restore(setting: Setting, value: str | None, say: Callable[[str], None]) -> None:
+    """Writes the setting's earlier value, and says what holds that up or has to stay."""
+    if isinstance(setting, cell_settings.ComplexEntry) and value is None:
+        complex_removal.remove(setting, say)
+    elif isinstance(setting, NodeFiles) and value is None:
+        if remains := setting.remove():
+            say(f"{setting.host}: {remains}")
+    else:
+        setting.write(value)
 
 
 def _summary(count: int, dry_run: bool) -> str:
@@ -133,7 +144,11 @@ def _host_changes(queue: str, host: str, node: NodeFacts, settings: config.Confi
     if host not in qconf.lines("-sh"):
         wanted.append((cell_settings.SubmitHost(host), "yes"))
     for hook in ("epilog", "prolog"):
-        command = _chained(node["bin"], hook, cell_settings.effective_hook(queue, host, hook))
+        command = _chained(
+            node.get("launchers", node["bin"]),
+            hook,
+            cell_settings.effective_hook(queue, host, hook),
+        )
         wanted.append((cell_settings.QueueHook(queue, host, hook), command))
     if settings.complex_type == "count":
         others = cell_settings.other_sensors(cell_settings.configured(host, "load_sensor"))

@@ -1,7 +1,7 @@
 """gpuclaim install slurm: the lines for slurm.conf."""
 
 from gpuclaim import config
-from gpuclaim.admin.node_setup import BIN
+from gpuclaim.claims.paths import LAUNCHERS_FOLDER
 
 HOOKS = {
     "Prolog": "gpuclaim-prolog",
@@ -13,9 +13,9 @@ DRAIN_SETTING = f'set slurm_on_unhealthy = "drain" in {config.PATH}'
 
 def conf_lines() -> list[str]:
     return [
-        "# Add these to slurm.conf, run `gpuclaim install node` on each GPU node, and restart",
-        "# slurmctld and slurmd. Every node needs gpuclaim at this path.",
-        *(f"{key}={BIN}/{name}" for key, name in HOOKS.items()),
+        "# First run `gpuclaim install node` on every node, with GPUs or not: Slurm drains a",
+        "# node that lacks these files. Then add this to slurm.conf, and restart the daemons.",
+        *(f"{key}={LAUNCHERS_FOLDER}/{name}" for key, name in HOOKS.items()),
         "PrologFlags=Contain",
         "# With Pyxis, leave the TaskProlog out: it would run inside each container.",
         "# Slurm goes on granting a sick GPU. So that one cannot fail job after job,",

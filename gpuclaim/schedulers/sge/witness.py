@@ -1,6 +1,8 @@
 """The witnesses of a Grid Engine job: its shepherd, or any process with its group id."""
 
+import functools
 import os
+from collections.abc import Iterable
 
 from gpuclaim.base import processes
 from gpuclaim.base.processes import Process
@@ -14,6 +16,18 @@ class SgeWitnesses(Witnesses):
 
     def find_daemon(self, claim: JobClaim) -> Witness | None:
         return Witness(claim.owner, lasts_the_job=True) if claim.owner.alive() else None
+
+    def suspects(self, claim: JobClaim) -> Iterable[Process]:
+        group = str(claim.marks.get("group_id"))
+        return processes.among(pid for pid, groups in self._groups if group in groups)
+
+    @functools.cached_property
+    def _groups(self) -> list[tuple[int, str]]:
+        """Each pid, with the line that lists its groups."""
+        return [
+            (pid, status.partition("\nGroups:")[2].partition("\n")[0])
+            for pid, status in processes.read_each("status")
+        ]
 
     def is_marked(self, claim: JobClaim, process: Process) -> bool:
         if claim.marks.get("group_id") not in process.groups:

@@ -14,12 +14,11 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError, StateError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import log
-from gpuclaim.claims.folder import explained, make_protected
 from gpuclaim.claims.need import Need
-from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.schedulers.adapter import DRAIN, IGNORE, WARN, Adapter, Demand, SchedulerChoice
+from gpuclaim.schedulers.slurm import task_files
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.slurm.witness import HAS_EXTERN_STEP, SLUID, SlurmWitnesses
@@ -40,7 +39,7 @@ class SlurmAdapter(Adapter):
         conf_path = variables.get("SLURM_CONF", DEFAULT_PATH)
         self._conf, self._daemon = SlurmConf(conf_path, self.node), daemon
         self._controller = Controller(conf_path, _search_path(daemon))
-        self._verdict_path = f"{HOOKS_FOLDER}/jobs/slurm-{job}"
+        self._verdict_file = f"jobs/slurm-{job}"
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
         if not self._granted and not config.slurm_gres:
@@ -116,6 +115,11 @@ class SlurmAdapter(Adapter):
         lines += [f"export {name}={v}" for name, v in variables.items() if name not in left_alone]
         self._write_verdict("adopted" if self._granted and not unseen else "chosen", lines)
 
+    def is_array_task(self, deadline: Deadline) -> bool:
+        with contextlib.suppress(SchedulerError):
+            return "_" in self._controller.names([self.job.job], deadline).get(self.job.job, "")
+        return False
+
     def requeue(self, reason: str, deadline: Deadline) -> int | None:
         # Only batch jobs can be requeued, and not all of those. The others meet the refusal.
         self._write_refusal(reason)
@@ -140,16 +144,14 @@ class SlurmAdapter(Adapter):
         return (claim.scheduler, claim.job) == (self.job.scheduler, self.job.job)
 
     def clean_up(self) -> None:
-        files.remove(self._verdict_path)
+        task_files.remove(self._verdict_file)
 
     def _write_refusal(self, reason: str) -> None:
         with contextlib.suppress(StateError):
             self._write_verdict("refused", [f"print gpuclaim: {reason}. The job does not start."])
 
     def _write_verdict(self, verdict: str, lines: list[str]) -> None:
-        make_protected(HOOKS_FOLDER, "jobs")
-        with explained(HOOKS_FOLDER):
-            files.replace(self._verdict_path, "\n".join([verdict, *lines]) + "\n")
+        task_files.write(self._verdict_file, "\n".join([verdict, *lines]) + "\n")
 
 
 def _search_path(daemon: Process) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 
-from gpuclaim.base import commands, processes
+from gpuclaim.base import commands
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.base.text import comma_list
@@ -12,7 +12,7 @@ from gpuclaim.config import Config
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.slurm.conf import usual_path
-from gpuclaim.schedulers.witness import is_daemon
+from gpuclaim.schedulers.witness import daemons
 
 
 class SlurmClient(BatchClient):
@@ -73,7 +73,7 @@ def configured_name() -> str | None:
 
 
 def running_slurmds() -> list[Process]:
-    return [process for process in processes.running() if is_daemon(process, "slurmd")]
+    return daemons("slurmd")
 
 
 def node_name() -> str:

@@ -46,6 +46,18 @@ class SlurmConf:
         return bool(commands) and runs_hook(commands[-1], "gpuclaim-task-prolog")
 
     @property
+    def gpuclaim_hooks(self) -> list[str]:
+        """The Prolog, Epilog and TaskProlog settings that run gpuclaim's launchers."""
+        launchers = {"prolog": "prolog", "epilog": "epilog", "taskprolog": "task-prolog"}
+        named = (
+            (line[key], name)
+            for line in self._slurm
+            for key, name in launchers.items()
+            if key in line
+        )
+        return [command for command, name in named if runs_hook(command, f"gpuclaim-{name}")]
+
+    @property
     def has_extern_step(self) -> bool:
         """Whether a slurmstepd runs for the whole of each allocation."""
         return "contain" in _setting(self._slurm, "prologflags")

@@ -121,7 +121,7 @@ def has_untranslated_jobs() -> bool:
     They are on the GPUs that Slurm's numbers led them to, so translating could send others there.
     """
     # The ledger is read first, because a Prolog writes the table before its claim.
-    return bool(schedulers.job_ledger().read()) and not numbering.has_table()
+    return bool(schedulers.job_ledger().live()) and not numbering.has_table()
 
 
 def _could_collide(offered: Sequence[Device], node: Sequence[Gpu]) -> bool:

@@ -9,21 +9,17 @@ or KEEP if they need no change. Each device then has a line of `NUMBER NAME UUID
 NAME is what CUDA is to be given. A device that is not ours has "-" for its NAME and UUIDS.
 """
 
-import contextlib
 import itertools
-import os
 from collections.abc import Sequence
 
-from gpuclaim.base import files
 from gpuclaim.base.text import comma_list
-from gpuclaim.claims.folder import explained
-from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import visibility
+from gpuclaim.schedulers.slurm import task_files
 from gpuclaim.schedulers.slurm.devices import Device, unoffered
 
 KEEP, ALL_DEVICES, OPEN_DEVICES = "keep", "all-devices", "open-devices"
-_PATH = f"{HOOKS_FOLDER}/slurm-numbering"
+_TABLE = "slurm-numbering"
 _NOT_OURS, _NO_GPU = "-", "-1"
 
 
@@ -56,9 +52,7 @@ def write_table(
     """Writes the table for the node as it is now, and returns its first line."""
     mode = OPEN_DEVICES if confined else ALL_DEVICES
     mode = mode if misleads(devices, node, confined) else KEEP
-    old = ""
-    with contextlib.suppress(OSError):
-        old = files.read_text(_PATH)
+    old = task_files.read(_TABLE) or ""
     # A GPU that is slow to answer may still be serving a job, whose next step needs its name.
     known = {row[3]: row[2] for line in old.splitlines() if len(row := line.split(" ", 3)) == 4}
     lines = [mode]
@@ -72,15 +66,13 @@ def write_table(
             name = visibility(gpus, node, prefer_uuids or confined)["CUDA_VISIBLE_DEVICES"]
             uuids = comma_list(gpu.uuid for gpu in gpus)
         lines.append(f"{device.number} {name} {uuids} {file}")
-    if (text := "\n".join(lines) + "\n") != old:
-        with explained(HOOKS_FOLDER):
-            files.replace(_PATH, text)
+    task_files.write(_TABLE, "\n".join(lines) + "\n")
     return mode
 
 
 def has_table() -> bool:
-    return os.path.exists(_PATH)
+    return task_files.read(_TABLE) is not None
 
 
 def remove_table() -> None:
-    files.remove(_PATH)
+    task_files.remove(_TABLE)

@@ -57,7 +57,8 @@ class Slurmd:
     def take_in_this_process(self) -> None:
         """Moves this process and its children into the daemon's cgroups."""
         me = processes.current()
-        family = [me, *(p for p in processes.running() if p.parent == me.id.pid)]
+        relatives = processes.mentioning("stat", f" {me.id.pid} ")
+        family = [me, *(process for process in relatives if process.parent == me.id.pid)]
         ours = me.read("cgroup").splitlines()
         for line in set(self._process.read("cgroup").splitlines()).difference(ours):
             _, controllers, path = line.split(":", 2)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
@@ -13,7 +13,7 @@ from gpuclaim.base.processes import Process
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 from gpuclaim.schedulers.slurm.controller import Controller
-from gpuclaim.schedulers.witness import Witness, Witnesses, is_daemon
+from gpuclaim.schedulers.witness import Witness, Witnesses, daemons
 
 HAS_EXTERN_STEP = "contained"
 """The stored name of the mark which says that a slurmstepd runs for the whole allocation."""
@@ -34,8 +34,8 @@ class SlurmWitnesses(Witnesses):
     def _steps(self) -> dict[str, list[Witness]]:
         """Each job's slurmstepd processes."""
         steps: dict[str, list[Witness]] = {}
-        for process in self.running:
-            if is_daemon(process, "slurmstepd") and (title := _step_title(process)):
+        for process in daemons("slurmstepd"):
+            if title := _step_title(process):
                 witness = Witness(process.id, lasts_the_job=title["step"] in ("batch", "extern"))
                 steps.setdefault(title["job"], []).append(witness)
         return steps
@@ -44,6 +44,17 @@ class SlurmWitnesses(Witnesses):
         if prolog := super().find_daemon(claim):
             return prolog
         return max(self._steps.get(claim.job, []), key=lambda w: w.lasts_the_job, default=None)
+
+    def suspects(self, claim: JobClaim) -> Iterable[Process]:
+        names = [f"job_{claim.job}", *filter(None, [claim.marks.get(SLUID)])]
+        yield from processes.among(
+            pid for pid, cgroups in self._cgroups if any(str(name) in cgroups for name in names)
+        )
+        yield from processes.mentioning("environ", f"SLURM_JOB_ID={claim.job}\0")
+
+    @functools.cached_property
+    def _cgroups(self) -> list[tuple[int, str]]:
+        return [(pid, text) for pid, text in processes.read_each("cgroup") if "slurm" in text]
 
     def is_marked(self, claim: JobClaim, process: Process) -> bool:
         if (owner := _cgroups_owner(process)) and owner in (claim.job, claim.marks.get(SLUID)):
@@ -73,7 +84,7 @@ class SlurmWitnesses(Witnesses):
         if owner and owner.isdigit():
             return owner
         # A SLUID does not tell the job's id, but a slurmstepd under the same one does.
-        stepds = (p for p in self.running if is_daemon(p, "slurmstepd")) if owner else ()
+        stepds = daemons("slurmstepd") if owner else ()
         relatives = [*process.ancestors(), *(p for p in stepds if _cgroups_owner(p) == owner)]
         return next((title["job"] for title in map(_step_title, relatives) if title), None)
 

@@ -19,6 +19,7 @@ BIN = LAB / "env/bin"
 STATE = Path("/run/gpuclaim")
 USER_STATE = Path("/tmp/gpuclaim")
 CONFIG = Path("/etc/gpuclaim/config.toml")
+LAUNCHERS = Path("/etc/gpuclaim/hooks")
 LOG = Path("/var/log/gpuclaim.log")
 WORK = LAB / "work"
 CUPY = LAB / "cupy"
@@ -214,7 +215,11 @@ def syslog():
 
 
 def installed_files():
-    return [*Path("/etc").glob("*.d/gpuclaim*"), *Path("/etc/csh").glob("*.d/gpuclaim*")]
+    return [
+        *Path("/etc").glob("*.d/gpuclaim*"),
+        *Path("/etc/csh").glob("*.d/gpuclaim*"),
+        *LAUNCHERS.glob("*"),
+    ]
 
 
 def reset():

@@ -1,0 +1,83 @@
+"""The copies of the launchers that the scheduler calls.
+
+pip removes an environment's scripts while it upgrades them, and a hook that is missing puts a
+queue in error or drains a node. The copies stay, and put jobs off until the environment is back.
+"""
+
+import contextlib
+import os
+import shutil
+import sysconfig
+
+from gpuclaim.base import files
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.claims.paths import LAUNCHERS_FOLDER
+from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
+from gpuclaim.schedulers.witness import daemons
+
+BIN = sysconfig.get_path("scripts")
+# Each comes after those that it needs.
+_LAUNCHERS = (
+    "gpuclaim-failure.sh",
+    "gpuclaim-hook.sh",
+    "gpuclaim-profile.sh",
+    "gpuclaim-profile.csh",
+    "gpuclaim-epilog",
+    "gpuclaim-task-prolog",
+    "gpuclaim-prolog",
+    "gpuclaim-chain",
+)
+
+
+def outdated() -> list[str]:
+    """Returns the copies that are missing, or differ from this environment's launchers."""
+    return [path for path, text in _wanted().items() if _stored(path) != text]
+
+
+def install() -> None:
+    """Replaces each outdated copy in one step, so that jobs can go on starting."""
+    wanted = _wanted()
+    for path in outdated():
+        for folder in (os.path.dirname(LAUNCHERS_FOLDER), LAUNCHERS_FOLDER):
+            files.make_folder(folder)
+        mode = 0o755 if wanted[path].startswith("#!") else 0o644
+        files.replace(path, wanted[path], mode, durably=True)
+
+
+def uninstall() -> str:
+    """Removes the copies, unless they may still be called. Returns why they stay, or nothing."""
+    if not os.path.isdir(LAUNCHERS_FOLDER):
+        return ""
+    if _are_in_slurm_conf():
+        reason = "slurm.conf names it. Remove those lines, restart slurmd, and"
+    elif daemons("sge_shepherd") or daemons("slurmstepd"):
+        reason = "running jobs may need its epilog. Once they have ended,"
+    else:
+        shutil.rmtree(LAUNCHERS_FOLDER)
+        with contextlib.suppress(OSError):  # It may hold the configuration.
+            os.rmdir(os.path.dirname(LAUNCHERS_FOLDER))
+        return ""
+    return f"{LAUNCHERS_FOLDER} stays, since {reason} run `gpuclaim uninstall node` on that host."
+
+
+def _are_in_slurm_conf() -> bool:
+    with contextlib.suppress(GpuClaimError):
+        return any(not hook.startswith(BIN) for hook in SlurmConf(usual_path(), "").gpuclaim_hooks)
+    return False
+
+
+def _wanted() -> dict[str, str]:
+    """Returns each file's text, by path. The first tells the others where the environment is."""
+    wanted = {f"{LAUNCHERS_FOLDER}/gpuclaim-environment": f"{BIN}\n"}
+    for name in _LAUNCHERS:
+        with files.explained("read", f"{BIN}/{name}", "reinstall gpuclaim"):
+            wanted[f"{LAUNCHERS_FOLDER}/{name}"] = files.read_text(
+                os.path.realpath(f"{BIN}/{name}")
+            )
+    return wanted
+
+
+def _stored(path: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return files.read_text(path)
+    return None

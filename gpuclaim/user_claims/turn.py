@@ -1,0 +1,131 @@
+"""A claimant's place in the queue, and when its next attempt is worth making.
+
+Only a claimant at the front watches the claims and the driver. One that is behind others cannot be
+served before them, so it sleeps until the nearest of those leaves, or rings to say that it sees
+other GPUs than before. A long queue thus costs little more than a short one.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import StateError
+from gpuclaim.claims import fairness
+from gpuclaim.claims.availability import GpuStatus
+from gpuclaim.claims.choice import Choice
+from gpuclaim.claims.folder import DeletedError
+from gpuclaim.claims.record import UserClaim, Waiter
+from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
+from gpuclaim.user_claims.lookout import Lookout, Record
+
+# Seconds between attempts when there is no news. Nothing announces a change in the driver.
+_AT_THE_FRONT, _WHILE_ALL_ARE_CLAIMED = 1.0, 5.0
+_FOR_EACH_AHEAD, _LONGEST = 5.0, 120.0
+# The driver goes on listing a process for a moment after its claim has ended.
+_SETTLING_TIME, _WHILE_SETTLING = 1.0, 0.03
+# Nor does anything announce that a waiter has been stopped, or the queue deleted.
+_CHECK_INTERVAL = 1.0
+
+
+class Turn:
+    """One claimant's waiting, with a place in the queue or without."""
+
+    def __init__(self, ledger: UserLedger) -> None:
+        self._ledger, self._queue, self._lookout = ledger, Queue(), Lookout()
+        self.place: Waiter | None = None
+        self.settling = Deadline(0)
+        """Until when a GPU may look busy only because its claim has just ended."""
+        self._ahead: Sequence[Waiter] = ()
+        self._claims_seen: set[str] | None = None
+        self._gpus_seen: object = None
+        self._due, self._next_check = Deadline(0), Deadline(0)
+
+    def join(self, claim: UserClaim, shortage: Choice) -> None:
+        """Takes a place in the queue, unless it has one."""
+        if not self.place:
+            candidates, need = tuple(gpu.uuid for gpu in shortage.candidates), shortage.need
+            self.place = self._queue.last_place(
+                Waiter(claim, candidates, need.gpu_count, need.min_memory)
+            )
+        with contextlib.suppress(DeletedError):  # `wait` stores it again.
+            self._queue.keep(self.place)
+
+    def leave(self) -> None:
+        if self.place:
+            self._queue.leave(self.place)
+        self.place, self._ahead, self._due = None, (), Deadline(0)
+        self._lookout.follow([])
+
+    def earlier_waiters(self, parents: tuple[str, ...]) -> list[Waiter]:
+        """Returns those within the same parents who came first.
+
+        One that is stopped is left out, since it would block all the others.
+        """
+        waiters = self._queue.waiters(before=self.place)
+        return [w for w in waiters if w.claim.parents == parents and not is_stopped(w)]
+
+    def notice_endings(self) -> None:
+        """Starts the settling time if a claim has ended since the last attempt."""
+        seen = self._claims_seen or {claim.id for claim in self._ledger.read()}
+        if seen - {claim.id for claim in self._ledger.live()}:
+            self.settling = Deadline(_SETTLING_TIME)
+
+    def plan(
+        self,
+        shortage: Choice,
+        node: Sequence[GpuStatus],
+        earlier: Sequence[Waiter],
+        claims: Sequence[UserClaim],
+    ) -> None:
+        """Decides what to wait for, after an attempt that has fallen short."""
+        need, candidates = shortage.need, [gpu.uuid for gpu in shortage.candidates]
+        usable = fairness.usable(candidates, need.min_memory, node)
+        self._ring_if_changed(
+            (usable, [s.gpu.uuid for s in node if s.unavailable_reason], len(node))
+        )
+        ahead, unwanted = fairness.just_ahead(usable, fairness.servable(earlier, node))
+        self._claims_seen = {claim.id for claim in claims}
+        if len(unwanted) < need.gpu_count:
+            ahead, claims = ahead or list(earlier[-1:]), ()
+            interval = min(_FOR_EACH_AHEAD * len(earlier), _LONGEST) or _AT_THE_FRONT
+        elif not need.share and all(s.claims for s in node if s.gpu.uuid in usable):
+            interval, self.settling = _WHILE_ALL_ARE_CLAIMED, Deadline(0)
+        else:
+            interval = _WHILE_SETTLING if self.settling.left else _AT_THE_FRONT
+        # While it settles, the reason for waiting goes untold, so another attempt must follow.
+        self._ahead, self._due = ahead, Deadline(min(interval, self.settling.left or interval))
+        self._lookout.follow(
+            [Record(self._ledger.folder, claim, claim.uuids) for claim in claims]
+            + [Record(self._queue.folder, waiter.claim, waiter.candidates) for waiter in ahead]
+        )
+
+    def plan_after_fault(
+        self, shortage: Choice, node: Sequence[GpuStatus], parents: tuple[str, ...]
+    ) -> None:
+        """Decides what to wait for, after an attempt that has failed, by the last that did not."""
+        earlier = []
+        with contextlib.suppress(StateError):
+            earlier = self.earlier_waiters(parents)
+        self.settling = Deadline(0)
+        self.plan(shortage, [status._replace(claims=()) for status in node], earlier, ())
+
+    def wait(self, deadline: Deadline) -> bool:
+        """Waits until another attempt may end otherwise. Returns False at the deadline."""
+        while self._due.left:
+            if not self._next_check.left:
+                self._next_check = Deadline(_CHECK_INTERVAL)
+                if self.place:
+                    with contextlib.suppress(StateError):
+                        self._queue.keep(self.place)
+                if any(map(is_stopped, self._ahead)):
+                    break
+            if self._lookout.wait(deadline.within(min(self._due.left, self._next_check.left))):
+                break
+            if not deadline.left:
+                return False
+        return True
+
+    def _ring_if_changed(self, gpus: object) -> None:
+        if self.place and self._gpus_seen not in (None, gpus):
+            self._queue.folder.ring(self.place.claim.id)
+        self._gpus_seen = gpus

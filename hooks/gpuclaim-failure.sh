@@ -1,0 +1,54 @@
+# shellcheck shell=sh disable=SC2154,SC2034
+# What gpuclaim-hook.sh does when Python gave no answer: it puts the job off if it may, and says why.
+
+# setting KEY: prints the start of that key's value in the configuration.
+setting() {
+    tr -d '\000' 2>/dev/null </etc/gpuclaim/config.toml | tr '\r' '\n' |
+        sed -n "s/^[^#=]*$1[^#=]*=[^#[:alnum:]]*\([[:alnum:]_]*\).*/\1/p" | head -n 1
+}
+
+# Slurm tells whether a job has GPUs, unless gpuclaim was to choose them.
+may_need_gpus() {
+    [ "$scheduler" != slurm ] || [ -n "${SLURM_JOB_GPUS-}" ] || [ -n "$(setting slurm_gres)" ]
+}
+
+# Adds a line to the job's file of rounds. It fails if this round is the last, or was not counted.
+count_round() {
+    job=${SLURM_JOB_ID-}
+    if [ "$scheduler" = sge ]; then
+        job=$(readlink "/proc/$daemon/cwd") || return
+        job=${job##*/}
+    fi
+    rounds=/run/gpuclaim/rounds/$scheduler-$job
+    mkdir -p "${rounds%/*}" && echo >>"$rounds" && round=$(wc -l <"$rounds") || return
+    most=$(setting max_rounds)
+    case $most in '' | *[!0-9]*) most=10 ;; esac
+    cause="$cause (round $round of $most)"
+    [ "$round" -lt "$most" ] || ! rm -f "$rounds"
+}
+
+# Only batch jobs can be requeued. The verdict keeps the job from starting meanwhile.
+requeue_slurm_job() {
+    program=$(readlink "/proc/$daemon/exe")
+    PATH=${program%/*/*}/bin:/usr/local/bin:$PATH
+    # An array's last task has the id of the whole array, so a task has to go by its name.
+    name=$(timeout 3 squeue -ah --jobs="$job" --format='%A %T %i' |
+        sed -n "/ PENDING /d; s/^$job [^ ]* //p")
+    case $name in '') return 1 ;; *_*) ;; *) name=$job ;; esac
+    verdict=/run/gpuclaim/jobs/slurm-$job
+    mkdir -p "${verdict%/*}" && printf 'refused\nprint gpuclaim: %s\n' "$cause" >"$verdict"
+    timeout 3 scontrol requeue "$name" || ! rm -f "$verdict"
+}
+
+put_off() {
+    count_round || return
+    if [ "$scheduler" = slurm ]; then requeue_slurm_job || return; else result=99; fi
+    cause="$cause. The job goes back to the queue."
+}
+
+report() {
+    echo "gpuclaim: the $hook failed: $cause" >&2
+    umask 027
+    echo "$(date +%Y-%m-%dT%H:%M:%S%z) ${scheduler:-?} daemon=$daemon the $hook failed: $cause" \
+        2>/dev/null >>/var/log/gpuclaim.log || logger -t gpuclaim "the $hook failed: $cause"
+}
