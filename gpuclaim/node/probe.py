@@ -77,6 +77,10 @@ class Probe:
         version: str | None = self._ask(b"v", deadline).get("version")
         return version
 
+    def wait_until_ready(self, deadline: Deadline) -> None:
+        """Waits for the child to have started, so that a snapshot waits only for the driver."""
+        self._ask(b"r", deadline)
+
     def kill(self) -> None:
         """Kills the child. Unlike the other methods, any thread may call this."""
         if pid := self._pid:

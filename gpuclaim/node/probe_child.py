@@ -2,8 +2,8 @@
 
 Each byte on standard input is a question, and is answered in JSON lines. "s" asks for a snapshot:
 {"count": N}, then a {"gpu": [...]} for each GPU in any order. "l" asks for {"links": {...}}, and
-"v" for {"version": "..."}. Any of them may get {"error": "..."} instead, with "own_fault" if
-the driver is not to blame.
+"v" for {"version": "..."}. "r" gets {"ready": true}, and leaves the driver alone. Any of them may
+get {"error": "..."} instead, with "own_fault" if the driver is not to blame.
 """
 
 import contextlib
@@ -28,6 +28,9 @@ def _answer(question: bytes) -> None:
     """Starts NVML, sends the answer to one question, and shuts NVML down again."""
     from gpuclaim.node.nvml import calls, snapshot
 
+    if question == b"r":
+        _send(ready=True)
+        return
     with calls.started() as count:
         if question == b"s":
             _send(count=count)

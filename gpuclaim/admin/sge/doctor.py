@@ -22,7 +22,9 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     if answer.returncode:
         said = " ".join((answer.stderr or answer.stdout).split())
         remedy = f"qconf -as {host}" if "submit" in said else "check that qmaster is up"
-        yield Finding("submit host", FAULT, f"the prolog cannot run qstat: {said}", remedy)
+        yield Finding(
+            "submit host", FAULT, f"qstat fails, so the cell was not checked: {said}", remedy
+        )
         return
     yield Finding("submit host", OK, "qstat works from here")
     queues = [queue for queue, _ in cell_settings.instances(f"*@{host}")]

@@ -8,7 +8,7 @@ scheduler's count is wrong, and only then those that are really free.
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpuclaim import config, schedulers
 from gpuclaim.base.deadline import Deadline
@@ -22,8 +22,9 @@ from gpuclaim.schedulers.sge.cell import host_name
 
 # Each look at a GPU that hangs inside the kernel leaves a process that nothing can kill.
 _MOST_STUCK_PROBES = 64
-# How long an answer waits for a new look. The first has no earlier one to fall back on.
+# How long an answer waits for the driver. The first has no earlier look to fall back on.
 _FIRST_PATIENCE, _PATIENCE = 1.0, 0.3
+_TIME_FOR_OWN_WORK = 5.0
 
 
 def gpus_to_report(statuses: Sequence[GpuStatus], count_is_wrong: bool) -> int:
@@ -33,12 +34,14 @@ def gpus_to_report(statuses: Sequence[GpuStatus], count_is_wrong: bool) -> int:
     return sum(not status.unavailable_reason for status in statuses)
 
 
-def _look(probe: Probe, settings: config.Config) -> int:
+def _look(probe: Probe, settings: config.Config, on_asking_driver: Callable[[], None]) -> int:
     if probe.stuck >= _MOST_STUCK_PROBES:
         raise DriverError("too many probes are stuck in the driver; reboot")
     ledger, deadline = schedulers.job_ledger(), Deadline(settings.driver_wait)
     # A node that reports no free GPU gets no prolog, so nobody else would drop a dead claim.
     before = ledger.drop_dead(deadline)
+    probe.wait_until_ready(deadline)
+    on_asking_driver()
     node = probe.snapshot(deadline)
     after = ledger.drop_dead(Deadline(settings.driver_wait))
     # The snapshot may show the work of a job that has begun or ended meanwhile.
@@ -59,13 +62,18 @@ class _Watcher(threading.Thread):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(daemon=True)
-        self._probe, self._asked, self._done = probe, threading.Event(), threading.Event()
+        self._probe = probe
+        self._asked, self._at_driver, self._done = (threading.Event() for _ in range(3))
+        self._done.set()
         self._complex, self._count = config.Config().complex, 0
 
     def load_value(self, patience: float) -> str:
         """Returns NAME:COUNT, from a new look if that ends in time, and else from the last one."""
-        self._done.clear()
-        self._asked.set()
+        if self._done.is_set():  # Otherwise a look is under way.
+            self._done.clear()
+            self._at_driver.clear()
+            self._asked.set()
+        self._at_driver.wait(_TIME_FOR_OWN_WORK)
         self._done.wait(patience)
         return f"{self._complex}:{self._count}"
 
@@ -76,7 +84,7 @@ class _Watcher(threading.Thread):
             try:
                 settings = config.load()
                 self._complex = settings.complex
-                self._count, complaint = _look(self._probe, settings), ""
+                self._count, complaint = _look(self._probe, settings, self._at_driver.set), ""
             except Exception as error:
                 if isinstance(error, ConfigError):
                     self._complex = config.salvage().complex
@@ -84,6 +92,7 @@ class _Watcher(threading.Thread):
                     complaint = str(error)
                     log.write_line(f"sensor: reports no free GPU: {complaint}")
                 self._count = 0
+            self._at_driver.set()
             self._done.set()
 
 
