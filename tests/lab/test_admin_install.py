@@ -1,15 +1,17 @@
 """install, uninstall and doctor, on the real schedulers."""
 
 import json
+import os
+import signal
 
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.cell import COMMON, edited, load, qconf
+from tests.lab.rig.cell import COMMON, SPOOL, edited, load, qconf
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
 from tests.lab.rig.helpers import without_package
 from tests.lab.rig.hosts import start_ssh
-from tests.lab.rig.machine import ALICE, BIN, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, BIN, LAUNCHERS, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
 
 pytestmark = pytest.mark.root
@@ -20,13 +22,7 @@ INSTALL, UNINSTALL = (
 
 def as_new(cell):
     cell.set_queue(prolog="NONE", epilog="NONE")
-
-    def try_to_remove_the_complex():
-        cell.define_consumables()
-        return "\ngpu " not in qconf("-sc")
-
-    # qmaster keeps the complex while it has a report from an earlier test's sensor.
-    wait_for(try_to_remove_the_complex)
+    cell.remove_complex()
 
 
 @pytest.fixture
@@ -36,7 +32,7 @@ def bare(root_cell):
     if root_cell.has_jobs():
         run("qdel", "-f", "-u", "*")
     wait_for(lambda: not root_cell.has_jobs())
-    run(*UNINSTALL)
+    root_cell.uninstall()
 
 
 def everything():
@@ -86,7 +82,7 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     findings = doctor("sge", "--submit")
     assert [finding for finding in findings if finding["level"] != "ok"] == []
     assert findings[-1]["message"].endswith("saw GPU 0, and no other")
-    run(*UNINSTALL)
+    bare.uninstall()
     assert everything() == before
     assert not machine.STATE.exists()
 
@@ -130,7 +126,7 @@ def test_existing_hooks_keep_their_arguments_and_users(bare, driver):
     bare.submit("-l", "gpu=1", "-v", "STATUS=100").wait_until_refused()
     assert faults("sge") == {}
     run("qdel", "-u", "*")
-    run(*UNINSTALL)
+    bare.uninstall()
     assert everything() == before
 
 
@@ -149,7 +145,7 @@ def test_installing_on_one_host_first(bare):
     assert "gpu=4" in qconf("-se", "node1")
     for host in ("node1", "node2"):
         wait_for_sensor(host)
-    run(*UNINSTALL)
+    bare.uninstall()
     assert everything() == before
 
 
@@ -158,9 +154,9 @@ def test_what_two_queues_share_stays_until_both_are_done(bare):
     try:
         run(*INSTALL)
         run(*INSTALL[:-1], "other.q")
-        run(*UNINSTALL)
+        bare.uninstall()
         assert len(bare.submit("-q", "other.q", "-l", "gpu=1").finish().bus_ids) == 1
-        run(*UNINSTALL[:-1], "other.q")
+        bare.uninstall("other.q")
         assert "\ngpu " not in qconf("-sc")
     finally:
         qconf("-dq", "other.q")
@@ -177,7 +173,7 @@ def test_the_install_stops_where_hooks_would_do_harm(cell):
     assert everything() == before
     run(*INSTALL, "--force")
     assert set(faults("sge")) == {"admin user", "permissions"}
-    run(*UNINSTALL)
+    cell.uninstall()
 
 
 def test_a_load_report_that_arrives_during_the_uninstall(bare):
@@ -189,7 +185,7 @@ def test_a_load_report_that_arrives_during_the_uninstall(bare):
         [ "$2" = -se ] && [ ! -e {WORK}/tried ] || exec "$@"
         "$@" | sed '/^complex_values/!s/gpu=/hidden=/'
     """
-    run(*UNINSTALL, env=machine.wrapped("qconf", late))
+    bare.uninstall(env=machine.wrapped("qconf", late))
     assert "\ngpu " not in qconf("-sc")
 
 
@@ -236,7 +232,7 @@ def test_what_an_admin_adds_between_installs_outlasts_the_uninstall(bare):
     run(*INSTALL)
     bare.set_queue(prolog="NONE,[node1=/bin/true later]")
     run(*INSTALL)
-    run(*UNINSTALL)
+    bare.uninstall()
     assert "[node1=/bin/true later]" in qconf("-sq", "all.q")
 
 
@@ -246,3 +242,38 @@ def test_a_chain_that_cannot_change_user_spares_the_queue(cell):
         **{hook: f"{chain} {hook} nobody-knows /bin/true" for hook in ("prolog", "epilog")}
     )
     assert "nobody-knows" in cell.submit("-l", "gpu=1").wait_until_refused()
+
+
+def test_the_uninstall_names_a_load_value_that_stays_and_its_advice_works(bare):
+    run(*INSTALL)
+    wait_for_sensor("node1")
+    # qmaster keeps the last report of an execd that is stopped.
+    os.kill(execd := int(text_of(SPOOL / "execd/node1/execd.pid")), signal.SIGSTOP)
+    uninstall = machine.start(*UNINSTALL)
+    try:
+        said = next(line for line in uninstall.stdout if line.startswith("Waiting"))
+    finally:
+        os.kill(execd, signal.SIGCONT)
+    assert "a load value for it from node1" in said
+    bare.follow_advice(said)
+    assert machine.finish(uninstall).returncode == 0
+    assert "\ngpu " not in qconf("-sc")
+
+
+def test_an_uninstall_under_a_running_job_leaves_its_epilog(bare):
+    run(*INSTALL)
+    assert f"root@{LAUNCHERS}/gpuclaim-epilog" in qconf("-sq", "all.q@node1")
+    job = bare.submit("-l", "gpu=1", hold=True)
+    job.started()
+    assert f"node1: {LAUNCHERS} stays, since running jobs" in bare.uninstall()
+    job.finish()
+    assert "released" in text_of(machine.LOG)
+
+
+def test_an_uninstall_that_qmaster_refuses_says_how_to_finish(bare):
+    run(*INSTALL)
+    refusal = machine.wrapped("qconf", '[ "$2" != -Mc ] || { echo denied >&2; exit 1; }; exec "$@"')
+    with pytest.raises(AssertionError, match=r"denied\..*run this command again to finish"):
+        bare.uninstall(env=refusal)
+    bare.uninstall()
+    assert "\ngpu " not in qconf("-sc")

@@ -1,9 +1,7 @@
-"""Drains, the sensor's protocol, usage, and what status marks."""
+"""Drains, usage, and what status marks."""
 
 import json
-import os
 import re
-import signal
 import time
 from pathlib import Path
 
@@ -60,31 +58,6 @@ def test_an_ordinary_user_cannot_resume_a_gpu(driver):
 
 def test_resuming_an_unknown_gpu_is_an_error(driver):
     assert "names no GPUs here" in run("gpuclaim", "resume", "9", check=False).stderr
-
-
-def test_the_sensor_survives_a_hung_driver_and_clears_dead_claims(cell, driver):
-    job = cell.submit("-l", "gpu=2", hold=True)
-    (holder,) = wait_for(lambda: driver.pids(1))
-    os.kill(holder, signal.SIGSTOP)
-    sensor = machine.start("gpuclaim-sensor", stdin=-1)
-
-    def ask():
-        print(file=sensor.stdin, flush=True)
-        begin, value, end = (sensor.stdout.readline().strip() for _ in range(3))
-        assert begin == "begin"
-        assert end == "end"
-        return value
-
-    assert ask() == "node1:gpu:2"
-    configure(deadline=4)
-    driver.load(hangs=True)
-    assert ask() == "node1:gpu:0"
-    configure()
-    assert "sensor: reports no free GPU: the NVIDIA driver gave no answer" in text_of(LOG)
-    driver.load()
-    machine.kill(job.shepherd(), job.started().pid)
-    assert ask() == "node1:gpu:4"
-    assert machine.finish(sensor, "quit\n").returncode == 0
 
 
 def test_an_unknown_uuid_is_drained_only_if_a_gpu_is_too_sick_to_tell(driver):
@@ -208,8 +181,8 @@ def test_the_sensor_records_jobs_lost_in_a_reboot_as_having_ended_by_then(driver
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"GPU-a@sge-{job}.1-1-1").write_text(json.dumps(stored))
     run("gpuclaim-sensor", input="\nquit\n")
-    assert [entry["job"] for entry in history()] == ["8.1", "7.1"]
-    assert history()[1]["end"] == pytest.approx(booted, abs=60)
+    assert sorted(entry["job"] for entry in history()) == ["7.1", "8.1"]
+    assert [entry["end"] for entry in history()] == pytest.approx([booted] * 2, abs=60)
 
 
 def test_a_job_runs_although_nothing_lasting_can_be_written(cell):

@@ -6,6 +6,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.driver import COLD_STARTS, Driver, SimulatedGpu, cold_driver, uniform_node
 from tests.lab.rig.machine import LOG, configure, run, text_of, wait_for
 from tests.lab.rig.programs import gets, says
+from tests.lab.rig.sensor import Sensor
 
 
 @pytest.fixture(params=COLD_STARTS)
@@ -50,8 +51,11 @@ def test_a_users_claim_waits_for_the_driver_and_is_left_no_child(cold):
     assert children == ""
 
 
-def test_the_sensor_reports_the_gpus_at_its_first_answer(cold):
-    assert "node1:gpu:2" in run("gpuclaim-sensor", input="\nquit\n").stdout
+def test_the_sensor_answers_at_once_and_reports_the_gpus_once_they_are_awake(cold):
+    sensor = Sensor()
+    assert sensor.ask() == "node1:gpu:0"
+    sensor.comes_to_report(2)
+    sensor.quit()
 
 
 def test_the_doctor_advises_persistence_and_the_waker_leaves_once_it_is_on(cold):

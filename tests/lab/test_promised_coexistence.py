@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.machine import ALICE, BOB, USER_STATE, WORK, run, wait_for
+from tests.lab.rig.machine import ALICE, BOB, USER_STATE, WORK, wait_for
 from tests.lab.rig.programs import Program, claimant, gets, holding, wait_until_queued
 from tests.lab.rig.releases import NEW, history, install, on, wait_until_sampled
 from tests.lab.rig.runs import outsider
+from tests.lab.rig.sensor import Sensor
 from tests.promises.compare import assert_kept
 
 TIMES_AND_WORDING = ["age_seconds", "idle_seconds", "reason"]
@@ -146,7 +147,9 @@ def test_the_sensor_finds_the_other_releases_job_dead(site, releases, driver):
     job, holder = start_job_and_freeze_its_holder(site, driver)
     install(releases[1])
     machine.kill(job.shepherd(), job.started().pid)
-    assert "node1:gpu:4" in run(releases[1].bin / "gpuclaim-sensor", input="\nquit\n").stdout
+    sensor = Sensor(releases[1].bin)
+    sensor.comes_to_report(4)
+    sensor.quit()
     assert not machine.alive(holder)
     assert_whole_history_line(site, job, driver, end_is_upper_bound=True)
 

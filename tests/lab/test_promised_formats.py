@@ -139,15 +139,14 @@ def test_the_new_uninstall_undoes_an_old_install(old, cell, reinstall):
         return "".join(shown).replace("\\\n", "").split(), files
 
     cell.set_queue(prolog="NONE", epilog="NONE,[node1=bob@/bin/true one two]")
-    # qmaster keeps the complex while it has a report from an earlier test's sensor.
-    wait_for(lambda: cell.define_consumables() or "\ngpu " not in qconf("-sc"))
+    cell.remove_complex()
     before = configuration()
     old.run("install", "sge", "--queue", "all.q", "--force")
     try:
         assert configuration() != before
         if reinstall:
             NEW.run("install", "sge", "--queue", "all.q", "--force")
-        NEW.run("uninstall", "sge", "--queue", "all.q")
+        cell.uninstall()
         assert configuration() == before
     finally:
         old.run("uninstall", "sge", "--queue", "all.q", check=False)

@@ -25,7 +25,7 @@ def test_qrsh_with_a_command(root_cell, driver):
 def test_a_crash_with_closed_descriptors_spares_the_queue(root_cell):
     root_cell.use_hooks(machine.hooks_with_interpreter("exit 1"))
     client = machine.start("qrsh", "-now", "n", "-l", "gpu=1", "true", user=ALICE)
-    wait_for(lambda: "the epilog failed" in machine.text_of(machine.LOG))
+    wait_for(lambda: "the prolog failed" in machine.text_of(machine.LOG))
     wait_for(lambda: "Eqw" in run("qstat", "-u", "*").stdout)
     client.kill()
     assert root_cell.queue_errors() == []

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.cell import SPOOL
 from tests.lab.rig.driver import GPU_IS_LOST, PROHIBITED, UNKNOWN_ERROR, VERSION_MISMATCH
 from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import BIN, CONFIG, LOG, STATE, configure, run, text_of, wait_for
@@ -82,11 +83,21 @@ def test_a_lock_that_is_never_released(cell):
     assert "another process keeps /run/gpuclaim/lock locked" in refusal
 
 
+def prolog_without_job_file():
+    """A prolog that has to ask qstat, as under other flavours of Grid Engine."""
+    file = f'{SPOOL}/execd/*/jobs/00/0000/$(printf %04d "$JOB_ID").1'
+    return machine.script(
+        f'file=$(echo {file}); mv "$file" {SPOOL}/aside\n{BIN}/gpuclaim-prolog\nstatus=$?; mv {SPOOL}/aside "$file"; exit $status'
+    )
+
+
 @pytest.mark.parametrize("how", ["killed", "stopped"])
-def test_qmaster_down_during_the_prolog(cell, driver, how):
+@pytest.mark.parametrize("needs_qstat", [False, True])
+def test_qmaster_down_during_the_prolog(cell, driver, how, needs_qstat):
     configure(wait=0)
     gate = machine.script(': >arrived; while [ ! -e proceed ]; do sleep 0.05; done; "$1"')
-    cell.set_queue(prolog=f"root@{gate} {BIN}/gpuclaim-prolog")
+    prolog = prolog_without_job_file() if needs_qstat else BIN / "gpuclaim-prolog"
+    cell.set_queue(prolog=f"root@{gate} {prolog}")
     job = cell.submit("-l", "gpu=1")
     wait_for((job.folder / "arrived").exists)
     if how == "killed":
@@ -95,13 +106,13 @@ def test_qmaster_down_during_the_prolog(cell, driver, how):
         os.kill(cell.qmaster, signal.SIGSTOP)
     try:
         (job.folder / "proceed").touch()
-        job.wait_for(lambda: "goes back to the queue" in job.output)
+        job.wait_for(lambda: job.reports() or "goes back to the queue" in job.output)
     finally:
         if how == "killed":
             cell.start_qmaster()
         else:
             os.kill(cell.qmaster, signal.SIGCONT)
-    assert "check that qmaster is up" in job.output
+    assert "check that qmaster is up" in job.output if needs_qstat else job.output == ""
     if how == "killed":  # execd would take half a minute to reconnect.
         cell.stop_execd()
         cell.start_execd()
@@ -112,6 +123,8 @@ def test_a_node_that_is_not_a_submit_host(cell):
     configure(**IMPATIENT)
     cell.add_node2()
     run("qconf", "-ds", "node2")
+    assert len(cell.submit("-l", "gpu=1,hostname=node2").finish().bus_ids) == 1
+    cell.set_queue(prolog=f"root@{prolog_without_job_file()}")
     refusal = cell.submit("-l", "gpu=1,hostname=node2").wait_until_refused()
     assert "make this node a submit host with `qconf -as`" in refusal
 

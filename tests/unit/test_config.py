@@ -78,3 +78,25 @@ def test_there_is_no_guess_when_nothing_is_close(tmp_path, content):
     with pytest.raises(ConfigError) as caught:
         load(tmp_path, content)
     assert "did you mean" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b'complex = "ngpu"\npolcy = "pci"', {"complex": "ngpu"}),
+        (b"[sge]\r\n  complx = ngpu # caf\xe9\r\n", {"complex": "ngpu"}),
+        ("Complex: \u201cngpu\u201d".encode("utf-16"), {"complex": "ngpu"}),
+        (b'complex = "a"\ncomplx = "b"\n# complex = "c"', {"complex": "a"}),
+        (
+            b'complex_default = "1"\nslurm-gres = claim',
+            {"complex_default": 1, "slurm_gres": "claim"},
+        ),
+        (b'complex_type = rsmap\nkill_leftovers = true\nslurm_gres = "gpu"', {}),
+    ],
+)
+def test_what_tells_whether_a_job_needs_gpus_is_saved_from_a_faulty_file(
+    tmp_path, content, expected
+):
+    with pytest.raises(ConfigError):
+        load(tmp_path, content)
+    assert config.salvage(str(tmp_path / "config.toml")) == config.Config(**expected)

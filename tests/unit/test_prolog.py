@@ -7,7 +7,13 @@ import pytest
 from gpuclaim import schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import DriverError, DriverStartingError, RequestError, SchedulerError
+from gpuclaim.base.errors import (
+    DriverError,
+    DriverStartingError,
+    ProbeError,
+    RequestError,
+    SchedulerError,
+)
 from gpuclaim.base.processes import ProcessId
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim
@@ -256,3 +262,20 @@ def test_an_unusable_ledger_stops_a_job_only_if_nothing_else_keeps_jobs_apart(
     (root / "run/gpuclaim").mkdir()
     (root / "run/gpuclaim").chmod(0o777)
     assert run(Scripted(granted("0", overrides_ledger=overrides_ledger)), node(1)) == expected
+
+
+def test_a_job_is_never_failed_for_gpus_that_other_jobs_have():
+    run(Scripted(Need(1), job="1"), node(2))
+    assert [run(Scripted(Need(2)), node(2)) for _ in range(5)] == [PUT_OFF] * 5
+
+
+def test_a_sick_node_fails_three_jobs_and_then_only_puts_jobs_off():
+    outcomes = [run(Scripted(Need(1), job=str(n)), SICK, max_rounds=1) for n in range(5)]
+    assert outcomes == [REFUSED] * 3 + [PUT_OFF] * 2
+
+
+def test_a_fault_of_the_probe_itself_drains_no_node():
+    for need in (Need(1), granted("0", on_unhealthy=DRAIN)):
+        adapter = Scripted(need, drains=True)
+        assert run(adapter, ProbeError("no module")) == PUT_OFF
+        assert adapter.drained_for is None

@@ -103,7 +103,7 @@ def test_a_gpu_that_falls_silent_keeps_its_name_and_one_never_seen_has_none(tran
 
 
 def test_the_table_outlasts_a_deletion_of_the_hooks_folder(translate, root):
-    numbering.write_table(listing(2, 3, 0, 1), NODE, confined=False, prefer_uuids=False)
+    numbering.write_table(listing(0, 1, 2, 3), NODE, confined=False, prefer_uuids=False)
     before = [translate(number) for number in "0123"]
     shutil.rmtree(root / "run/gpuclaim")
     assert [translate(number) for number in "0123"] == before != list("0123")

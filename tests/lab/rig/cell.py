@@ -222,6 +222,36 @@ class Cell:
             self.stop_execd()
             self.start_execd()
 
+    def uninstall(self, queue="all.q", command="gpuclaim", **options):
+        """Runs `gpuclaim uninstall sge`, and follows its advice if a load value stays."""
+        process = machine.start(command, "uninstall", "sge", "--queue", queue, **options)
+        said = []
+        for line in process.stdout:
+            said.append(line)
+            if line.startswith("Waiting") and "".join(said).count("Waiting") > 1:
+                self.follow_advice(line)
+        done = machine.finish(process)
+        assert done.returncode == 0, "".join(said) + done.stderr
+        return "".join(said)
+
+    def follow_advice(self, text):
+        for host in re.search(r"`qconf -ke (\S+)`", text)[1].split(","):
+            self._clear_load_values(host)
+
+    def _clear_load_values(self, host):
+        pid = self._daemons[SPOOL / f"execd/{host}/execd.pid"]
+        qconf("-ke", host)
+        wait_for(lambda: not machine.alive(pid))
+        self.start_execd(host)
+
+    def remove_complex(self):
+        """qmaster keeps the complex while it has a report from an earlier test's sensor."""
+        for host in qconf("-sel").split():
+            if "gpu=" in qconf("-se", host).partition("load_values")[2]:
+                self._clear_load_values(host)
+        self.define_consumables()
+        assert "\ngpu " not in qconf("-sc")
+
     def has_jobs(self):
         return bool(run("qstat", "-u", "*").stdout)
 
