@@ -7,7 +7,7 @@ import platform
 
 from tests.lab.rig import machine
 
-BENCHMARKS = ["hooks", "tasks", "claims", "sweeps", "usage"]
+BENCHMARKS = ["hooks", "busy_node", "idle_time", "tasks", "claims", "waiting", "sweeps", "usage"]
 
 
 def main():

@@ -106,6 +106,8 @@ def turn_about(cell, stopwatch, peers, rounds):
     print(f"Hooks on 8 GPUs, median of {rounds}, turn about")
     for label, seconds in wall.items():
         print(f"  {label:24} {median_ms(seconds):6.1f} ms  {median_ms(seconds) / plain:.2f}x")
+    both = median_ms(wall["gpuclaim-no-gpu/prolog"]) + median_ms(wall["gpuclaim-no-gpu/epilog"])
+    print(f"  {'gpuclaim-no-gpu/both':24} {both:6.1f} ms  {both / plain:.2f}x")
 
 
 def crowd(cell, stopwatch, rounds):
