@@ -87,7 +87,9 @@ def prolog_without_job_file():
     """A prolog that has to ask qstat, as under other flavours of Grid Engine."""
     file = f'{SPOOL}/execd/*/jobs/00/0000/$(printf %04d "$JOB_ID").1'
     return machine.script(
-        f'file=$(echo {file}); mv "$file" {SPOOL}/aside\n{BIN}/gpuclaim-prolog\nstatus=$?; mv {SPOOL}/aside "$file"; exit $status'
+        f'file=$(echo {file}); mv "$file" {SPOOL}/aside\n'
+        f"{BIN}/gpuclaim-prolog\n"
+        f'status=$?; mv {SPOOL}/aside "$file"; exit $status'
     )
 
 
