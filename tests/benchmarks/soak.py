@@ -245,6 +245,9 @@ def soak(name, system_class, scale):
     ]
     # Fates that strike a hook or a holder pick any, and so excuse nobody.
     spared = [job for job in jobs if job.fate in (None, "hook", "holder")]
+    wronged = [job for job in spared if job.id in system.failed]
+    for job in wronged:
+        print(f"Job {job.id} was not struck, but failed:\n{job.output}")
     results = {
         "double bookings": len(overlaps([report for _, report in runs])),
         "wrong counts": sum(len(r.bus_ids) != job.size for job, r in runs) + (not all_served),
@@ -252,7 +255,7 @@ def soak(name, system_class, scale):
         + len(machine.claim_files()),
         "holders left": len(machine.holders()),
         "queue errors or drains": system.faults(),
-        "jobs in error that were not struck": sum(job.id in system.failed for job in spared),
+        "jobs in error that were not struck": len(wronged),
     }
     system.stop()
     tasks = sum(job.tasks for job in jobs)
