@@ -37,7 +37,10 @@ requeue_slurm_job() {
     case $name in '') return 1 ;; *_*) ;; *) name=$job ;; esac
     verdict=/run/gpuclaim/jobs/slurm-$job
     mkdir -p "${verdict%/*}" && printf 'refused\nprint gpuclaim: %s\n' "$cause" >"$verdict"
-    timeout 3 scontrol requeue "$name" || ! rm -f "$verdict"
+    expiry=$(timeout 3 scontrol show config | sed -n 's/.*cred_expire=\([0-9]*\).*/\1/p')
+    timeout 3 scontrol requeue "$name" || ! rm -f "$verdict" || return
+    # SlurmConf.requeue_delay explains this.
+    timeout 3 scontrol update "JobId=$name" "StartTime=now+$((${expiry:-120} + 10))" || :
 }
 
 put_off() {

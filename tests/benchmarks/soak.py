@@ -16,7 +16,7 @@ from subprocess import DEVNULL
 from tests.benchmarks.accidents import Accidents
 from tests.lab.rig import machine, upgrades
 from tests.lab.rig.cell import Cell
-from tests.lab.rig.cluster import Cluster
+from tests.lab.rig.cluster import DEFAULTS, Cluster
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import ALICE, BIN, BOB, CAROL, LAUNCHERS, run, wait_for
 from tests.lab.rig.programs import write_program
@@ -80,15 +80,15 @@ class GridEngine:
 class Slurm:
     total = 500
     findable_holders = staticmethod(machine.holders)
-    # A job that Slurm requeues waits two minutes, which `unfinished` cuts short.
     accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "sick GPU")
     fates = ("scancel", "slurmstepd", "holder", "hook")
 
     def __init__(self):
         machine.configure(slurm_gres="claim", holder="driver")
-        self.environment, self.failed, self._held = upgrades.Environment(), set(), set()
-        self._next_hurry = 0
+        self.environment, self.failed = upgrades.Environment(), set()
         settings = {"GresTypes": "claim", "PrologFlags": "Contain", **upgrades.SLURM_HOOKS}
+        # A job that is requeued waits this long, and not two minutes.
+        settings["AuthInfo"] = f"{DEFAULTS['AuthInfo']},cred_expire=20"
         self.cluster = Cluster().start(gres=f"claim:{GPUS}", gres_conf="", **settings)
 
     def submit(self, size, user, options, tasks=1):
@@ -104,15 +104,10 @@ class Slurm:
         return True
 
     def unfinished(self):
-        rows = run("squeue", "-hr", "-t", "all", "-o", "%i %T %r").stdout.splitlines()
-        rows = [row.split(None, 2) for row in rows]
-        self.failed.update(name.partition("_")[0] for name, state, _ in rows if state == "FAILED")
-        if time.monotonic() > self._next_hurry:
-            held = {name for name, _, reason in rows if reason == "BeginTime"}
-            for name in held & self._held:
-                run("scontrol", "update", f"JobId={name}", "StartTime=now", check=False)
-            self._held, self._next_hurry = held - self._held, time.monotonic() + 3
-        return sum(state in ("PENDING", "RUNNING", "COMPLETING") for _, state, _ in rows)
+        listed = run("squeue", "-hr", "-t", "all", "-o", "%i %T").stdout
+        rows = [row.split() for row in listed.splitlines()]
+        self.failed.update(name.partition("_")[0] for name, state in rows if state == "FAILED")
+        return sum(state in ("PENDING", "RUNNING", "COMPLETING") for _, state in rows)
 
     def faults(self):
         return sum("drain" in state for state in self.cluster.node_states())

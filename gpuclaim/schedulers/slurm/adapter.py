@@ -124,7 +124,7 @@ class SlurmAdapter(Adapter):
         # Only batch jobs can be requeued, and not all of those. The others meet the refusal.
         self._write_refusal(reason)
         try:
-            self._controller.requeue(self.job.job, reason, deadline)
+            self._controller.requeue(self.job.job, reason, self._conf.requeue_delay, deadline)
         except SchedulerError:
             return None
         return 0

@@ -63,6 +63,15 @@ class SlurmConf:
         return "contain" in _setting(self._slurm, "prologflags")
 
     @property
+    def requeue_delay(self) -> int:
+        """The seconds for which a requeued job must wait, which is a little more than Slurm would.
+
+        A busy slurmd 22.05 forgets a run up to 2 s late, and until then skips the job's Prolog.
+        """
+        expiry = re.search(r"cred_expire=([0-9]+)", _setting(self._slurm, "authinfo"))
+        return (int(expiry[1]) if expiry else 120) + 10
+
+    @property
     def hides_jobs(self) -> bool:
         """Whether squeue shows users only their own jobs."""
         return "jobs" in _setting(self._slurm, "privatedata")

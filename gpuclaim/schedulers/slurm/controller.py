@@ -1,5 +1,6 @@
 """What gpuclaim asks of Slurm's daemons. Each call can take until its deadline."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -52,13 +53,16 @@ class Controller:
             return []
         return ended
 
-    def requeue(self, job: str, reason: str, deadline: Deadline) -> None:
+    def requeue(self, job: str, reason: str, delay: int, deadline: Deadline) -> None:
+        """Sends the job back to the queue, for at least `delay` seconds."""
         # An array's last task has the id of the whole array, so a task has to go by its name.
         name = self._name(job, deadline)
         target = name if "_" in name else job
         comment = f"AdminComment={REASON_PREFIX}{reason}"
         self._run(deadline, "scontrol", "update", f"JobId={target}", comment)
         self._run(deadline, "scontrol", "requeue", target)
+        with contextlib.suppress(SchedulerError):
+            self._run(deadline, "scontrol", "update", f"JobId={target}", f"StartTime=now+{delay}")
 
     def offered(self, node: str, gres: str, deadline: Deadline) -> int:
         """Returns how much of the GRES the node offers."""
