@@ -43,9 +43,20 @@ requeue_slurm_job() {
     timeout 3 scontrol update "JobId=$name" "StartTime=now+$((${expiry:-120} + 10))" || :
 }
 
+# gpuclaim/schedulers/sge/other_hosts.py explains why the status is not enough for a parallel job.
+requeue_sge_job() {
+    result=99
+    [ "$(wc -l 2>/dev/null <"/proc/$daemon/cwd/pe_hostfile")" -gt 1 ] 2>/dev/null || return 0
+    program=$(readlink "/proc/$daemon/exe")
+    # The shepherd has execd's own variables. The launcher's are the submitter's.
+    grep -zE '^(SGE_ROOT|SGE_CELL|SGE_QMASTER_PORT|LD_LIBRARY_PATH)=' "/proc/$daemon/environ" |
+        { cat && printf '%s\0' "${program%/*}/qmod" -f -rj "$job"; } |
+        timeout 5 xargs -0 env -i >/dev/null 2>&1 || :
+}
+
 put_off() {
     count_round || return
-    if [ "$scheduler" = slurm ]; then requeue_slurm_job || return; else result=99; fi
+    "requeue_${scheduler}_job" || return
     cause="$cause. The job goes back to the queue."
 }
 

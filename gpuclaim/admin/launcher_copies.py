@@ -5,6 +5,7 @@ queue in error or drains a node. The copies stay, and put jobs off until the env
 """
 
 import contextlib
+import glob
 import os
 import shutil
 import sysconfig
@@ -26,7 +27,11 @@ _LAUNCHERS = (
     "gpuclaim-task-prolog",
     "gpuclaim-prolog",
     "gpuclaim-chain",
+    "gpuclaim-refuse-task",
+    "gpuclaim-shepherd",
 )
+# The task hook reads this. It is there for as long as the host's shepherd_cmd may name the hook.
+_NEXT_SHEPHERD = f"{LAUNCHERS_FOLDER}/gpuclaim-next-shepherd"
 
 
 def outdated() -> list[str]:
@@ -44,12 +49,28 @@ def install() -> None:
         files.replace(path, wanted[path], mode, durably=True)
 
 
+def next_shepherd() -> str | None:
+    """Returns the program to which the task hook hands over, or None if the hook is not in use."""
+    return (_stored(f"{_NEXT_SHEPHERD}.{os.uname().nodename}") or "").strip() or None
+
+
+def set_next_shepherd(program: str | None) -> None:
+    path = f"{_NEXT_SHEPHERD}.{os.uname().nodename}"  # Hosts may share their /etc.
+    with files.explained("change", path, "are you root?"):
+        if program:
+            files.replace(path, f"{program}\n", durably=True)
+        elif os.path.exists(path):
+            os.unlink(path)
+
+
 def uninstall() -> str:
     """Removes the copies, unless they may still be called. Returns why they stay, or nothing."""
     if not os.path.isdir(LAUNCHERS_FOLDER):
         return ""
     if _are_in_slurm_conf():
         reason = "slurm.conf names it. Remove those lines, restart slurmd, and"
+    elif glob.glob(f"{_NEXT_SHEPHERD}.*"):
+        reason = "Grid Engine's shepherd_cmd names it. Finish `gpuclaim uninstall sge`, and"
     elif daemons("sge_shepherd") or daemons("slurmstepd"):
         reason = "running jobs may need its epilog. Once they have ended,"
     else:

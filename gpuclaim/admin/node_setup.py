@@ -87,6 +87,7 @@ class _LaterFacts(TypedDict, total=False):
     """What a node with release 0.1.0 does not tell."""
 
     launchers: str
+    next_shepherd: str | None
 
 
 class NodeFacts(_LaterFacts):
@@ -110,6 +111,7 @@ def inspect() -> NodeFacts:
     return NodeFacts(
         bin=BIN,
         launchers=LAUNCHERS_FOLDER,
+        next_shepherd=launcher_copies.next_shepherd(),
         writable=writable,
         missing=missing,
         error=problem,

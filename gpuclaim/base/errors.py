@@ -35,3 +35,7 @@ class StateError(GpuClaimError):
 
 class SchedulerError(GpuClaimError):
     """The scheduler gave no usable answer."""
+
+
+class OtherHostError(NotEnoughGpusError):
+    """Another of a job's hosts could not claim its GPUs. The message names that host."""

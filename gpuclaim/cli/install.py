@@ -31,18 +31,30 @@ def uninstall() -> None:
 @install.command("sge")
 @_target
 @click.option("--force", is_flag=True, help="Go ahead although the set-up is unsafe.")
-def install_sge(queue: str, hosts: str, dry_run: bool, force: bool) -> None:
+@click.option(
+    "--task-hook/--no-task-hook",
+    default=True,
+    help="Set shepherd_cmd, which gives the tasks of parallel jobs their GPUs.  [default: yes]",
+)
+@click.option(
+    "--consumable",
+    type=click.Choice(["job", "slot"]),
+    help="How a new complex counts GPUs. Jobs that span nodes need slot.  [default: job]",
+)
+def install_sge(
+    queue: str, hosts: str, dry_run: bool, force: bool, task_hook: bool, consumable: str | None
+) -> None:
     """Set up a Grid Engine queue. Run it as root on an admin host."""
     from gpuclaim.admin.sge import install as sge
 
-    sge.install(queue, _split(hosts), dry_run, force, click.echo)
+    sge.install(queue, _split(hosts), dry_run, force, click.echo, task_hook, consumable)
 
 
 @uninstall.command("sge")
 @_target
 def uninstall_sge(queue: str, hosts: str, dry_run: bool) -> None:
     """Restore what a Grid Engine queue had before."""
-    from gpuclaim.admin.sge import install as sge
+    from gpuclaim.admin.sge import uninstall as sge
 
     sge.uninstall(queue, _split(hosts), dry_run, click.echo)
 
@@ -58,10 +70,14 @@ def install_slurm() -> None:
 @install.command("node")
 @_dry_run
 @click.option("--inspect", is_flag=True, hidden=True)
-def install_node(dry_run: bool, inspect: bool) -> None:
+@click.option("--next-shepherd", hidden=True)
+def install_node(dry_run: bool, inspect: bool, next_shepherd: str | None) -> None:
     """Write this node's launchers and other files in /etc, and mark its GPUs as the scheduler's."""
-    from gpuclaim.admin import node_setup
+    from gpuclaim.admin import launcher_copies, node_setup
 
+    if next_shepherd is not None:
+        launcher_copies.set_next_shepherd(next_shepherd)
+        return
     if inspect:
         click.echo(json.dumps(node_setup.inspect(), indent=2))
         return

@@ -10,7 +10,13 @@ from gpuclaim.cli.options import given, job_resources, scheduler_found_here, tog
 
 _job_options = together(
     scheduler_found_here,
-    click.option("-n", "--gpus", default=1, show_default=True, help="How many GPUs."),
+    click.option("-n", "--gpus", default=1, show_default=True, help="GPUs on each node."),
+    click.option("--nodes", type=int, help="How many nodes.  [default: 1]"),
+    click.option(
+        "--launcher",
+        metavar="NAME",
+        help="torchrun, mpi or each. Without one, COMMAND runs once, on the first node.",
+    ),
     click.option(
         "--workload",
         metavar="MODULE:FUNCTION",

@@ -39,8 +39,8 @@ gpu_filters = together(
 job_resources = together(
     click.option("--queue", help="The queue or partition."),
     click.option("--time", metavar="TIME", help="The time limit, such as 90m or 2:00:00."),
-    click.option("--memory", metavar="SIZE", help="Host memory for the whole job, such as 32G."),
-    click.option("--cpus", type=int, help="CPU cores, on one host."),
+    click.option("--memory", metavar="SIZE", help="Host memory on each node, such as 32G."),
+    click.option("--cpus", type=int, help="CPU cores on each node."),
     click.option("--setup", multiple=True, metavar="LINE", help="A shell line to run first."),
     click.option(
         "--directive",
@@ -53,7 +53,7 @@ job_resources = together(
         "--pe",
         "parallel_environment",
         metavar="NAME",
-        help="Grid Engine's parallel environment.  [default: smp]",
+        help="Grid Engine's parallel environment.  [default: smp, or one that fits --nodes]",
     ),
     click.option(
         "--consumable",

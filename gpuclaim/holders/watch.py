@@ -22,7 +22,7 @@ def wait_for_job(ledger: Ledger[JobClaim], claim: JobClaim) -> None:
         if witness := witnesses.find(claim):
             saw_lasting_witness = saw_lasting_witness or witness.lasts_the_job
             pause = _INTERVAL
-            while witness.process.alive():
+            while witness.proof.alive():
                 time.sleep(_INTERVAL)
         elif (
             saw_lasting_witness

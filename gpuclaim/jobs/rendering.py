@@ -2,7 +2,7 @@
 
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ import jinja2
 
 from gpuclaim import config, schedulers
 from gpuclaim.base import quoting
+from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import ConfigError, GpuClaimError
 from gpuclaim.jobs import spec
 from gpuclaim.jobs.spec import JobOptions
@@ -36,8 +37,12 @@ def script(job: JobSpec, client: Client) -> str:
     """Renders the job with the scheduler's template."""
     site = config.load()
     variables = client.template_variables(job, site)
+    folders = _folders(job.templates)
+    if job.launcher:
+        variables["launcher"] = _launcher(job.launcher, folders.values())
+        variables["each_node"] = f"each_node/{client.name if job.nodes > 1 else 'one'}.sh.j2"
     try:
-        template = _environment(job.templates).get_template(f"{client.name}.sh.j2")
+        template = _environment(folders).get_template(f"{client.name}.sh.j2")
         text = template.render(job=job, site=site, **variables)
     except GpuClaimError:
         raise
@@ -45,18 +50,34 @@ def script(job: JobSpec, client: Client) -> str:
         raise ConfigError(_explain(error)) from None
     if not text.startswith("#!"):
         raise ConfigError(f"{template.filename}, line 1: a script must start with #!")
+    if (job.launcher or job.nodes > 1) and "GPUCLAIM_NODES" not in text:
+        raise ConfigError(
+            f"{template.filename} or its base.sh.j2 ignores nodes and launchers; have it extend "
+            "the built-in template, or copy that again"
+        )
     return text
 
 
-def _environment(own_folder: str | None) -> jinja2.Environment:
-    """Returns Jinja, set to search the job's, the user's, the site's and the built-in templates."""
+def _folders(own_folder: str | None) -> dict[str, str]:
+    """Returns the job's, the user's, the site's and the built-in folder, in the order of search."""
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    folders = {
+    return {
+        **({"job": own_folder} if own_folder else {}),
         "user": f"{home}/gpuclaim/templates",
         "site": SITE_TEMPLATES,
         "gpuclaim": str(_BUILT_IN),
     }
-    search = [*filter(None, [own_folder]), *folders.values()]
+
+
+def _launcher(name: str, folders: Iterable[str]) -> str:
+    """Returns the name of the launcher's template."""
+    found = (path for folder in folders for path in Path(folder).glob("launchers/*.sh.j2"))
+    names = sorted({path.name.removesuffix(".sh.j2") for path in found})
+    return f"launchers/{checked('launcher', one_of(*names), name)}.sh.j2"
+
+
+def _environment(folders: dict[str, str]) -> jinja2.Environment:
+    search = list(folders.values())
 
     def loader(paths: Sequence[str]) -> jinja2.BaseLoader:
         return jinja2.FileSystemLoader(paths, encoding="utf-8-sig")

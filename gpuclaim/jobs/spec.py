@@ -13,11 +13,15 @@ from gpuclaim.base.units import MIB, parse_duration, parse_memory
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.workloads import parse_workload
 
+_START_A_RANK_FOR_EACH_GPU = ("torchrun", "mpi")
+
 
 class JobOptions(TypedDict, total=False):
     """The keywords of `render` and `submit`. docs/jobs.md explains each."""
 
     gpus: int
+    nodes: int
+    launcher: str | None
     workload: str | None
     array_module: str | None
     name: str | None
@@ -40,14 +44,22 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
     refuse_unknown(options, JobOptions.__annotations__)
     gpus = checked("gpus", whole_number(0, 1024), options.get("gpus", 1))
     program, title = _program(checked("command", words, command), gpus, options)
+    nodes = checked("nodes", whole_number(1, 10_000), options.get("nodes", 1))
+    launcher = optional("launcher", _launcher, options.get("launcher"))
+    cpus = optional("cpus", whole_number(1, 100_000), options.get("cpus"))
+    ranks = max(gpus, 1) if launcher in _START_A_RANK_FOR_EACH_GPU else 1
+    given_pe = options.get("parallel_environment") or None
     spec = JobSpec(
         command=program,
         gpus=gpus,
+        nodes=nodes,
+        launcher=launcher,
         name=optional("name", _name, options.get("name")) or _default_name(title),
         queue=optional("queue", _matching(r"[\w@*][\w.@*,+-]*"), options.get("queue")),
         time=optional("time", _seconds, options.get("time")),
         memory=optional("memory", _mib, options.get("memory")),
-        cpus=checked("cpus", whole_number(1, 100_000), options.get("cpus", 1)),
+        cpus=cpus or ranks,
+        fewest_cpus=cpus or 1,
         array=optional("array", _array, options.get("array")),
         max_parallel=optional(
             "max_parallel", whole_number(1, MAX_TASK), options.get("max_parallel")
@@ -55,14 +67,13 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
         log=optional("log", _log, options.get("log")),
         setup=checked("setup", _setup, options.get("setup", ())),
         directives=checked("directives", _directives, options.get("directives", ())),
-        parallel_environment=checked(
-            "parallel_environment",
-            _matching(r"\w[\w.*-]*"),
-            options.get("parallel_environment") or "smp",
-        ),
+        parallel_environment=optional("parallel_environment", _matching(r"\w[\w.*-]*"), given_pe)
+        or ("smp" if nodes == 1 else ""),
         consumable=optional("consumable", one_of("job", "slot"), options.get("consumable")),
         templates=optional("templates", _folder, options.get("templates")),
     )
+    if options.get("workload") and launcher in _START_A_RANK_FOR_EACH_GPU:
+        raise RequestError("launcher: a workload uses all of a node's GPUs, so use 'each'")
     if spec.max_parallel and not spec.array:
         raise RequestError("max_parallel: only an array has tasks to limit")
     if ("{task}" in spec.log_pattern) != bool(spec.array):
@@ -110,6 +121,7 @@ def _matching(
 _name = _matching(
     r"[A-Za-z_][\w.+=-]{0,199}", "must start with a letter, and hold only letters, digits and _.+=-"
 )
+_launcher = _matching(r"\w[\w.-]*", "is not a launcher's name, such as torchrun, mpi or each")
 
 
 def _seconds(value: Any) -> int:

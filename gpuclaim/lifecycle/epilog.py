@@ -33,10 +33,16 @@ def run(
         if config.print_summary and adapter.output_reaches_owner:
             with contextlib.suppress(OSError):
                 print(_summary(claim, ending), flush=True)
-        try:
-            _handle_leftovers(claim, ledger.drop_dead(deadline), probe, config, deadline)
-        except DriverError as error:
-            log.write(claim, f"could not look for leftover processes: {error}")
+        look_for_leftovers(claim, ledger, probe, config, deadline)
+
+
+def look_for_leftovers(
+    claim: JobClaim, ledger: Ledger[JobClaim], probe: Probe, config: Config, deadline: Deadline
+) -> None:
+    try:
+        _handle_leftovers(claim, ledger.drop_dead(deadline), probe, config, deadline)
+    except DriverError as error:
+        log.write(claim, f"could not look for leftover processes: {error}")
 
 
 def _summary(claim: JobClaim, ending: Ending) -> str:

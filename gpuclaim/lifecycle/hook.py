@@ -18,15 +18,15 @@ _MARGIN = 0.5
 
 
 def run(probe: Probe, hook: str, scheduler: str, daemon_pid: str) -> int:
-    """Runs the prolog or the epilog, and returns the exit status for the launcher."""
+    """Runs the epilog, or the prolog of a job or a task. Returns the status for the launcher."""
     _limit_time(config.Config().deadline)
     signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # The launcher's guard against a hung start.
     daemon, launcher = Process.find(int(daemon_pid)), Process.find(os.getppid())
     if not daemon or not launcher:
         raise OSError("the scheduler's daemon has gone, or /proc hides it")
-    adapter = schedulers.adapter_for(scheduler, daemon, launcher)
+    adapter = schedulers.adapter_for(scheduler, daemon, launcher, is_task=hook == "task")
     try:
-        if hook == "prolog":
+        if hook != "epilog":
             return _prolog(adapter, probe) or _DONE
         _epilog(adapter, probe)
     except Exception:
@@ -42,7 +42,7 @@ def _prolog(adapter: Adapter, probe: Probe) -> int:
     from gpuclaim.lifecycle.budget import Budget
     from gpuclaim.lifecycle.prolog import Prolog
 
-    settings, problem = _settings()
+    settings, problem = load_settings()
     budget = Budget(settings, _limit_time(settings.deadline))
     return Prolog(adapter, schedulers.job_ledger(), probe, settings, budget).run(problem)
 
@@ -51,13 +51,13 @@ def _epilog(adapter: Adapter, probe: Probe) -> None:
     """Runs the epilog, with default settings if the file is broken."""
     from gpuclaim.lifecycle import epilog
 
-    settings, problem = _settings()
+    settings, problem = load_settings()
     if problem:
         log.write(adapter.job, f"the epilog uses the default settings: {problem}")
     epilog.run(adapter, schedulers.job_ledger(), probe, settings, _limit_time(settings.deadline))
 
 
-def _settings() -> tuple[config.Config, ConfigError | None]:
+def load_settings() -> tuple[config.Config, ConfigError | None]:
     """Returns the site's settings, or else what can be saved of them and what is wrong."""
     try:
         return config.load(), None

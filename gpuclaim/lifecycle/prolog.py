@@ -11,6 +11,7 @@ from gpuclaim.base.errors import (
     DriverStartingError,
     GpuClaimError,
     NotEnoughGpusError,
+    OtherHostError,
     ProbeError,
     RequestError,
     SchedulerError,
@@ -74,6 +75,7 @@ class Prolog:
                 self._adopt(job._replace(shared=gpus.shared), gpus)
             else:
                 self._choose(job, gpus, drains_if_sick)
+            self._adapter.claim_on_other_hosts(self._config, self._budget.work)
         except GpuClaimError as error:
             return self._fail(mistake or error)
         rounds.forget(self._ledger.folder.root, self._adapter.job)
@@ -86,8 +88,9 @@ class Prolog:
         """
         self._release()
         job, reason = self._adapter.job, printable(str(error))
-        if not isinstance(error, RequestError):
+        if not isinstance(error, RequestError | OtherHostError):
             reason = f"on {self._adapter.node}, {reason}"
+        if self._adapter.can_requeue and not isinstance(error, RequestError):
             numbering, is_last = self._count_round(error)
             if is_last:
                 reason += numbering
@@ -243,7 +246,8 @@ class Prolog:
     def _admit(self, claim: JobClaim, tried: Attempt[JobClaim, D], warning: str = "") -> None:
         """Gives the job its variables, and starts its holder."""
         config, gpus = self._config, tried.decision.gpus
-        self._adapter.admit(tried.variables(config.device_ids), printable(warning))
+        device_ids = "uuids" if self._adapter.needs_uuids else config.device_ids
+        self._adapter.admit(tried.variables(device_ids), printable(warning))
         numbers = comma_list(gpu.number for gpu in gpus)
         log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
         if warning:
@@ -254,6 +258,11 @@ class Prolog:
             launch.start(self._ledger, claim, gpus, config._replace(holder=backend))
         except (GpuClaimError, OSError) as error:
             log.write(claim, f"holder: not started: {error}")
+        if not self._adapter.has_epilog:
+            from gpuclaim.lifecycle import late_epilog
+
+            with contextlib.suppress(OSError):
+                late_epilog.start(claim)
 
     def _admit_without_claim(self, event: str, warning: str = "") -> None:
         """Lets the job start with no GPUs of our choosing, and logs the `event`."""

@@ -1,8 +1,9 @@
 """The schedulers, by name. Code outside this package and `admin` treats them all alike.
 
-Each has up to three parts, which are imported only when needed, since a hook must start quickly:
+Each has up to four parts, which are imported only when needed, since a hook must start quickly:
 
 - an adapter, through which the prolog and the epilog see one job;
+- a task adapter, for a job's hosts on which the scheduler runs no prolog;
 - witnesses, which tell whether a job still exists;
 - a client, which submits and cancels jobs for a user.
 """
@@ -26,16 +27,21 @@ if TYPE_CHECKING:
 
 # For each scheduler's package, the class in each of its modules.
 _PARTS = {
-    "sge": {"adapter": "SgeAdapter", "witness": "SgeWitnesses", "client": "SgeClient"},
+    "sge": {
+        "adapter": "SgeAdapter",
+        "task": "TaskAdapter",
+        "witness": "SgeWitnesses",
+        "client": "SgeClient",
+    },
     "slurm": {"adapter": "SlurmAdapter", "witness": "SlurmWitnesses", "client": "SlurmClient"},
     "local": {"client": "LocalClient"},
 }
 NAMES = tuple(_PARTS)
 
 
-def adapter_for(name: str, daemon: Process, launcher: Process) -> Adapter:
+def adapter_for(name: str, daemon: Process, launcher: Process, is_task: bool = False) -> Adapter:
     """Returns the adapter for the job whose hook the scheduler's `daemon` has started."""
-    return cast(Adapter, _load(name, "adapter")(daemon, launcher))
+    return cast(Adapter, _load(name, "task" if is_task else "adapter")(daemon, launcher))
 
 
 def witnesses_for(name: str) -> Witnesses:

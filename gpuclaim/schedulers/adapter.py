@@ -52,6 +52,12 @@ class Adapter(ABC):
     """This node's name, for messages."""
     output_reaches_owner = False
     """Whether the job's owner gets to see what a hook prints."""
+    can_requeue = True
+    """False if every failure is final."""
+    has_epilog = True
+    """False if the scheduler runs none for the job on this node."""
+    needs_uuids = False
+    """Whether the job may number its GPUs otherwise than the hook does."""
 
     @abstractmethod
     def demand(self, config: Config, deadline: Deadline) -> Demand:
@@ -68,6 +74,10 @@ class Adapter(ABC):
     @abstractmethod
     def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
         """Puts the variables into the job's environment, and passes a warning on to its owner."""
+
+    def claim_on_other_hosts(self, config: Config, deadline: Deadline) -> None:
+        """Has the job's other hosts claim their GPUs, if they run no prolog of their own."""
+        return
 
     def is_array_task(self, deadline: Deadline) -> bool:
         return False

@@ -15,7 +15,7 @@ class JobSpec(NamedTuple):
     time: int | None
     """In seconds."""
     memory: int | None
-    """In MiB, for the whole job."""
+    """In MiB. Like `gpus` and `cpus`, it is for each node."""
     cpus: int
     array: range | None
     max_parallel: int | None
@@ -23,8 +23,17 @@ class JobSpec(NamedTuple):
     setup: tuple[str, ...]
     directives: tuple[str, ...]
     parallel_environment: str
+    """Empty if the job has several nodes, and gpuclaim is to choose."""
     consumable: str | None
     templates: str | None
+    nodes: int = 1
+    launcher: str | None = None
+    fewest_cpus: int = 1
+    """What the job accepts where it cannot have `cpus`. It is less only if that is a default."""
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(self.gpus, 1)
 
     @property
     def log_pattern(self) -> str:

@@ -1,8 +1,8 @@
-"""Tells whether a job still exists on this node. A witness is a process that proves it does."""
+"""Tells whether a job still exists on this node. A witness is something that proves it does."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
@@ -15,10 +15,14 @@ ALIVE, IN_DOUBT, DEAD = "alive", "in doubt", "dead"
 _last_orphans: dict[str, ProcessId] = {}
 
 
-class Witness(NamedTuple):
-    """A process that exists only while the job does."""
+class Proof(Protocol):
+    def alive(self) -> bool: ...
 
-    process: ProcessId
+
+class Witness(NamedTuple):
+    """A process, or a file of the scheduler's, that exists only while the job does."""
+
+    proof: Proof
     lasts_the_job: bool = False
     """Once this one has gone, the job is over unless it has left orphans."""
 
@@ -60,7 +64,7 @@ class Witnesses:
         return process.id.start >= claim.owner.start and self.is_marked(claim, process)
 
     def find_daemon(self, claim: JobClaim) -> Witness | None:
-        """Returns a process that the scheduler itself runs for the job."""
+        """Returns what the scheduler itself keeps for the job, which is usually a process."""
         return Witness(claim.owner) if claim.owner.alive() else None
 
     def suspects(self, claim: JobClaim) -> Iterable[Process]:

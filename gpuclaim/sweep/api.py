@@ -29,7 +29,7 @@ __all__ = ["Outcome", "Trial", "load", "plan", "run"]
 
 _FILTERS = ("min_memory", "model", "include", "exclude", "policy")
 _SET_BY_THE_SWEEP = {"gpus", "workload", "array_module", "name", "array", "max_parallel", "log"}
-_RESOURCES = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP
+_RESOURCES = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP - {"nodes", "launcher"}
 
 
 class Outcome:

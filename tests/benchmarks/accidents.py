@@ -9,14 +9,15 @@ from collections import Counter
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import UNKNOWN_ERROR
-from tests.lab.rig.machine import CONFIG, STATE, USER_STATE, run
+from tests.lab.rig.machine import CONFIG, USER_STATE, run
 
 PAUSE, LENGTH = (2, 12), (1, 4)
 
 
 class Accidents:
-    def __init__(self, names, driver, environment):
-        self._names, self._driver, self._environment = names, driver, environment
+    def __init__(self, system, driver):
+        self._names, self._driver, self._environment = system.accidents, driver, system.environment
+        self._states = system.states
         self._current, self._next_change = None, time.monotonic() + random.uniform(*PAUSE)
         self.count = Counter()
 
@@ -48,7 +49,7 @@ class Accidents:
             for pid in machine.holders():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
-        run("rm", "-rf", STATE, USER_STATE, check=False)
+        run("rm", "-rf", *self._states, USER_STATE, check=False)
 
     def _typo(self, undo):
         text = CONFIG.read_text()

@@ -7,7 +7,7 @@ import platform
 
 from tests.lab.rig import machine
 
-BENCHMARKS = ["hooks", "busy_node", "idle_time", "tasks", "claims", "waiting", "sweeps", "usage"]
+BENCHMARKS = "hooks task_hook busy_node idle_time tasks claims waiting sweeps usage".split()
 
 
 def main():

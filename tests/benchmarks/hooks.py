@@ -40,18 +40,18 @@ sys.exit(os.waitstatus_to_exitcode(status))
 
 # The hook's Python, with a clock on the calls that take and drop the lock.
 LOCK_CLOCK = f"""
-import fcntl, json, runpy, sys, time
-sys.argv, lockf = sys.argv[3:], fcntl.lockf
-def timed(file, operation):
-    global taken
-    lockf(file, operation)
-    if operation != fcntl.LOCK_UN:
-        taken = time.perf_counter()
-    else:
-        held = time.perf_counter() - taken
+import fcntl, json, os, runpy, sys, time
+sys.argv, lockf, close, taken = sys.argv[3:], fcntl.lockf, os.close, {{}}
+def timed_lockf(fd, operation):
+    lockf(fd, operation)
+    taken[fd] = time.perf_counter()
+def timed_close(fd):
+    close(fd)
+    if fd in taken:
+        held = time.perf_counter() - taken.pop(fd)
         with open("{WORK}/times", "a") as times:
             print(json.dumps(["lock", held, 0]), file=times)
-fcntl.lockf = timed
+fcntl.lockf, os.close = timed_lockf, timed_close
 runpy.run_module("gpuclaim.lifecycle", run_name="__main__")
 """
 

@@ -5,166 +5,23 @@ Runs many jobs on 8 GPUs with random kills and accidents, and judges by what the
 
 import argparse
 import contextlib
-import os
 import random
 import signal
 import sys
 import time
 from collections import Counter
-from subprocess import DEVNULL
 
 from tests.benchmarks.accidents import Accidents
+from tests.benchmarks.systems import GPUS, GridEngine, Slurm, TwoHosts, Workstation, signal_any
 from tests.lab.rig import machine, upgrades
-from tests.lab.rig.cell import Cell
-from tests.lab.rig.cluster import DEFAULTS, Cluster
 from tests.lab.rig.driver import Driver, uniform_node
-from tests.lab.rig.machine import ALICE, BIN, BOB, CAROL, LAUNCHERS, run, wait_for
-from tests.lab.rig.programs import write_program
-from tests.lab.rig.runs import Workload, overlaps
+from tests.lab.rig.machine import ALICE, BIN, BOB, CAROL, run, wait_for
+from tests.lab.rig.runs import overlaps
 
-GPUS = 8
 SIZES = [0, 1, 1, 1, 1, 1, 2, 2, 4]
 IN_FLIGHT = 24
 ARRAY_SIZE = 6
 NO_LOCK = "import fcntl; fcntl.lockf = lambda *arguments: None\n"
-
-
-def signal_any(pids, number=signal.SIGKILL):
-    with contextlib.suppress(ProcessLookupError, IndexError):
-        os.kill(random.choice(pids), number)
-
-
-class GridEngine:
-    total = 2000
-    findable_holders = staticmethod(machine.holders)
-    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "sick GPU")
-    fates = ("qdel", "qdel -f", "shepherd", "shepherd and job", "holder", "hook")
-
-    def __init__(self):
-        self.environment = upgrades.Environment()
-        self.cell = Cell()
-        self.cell.use_hooks(LAUNCHERS)
-        self.cell.reconfigure(load_sensor=upgrades.FOLDER / "bin/gpuclaim-sensor")
-        self.failed = set()
-        self.cell.define_consumables(capacity=GPUS, gpu="JOB")
-
-    def submit(self, size, user, options, tasks=1):
-        array = ["-t", f"1-{tasks}"] if tasks > 1 else []
-        return self.cell.submit("-l", f"gpu={size}", *array, user=user, extra=options)
-
-    def strike(self, job, fate):
-        """True if the job's own process is meant to die."""
-        if fate.startswith("qdel"):
-            run(*fate.split(), job.id, check=False)
-            return True
-        signal_any([job.shepherd()])
-        if fate == "shepherd and job":
-            signal_any([job.started().pid])
-        return fate == "shepherd and job"
-
-    def unfinished(self):
-        rows = [row.split() for row in run("qstat", "-g", "d", "-u", "*").stdout.splitlines()[2:]]
-        for row in rows:
-            if "E" in row[4]:
-                self.failed.add(row[0])
-                run("qmod", "-cj", row[0], check=False)
-        return len(rows)
-
-    def faults(self):
-        return len(self.cell.queue_errors())
-
-    def stop(self):
-        self.cell.stop()
-
-
-class Slurm:
-    total = 500
-    findable_holders = staticmethod(machine.holders)
-    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "sick GPU")
-    fates = ("scancel", "slurmstepd", "holder", "hook")
-
-    def __init__(self):
-        machine.configure(slurm_gres="claim", holder="driver")
-        self.environment, self.failed = upgrades.Environment(), set()
-        settings = {"GresTypes": "claim", "PrologFlags": "Contain", **upgrades.SLURM_HOOKS}
-        # A job that is requeued waits this long, and not two minutes.
-        settings["AuthInfo"] = f"{DEFAULTS['AuthInfo']},cred_expire=20"
-        self.cluster = Cluster().start(gres=f"claim:{GPUS}", gres_conf="", **settings)
-
-    def submit(self, size, user, options, tasks=1):
-        request = [f"--gres=claim:{size}"] if size else []
-        array = [f"--array=1-{tasks}"] if tasks > 1 else []
-        return self.cluster.submit(*request, *array, user=user, extra=options)
-
-    def strike(self, job, fate):
-        if fate == "slurmstepd":
-            machine.kill(*job.stepds())
-            machine.kill(job.started().pid)
-        run("scancel", job.id, check=False)
-        return True
-
-    def unfinished(self):
-        listed = run("squeue", "-hr", "-t", "all", "-o", "%i %T").stdout
-        rows = [row.split() for row in listed.splitlines()]
-        self.failed.update(name.partition("_")[0] for name, state in rows if state == "FAILED")
-        return sum(state in ("PENDING", "RUNNING", "COMPLETING") for _, state in rows)
-
-    def faults(self):
-        return sum("drain" in state for state in self.cluster.node_states())
-
-    def stop(self):
-        self.cluster.stop()
-
-
-class Workstation:
-    total = 1000
-    accidents = ("tidy-up", "sick GPU")
-    fates = ("kill -9", "holder", "any claimant")
-
-    def __init__(self):
-        self.processes, self.failed, self.environment = [], set(), None
-        self.in_python = write_program("""
-            import workload
-            with gpuclaim.claim(int(sys.argv[1]), wait=True):
-                workload.main(*sys.argv[6:])
-        """)
-
-    def submit(self, size, user, options, tasks=1):
-        job = Workload(*options)
-        under_run = ["gpuclaim", "run", "--wait", "forever", "-n"]
-        command = [*random.choice([under_run, self.in_python]), str(size), *job.command]
-        job.process = machine.start(
-            *command, user=user, stdout=DEVNULL, stderr=DEVNULL, umask=0o077
-        )
-        job.id = job.process.pid
-        self.processes.append(job.process)
-        return job
-
-    def findable_holders(self):
-        """Nothing would end a stopped holder whose claim has been deleted, and then dies."""
-        return [
-            int(text.split()[0])
-            for text in map(machine.text_of, machine.USER_STATE.glob("claims/holder@*"))
-            if text
-        ]
-
-    def strike(self, job, fate):
-        if fate == "any claimant":  # At any step: starting, queueing or claiming.
-            self.processes[-1].kill()
-            return False
-        job.process.kill()
-        return True
-
-    def unfinished(self):
-        self.failed.update(p.pid for p in self.processes if (p.poll() or 0) > 0)
-        self.processes = [process for process in self.processes if process.returncode is None]
-        return len(self.processes)
-
-    def faults(self):
-        return 0
-
-    def stop(self):
-        pass
 
 
 def run_jobs(system, total, accidents):
@@ -221,14 +78,13 @@ def soak(name, system_class, scale):
     driver = Driver(uniform_node(GPUS))
     machine.configure(holder="driver")
     system, began = system_class(), time.monotonic()
-    accidents = Accidents(system.accidents, driver, system.environment)
+    accidents = Accidents(system, driver)
     jobs, struck, ended_at = run_jobs(system, round(system.total * scale), accidents)
     wait_for(lambda: not machine.find_processes(f"{machine.LAB}/workload.py"))
     # A dead claim's files stay until someone needs the GPUs.
-    last = system.submit(
-        GPUS, "root" if system_class is Workstation and machine.ROOT else ALICE, []
-    )
-    all_served = len(last.started().bus_ids) == GPUS
+    last = system.take_every_gpu()
+    last.started(len(system.states))
+    all_served = all(len(report.bus_ids) == GPUS for report in last.reports())
     wait_for(lambda: not system.unfinished())
     with contextlib.suppress(TimeoutError):
         wait_for(lambda: not machine.holders(), timeout=5)
@@ -247,7 +103,7 @@ def soak(name, system_class, scale):
         "double bookings": len(overlaps([report for _, report in runs])),
         "wrong counts": sum(len(r.bus_ids) != job.size for job, r in runs) + (not all_served),
         "claims left": sum(len(gpu["claims"]) for gpu in machine.status())
-        + len(machine.claim_files()),
+        + sum(len(machine.claim_files(state)) for state in system.states),
         "holders left": len(machine.holders()),
         "queue errors or drains": system.faults(),
         "jobs in error that were not struck": len(wronged),
@@ -255,6 +111,10 @@ def soak(name, system_class, scale):
     system.stop()
     tasks = sum(job.tasks for job in jobs)
     print(f"{name}: {tasks} jobs, {len(runs)} runs, {time.monotonic() - began:.0f} s")
+    if spanning := sum(
+        len({report.host for report in job.reports()}) > 1 for job in jobs if job.tasks == 1
+    ):
+        print(f"  {spanning} jobs ran on both hosts")
     print(f"  {struck.total()} kills: " + ", ".join(f"{n} {fate}" for fate, n in struck.items()))
     print("  accidents: " + ", ".join(f"{n} {name}" for name, n in accidents.count.items()))
     print("  " + ", ".join(f"{number} {what}" for what, number in results.items()), flush=True)
@@ -262,7 +122,7 @@ def soak(name, system_class, scale):
 
 
 def main():
-    systems = {"sge": GridEngine, "slurm": Slurm, "local": Workstation}
+    systems = {"sge": GridEngine, "two-hosts": TwoHosts, "slurm": Slurm, "local": Workstation}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(systems)} (default: all)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of jobs")

@@ -8,6 +8,7 @@ from tests.lab.rig.cell import Cell
 from tests.lab.rig.cluster import Cluster
 from tests.lab.rig.driver import Driver
 from tests.lab.rig.releases import Release, Site
+from tests.lab.rig.two_nodes import TwoNodes
 
 
 def pytest_runtest_setup(item):
@@ -58,7 +59,7 @@ def cell(driver, running):
 
 @pytest.fixture
 def root_cell(driver, running):
-    """A cell with `admin_user none`, which interactive jobs need."""
+    """A cell with `admin_user none`, which interactive jobs need where there is no task hook."""
     yield from use_cell(running, "none")
 
 
@@ -82,6 +83,14 @@ def system(request, driver):
     elif request.param == "slurm":
         request.getfixturevalue("cluster").start()
     return request.param
+
+
+@pytest.fixture(params=["sge", "slurm"])
+def two_nodes(request, driver):
+    """Each scheduler on two nodes. On node2, another user's job has GPU 0."""
+    return TwoNodes(
+        request.param, request.getfixturevalue(TwoNodes.FIXTURES[request.param]), driver
+    )
 
 
 @pytest.fixture(params=RELEASES)

@@ -1,5 +1,6 @@
 """install, uninstall and doctor, on the real schedulers."""
 
+import contextlib
 import json
 import os
 import signal
@@ -12,9 +13,10 @@ from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
 from tests.lab.rig.helpers import without_package
 from tests.lab.rig.hosts import start_ssh
 from tests.lab.rig.machine import ALICE, BIN, LAUNCHERS, WORK, configure, run, text_of, wait_for
-from tests.lab.rig.runs import outsider
+from tests.lab.rig.runs import Workload, outsider
 
 pytestmark = pytest.mark.root
+ON_NODE2 = 'qrsh -inherit node2 "$@"'
 INSTALL, UNINSTALL = (
     ["gpuclaim", verb, "sge", "--queue", "all.q"] for verb in ("install", "uninstall")
 )
@@ -167,13 +169,69 @@ def test_the_install_stops_where_hooks_would_do_harm(cell):
     configure()
     machine.CONFIG.chmod(0o666)
     before = everything()
-    refusal = run(*INSTALL, check=False).stderr
+    refusal = run(*INSTALL, "--no-task-hook", check=False).stderr
     assert "set `admin_user none`" in refusal
     assert f"an ordinary user can change {machine.CONFIG}" in refusal
     assert everything() == before
-    run(*INSTALL, "--force")
+    run(*INSTALL, "--no-task-hook", "--force")
+    assert "shepherd_cmd" not in qconf("-sconf", "node1")
     assert set(faults("sge")) == {"admin user", "permissions"}
     cell.uninstall()
+
+
+def test_debians_default_cell_needs_no_change_for_terminals(cell, driver):
+    as_new(cell)
+    run(*INSTALL)
+    assert faults("sge") == {}
+    for _ in range(3):
+        work = Workload()
+        run("qrsh", "-now", "n", "-l", "gpu=1", *work.command, user=ALICE)
+        assert len(work.started().bus_ids) == 1
+    wait_for(lambda: not cell.has_jobs())
+    cell.uninstall()
+
+
+@pytest.mark.parametrize("scope", ["global", "host"])
+def test_the_sites_own_shepherd_cmd_goes_on_running(bare, scope):
+    own = machine.script(
+        f"echo >>{WORK}/ran; exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash"
+    )
+    with contextlib.ExitStack() as undo:
+        if scope == "global":
+            bare.reconfigure(shepherd_cmd=own)
+        else:
+            undo.enter_context(bare.host_setting("node1", shepherd_cmd=own))
+        before = everything(), run("qconf", "-sconf", "node1", check=False).stdout
+        run(*INSTALL)
+        assert run(*INSTALL).stdout == "Nothing to change.\n"
+        job = bare.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit node1 "$@"')
+        assert len(job.finish().bus_ids) == 1
+        assert text_of(WORK / "ran") == "\n\n"
+        bare.uninstall()
+        assert (everything(), run("qconf", "-sconf", "node1", check=False).stdout) == before
+
+
+def test_the_task_hook_stays_while_the_cell_names_it(bare):
+    run(*INSTALL)
+    assert "shepherd_cmd names it" in run("gpuclaim", "uninstall", "node").stdout
+    assert len(bare.submit("-l", "gpu=1").finish().bus_ids) == 1
+
+
+def test_jobs_go_on_starting_through_an_install_and_an_uninstall(bare):
+    array = bare.submit("-t", "1-1000", "-tc", "1")
+    array.started()
+    run(*INSTALL)
+    bare.uninstall()
+    array.started(len(array.reports()) + 2)
+
+
+def test_a_new_complex_may_be_counted_per_slot(bare):
+    start_ssh()
+    bare.add_node2(capacity=False)
+    assert "qconf -ah node2" in run(*INSTALL, "--consumable", "slot").stdout
+    job = bare.submit("-pe", "mpi", "2", "-masterq", "all.q@node1", "-l", "gpu=2", script=ON_NODE2)
+    assert len(job.finish().bus_ids) == 2
+    assert "not counted per job" in run(*INSTALL, "--consumable", "job", check=False).stderr
 
 
 def test_a_load_report_that_arrives_during_the_uninstall(bare):

@@ -96,7 +96,7 @@ def tools():
 def test_a_researchers_pages(driver, page):
     start_ssh()
     second_host().reset()
-    output = run_examples(page, ALICE, skip="make demo|/opt/gpuclaim")
+    output = run_examples(page, ALICE, skip="make demo|/opt/gpuclaim|--nodes")
     assert_has_lines(output, RESEARCHERS_PAGES[page])
 
 

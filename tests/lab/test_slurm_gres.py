@@ -163,6 +163,8 @@ def test_a_batch_job_is_requeued_a_bounded_number_of_times(cluster, driver):
     driver.change(0, ecc_errors=1)
     job = cluster.submit("--gres=gpu:1")
     job.wait_for(lambda: "uncorrected ECC errors (1)" in job.field("admin_comment"))
+    job.wait_for(lambda: job.field("restartcnt") == "1")
+    assert job.delay() >= 130
     job.hurry()
     assert "(round 2 of 2). The job does not start." in job.wait_until_refused()
 

@@ -9,19 +9,10 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.build import CHECKOUT
+from tests.lab.rig.helpers import AWKWARD
 from tests.lab.rig.machine import ALICE, BIN, BOB, LOG, WORK, run, text_of, wait_for
 from tests.lab.rig.programs import says
 from tests.lab.rig.runs import Workload
-
-AWKWARD = [
-    "a b",
-    "it's",
-    '"q"',
-    "$(touch x)`id`",
-    "x\n#$ -l gpu=4\n#SBATCH --gres=gpu:4\n",
-    "é\\",
-    "",
-]
 
 
 def submit(system, *arguments):
@@ -115,7 +106,9 @@ def test_a_job_that_the_prolog_refuses(cell):
 def test_rendered_scripts_pass_shellcheck(driver, scheduler):
     full = ["--array", "3", "--max-parallel", "2", "--cpus", "3", "--consumable", "slot"]
     full += ["--time", "1h", "--setup", "export A=1", "--log", "a b/{task}.log"]
-    for options in ([], full, ["--workload", "bandwidth", "--log", "{job}"]):
+    spread = [] if scheduler == "local" else ["--nodes", "2", "--pe", "p", "--consumable", "slot"]
+    launchers = [["--launcher", name, *spread] for name in ("each", "mpi", "torchrun")]
+    for options in ([], full, ["--workload", "bandwidth", "--log", "{job}"], *launchers):
         command = ["python", *AWKWARD, "~", "\u201cx\u201d", "*", "{a,b}"]
         script = run(
             "gpuclaim", "render", "--scheduler", scheduler, *options, "--", *command

@@ -66,6 +66,7 @@ def test_a_slurm_job_is_requeued_and_the_node_stays(cluster, driver, environment
     with environment.without(part):
         job = cluster.submit(f"--gres={gres}:2", hold=True)
         job.wait_for(lambda: job.field("restartcnt") == "1")
+        assert job.delay() >= 130
     job.hurry()
     assert driver.indices(job.started().bus_ids) == [0, 1]
     assert machine.states() == ["claimed", "claimed", "free", "free"]

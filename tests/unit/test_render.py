@@ -57,6 +57,12 @@ def test_any_bytes_reach_the_program_unchanged(arguments):
         ({"array": "0-3"}, "array: "),
         ({"max_parallel": 2}, "only an array"),
         ({"cpus": 2}, "consumable: say whether"),
+        ({"nodes": 0}, "nodes: 0 is not a whole number"),
+        ({"nodes": 2}, "parallel_environment: name one"),
+        ({"nodes": 2, "parallel_environment": "p", "consumable": "job"}, "counted per job"),
+        ({"launcher": "torchrum"}, "did you mean 'torchrun'"),
+        ({"launcher": "../sge"}, "is not a launcher's name"),
+        ({"launcher": "mpi", "workload": "kmeans"}, "launcher: a workload"),
         ({"gpu": 2}, "did you mean 'gpus'"),
         ({"workload": "a b"}, "a b"),
     ],
@@ -67,9 +73,35 @@ def test_what_cannot_be_passed_on_is_refused_by_name(monkeypatch, options, compl
         gpuclaim.render(["true"], scheduler="sge", **options)
 
 
-def render_with(tmp_path, text, name="slurm.sh.j2"):
+def test_a_job_on_several_nodes_can_be_rendered_away_from_the_cell(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    options = {"parallel_environment": "eight", "consumable": "slot", "cpus": 8}
+    script = gpuclaim.render(["a.py"], scheduler="sge", nodes=3, gpus=4, launcher="mpi", **options)
+    assert "#$ -pe eight 24\n#$ -l gpu=0.5\n" in script
+    assert "mpirun -n 12 --map-by ppr:4:node" in script
+
+
+def test_without_a_scheduler_there_is_one_node():
+    with pytest.raises(gpuclaim.RequestError, match="nodes: without a scheduler"):
+        gpuclaim.render(["true"], scheduler="local", nodes=2)
+
+
+def render_with(tmp_path, text, name="slurm.sh.j2", **options):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(text.encode())
-    return gpuclaim.render(["true"], scheduler="slurm", templates=tmp_path)
+    return gpuclaim.render(["true"], scheduler="slurm", templates=tmp_path, **options)
+
+
+def test_a_launcher_of_ones_own(tmp_path):
+    text = "\ufeffon_node() { mine {{ job.command | words }}; }\r\n{% include each_node %}"
+    script = render_with(tmp_path, text, "launchers/mine.sh.j2", launcher="mine", nodes=2)
+    assert "on_node() { mine true; }\n" in script
+    assert "\nsrun --nodes=2 " in script
+
+
+def test_a_template_that_knows_nothing_of_nodes_does_not_run_on_one(tmp_path):
+    with pytest.raises(gpuclaim.ConfigError, match="ignores nodes and launchers"):
+        render_with(tmp_path, "#!/bin/bash\n{{ job.command | words }}", nodes=2)
 
 
 @pytest.mark.parametrize("name", ["slurm.sh.j2", "base.sh.j2"])

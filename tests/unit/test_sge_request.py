@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.schedulers.sge import qstat_xml
-from gpuclaim.schedulers.sge.request import debited, whole_number
+from gpuclaim.schedulers.sge import qmaster, qstat_xml
+from gpuclaim.schedulers.sge.request import debited, shares, whole_number
 
 
 def fields(name="gpu", amount="2.000000", consumable="2"):
@@ -47,8 +47,12 @@ FLAVOURS = {
 }
 
 
-def gpus(document, slots=(1,)):
-    return debited(qstat_xml.decode(document).requests_for("gpu"), slots)
+def gpus(document, slots=(1,), parallel=None):
+    """What is debited on the master host, and on all the others together."""
+    requests = qstat_xml.decode(document).requests_for("gpu")
+    hosts = shares([(f"node{number}", count) for number, count in enumerate(slots)])
+    here, *elsewhere = (debited(requests, share, parallel) for share in hosts.values())
+    return here, sum(elsewhere)
 
 
 @pytest.mark.parametrize("body", FLAVOURS.values(), ids=FLAVOURS)
@@ -76,6 +80,23 @@ def test_soft_requests_debit_nothing():
 def test_what_three_local_and_five_remote_slots_are_debited(scope, consumable, expected):
     body = wrapped("JB_request_set_list", request_set(scope, fields(consumable=consumable)))
     assert gpus(job(body), [3, 4, 1]) == expected
+
+
+@pytest.mark.parametrize(
+    ("first_task", "ignored", "on_master"),
+    [("TRUE", "FALSE", 4), ("FALSE", "FALSE", 6), ("TRUE", "TRUE", 0), ("FALSE", "TRUE", 0)],
+)
+def test_the_parallel_environment_decides_what_other_tasks_cost_on_the_master(
+    first_task, ignored, on_master
+):
+    shown = f"control_slaves TRUE\njob_is_first_task  {first_task}\nign_sreq_on_mhost {ignored}\n"
+    body = wrapped("JB_request_set_list", request_set(2, fields(consumable="1")))
+    assert gpus(job(body), [3, 4], qmaster.decode_parallel_environment(shown)) == (on_master, 8)
+
+
+def test_a_hosts_slots_in_several_queues_add_up():
+    found = shares([("a", 1), ("b", 2), ("a", 3)])
+    assert found == {"a": (4, True), "b": (2, False)}
 
 
 def test_thirds_come_to_a_whole_gpu_but_a_speck_is_not_zero():

@@ -36,6 +36,11 @@ def test_gres_conf_as_sites_write_it(tmp_path):
     assert not site.autodetects
 
 
+def test_a_requeued_job_waits_until_slurmd_has_forgotten_its_credential(tmp_path):
+    assert conf(tmp_path).requeue_delay == 130
+    assert conf(tmp_path, slurm="AuthInfo=socket=/run/munge,cred_expire=20").requeue_delay == 30
+
+
 def test_a_nodes_own_autodetect_outranks_the_default(tmp_path):
     gres = "NodeName=gpu02 AutoDetect=off\nAutoDetect=NVML"
     assert not conf(tmp_path, "gpu02", gres=gres).autodetects

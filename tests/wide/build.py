@@ -13,6 +13,7 @@ DEPENDENCIES = PYPROJECT["project"]["dependencies"]
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 CUPY_EXTRAS = ["cupy-cuda12x", "cupy-cuda13x"]
 LOWEST = CACHE / "lowest"
+TORCH = "torch==2.13.0"
 
 
 def install_lowest(python, *arguments):
@@ -43,6 +44,11 @@ def install_cupy_extra(extra, folder):
     build.put_cupy_on_cpu(folder, folder / "download")
 
 
+def install_torch(environment):
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    run(*build.PIP, "--python", environment / "bin/python", "install", TORCH)
+
+
 def gather_wheels(folder):
     run(sys.executable, CHECKOUT / "tests/hardware/tier.py", "wheels", "--wheels", folder)
 
@@ -61,6 +67,7 @@ def build_all():
         inputs = (EXTRAS[extra], python, build.contents(build.RIG / "cupy_on_cpu"))
         install = functools.partial(install_cupy_extra, extra)
         step(extra, f"installing the extra {extra} (over 1 GB)", inputs, install)
+    step("torch", "installing PyTorch", (TORCH, python), install_torch)
     tier = build.contents(CHECKOUT / "tests/hardware/tier.py")
     step("wheels", "gathering wheels for `make hardware`", (project, python, tier), gather_wheels)
 

@@ -1,1 +1,9 @@
-from tests.lab.conftest import cell, cluster, driver, pytest_runtest_setup, running  # noqa: F401
+from tests.lab.conftest import (  # noqa: F401
+    cell,
+    cluster,
+    driver,
+    pytest_runtest_setup,
+    running,
+    system,
+    two_nodes,
+)

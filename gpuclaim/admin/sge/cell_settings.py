@@ -6,10 +6,11 @@ The install journal stores each class's name and its fields in order, so neither
 import contextlib
 import re
 import tempfile
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from gpuclaim.base import commands
-from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.cell import common_folder
 
@@ -65,6 +66,18 @@ def configured(host: str, key: str) -> str | None:
     return unless_none({**qconf.show("-sconf"), **host_configuration(host)}.get(key))
 
 
+def _configure_host(host: str, key: str, value: str | None) -> None:
+    exists, settings = host in local_configurations(), host_configuration(host)
+    settings.pop(key, None)
+    if settings := {**settings, **({key: value} if value else {})}:
+        _load("-Mconf" if exists else "-Aconf", _as_lines(settings), host)
+    else:
+        commands.output("qconf", "-dconf", host)
+    if exists != bool(settings):
+        # execd notices that a configuration has changed, but not that one has come or gone.
+        _load("-Mconf", _as_lines(qconf.show("-sconf")), "global")
+
+
 def other_sensors(sensors: str | None) -> list[str]:
     """Returns the paths in a load_sensor setting that are not gpuclaim's."""
     paths = (sensors or "").replace(",", " ").split()
@@ -80,6 +93,19 @@ def instances(pattern: str) -> list[tuple[str, str]]:
     """Returns each matching queue instance's queue and host."""
     names = commands.run(["qselect", "-q", pattern]).stdout.split()
     return [(name.partition("@")[0], name.partition("@")[2]) for name in names if "@" in name]
+
+
+def hosts_of(queue: str, wanted: Sequence[str]) -> list[str]:
+    """Returns the full names of the wanted hosts, or of all the queue's if none is named."""
+    if queue not in (queues := qconf.lines("-sql")):
+        raise RequestError(f"there is no queue {queue!r}; there are {', '.join(queues)}")
+    members = [host for _, host in instances(queue)]
+    chosen = []
+    for name in wanted:
+        if not (matches := [host for host in members if name in (host, host.partition(".")[0])]):
+            raise RequestError(f"{name!r} is not a host of {queue}; they are {', '.join(members)}")
+        chosen += matches
+    return list(dict.fromkeys(chosen)) or members
 
 
 class ComplexEntry(NamedTuple):
@@ -148,15 +174,22 @@ class LoadSensors(NamedTuple):
         return host_configuration(self.host).get("load_sensor")
 
     def write(self, value: str | None) -> None:
-        exists, settings = self.host in local_configurations(), host_configuration(self.host)
-        settings.pop("load_sensor", None)
-        if settings := {**settings, **({"load_sensor": value} if value else {})}:
-            _load("-Mconf" if exists else "-Aconf", _as_lines(settings), self.host)
-        else:
-            commands.output("qconf", "-dconf", self.host)
-        if exists != bool(settings):
-            # execd notices that a configuration has changed, but not that one has come or gone.
-            _load("-Mconf", _as_lines(qconf.show("-sconf")), "global")
+        _configure_host(self.host, "load_sensor", value)
+
+
+class ShepherdCommand(NamedTuple):
+    """The shepherd_cmd line of a host's own configuration."""
+
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: shepherd_cmd"
+
+    def read(self) -> str | None:
+        return host_configuration(self.host).get("shepherd_cmd")
+
+    def write(self, value: str | None) -> None:
+        _configure_host(self.host, "shepherd_cmd", value)
 
 
 class QueueHook(NamedTuple):
@@ -184,4 +217,4 @@ class QueueHook(NamedTuple):
         _load("-Mq", _as_lines({**settings, self.hook: changed if count else changed + entry}))
 
 
-KINDS = (ComplexEntry, Capacity, SubmitHost, LoadSensors, QueueHook)
+KINDS = (ComplexEntry, Capacity, SubmitHost, LoadSensors, ShepherdCommand, QueueHook)

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import cell_settings
-from gpuclaim.admin.sge.install import SHEPHERD_BUG, SHEPHERD_REMEDY
+from gpuclaim.admin.sge import cell_settings, task_hook
 from gpuclaim.base import commands
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.launchers import runs_hook
 from gpuclaim.schedulers.sge import qconf
-from gpuclaim.schedulers.sge.cell import common_folder, host_name
+from gpuclaim.schedulers.sge.cell import host_name
 
 _INSTALL = "gpuclaim install sge --queue {queue}"
 
 
 def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
-    """Checks qstat, the complex, the capacity, the sensor, the hooks and the admin user."""
+    """Checks qstat, the complex, the capacity, the sensor, the hooks and the task hook."""
     host, answer = host_name(), commands.run(["qstat", "-u", "nobody"])
     if answer.returncode:
         said = " ".join((answer.stderr or answer.stdout).split())
@@ -38,9 +37,18 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
         yield Finding("hooks", FAULT, f"no queue has {host}", "run the doctor on a GPU node")
     for queue in queues:
         yield _hooks(queue, host)
+    yield from _task_hook(host, install)
+
+
+def _task_hook(host: str, install: str) -> Iterator[Finding]:
+    if task_hook.is_set(host):
+        yield Finding("task hook", OK, "the tasks of parallel jobs get their GPUs")
+        return
+    yield Finding("task hook", WARNING, "the tasks of parallel jobs see every GPU", install)
     if user := cell_settings.admin_user():
-        remedy = SHEPHERD_REMEDY.format(common=common_folder())
-        yield Finding("admin user", FAULT, SHEPHERD_BUG.format(user=user), remedy)
+        yield Finding(
+            "admin user", FAULT, task_hook.terminal_bug(user), task_hook.terminal_remedy()
+        )
 
 
 def _complex(settings: Config, install: str) -> Finding:

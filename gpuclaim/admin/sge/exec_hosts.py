@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from gpuclaim.admin import node_setup
+from gpuclaim.admin import launcher_copies, node_setup
 from gpuclaim.admin.launcher_copies import BIN
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.base import commands
@@ -41,6 +41,24 @@ class NodeFiles(NamedTuple):
         if self.host == host_name():
             return node_setup.uninstall()
         return remote.run(self.host, ["uninstall", "node"], _SSH_TIME).strip()
+
+
+class NextShepherd(NamedTuple):
+    """The file that tells a host's task hook which program to hand over to."""
+
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: what the task hook runs next"
+
+    def read(self) -> str | None:
+        return inspect(self.host).get("next_shepherd")
+
+    def write(self, value: str | None) -> None:
+        if self.host == host_name():
+            launcher_copies.set_next_shepherd(value)
+        else:
+            remote.run(self.host, ["install", "node", f"--next-shepherd={value or ''}"], _SSH_TIME)
 
 
 def _wait_for_jobs_in_transit(host: str) -> None:

@@ -1,117 +1,76 @@
-"""gpuclaim install sge, and its undoing."""
+"""gpuclaim install sge"""
 
 import re
 from collections.abc import Callable, Sequence
 
 from gpuclaim import config
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.admin.sge import cell_settings, complex_removal, exec_hosts
+from gpuclaim.admin.sge import cell_settings, exec_hosts, task_hook
 from gpuclaim.admin.sge.cell_settings import Setting
 from gpuclaim.admin.sge.exec_hosts import NodeFiles
-from gpuclaim.admin.sge.journal import Change, Journal, setting_of
+from gpuclaim.admin.sge.journal import Change, Journal, summary
 from gpuclaim.base.errors import RequestError
 from gpuclaim.schedulers.sge import qconf
-from gpuclaim.schedulers.sge.cell import common_folder
-
-SHEPHERD_BUG = (
-    "with admin_user {user}, Grid Engine 8.1.9 kills any hook of a job that has a terminal "
-    "(qrsh, qlogin, qsub -pty y), and the queue goes into error"
-)
-SHEPHERD_REMEDY = "set `admin_user none` in {common}/bootstrap and restart the daemons"
 
 
 def install(
-    queue: str, hosts: Sequence[str], dry_run: bool, force: bool, say: Callable[[str], None]
+    queue: str,
+    hosts: Sequence[str],
+    dry_run: bool,
+    force: bool,
+    say: Callable[[str], None],
+    with_task_hook: bool = True,
+    consumable: str | None = None,
 ) -> None:
     """Sets the queue up on these hosts, or on all of its hosts. `say` hears of each change."""
+
+    def make(changes: list[Change]) -> None:
+        for change in changes:
+            if change.is_needed:
+                say(str(change))
+            if not dry_run:
+                journal.note(change, queue)
+                if change.is_needed:
+                    change.setting.write(change.new)
+
     settings, journal = config.load(), Journal()
-    nodes = {host: exec_hosts.inspect(host) for host in _hosts_of(queue, hosts)}
-    hazards = _hazards(nodes)
+    nodes = {host: exec_hosts.inspect(host) for host in cell_settings.hosts_of(queue, hosts)}
+    served = {host: node for host, node in nodes.items() if node["gpus"]}
+    hooked = [h for h, node in served.items() if with_task_hook and task_hook.is_available(node)]
+    hazards = _hazards(nodes, [host for host in served if host not in hooked])
     if hazards and not force and not dry_run:
         raise RequestError(
             "\n".join(["nothing was changed, because", *hazards, "--force overrides this."])
         )
     for hazard in hazards:
         say(f"Warning: {hazard}")
-    changes = [_complex(settings)]
+    first, last = [_complex(settings, consumable)], []
     for host, node in nodes.items():
-        if node["gpus"]:
-            changes += _host_changes(queue, host, node, settings)
-        else:
+        if host not in served:
             say(f"{host}: left out, since it has no usable GPU")
-    needed = [change for change in changes if change.old != change.new]
-    for change in changes:
-        if change in needed:
-            say(str(change))
-        if not dry_run:
-            journal.note(change, queue)
-            if change in needed:
-                change.setting.write(change.new)
-    say(_summary(len(needed), dry_run))
+            continue
+        first.append(Change(NodeFiles(host), None if node["missing"] else "present", "present"))
+        if host in hooked:
+            first += task_hook.changes(host, node, journal)
+        elif with_task_hook:
+            say(f"{host}: no task hook, since its gpuclaim is too old")
+        last += _host_changes(queue, host, node, settings)
+    make(first)
+    if not dry_run and any(map(task_hook.is_changed_by, first)):
+        task_hook.wait_for_execds(say)
+    make(last)
+    if len(hooked) > 1 and " JOB " not in (first[0].new or ""):
+        task_hook.mention_admin_hosts(hooked, say)
+    say(summary(sum(change.is_needed for change in first + last), dry_run))
     if hazards and not force:
         raise RequestError("a real run would stop at the warnings above, unless given --force")
 
 
-def uninstall(queue: str, hosts: Sequence[str], dry_run: bool, say: Callable[[str], None]) -> None:
-    """Restores each setting that no other queue needs, unless someone has changed it since."""
-    journal, made = Journal(), 0
-    chosen = set(_hosts_of(queue, hosts)) if hosts else None
-    for entry in [entry for entry in reversed(journal.entries) if queue in entry["queues"]]:
-        setting = setting_of(entry)
-        if chosen is not None and getattr(setting, "host", None) not in chosen:
-            continue
-        entry["queues"].remove(queue)
-        if not entry["queues"]:
-            now = entry["ours"] if isinstance(setting, NodeFiles) else setting.read()
-            if now == entry["ours"]:
-                say(str(Change(setting, now, entry["before"])))
-                made += 1
-                if not dry_run:
-                    _restore(setting, entry["before"], say)
-            elif now != entry["before"]:
-                say(f"{setting}: left as it is, since someone has changed it to {now}")
-            journal.entries.remove(entry)
-        if not dry_run:
-            journal.save()
-    say(_summary(made, dry_run))
-
-
-def _restore(setting: Setting, value: str | None, say: Callable[[str], None]) -> None:
-    """Writes the setting's earlier value, and says what holds that up or has to stay."""
-    if isinstance(setting, cell_settings.ComplexEntry) and value is None:
-        complex_removal.remove(setting, say)
-    elif isinstance(setting, NodeFiles) and value is None:
-        if remains := setting.remove():
-            say(f"{setting.host}: {remains}")
-    else:
-        setting.write(value)
-
-
-def _summary(count: int, dry_run: bool) -> str:
-    if not count:
-        return "Nothing to change."
-    return f"Dry run: {count} changes were not made." if dry_run else f"Made {count} changes."
-
-
-def _hosts_of(queue: str, wanted: Sequence[str]) -> list[str]:
-    """Returns the full names of the wanted hosts, or of all the queue's if none is named."""
-    if queue not in (queues := qconf.lines("-sql")):
-        raise RequestError(f"there is no queue {queue!r}; there are {', '.join(queues)}")
-    members = [host for _, host in cell_settings.instances(queue)]
-    chosen = []
-    for name in wanted:
-        if not (matches := [host for host in members if name in (host, host.partition(".")[0])]):
-            raise RequestError(f"{name!r} is not a host of {queue}; they are {', '.join(members)}")
-        chosen += matches
-    return list(dict.fromkeys(chosen)) or members
-
-
-def _hazards(nodes: dict[str, NodeFacts]) -> list[str]:
+def _hazards(nodes: dict[str, NodeFacts], without_task_hook: list[str]) -> list[str]:
     """Returns what would make the installation unsafe."""
     hazards = []
-    if user := cell_settings.admin_user():
-        remedy = SHEPHERD_REMEDY.format(common=common_folder())
-        hazards.append(f"{SHEPHERD_BUG.format(user=user)}; {remedy}.")
+    if (user := cell_settings.admin_user()) and not all(map(task_hook.is_set, without_task_hook)):
+        hazards.append(f"{task_hook.terminal_bug(user)}; {task_hook.terminal_remedy()}.")
     for host, node in nodes.items():
         if node["writable"]:
             hazards.append(
@@ -127,19 +86,23 @@ def _hazards(nodes: dict[str, NodeFacts]) -> list[str]:
     return hazards
 
 
-def _complex(settings: config.Config) -> Change:
+def _complex(settings: config.Config, consumable: str | None) -> Change:
     """Returns the change that defines the complex. One that exists is left as it is."""
     name = settings.complex
     setting, entry = cell_settings.ComplexEntry(name), qconf.complexes().get(name)
     if entry and entry.consumable == "NO":
         raise RequestError(f"the complex {name} exists but is not consumable; see `qconf -mc`")
-    old = setting.read()
-    return Change(setting, old, old or f"{name} {name} INT <= YES JOB 0 0")
+    old, kind = setting.read(), qconf.CONSUMABLE[consumable or "job"]
+    if entry and consumable and entry.consumable != kind:
+        raise RequestError(
+            f"the complex {name} exists, and is not counted per {consumable}; a change alters what "
+            "users' requests mean, so make it yourself with `qconf -mc`"
+        )
+    return Change(setting, old, old or f"{name} {name} INT <= YES {kind} 0 0")
 
 
 def _host_changes(queue: str, host: str, node: NodeFacts, settings: config.Config) -> list[Change]:
     """Returns one host's changes. Capacity draws jobs, so it comes last, and it is safe to stop."""
-    changes = [Change(NodeFiles(host), None if node["missing"] else "present", "present")]
     wanted: list[tuple[Setting, str]] = []
     if host not in qconf.lines("-sh"):
         wanted.append((cell_settings.SubmitHost(host), "yes"))
@@ -155,7 +118,7 @@ def _host_changes(queue: str, host: str, node: NodeFacts, settings: config.Confi
         sensors = ",".join([*others, f"{node['bin']}/gpuclaim-sensor"])
         wanted.append((cell_settings.LoadSensors(host), sensors))
         wanted.append((cell_settings.Capacity(settings.complex, host), str(node["gpus"])))
-    return changes + [Change(setting, setting.read(), value) for setting, value in wanted]
+    return [Change(setting, setting.read(), value) for setting, value in wanted]
 
 
 def _chained(folder: str, hook: str, existing: str | None) -> str:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from gpuclaim.admin.sge import cell_settings
 from gpuclaim.admin.sge.cell_settings import Setting
-from gpuclaim.admin.sge.exec_hosts import NodeFiles
+from gpuclaim.admin.sge.exec_hosts import NextShepherd, NodeFiles
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
 from gpuclaim.schedulers.sge.cell import common_folder
 
-VERSION = 1
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*cell_settings.KINDS, NodeFiles)}
+VERSION = 2
+_KINDS: dict[str, Any] = {k.__name__: k for k in (*cell_settings.KINDS, NodeFiles, NextShepherd)}
+# A journal without these is written as version 1, which an earlier release can still undo.
+_NEW_IN_VERSION_2 = ("NextShepherd", "ShepherdCommand")
 
 
 class Change(NamedTuple):
@@ -22,8 +24,18 @@ class Change(NamedTuple):
     old: str | None
     new: str | None
 
+    @property
+    def is_needed(self) -> bool:
+        return self.old != self.new
+
     def __str__(self) -> str:
         return f"{self.setting}: {self.old or '(unset)'} -> {self.new or '(unset)'}"
+
+
+def summary(count: int, dry_run: bool) -> str:
+    if not count:
+        return "Nothing to change."
+    return f"Dry run: {count} changes were not made." if dry_run else f"Made {count} changes."
 
 
 class Journal:
@@ -35,8 +47,8 @@ class Journal:
         if os.path.exists(self._path):
             try:
                 stored = json.loads(files.read_bytes(self._path))
-                if stored["version"] != VERSION:
-                    raise StateError(f"{self._path} is not of version {VERSION}; upgrade gpuclaim")
+                if stored["version"] not in (1, VERSION):
+                    raise StateError(f"{self._path} is not of version 1 or 2; upgrade gpuclaim")
                 self.entries = stored["settings"]
             except (OSError, ValueError, LookupError) as error:
                 raise StateError(f"cannot read {self._path}: {error}") from None
@@ -44,8 +56,8 @@ class Journal:
     def note(self, change: Change, queue: str) -> None:
         """Records that the queue needs this change. Call it before making the change."""
         setting = change.setting
-        entry = next((e for e in self.entries if str(setting_of(e)) == str(setting)), None)
-        if not entry and change.old != change.new:
+        entry = self._entry(setting)
+        if not entry and change.is_needed:
             kind, where = type(setting).__name__, list(setting)  # type: ignore[call-overload]
             entry = {"kind": kind, "where": where, "before": change.old, "queues": []}
             self.entries.append(entry)
@@ -55,10 +67,19 @@ class Journal:
             entry.update(ours=change.new, queues=sorted({*entry["queues"], queue}))
             self.save()
 
+    def first_value(self, setting: Setting) -> str | None:
+        """Returns what the setting was before gpuclaim changed it."""
+        entry = self._entry(setting)
+        return entry["before"] if entry else None
+
+    def _entry(self, setting: Setting) -> dict[str, Any] | None:
+        return next((e for e in self.entries if str(setting_of(e)) == str(setting)), None)
+
     def save(self) -> None:
         with files.explained("write", self._path, "are you root?"):
             if self.entries:
-                document = {"version": VERSION, "settings": self.entries}
+                is_new = any(entry["kind"] in _NEW_IN_VERSION_2 for entry in self.entries)
+                document = {"version": VERSION if is_new else 1, "settings": self.entries}
                 files.replace(self._path, json.dumps(document, indent=1) + "\n", durably=True)
             elif os.path.exists(self._path):
                 os.unlink(self._path)
@@ -69,7 +90,8 @@ def _sites_own(change: Change, earlier: str | None) -> str | None:
     setting, old = change.setting, change.old
     if isinstance(setting, cell_settings.LoadSensors):
         return ",".join(cell_settings.other_sensors(old)) or None
-    if isinstance(setting, cell_settings.QueueHook) and "/gpuclaim-" not in (old or ""):
+    is_hook = isinstance(setting, cell_settings.QueueHook | cell_settings.ShepherdCommand)
+    if is_hook and "/gpuclaim-" not in (old or ""):
         return old
     return earlier
 

@@ -52,7 +52,7 @@ def _look(probe: Probe, settings: config.Config, on_asking_driver: Callable[[], 
 
 def _is_uncounted(claim: JobClaim) -> bool:
     """Whether a claim's job has outlived its shepherd, so that Grid Engine has forgotten it."""
-    if claim.scheduler == "sge" and claim.owner.alive():
+    if claim.scheduler == "sge" and schedulers.witnesses_for("sge").find_daemon(claim):
         return False
     return claim in schedulers.job_ledger().live()  # It may have ended just now.
 

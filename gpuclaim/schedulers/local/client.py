@@ -9,6 +9,7 @@ import sys
 from typing import IO
 
 from gpuclaim.base import children, quoting
+from gpuclaim.base.errors import RequestError
 from gpuclaim.base.processes import Process
 from gpuclaim.config import Config
 from gpuclaim.schedulers.client import Client, Submitted
@@ -24,7 +25,9 @@ class LocalClient(Client):
         return True
 
     def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
-        given = {"queue": spec.queue, "memory": spec.memory, "cpus": spec.cpus > 1}
+        if spec.nodes > 1:
+            raise RequestError("nodes: without a scheduler there is only this one")
+        given = {"queue": spec.queue, "memory": spec.memory, "cpus": spec.fewest_cpus > 1}
         if ignored := [key for key, on in {**given, "directives": spec.directives}.items() if on]:
             message = "gpuclaim: without a scheduler, these have no effect: %s"
             logging.getLogger("gpuclaim").warning(message, ", ".join(ignored))

@@ -6,9 +6,10 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, RequestError
+from gpuclaim.base.errors import GpuClaimError, RequestError, SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim
@@ -18,8 +19,12 @@ from gpuclaim.schedulers.adapter import Adapter, Demand, SchedulerChoice
 from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.sge.spool import Spool
 
+if TYPE_CHECKING:
+    from gpuclaim.schedulers.sge.programs import Programs
+    from gpuclaim.schedulers.sge.request import HostShare, Submission
+
 # Any other status from a hook, 0 apart, puts the whole queue in error.
-_RESCHEDULE, _JOB_ERROR = 99, 100
+_RESCHEDULE, JOB_ERROR = 99, 100
 
 
 class SgeAdapter(Adapter):
@@ -30,37 +35,79 @@ class SgeAdapter(Adapter):
     def __init__(self, shepherd: Process, launcher: Process) -> None:
         self._shepherd, self._launcher = shepherd, launcher
         self.job, self.node = JobClaim("sge", "0", shepherd.id), os.uname().nodename
+        self._other_gpu_hosts: list[str] = []
+        self._has_slaves = False
+        self._why_not_put_off = ""
         # The epilog needs only the shepherd. The prolog meets the error again in `demand`.
         with contextlib.suppress(GpuClaimError, OSError):
             spool = self._spool
             marks = {"group_id": spool.group_id}
             self.job = self.job._replace(job=spool.job_and_task, user=spool.owner, marks=marks)
+            self._has_slaves = len(spool.granted) > 1
+            self.needs_uuids = spool.isolates_devices
 
     @functools.cached_property
     def _spool(self) -> Spool:
         return Spool(self._shepherd, self._launcher)
 
+    @functools.cached_property
+    def _programs(self) -> "Programs":
+        from gpuclaim.schedulers.sge.programs import Programs
+
+        return Programs(self._shepherd, self._spool)
+
     def demand(self, config: Config, deadline: Deadline) -> Demand:
-        from gpuclaim.schedulers.sge import request, spooled_job
+        from gpuclaim.schedulers.sge import request
 
-        if not (submission := spooled_job.read(self._spool)):
-            from gpuclaim.schedulers.sge import qstat
+        submission = self._submission(config, deadline)
+        self.job = self.job._replace(user=submission.owner)
+        (_, here), *others = request.shares(self._spool.granted or [(self.node, 1)]).items()
+        if hosts := [host for host, share in others if request.gpus(submission, share, config)]:
+            self._plan_other_hosts(hosts, submission, config)
+        return Demand(self.job, self._gpus(submission, here, config))
 
-            submission = qstat.ask(self._shepherd, self._spool, deadline)
-        job = self.job._replace(user=submission.owner)
-        requested = submission.requests_for(config.complex)
-        default = request.ComplexRequest(config.complex_default, config.complex_default_per)
-        slots = self._spool.slots_by_host()
-        here, elsewhere = request.debited(requested or [default], slots)
-        if elsewhere and not config.allow_multi_host:
+    def _submission(self, config: Config, deadline: Deadline) -> "Submission":
+        """Returns what was submitted, from execd's file if possible, and otherwise from qmaster."""
+        from gpuclaim.schedulers.sge import spooled_job
+
+        if submission := spooled_job.read(self._spool):
+            return submission
+        from gpuclaim.schedulers.sge import qmaster
+
+        return qmaster.ask(self._programs, self._spool, config.complex, deadline)
+
+    def _gpus(
+        self, submission: "Submission", share: "HostShare", config: Config
+    ) -> Need | SchedulerChoice:
+        from gpuclaim.schedulers.sge import request
+
+        count = request.gpus(submission, share, config)
+        if count and config.complex_type != "count" and submission.requests_for(config.complex):
+            return self._read_rsmap(config, count)
+        return Need(count)
+
+    def _plan_other_hosts(self, hosts: list[str], submission: "Submission", config: Config) -> None:
+        """Notes where else the job has GPUs, or raises RequestError if it cannot be given them."""
+        from gpuclaim.schedulers.sge.other_hosts import NoTaskHookError
+
+        controls_slaves = not submission.parallel or submission.parallel.control_slaves
+        if self._spool.has_task_hook and controls_slaves:
+            self._other_gpu_hosts = hosts
+        elif config.allow_multi_host:
+            return
+        elif controls_slaves:
+            raise NoTaskHookError(self.node)
+        else:
             raise RequestError(
-                "the job was also granted GPUs on other hosts, where Grid Engine runs no prolog; "
-                "use a parallel environment that stays on one host"
+                "the job was also granted GPUs on other hosts, which never hear of it; use a "
+                "parallel environment that has `control_slaves TRUE`, or that stays on one host"
             )
-        count = request.whole_number(here, slots[0], config.complex)
-        if count and requested and config.complex_type != "count":
-            return Demand(job, self._read_rsmap(config, count))
-        return Demand(job, Need(count))
+
+    def claim_on_other_hosts(self, config: Config, deadline: Deadline) -> None:
+        if hosts := self._other_gpu_hosts:
+            from gpuclaim.schedulers.sge import other_hosts
+
+            other_hosts.claim(self.job, hosts, self._programs, deadline, config.allow_multi_host)
 
     def _read_rsmap(self, config: Config, count: int) -> SchedulerChoice:
         """Returns the GPUs whose ids Grid Engine has granted from a resource map."""
@@ -79,6 +126,11 @@ class SgeAdapter(Adapter):
     def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
         self._spool.set_variables(variables)
         job_files.write(self.job, variables)
+        if self._spool.granted:
+            from gpuclaim.schedulers.sge import task_variables
+
+            job_files.remove_stale()
+            task_variables.write(self._spool.job_folder, variables)
         if warning:
             _tell_owner(f"warning: {warning}")
 
@@ -87,14 +139,27 @@ class SgeAdapter(Adapter):
             return self._spool.is_array_task
         return False
 
-    def requeue(self, reason: str, deadline: Deadline) -> int:
+    def requeue(self, reason: str, deadline: Deadline) -> int | None:
+        if self._has_slaves:
+            from gpuclaim.schedulers.sge import other_hosts
+
+            with contextlib.suppress(RequestError, SchedulerError):
+                forbidden = other_hosts.reschedule(self.job, self._programs, deadline)
+                # Such a job may have no other hosts to go to, and would then wait for ever.
+                if forbidden and self._other_gpu_hosts:
+                    self._why_not_put_off = f"; {forbidden}"
+                    return None
         _tell_owner(f"{reason}. The job goes back to the queue.")
         return _RESCHEDULE
 
     def refuse(self, reason: str) -> int:
         number = self.job.job.partition(".")[0]
-        _tell_owner(f"{reason}. The job is in error state; `qmod -cj {number}` tries it again.")
-        return _JOB_ERROR
+        if self._has_slaves:  # Grid Engine may keep it off its other hosts from now on.
+            remedy = f"`qdel {number}`, and submit it again"
+        else:
+            remedy = f"`qmod -cj {number}` tries it again"
+        _tell_owner(f"{reason}{self._why_not_put_off}. The job is in error state; {remedy}.")
+        return JOB_ERROR
 
     def owns(self, claim: JobClaim) -> bool:
         # Not by job id: a rescheduled job keeps it, and its last run may live on as an orphan.

@@ -11,7 +11,7 @@ from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
-from gpuclaim.schedulers.sge import cell, qconf
+from gpuclaim.schedulers.sge import cell, qconf, shapes
 
 
 class SgeClient(BatchClient):
@@ -29,11 +29,20 @@ class SgeClient(BatchClient):
             raise RequestError(
                 f"log: Grid Engine gives {found[0]!r} a meaning of its own in a path"
             )
-        per_slot = _counted_per_slot(spec, site.complex)
+        shape = shapes.choose(spec)
+        kinds = _consumables(spec, site.complex) if spec.nodes * shape.slots > 1 else {}
+        if spec.nodes > 1 and spec.gpus and kinds.get(site.complex) == "JOB":
+            raise RequestError(
+                f"nodes: {site.complex} is counted per job, so Grid Engine gives GPUs on the first "
+                "node alone. An admin can count it per slot, by setting its `consumable` to YES "
+                "with `qconf -mc`"
+            )
+        per_slot = {name for name, kind in kinds.items() if kind == "YES"}
         # Rounded down, so that the shares never add up to more than the node has.
-        share = f"{spec.gpus * 10**9 // spec.cpus / 10**9:.9f}".rstrip("0").rstrip(".")
-        memory_shares = spec.cpus if "mem_free" in per_slot else 1
+        share = f"{spec.gpus * 10**9 // shape.slots / 10**9:.9f}".rstrip("0").rstrip(".")
+        memory_shares = shape.slots if "mem_free" in per_slot else 1
         return {
+            "shape": shape,
             "log": spec.log_pattern.replace("{job}", "$JOB_ID").replace("{task}", "$TASK_ID"),
             "gpu_request": share if site.complex in per_slot else spec.gpus,
             "memory_request": math.ceil((spec.memory or 0) / memory_shares),
@@ -67,21 +76,18 @@ class SgeClient(BatchClient):
         return [f"-l hostname={os.uname().nodename}"]
 
 
-def _counted_per_slot(spec: JobSpec, gpu_complex: str) -> set[str]:
-    """Returns the resources whose requests are multiplied by the job's number of slots."""
-    if spec.cpus == 1:
-        return set()
+def _consumables(spec: JobSpec, gpu_complex: str) -> dict[str, str]:
+    """Returns how each resource is counted. YES multiplies a request by the number of slots."""
+    stated = {gpu_complex: qconf.CONSUMABLE[spec.consumable]} if spec.consumable else {}
     try:
-        names = {c.name for c in qconf.complexes().values() if c.consumable == "YES"}
+        return {**{c.name: c.consumable for c in qconf.complexes().values()}, **stated}
     except SchedulerError as error:
-        if spec.gpus and not spec.consumable:
+        if spec.gpus and not stated:
             raise RequestError(
                 f"consumable: say whether {gpu_complex} is counted per 'job' or per 'slot', "
                 f"since qconf cannot ({error})"
             ) from None
-        names = set()
-    stated = {"slot": names | {gpu_complex}, "job": names - {gpu_complex}}
-    return stated.get(spec.consumable or "", names)
+        return stated
 
 
 def _listed(field: str, key: str, value: str) -> list[str]:

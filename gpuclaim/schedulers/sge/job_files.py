@@ -1,37 +1,74 @@
-"""A file for each running job, named by its group id, so that its processes can find it.
+"""A file for each running job or task, named by its group id, so that its processes can find it.
 
 The first line has the shepherd's pid and the job's id, and the others the job's variables.
 hooks/gpuclaim-profile.sh and .csh read it too, for logins that start without those variables.
+hooks/gpuclaim-shepherd writes those of tasks.
 """
 
 import contextlib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.processes import Process
 from gpuclaim.claims.folder import make_protected
+from gpuclaim.claims.job_folder import JobFolder
 from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.claims.record import JobClaim
+
+_FOLDER, _PREFIX = f"{HOOKS_FOLDER}/jobs", "sge-group-"
+
+
+class Group(NamedTuple):
+    """What one file says."""
+
+    number: int
+    shepherd_pid: int
+    job: str
+    claim_id: str | None
 
 
 def write(job: JobClaim, variables: Mapping[str, str]) -> None:
     """Writes the job's file if it can. The job can run without it."""
     lines = [f"{job.owner.pid} {job.job}", *(f"{k}={v}" for k, v in variables.items())]
-    with contextlib.suppress(GpuClaimError, OSError):
-        make_protected(HOOKS_FOLDER, "jobs")
-        files.replace(_path(job.marks.get("group_id")), "\n".join(lines) + "\n")
+    if number := job.marks.get("group_id"):
+        with contextlib.suppress(GpuClaimError, OSError):
+            make_protected(HOOKS_FOLDER, "jobs")
+            files.replace(_path(number), "\n".join(lines) + "\n")
 
 
 def remove(job: JobClaim) -> None:
     files.remove(_path(job.marks.get("group_id")))
 
 
-def job_with_group(group_id: int) -> str | None:
+def remove_stale() -> None:
+    """Removes the files that tasks have left, since they have no epilog. A claim's own stay."""
+    with contextlib.suppress(GpuClaimError):
+        claim_ids = {name.partition("@")[2] for name in JobFolder().names()}
+        for group in read_all():
+            if group.claim_id not in claim_ids and not Process.find(group.shepherd_pid):
+                files.remove(_path(group.number))
+
+
+def read(number: int) -> Group | None:
     with contextlib.suppress(OSError, ValueError):
-        _shepherd, job = files.read_text(_path(group_id)).partition("\n")[0].split()
-        return job
+        text = files.read_text(_path(number))
+        shepherd, job = text.partition("\n")[0].split()
+        claim = re.search(r"(?m)^GPUCLAIM_CLAIM=(.+)", text)
+        return Group(number, int(shepherd), job, claim[1] if claim else None)
     return None
 
 
-def _path(group_id: int | None) -> str:
-    return f"{HOOKS_FOLDER}/jobs/sge-group-{group_id}"
+def read_all() -> Iterator[Group]:
+    with contextlib.suppress(OSError):
+        for name in files.list_folder(_FOLDER):
+            if (match := re.fullmatch(f"{_PREFIX}([0-9]+)", name)) and (
+                group := read(int(match[1]))
+            ):
+                yield group
+
+
+def _path(number: int | None) -> str:
+    return f"{_FOLDER}/{_PREFIX}{number}"

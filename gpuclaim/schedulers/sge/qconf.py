@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from gpuclaim.base import commands
 
+CONSUMABLE = {"job": "JOB", "slot": "YES"}
+
 
 class Complex(NamedTuple):
     """A row of `qconf -sc`."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.config import Config
 
 PER_SLOT, PER_JOB, PER_HOST = "slot", "job", "host"
 KINDS = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
@@ -29,11 +30,29 @@ class HardRequest(NamedTuple):
     scope: str = ALL_TASKS
 
 
+class ParallelEnvironment(NamedTuple):
+    """The settings of a job's parallel environment that bear on its GPUs."""
+
+    control_slaves: bool = True
+    job_is_first_task: bool = True
+    ignores_others_on_master: bool = False
+    """Open Cluster Scheduler's ign_sreq_on_mhost."""
+
+
+class HostShare(NamedTuple):
+    """A job's part of one host."""
+
+    slots: int
+    is_master: bool
+
+
 class Submission(NamedTuple):
     """Who submitted a job, and what they asked for."""
 
     owner: str
     requests: list[HardRequest]
+    parallel: ParallelEnvironment | None = None
+    """None if the job has none, or its settings are not known."""
 
     def requests_for(self, name: str) -> list[ComplexRequest]:
         """Returns the requests for the complex with exactly this name."""
@@ -47,22 +66,44 @@ class Submission(NamedTuple):
         return found
 
 
+def shares(granted: Sequence[tuple[str, int]]) -> dict[str, HostShare]:
+    """Returns each host's share, from the slots in each queue instance. The master comes first."""
+    slots: dict[str, int] = {}
+    for host, count in granted:
+        slots[host] = slots.get(host, 0) + count
+    return {host: HostShare(count, host == granted[0][0]) for host, count in slots.items()}
+
+
+def gpus(submission: Submission, share: HostShare, config: Config) -> int:
+    """Returns how many GPUs the job gets on one host."""
+    default = ComplexRequest(config.complex_default, config.complex_default_per)
+    requests = submission.requests_for(config.complex) or [default]
+    return whole_number(debited(requests, share, submission.parallel), share.slots, config.complex)
+
+
 def debited(
-    requests: Sequence[ComplexRequest], slots_by_host: Sequence[int]
-) -> tuple[float, float]:
-    """Returns what the scheduler took from this host, the first, and from all the others."""
-    local_slots, *remote_slots = slots_by_host
-    here = elsewhere = 0.0
+    requests: Sequence[ComplexRequest], share: HostShare, parallel: ParallelEnvironment | None
+) -> float:
+    """Returns what the scheduler took from one host."""
+    total = 0.0
     for amount, per, scope in requests:
-        master, others = scope != OTHER_TASKS, scope != MASTER_TASK
+        tasks = _tasks_in_scope(scope, share, parallel or ParallelEnvironment())
         if per == PER_SLOT:
-            here += amount if master else 0
-            here += amount * (local_slots - 1) if others else 0
-            elsewhere += amount * sum(remote_slots) if others else 0
-        else:
-            here += amount if master or (per == PER_HOST and local_slots > 1) else 0
-            elsewhere += amount * len(remote_slots) if others and per == PER_HOST else 0
-    return here, elsewhere
+            total += amount * tasks
+        elif tasks and (per == PER_HOST or share.is_master):
+            total += amount
+    return total
+
+
+def _tasks_in_scope(scope: str, share: HostShare, parallel: ParallelEnvironment) -> int:
+    """Returns for how many of the job's tasks on the host a request counts."""
+    if scope == MASTER_TASK:
+        return 1 if share.is_master else 0
+    if scope == ALL_TASKS or not share.is_master:
+        return share.slots
+    if parallel.ignores_others_on_master:
+        return 0
+    return share.slots - 1 if parallel.job_is_first_task else share.slots
 
 
 def whole_number(amount: float, slots: int, name: str) -> int:

@@ -5,6 +5,7 @@ shepherd reads lines 10,000 bytes at a time, so the tail of a long value can set
 """
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -15,23 +16,26 @@ from gpuclaim.base.processes import Process
 
 
 class Spool:
-    """The folder in which execd keeps the files of the shepherd's job."""
+    """The folder in which execd keeps the files of the shepherd's job or task."""
 
     def __init__(self, shepherd: Process, launcher: Process) -> None:
         try:
             self.folder = os.readlink(f"/proc/{shepherd.id.pid}/cwd")
         except PermissionError:
             self.folder = _verified(launcher.environment().get("SGE_JOB_SPOOL_DIR", ""), shepherd)
-        self.job_and_task = os.path.basename(self.folder)
-        if not re.fullmatch(r"[0-9]+\.[0-9]+", self.job_and_task):
+        # A task's folder lies within its job's.
+        parent = os.path.dirname(self.folder)
+        self.job_folder = parent if _is_jobs_folder(parent) else self.folder
+        if not _is_jobs_folder(self.job_folder):
             raise SchedulerError(f"{self.folder} is not the spool folder of a job")
+        self.job_and_task = os.path.basename(self.job_folder)
         self._config = self._lines("config")
 
     @property
     def group_id(self) -> int | None:
-        """The group that marks the job's processes. It comes ahead of any text of the user's."""
-        match = re.fullmatch(r"add_grp_id=([1-9][0-9]*)", self._config[0])
-        return int(match[1]) if match else None
+        """The group that marks the job's processes, if it has one."""
+        number = self._first("add_grp_id")
+        return int(number) if re.fullmatch(r"[1-9][0-9]*", number) else None
 
     @property
     def owner(self) -> str | None:
@@ -43,13 +47,34 @@ class Spool:
     def is_array_task(self) -> bool:
         return bool(_values(self._config, "ja_task_id") - {"0"})
 
-    def slots_by_host(self) -> list[int]:
-        """Returns the job's slots on each of its hosts, starting with this one, the master."""
-        slots: dict[str, int] = {}
+    @property
+    def has_task_hook(self) -> bool:
+        """Whether hooks/gpuclaim-shepherd has started this shepherd."""
+        return bool(_values(self._config, "gpuclaim_task_hook"))
+
+    @property
+    def isolates_devices(self) -> bool:
+        """Whether Open Cluster Scheduler keeps the job to some devices."""
+        return any(_values(self._config, "devices_allow"))
+
+    @property
+    def parallel_environment(self) -> str:
+        return self._only("pe")
+
+    @property
+    def slots_here(self) -> int:
+        return int(self._only("host_slots"))
+
+    @functools.cached_property
+    def granted(self) -> list[tuple[str, int]]:
+        """A parallel job's host and slots in each of its queue instances, the master's first.
+
+        Only the master host knows them.
+        """
         with contextlib.suppress(FileNotFoundError):
-            for host, count, *_ in filter(None, map(str.split, self._lines("pe_hostfile"))):
-                slots[host] = slots.get(host, 0) + int(count)
-        return list(slots.values()) or [1]
+            rows = filter(None, map(str.split, self._lines("pe_hostfile")))
+            return [(host, int(slots)) for host, slots, *_ in rows]
+        return []
 
     def variable(self, name: str) -> str | None:
         """Returns a variable of the job's, as execd wrote it."""
@@ -69,8 +94,23 @@ class Spool:
                 "as root@ or as the admin user, with room in the spool and under the job's h_fsize"
             ) from None
 
+    def _first(self, key: str) -> str:
+        """Returns a setting that execd writes ahead of any text of the user's."""
+        lines = (line for line in self._config if line.startswith(f"{key}="))
+        return next(lines, "").partition("=")[2]
+
+    def _only(self, key: str) -> str:
+        """Returns a setting that comes after text of the user's, unless that imitates it."""
+        if len(values := _values(self._config, key)) != 1:
+            raise RequestError(f"the job's arguments or paths imitate {key}; take out the newlines")
+        return values.pop()
+
     def _lines(self, name: str) -> list[str]:
         return files.read_text(f"{self.folder}/{name}").split("\n")
+
+
+def _is_jobs_folder(path: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]+\.[0-9]+", os.path.basename(path)))
 
 
 def _values(lines: list[str], key: str) -> set[str]:

@@ -7,25 +7,30 @@ import os
 
 from gpuclaim.base import files
 from gpuclaim.schedulers.sge import packing
-from gpuclaim.schedulers.sge.request import KINDS, HardRequest, Submission
+from gpuclaim.schedulers.sge.request import KINDS, HardRequest, ParallelEnvironment, Submission
 from gpuclaim.schedulers.sge.spool import Spool
 
 # The type of each of a job's 85 fields, and the places of those that are needed.
 _JOB = "NTNllllllTTTTTTNTNNNTNTNTTNNNNNlNlllNTrNNlllNllllNlTllTTlllllllllT-llNNNNllRRRRRRNNNl"
 _JOB_NUMBER, _OWNER, _HARD_REQUESTS, _TASKS = 0, 20, 45, 64
-# The ids of fields in a request, and in a task.
+# The ids of fields in a request, in a task, and in a parallel environment.
 _NAME, _AMOUNT, _CONSUMABLE = 900, 904, 906
-_TASK_NUMBER = 141150
+_TASK_NUMBER, _PARALLEL_ENVIRONMENT = 141150, 141178
+_CONTROL_SLAVES, _JOB_IS_FIRST_TASK = 1857, 1858
 _NOT_CONSUMABLE = 0
+
+
+def path_of(spool: Spool) -> str:
+    job, _, task = spool.job_and_task.partition(".")
+    host_spool, digits = os.path.dirname(os.path.dirname(spool.job_folder)), job.zfill(10)
+    return f"{host_spool}/jobs/{digits[:2]}/{digits[2:6]}/{digits[6:]}.{task}"
 
 
 def read(spool: Spool) -> Submission | None:
     """Returns what was submitted, or None if there is any doubt."""
     job, task = map(int, spool.job_and_task.split("."))
-    host_spool, digits = os.path.dirname(os.path.dirname(spool.folder)), f"{job:010}"
-    path = f"{host_spool}/jobs/{digits[:2]}/{digits[2:6]}/{digits[6:]}.{task}"
     try:
-        return decode(files.read_bytes(path), job, task)
+        return decode(files.read_bytes(path_of(spool)), job, task)
     except (OSError, ValueError):
         return None
 
@@ -33,13 +38,19 @@ def read(spool: Spool) -> Submission | None:
 def decode(content: bytes, job: int, task: int) -> Submission:
     """Returns what was submitted. Raises ValueError unless the content is just this task's."""
     record = packing.unpack(content, _JOB)
-    tasks = [each.get(_TASK_NUMBER) for each in record[_TASKS] or ()]
-    if record[_JOB_NUMBER] != job or task not in tasks or not record[_OWNER]:
+    tasks = [each for each in record[_TASKS] or () if each.get(_TASK_NUMBER) == task]
+    if record[_JOB_NUMBER] != job or not tasks or not record[_OWNER]:
         raise ValueError("it is another job's")
     requests = [_hard_request(entry) for entry in record[_HARD_REQUESTS] or ()]
     if len({request.name for request in requests}) < len(requests):
         raise ValueError("it has a request twice")
-    return Submission(record[_OWNER], requests)
+    return Submission(record[_OWNER], requests, _parallel(tasks[0].get(_PARALLEL_ENVIRONMENT)))
+
+
+def _parallel(entry: object) -> ParallelEnvironment | None:
+    if not (isinstance(entry, dict) and {_CONTROL_SLAVES, _JOB_IS_FIRST_TASK} <= entry.keys()):
+        return None
+    return ParallelEnvironment(bool(entry[_CONTROL_SLAVES]), bool(entry[_JOB_IS_FIRST_TASK]))
 
 
 def _hard_request(entry: packing.Record) -> HardRequest:

@@ -1,8 +1,11 @@
-"""The witnesses of a Grid Engine job: its shepherd, or any process with its group id."""
+"""The witnesses of a Grid Engine job: its shepherd, or any process with its group id.
+
+On a parallel job's other hosts they are execd's files of the job, or any task that still runs.
+"""
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from gpuclaim.base import processes
 from gpuclaim.base.processes import Process
@@ -10,16 +13,40 @@ from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.witness import Witness, Witnesses, is_daemon
 
+# The marks of a claim on a host that is not the job's master.
+JOB_FOLDER, JOB_FILE = "job_folder", "job_file"
+
 
 class SgeWitnesses(Witnesses):
-    """Goes by processes alone: qmaster forgets a job whose orphans live on."""
+    """Goes by this host alone: qmaster forgets a job whose orphans live on."""
 
     def find_daemon(self, claim: JobClaim) -> Witness | None:
-        return Witness(claim.owner, lasts_the_job=True) if claim.owner.alive() else None
+        if claim.owner.alive():
+            return Witness(claim.owner, lasts_the_job=JOB_FOLDER not in claim.marks)
+        if JOB_FOLDER in claim.marks:
+            from gpuclaim.schedulers.sge.task_variables import SpooledRun
 
-    def suspects(self, claim: JobClaim) -> Iterable[Process]:
+            run = SpooledRun(claim.id, claim.marks[JOB_FOLDER], claim.marks.get(JOB_FILE))
+            return Witness(run, lasts_the_job=True) if run.alive() else None
+        return None
+
+    def suspects(self, claim: JobClaim) -> Iterator[Process]:
         group = str(claim.marks.get("group_id"))
-        return processes.among(pid for pid, groups in self._groups if group in groups)
+        yield from processes.among(pid for pid, groups in self._groups if group in groups.split())
+        # A task has no epilog, so only its starter counts. That ends with the task's command,
+        # and what the task has left behind then keeps no claim.
+        numbers = {str(number) for number in self._shepherds(claim)}
+        marked = (pid for pid, groups in self._groups if not numbers.isdisjoint(groups.split()))
+        yield from (p for p in processes.among(marked) if p.name == "qrsh_starter")
+
+    def _shepherds(self, claim: JobClaim) -> dict[object, int]:
+        """Returns the pid of the job's shepherd and of each task's, by their group ids."""
+        tasks = [(g.number, g.shepherd_pid) for g in self._group_files if g.claim_id == claim.id]
+        return dict([*tasks, (claim.marks.get("group_id"), claim.owner.pid)])
+
+    @functools.cached_property
+    def _group_files(self) -> list[job_files.Group]:
+        return list(job_files.read_all())
 
     @functools.cached_property
     def _groups(self) -> list[tuple[int, str]]:
@@ -30,15 +57,16 @@ class SgeWitnesses(Witnesses):
         ]
 
     def is_marked(self, claim: JobClaim, process: Process) -> bool:
-        if claim.marks.get("group_id") not in process.groups:
+        shepherds = self._shepherds(claim)
+        if not (own := {shepherds[group] for group in process.groups if group in shepherds}):
             return False
         # Grid Engine reuses group ids, so the mark means nothing under another job's shepherd.
         family = (process, *process.ancestors())
-        return not any(is_daemon(p, "sge_shepherd") and p.id != claim.owner for p in family)
+        return not any(is_daemon(p, "sge_shepherd") and p.id.pid not in own for p in family)
 
     def absence_is_proof(self, claim: JobClaim) -> bool:
         # Under hidepid, a user cannot see the orphans of another's job.
         return not processes.others_are_hidden() or claim.user == processes.user_name(os.geteuid())
 
     def job_of(self, process: Process) -> str | None:
-        return next(filter(None, map(job_files.job_with_group, process.groups)), None)
+        return next((group.job for group in map(job_files.read, process.groups) if group), None)

@@ -24,6 +24,7 @@ DEBIAN_PACKAGES = [
     *(f"gridengine-{part}" for part in ("master", "exec", "client", "common")),
     *SLURM_PACKAGES,
     *("iproute2", "openssh-client", "openssh-server", "shellcheck", "tcsh"),
+    *("openmpi-bin", "openmpi-common"),
 ]
 HEADER_PACKAGES = [
     "nvidia-nvml-dev==13.*",
@@ -133,6 +134,7 @@ def unpack_debian_packages(tree):
     apt = private_apt(tree / "apt")
     unpack(apt, [*DEBIAN_PACKAGES, *libraries_for(apt, DEBIAN_PACKAGES)], tree)
     shutil.rmtree(tree / "apt")
+    (tree / "usr/bin/mpirun").symlink_to("mpirun.openmpi")
     # Hooks and jobs find the driver where they would find a real one, with no variable set.
     for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
         link = tree / "usr/lib" / sysconfig.get_config_var("MULTIARCH") / library

@@ -1,5 +1,6 @@
 """A real Grid Engine cell on the lab machine: host node1, queue all.q and consumable gpu."""
 
+import contextlib
 import getpass
 import os
 import re
@@ -39,6 +40,13 @@ def qconf(*arguments):
 def load(option, text):
     (FOLDER / "global").write_text(text)  # -Mconf takes the file's name for the host's.
     qconf(option, FOLDER / "global")
+
+
+def shepherds(folder):
+    """The running shepherds whose spool folders match the pattern, on any host."""
+    texts = map(machine.text_of, SPOOL.glob(f"execd/*/active_jobs/{folder}/pid"))
+    running = machine.find_processes("sge_shepherd")
+    return [int(text) for text in texts if text.strip() and int(text) in running]
 
 
 class Job(Workload):
@@ -93,6 +101,7 @@ class Cell:
             pe_list="smp mpi",
             load_thresholds="NONE",
             shell="/bin/sh",
+            tmpdir="/tmp,[node2=/dev/shm]",  # Each execd removes a job's folder there.
             shell_start_mode="unix_behavior",
             **HOOKS,
         )
@@ -145,11 +154,17 @@ class Cell:
         if self.admin == "sgeadmin":
             run("chown", "-R", "sgeadmin:", COMMON.parent, SPOOL)
 
-    def _add_parallel_environment(self, name, rule):
+    def offer_parallel_environment(self, name, rule, **settings):
+        """Adds one to the queue, until the next reset."""
+        self._add_parallel_environment(name, rule, **settings)
+        qconf("-aattr", "queue", "pe_list", name, "all.q")
+
+    def _add_parallel_environment(self, name, rule, **own):
         unused = ("user_lists", "xuser_lists", "start_proc_args", "stop_proc_args", "qsort_args")
         settings = {"pe_name": name, "slots": 999, "allocation_rule": rule, "urgency_slots": "min"}
         settings.update(control_slaves=True, job_is_first_task=False, accounting_summary=False)
-        load("-Ap", edited("", **settings, **dict.fromkeys(unused, "NONE")))
+        option = "-Mp" if name in run("qconf", "-spl", check=False).stdout.split() else "-Ap"
+        load(option, edited("", **{**settings, **dict.fromkeys(unused, "NONE"), **own}))
 
     def _start(self, daemon, pid_file, *prefix):
         # Jobs and hooks inherit the daemon's environment, so it gets a small one.
@@ -219,8 +234,28 @@ class Cell:
         load("-Mconf", edited(text, **settings))
         if "max_aj_tasks" not in settings:
             # execd fetches a new configuration in its own time, but at once when it starts.
-            self.stop_execd()
-            self.start_execd()
+            self.restart_execds()
+
+    def restart_execds(self):
+        for host in ("node1", "node2"):
+            if SPOOL / f"execd/{host}/execd.pid" in self._daemons:
+                self.stop_execd(host)
+                self.start_execd(host)
+
+    def use_task_hook(self, folder=BIN):
+        self.reconfigure(shepherd_cmd=folder / "gpuclaim-shepherd")
+
+    @contextlib.contextmanager
+    def host_setting(self, host, **settings):
+        """Gives one host a configuration of its own, for the length of the block."""
+        (FOLDER / host).write_text(edited("", **settings))
+        qconf("-Aconf", FOLDER / host)
+        self.restart_execds()
+        try:
+            yield
+        finally:
+            qconf("-dconf", host)
+            self.restart_execds()
 
     def uninstall(self, queue="all.q", command="gpuclaim", **options):
         """Runs `gpuclaim uninstall sge`, and follows its advice if a load value stays."""

@@ -4,6 +4,7 @@ import getpass
 import os
 import re
 import time
+from datetime import datetime
 from pathlib import Path
 
 from tests.lab.rig import cgroups, machine
@@ -73,6 +74,13 @@ class Job(Workload):
         self.wait_until_gone()
         assert (self.reports(), self.field("state")) == ([], "FAILED"), self.explain()
         return self.output
+
+    def delay(self):
+        """The seconds for which a job that has been requeued must wait."""
+        self.wait_until("PENDING")
+        fields = ("submittime", "eligibletime")
+        requeued, eligible = (datetime.fromisoformat(self.field(name)) for name in fields)
+        return (eligible - requeued).total_seconds()
 
     def hurry(self, restarts=1):
         """Skips the two minutes that a requeued job would wait."""

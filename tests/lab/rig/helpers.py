@@ -7,6 +7,16 @@ from pathlib import Path
 from tests.lab.rig import machine
 from tests.lab.rig.cell import Cell
 
+# Arguments that a shell or a scheduler might change.
+AWKWARD = [
+    "a b",
+    "it's",
+    '"q"',
+    "$(touch x)`id`",
+    "x\n#$ -l gpu=4\n#SBATCH --gres=gpu:4\n",
+    "é\\",
+    "",
+]
 _HIDE_PACKAGE = """
 import sys
 from importlib.machinery import PathFinder

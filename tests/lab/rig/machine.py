@@ -224,6 +224,7 @@ def installed_files():
 
 def reset():
     """Back to a machine that has never run gpuclaim."""
+    kill(*find_processes("gpuclaim.lifecycle.late_epilog "))
     kill(*holders(), *wakers(), *find_processes(f"{LAB}/workload.py"))
     kill(*find_processes(f"{WORK}/"))
     for path in (

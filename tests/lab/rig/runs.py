@@ -11,6 +11,7 @@ from tests.lab.rig import machine
 
 class Report(NamedTuple):
     pid: int
+    host: str
     bus_ids: list
     environment: dict
     began: float
@@ -65,7 +66,8 @@ def overlaps(reports):
     return [
         (first, second)
         for first, second in itertools.combinations(reports, 2)
-        if first.began < second.ended
+        if first.host == second.host
+        and first.began < second.ended
         and second.began < first.ended
         and set(first.bus_ids) & set(second.bus_ids)
     ]

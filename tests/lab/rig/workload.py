@@ -42,7 +42,7 @@ def publish(path, content):
 def main(folder, *words):
     options = dict(word.partition("=")[::2] for word in words)
     report = {"bus_ids": visible_gpus("open" in options), "began": time.monotonic()}
-    report.update(pid=os.getpid(), environment=dict(os.environ))
+    report.update(pid=os.getpid(), host=os.uname().nodename, environment=dict(os.environ))
     publish(f"{folder}/{os.getpid()}.json", report)
     time.sleep(float(options.get("seconds", 0)))
     while "hold" in options and not os.path.exists(f"{folder}/go"):

@@ -1,0 +1,70 @@
+"""Finds a parallel environment that gives a job the same number of slots on each of its nodes."""
+
+import os
+from typing import NamedTuple
+
+from gpuclaim.base import commands, processes
+from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.sge import qconf
+
+
+class Shape(NamedTuple):
+    """A parallel environment, and the slots that it gives on each node."""
+
+    name: str
+    slots: int
+
+
+def choose(job: JobSpec) -> Shape:
+    """Returns the job's shape, or raises a RequestError that says how to make one."""
+    wanted = job.parallel_environment
+    if job.nodes == 1:
+        return Shape(wanted, job.cpus)
+    try:
+        names = [wanted] if wanted else _all_names()
+        shapes = [shape for name in names if (shape := _fitting(name, job))]
+    except SchedulerError as error:
+        if wanted:  # qsub will say so if there is none of that name.
+            return Shape(wanted, job.cpus)
+        raise RequestError(
+            f"parallel_environment: name one whose allocation_rule is the job's cpus, {job.cpus}, "
+            f"since qconf cannot list them ({error})"
+        ) from None
+    if not shapes:
+        raise RequestError(_how_to_make_one(job))
+    return min(shapes, key=lambda shape: (shape.slots < job.cpus, abs(shape.slots - job.cpus)))
+
+
+def _all_names() -> list[str]:
+    try:
+        return qconf.lines("-spl")
+    except SchedulerError as error:
+        if "no parallel environment defined" in str(error):
+            return []
+        raise
+
+
+def _fitting(name: str, job: JobSpec) -> Shape | None:
+    """Returns the parallel environment's shape, if this user can run the job in it."""
+    settings = qconf.show("-sp", name)
+    rule = settings["allocation_rule"]
+    if not rule.isdecimal() or settings["control_slaves"] != "TRUE":
+        return None
+    if int(rule) < job.fewest_cpus or int(rule) * job.nodes > int(settings["slots"]):
+        return None
+    queue, user = ["-q", job.queue] if job.queue else [], processes.user_name(os.getuid())
+    instances = commands.run(["qselect", "-pe", name, "-U", user, *queue]).stdout.split()
+    hosts = {instance.partition("@")[2] for instance in instances}
+    return Shape(name, int(rule)) if len(hosts) >= job.nodes else None
+
+
+def _how_to_make_one(job: JobSpec) -> str:
+    name, wanted = f"per-node-{job.cpus}", job.parallel_environment
+    subject = f"{wanted} does not give" if wanted else "there is none that gives"
+    return (
+        f"parallel_environment: {subject} you {job.nodes} nodes with {job.cpus} slots on each. "
+        f"An admin makes one with `qconf -ap {name}`, setting `allocation_rule {job.cpus}`, "
+        "`control_slaves TRUE` and `slots 9999`, and adds it to a queue of enough hosts with "
+        f"`qconf -aattr queue pe_list {name} QUEUE`"
+    )

@@ -1,0 +1,199 @@
+"""What the soak runs its jobs on, and how it strikes them there."""
+
+import contextlib
+import os
+import random
+import signal
+from subprocess import DEVNULL
+
+from tests.lab.rig import machine, upgrades
+from tests.lab.rig.cell import Cell, qconf, shepherds
+from tests.lab.rig.cluster import DEFAULTS, Cluster
+from tests.lab.rig.driver import uniform_node
+from tests.lab.rig.machine import ALICE, LAUNCHERS, run
+from tests.lab.rig.programs import write_program
+from tests.lab.rig.runs import Workload
+
+GPUS = 8
+
+
+def signal_any(pids, number=signal.SIGKILL):
+    with contextlib.suppress(ProcessLookupError, IndexError):
+        os.kill(random.choice(pids), number)
+
+
+class System:
+    states = (machine.STATE,)
+    findable_holders = staticmethod(machine.holders)
+
+    def take_every_gpu(self):
+        return self.submit(GPUS, ALICE, [])
+
+
+class GridEngine(System):
+    total = 2000
+    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "sick GPU")
+    fates = ("qdel", "qdel -f", "shepherd", "shepherd and job", "holder", "hook")
+
+    def __init__(self):
+        self.environment = upgrades.Environment()
+        self.cell = Cell()
+        self.cell.use_hooks(LAUNCHERS)
+        self.cell.use_task_hook(LAUNCHERS)
+        self.cell.reconfigure(load_sensor=upgrades.FOLDER / "bin/gpuclaim-sensor")
+        self.failed = set()
+        self.cell.define_consumables(capacity=GPUS, gpu="JOB")
+
+    def submit(self, size, user, options, tasks=1):
+        array = ["-t", f"1-{tasks}"] if tasks > 1 else []
+        return self.cell.submit("-l", f"gpu={size}", *array, user=user, extra=options)
+
+    def strike(self, job, fate):
+        """True if the job's own process is meant to die."""
+        if fate.startswith("qdel"):
+            run(*fate.split(), job.id, check=False)
+            return True
+        signal_any(shepherds(f"{job.id}.1"))
+        if fate == "shepherd and job":
+            signal_any([job.started().pid])
+        return fate == "shepherd and job"
+
+    def unfinished(self):
+        rows = [row.split() for row in run("qstat", "-g", "d", "-u", "*").stdout.splitlines()[2:]]
+        for row in rows:
+            if "E" in row[4]:
+                self.failed.add(row[0])
+                run("qmod", "-cj", row[0], check=False)
+        return len(rows)
+
+    def faults(self):
+        return len(self.cell.queue_errors())
+
+    def stop(self):
+        self.cell.stop()
+
+
+class TwoHosts(GridEngine):
+    """Every other job has GPUs on both hosts, and runs a task on the one that is not its master."""
+
+    total = 400
+    fates = (*GridEngine.fates, *2 * ("task", "task's shepherd", "execd"))
+    _SCRIPT = """qrsh -inherit -V $(tail -n 1 $PE_HOSTFILE | cut -d' ' -f1) "$@" & "$@"; wait"""
+
+    def __init__(self):
+        super().__init__()
+        self.states = (machine.STATE, self.cell.add_node2().reset(uniform_node(GPUS)).state)
+        qconf("-ah", "node2")
+        self.cell.define_consumables(capacity=GPUS, gpu="YES")
+        self.cell.offer_parallel_environment("one-each", "1")
+
+    def submit(self, size, user, options, tasks=1):
+        if tasks > 1 or (size < GPUS and random.random() < 0.5):
+            return super().submit(size, user, options, tasks)
+        # A qrsh may wait for ever if its task's execd was killed.
+        request = ["-pe", "one-each", "2", "-l", f"gpu={size},h_rt=60"]
+        return self.cell.submit(*request, user=user, extra=options, script=self._SCRIPT)
+
+    def strike(self, job, fate):
+        if fate == "task":
+            signal_any([job.reports()[-1].pid])
+        elif fate == "task's shepherd":
+            signal_any(shepherds(f"{job.id}.1/*") or shepherds("*/*"))
+        elif fate == "execd":
+            self.cell.stop_execd(host := random.choice(["node1", "node2"]))
+            self.cell.start_execd(host)
+        else:
+            return super().strike(job, fate)
+        return fate == "task"
+
+
+class Slurm(System):
+    total = 500
+    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "sick GPU")
+    fates = ("scancel", "slurmstepd", "holder", "hook")
+
+    def __init__(self):
+        machine.configure(slurm_gres="claim", holder="driver")
+        self.environment, self.failed = upgrades.Environment(), set()
+        settings = {"GresTypes": "claim", "PrologFlags": "Contain", **upgrades.SLURM_HOOKS}
+        # A job that is requeued waits this long, and not two minutes.
+        settings["AuthInfo"] = f"{DEFAULTS['AuthInfo']},cred_expire=20"
+        self.cluster = Cluster().start(gres=f"claim:{GPUS}", gres_conf="", **settings)
+
+    def submit(self, size, user, options, tasks=1):
+        request = [f"--gres=claim:{size}"] if size else []
+        array = [f"--array=1-{tasks}"] if tasks > 1 else []
+        return self.cluster.submit(*request, *array, user=user, extra=options)
+
+    def strike(self, job, fate):
+        if fate == "slurmstepd":
+            machine.kill(*job.stepds())
+            machine.kill(job.started().pid)
+        run("scancel", job.id, check=False)
+        return True
+
+    def unfinished(self):
+        listed = run("squeue", "-hr", "-t", "all", "-o", "%i %T").stdout
+        rows = [row.split() for row in listed.splitlines()]
+        self.failed.update(name.partition("_")[0] for name, state in rows if state == "FAILED")
+        return sum(state in ("PENDING", "RUNNING", "COMPLETING") for _, state in rows)
+
+    def faults(self):
+        return sum("drain" in state for state in self.cluster.node_states())
+
+    def stop(self):
+        self.cluster.stop()
+
+
+class Workstation(System):
+    total = 1000
+    accidents = ("tidy-up", "sick GPU")
+    fates = ("kill -9", "holder", "any claimant")
+
+    def __init__(self):
+        self.processes, self.failed, self.environment = [], set(), None
+        self.in_python = write_program("""
+            import workload
+            with gpuclaim.claim(int(sys.argv[1]), wait=True):
+                workload.main(*sys.argv[6:])
+        """)
+
+    def submit(self, size, user, options, tasks=1):
+        job = Workload(*options)
+        under_run = ["gpuclaim", "run", "--wait", "forever", "-n"]
+        command = [*random.choice([under_run, self.in_python]), str(size), *job.command]
+        job.process = machine.start(
+            *command, user=user, stdout=DEVNULL, stderr=DEVNULL, umask=0o077
+        )
+        job.id = job.process.pid
+        self.processes.append(job.process)
+        return job
+
+    def take_every_gpu(self):
+        return self.submit(GPUS, "root" if machine.ROOT else ALICE, [])
+
+    def findable_holders(self):
+        """Nothing would end a stopped holder whose claim has been deleted, and then dies."""
+        return [
+            int(text.split()[0])
+            for text in map(machine.text_of, machine.USER_STATE.glob("claims/holder@*"))
+            if text
+        ]
+
+    def strike(self, job, fate):
+        if fate == "any claimant":  # At any step: starting, queueing or claiming.
+            self.processes[-1].kill()
+            return False
+        job.process.kill()
+        return True
+
+    def unfinished(self):
+        self.failed.update(p.pid for p in self.processes if (p.poll() or 0) > 0)
+        self.processes = [process for process in self.processes if process.returncode is None]
+        return len(self.processes)
+
+    def faults(self):
+        return 0
+
+    def stop(self):
+        pass

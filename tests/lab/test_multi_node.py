@@ -1,0 +1,137 @@
+"""`gpuclaim submit` with nodes and launchers, on real schedulers and real Open MPI."""
+
+import json
+
+import pytest
+
+from tests.lab.rig import machine
+from tests.lab.rig.helpers import AWKWARD
+from tests.lab.rig.machine import ALICE, BIN, LAB, WORK, finish, run, wait_for
+from tests.lab.rig.runs import Workload
+from tests.lab.rig.two_nodes import submit
+
+# A rank that adds up all the ranks' numbers, and then runs the workload.
+MPI_RANK = f"""
+import ctypes, os, runpy, sys
+mpi = ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
+world, integer, plus = (
+    ctypes.byref(ctypes.c_char.in_dll(mpi, f"ompi_mpi_{{name}}"))
+    for name in ("comm_world", "int", "op_sum")
+)
+rank, total = ctypes.c_int(), ctypes.c_int()
+mpi.MPI_Init(None, None)
+mpi.MPI_Comm_rank(world, ctypes.byref(rank))
+mpi.MPI_Allreduce(ctypes.byref(rank), ctypes.byref(total), 1, integer, plus, world)
+os.environ["TOTAL"] = str(total.value)
+runpy.run_path("{LAB}/workload.py")["main"](sys.argv[1], "open")
+mpi.MPI_Finalize()
+"""
+SHOW_ARGUMENTS = """
+import json, os, sys
+json.dump(sys.argv[1:], open(f"arguments.{os.uname().nodename}.{os.getpid()}", "w"))
+"""
+
+
+def succeeds(process):
+    done = finish(process)
+    assert done.returncode == 0, done.stdout + done.stderr + machine.text_of(machine.LOG)
+
+
+def variable(workload, name):
+    return sorted(report.environment[name] for report in workload.reports())
+
+
+def test_each_node_runs_the_command_once_on_its_own_gpus(two_nodes):
+    work = Workload("open")
+    setup = ["--setup", "export MINE='a  b'"]
+    succeeds(two_nodes.submit("--gpus", "2", "--launcher", "each", *setup, "--", *work.command))
+    assert two_nodes.seen(work) == [("node1", [0, 1]), ("node2", [1, 2])]
+    for report in work.reports():
+        hosts = report.environment["GPUCLAIM_HOSTS"].split(",")
+        assert hosts[int(report.environment["GPUCLAIM_NODE_RANK"])] == report.host
+    assert variable(work, "GPUCLAIM_NODES") == ["2", "2"]
+    assert variable(work, "MINE") == ["a  b", "a  b"]
+
+
+def test_mpi_ranks_reach_each_other_and_see_their_nodes_gpus(two_nodes):
+    work = Workload()
+    rank = [BIN / "python", "-c", MPI_RANK, work.folder]
+    succeeds(two_nodes.submit("--gpus", "2", "--launcher", "mpi", "--", *rank))
+    assert two_nodes.seen(work) == 2 * [("node1", [0, 1])] + 2 * [("node2", [1, 2])]
+    assert variable(work, "TOTAL") == 4 * ["6"]
+
+
+def test_without_a_launcher_the_command_runs_once(two_nodes):
+    work = Workload()
+    succeeds(two_nodes.submit("--", *work.command))
+    (hosts,) = variable(work, "GPUCLAIM_HOSTS")
+    assert sorted(hosts.split(",")) == ["node1", "node2"]
+
+
+@pytest.mark.parametrize("launcher", ["each", "mpi"])
+def test_text_stays_text_on_every_node(two_nodes, launcher):
+    words = [*AWKWARD, ":", "--mca", "x" * 20_000]
+    program = [BIN / "python", "-c", SHOW_ARGUMENTS]
+    succeeds(two_nodes.submit("--launcher", launcher, "--", *program, *words))
+    assert [json.loads(path.read_text()) for path in WORK.glob("arguments.*")] == [words, words]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "host"), [("each", "node1"), ("each", "node2"), ("mpi", "node2")]
+)
+def test_a_failure_on_any_node_fails_the_job_and_stops_the_rest(two_nodes, launcher, host):
+    work = Workload("hold")
+    command = ["sh", "-c", f'"$@"; [ "$(uname -n)" != {host} ] || exit 99; exec sleep 600', "sh"]
+    job = two_nodes.submit("--launcher", launcher, "--", *command, *work.command)
+    work.started(2)
+    work.let_go()
+    assert finish(job).returncode != 0
+    wait_for(lambda: not machine.find_processes("sleep 600"))
+    wait_for(lambda: len(machine.holders()) == 1)
+    assert len(work.reports()) == 2
+
+
+@pytest.mark.parametrize(("launcher", "runs"), [("each", 1), ("mpi", 2)])
+def test_launchers_work_on_one_node(system, driver, launcher, runs):
+    work = Workload()
+    succeeds(submit(system, "--gpus", "2", "--launcher", launcher, "--", *work.command))
+    assert [driver.indices(report.bus_ids) for report in work.reports()] == runs * [[0, 1]]
+    assert variable(work, "GPUCLAIM_HOSTS") == runs * ["node1"]
+    assert finish(submit(system, "--launcher", launcher, "sh", "-c", "exit 3")).returncode == 3
+
+
+def render(*options):
+    command = ["gpuclaim", "render", "--scheduler", "sge", "--nodes", "2", *options, "true"]
+    done = run(*command, user=ALICE, check=False)
+    return done.stdout + done.stderr
+
+
+def test_the_parallel_environment_that_fits_best_is_chosen(cell):
+    cell.add_node2()
+    cell.define_consumables(gpu="YES")
+    assert "`allocation_rule 3`" in render("--cpus", "3")
+    cell.offer_parallel_environment("loose", "4", control_slaves=False)
+    cell.offer_parallel_environment("small", "4", slots=7)
+    cell.offer_parallel_environment("closed", "4", user_lists="arusers")
+    for rule in ("2", "5", "8"):
+        cell.offer_parallel_environment(f"of-{rule}", rule)
+    assert "#$ -pe of-5 10\n#$ -l gpu=0.8\n" in render("--gpus", "4", "--launcher", "torchrun")
+    assert "#$ -pe of-8 16\n" in render("--gpus", "16", "--launcher", "torchrun")
+    assert "#$ -pe of-8 16\n" in render("--pe", "of-8")
+    assert "there is none that gives you 2 nodes with 9 slots" in render("--cpus", "9")
+    assert "mpi does not give you 2 nodes" in render("--pe", "mpi")
+    cell.define_consumables(gpu="JOB")
+    assert "setting its `consumable` to YES" in render()
+    assert "#$ -pe of-2 4\n" in render("--gpus", "0")
+
+
+def test_one_slot_on_each_node_is_enough(cell):
+    cell.add_node2()
+    cell.define_consumables(gpu="YES")
+    cell.use_task_hook()
+    cell.offer_parallel_environment("one-each", "1", job_is_first_task=True)
+    work = Workload()
+    succeeds(
+        submit("sge", "--nodes", "2", "--gpus", "3", "--launcher", "each", "--", *work.command)
+    )
+    assert [len(report.bus_ids) for report in work.reports()] == [3, 3]

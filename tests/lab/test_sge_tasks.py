@@ -1,0 +1,266 @@
+"""The task hook: every task of a parallel job sees its host's share of the job's GPUs."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.lab.rig import machine, upgrades
+from tests.lab.rig.cell import SPOOL, shepherds
+from tests.lab.rig.helpers import assert_no_claim_or_holder
+from tests.lab.rig.machine import ALICE, BOB, LAUNCHERS, LOG, configure, run, text_of, wait_for
+from tests.lab.rig.runs import Workload, outsider
+
+pytestmark = pytest.mark.root
+SPREAD = ["-pe", "mpi", "4", "-masterq", "all.q@node1"]
+WITH_GPUS = [*SPREAD, "-l", "gpu=1"]
+ON_NODE2 = 'qrsh -inherit -V node2 "$@"'
+ON_BOTH = f'qrsh -inherit -V node1 "$@" & {ON_NODE2}; wait'
+
+
+@pytest.fixture
+def node2(cell):
+    """The second host of a cell that has the task hook, and counts GPUs per slot."""
+    host = cell.add_node2()
+    cell.define_consumables(gpu="YES")
+    cell.use_task_hook()
+    return host
+
+
+def seen(job, driver, node2):
+    drivers = {"node1": driver, "node2": node2.driver}
+    return sorted((r.host, drivers[r.host].indices(r.bus_ids)) for r in job.reports())
+
+
+def status(node2):
+    return json.loads(run(*node2.enter, "gpuclaim", "status", "--json").stdout)["gpus"]
+
+
+def wait_until_all_is_released(node2):
+    wait_for(lambda: not machine.find_processes("gpuclaim."), explain=lambda: text_of(LOG))
+    assert_no_claim_or_holder(node2.state)
+    assert machine.states() == ["free"] * 4
+
+
+def task_shepherd(job):
+    (pid,) = shepherds(f"{job.id}.1/*")
+    return pid
+
+
+def test_a_task_on_the_master_host_shares_the_jobs_claim(cell, driver):
+    cell.use_task_hook()
+    cell.submit("-l", "gpu=2", hold=True, user=BOB).started()
+    script = 'qrsh -inherit node1 "$@"'
+    job = cell.submit("-pe", "smp", "2", "-l", "gpu=1", hold=True, open=True, script=script)
+    assert driver.indices(job.started().bus_ids) == [2]
+    assert machine.states() == ["claimed", "claimed", "claimed", "free"]
+
+
+def test_each_host_has_one_claim_that_lasts_between_tasks(cell, driver, node2):
+    cell.submit("-q", "all.q@node2", "-l", "gpu=1", hold=True, user=BOB).started()
+    pause = "touch paused; until [ -e resume ]; do sleep 0.1; done"
+    job = cell.submit(*WITH_GPUS, open=True, script=f"{ON_BOTH}; {pause}; {ON_BOTH}")
+    job.wait_for((job.folder / "paused").exists)
+    job.wait_for(lambda: node2.driver.in_use() == [0, 1, 2])
+    assert [gpu["state"] for gpu in status(node2)] == ["claimed", "claimed", "claimed", "free"]
+    (job.folder / "resume").touch()
+    job.finish()
+    assert seen(job, driver, node2) == 2 * [("node1", [0, 1])] + 2 * [("node2", [1, 2])]
+
+    history = Path("/var/lib/gpuclaim/history.jsonl")
+    wait_for(lambda: text_of(history).count(ALICE) == 2)
+    lines = [json.loads(line) for line in history.read_text().splitlines() if ALICE in line]
+    found = sorted((line["host"], line["job"], len(line["gpus"])) for line in lines)
+    assert found == [(host, f"{job.id}.1", 2) for host in ("node1", "node2")]
+    assert not any(line["end_is_upper_bound"] for line in lines)
+
+
+@pytest.mark.parametrize(("count", "on_master"), [(0, []), (3, [0, 1, 2])])
+def test_a_host_that_was_debited_nothing_shows_nothing(cell, driver, node2, count, on_master):
+    cell.define_consumables(gpu="JOB")
+    job = cell.submit(*SPREAD, "-l", f"gpu={count}", script=ON_BOTH)
+    job.finish()
+    assert seen(job, driver, node2) == [("node1", on_master), ("node2", [])]
+
+
+def test_first_tasks_that_start_together_make_one_claim(cell, driver, node2):
+    cell.set_queue(prolog="NONE")
+    job = cell.submit("-pe", "mpi", "8", *WITH_GPUS[3:], script=4 * f"{ON_NODE2} & " + "wait")
+    job.finish()
+    assert seen(job, driver, node2) == 4 * [("node2", [0, 1, 2, 3])]
+    assert text_of(LOG).count("claimed gpus=") == 1
+
+
+def test_status_names_a_task_that_strays(cell, node2):
+    script = 'qrsh -inherit node2 env CUDA_VISIBLE_DEVICES=3 "$@"'
+    job = cell.submit(*WITH_GPUS, hold=True, open=True, script=script)
+    job.started()
+    assert [process["job"] for process in status(node2)[3]["intruders"]] == [f"{job.id}.1"]
+
+
+@pytest.mark.parametrize("ending", ["by itself", "qdel", "qdel -f", "shepherd", "task's shepherd"])
+def test_the_claims_end_with_the_job(cell, node2, ending):
+    job = cell.submit(*WITH_GPUS, hold=True, script=ON_NODE2)
+    job.started()
+    if ending.startswith("qdel"):
+        run(*ending.split(), job.id)
+    elif ending != "by itself":
+        machine.kill(job.shepherd() if ending == "shepherd" else task_shepherd(job))
+    if not ending.startswith("qdel"):
+        job.let_go()
+    job.wait_until_gone()
+    wait_until_all_is_released(node2)
+
+
+def test_a_task_that_outlives_its_job_keeps_its_gpus(cell, node2):
+    job = cell.submit(*WITH_GPUS, hold=True, script=ON_NODE2)
+    orphan = job.started().pid
+    machine.kill(task_shepherd(job))
+    job.wait_until_gone()
+    other = cell.submit("-q", "all.q@node2", "-l", "gpu=2").finish()
+    assert machine.alive(orphan)
+    assert node2.driver.indices(other.bus_ids) == [2, 3]
+    job.let_go()
+    wait_until_all_is_released(node2)
+
+
+def test_what_a_task_leaves_on_a_gpu_is_killed_if_the_site_wishes(cell, node2):
+    configure(kill_leftovers=True)
+    leave = 'setsid "$@" </dev/null >/dev/null 2>&1 & until [ -e done ]; do sleep 0.1; done'
+    with cell.host_setting("node2", execd_params="ENABLE_ADDGRP_KILL=false"):
+        script = f'qrsh -inherit -cwd -noshell node2 {machine.script(leave)} "$@"'
+        job = cell.submit(*WITH_GPUS, hold=True, open=True, script=script)
+        leftover = job.started().pid
+        (job.folder / "done").touch()
+        job.wait_for(lambda: "killed on GPU-" in text_of(LOG))
+    assert not machine.alive(leftover)
+
+
+def test_a_claim_outlasts_a_restart_of_execd_and_deleted_state(cell, driver, node2):
+    script = f"touch up; until [ -e go ]; do sleep 0.1; done; {ON_NODE2}"
+    job = cell.submit(*WITH_GPUS, script=script)
+    job.wait_for((job.folder / "up").exists)
+    # Grid Engine kills a job if its execd dies before it has cleared an ended task away.
+    job.wait_for(lambda: not list(SPOOL.glob(f"execd/node2/active_jobs/{job.id}.1/*/pid")))
+    cell.stop_execd("node2")
+    machine.remove(node2.state)
+    cell.start_execd("node2")
+    other = cell.submit("-q", "all.q@node2", "-l", "gpu=2").finish()
+    assert node2.driver.indices(other.bus_ids) == [2, 3]
+    assert node2.driver.indices(job.finish().bus_ids) == [0, 1]
+
+
+def test_a_job_starts_only_once_every_host_holds_its_gpus(cell, driver, node2):
+    configure(wait=0, max_rounds=99)
+    for index in (0, 1, 2):
+        node2.driver.change(index, ecc_errors=1)
+    job = cell.submit(*WITH_GPUS, script=f"touch began; {ON_BOTH}")
+    job.wait_for(lambda: "(round 2 of 99)" in text_of(LOG))
+    assert "put off: on node2, " in text_of(LOG)
+    assert not (job.folder / "began").exists()
+    node2.driver.change(1, ecc_errors=0)
+    job.finish()
+    assert seen(job, driver, node2) == [("node1", [0, 1]), ("node2", [1, 3])]
+    wait_until_all_is_released(node2)
+
+
+def test_a_job_that_the_master_puts_off_is_not_barred_from_its_other_host(cell, driver, node2):
+    configure(wait=2, max_rounds=99)
+    pid = outsider(driver, 0, 1, 2)
+    job = cell.submit(*WITH_GPUS, script=ON_BOTH)
+    job.wait_for(lambda: "(round 2 of 99)" in text_of(LOG))
+    machine.kill(pid)
+    job.finish()
+    assert seen(job, driver, node2) == [("node1", [0, 1]), ("node2", [0, 1])]
+
+
+def test_a_job_waits_out_an_upgrade_on_both_hosts(cell, driver, node2):
+    environment = upgrades.Environment()
+    cell.use_hooks(LAUNCHERS)
+    cell.use_task_hook(LAUNCHERS)
+    with environment.without(""):
+        job = cell.submit(*WITH_GPUS, script=ON_BOTH)
+        job.wait_for(lambda: "goes back to the queue" in text_of(LOG))
+    job.finish()
+    assert seen(job, driver, node2) == [("node1", [0, 1]), ("node2", [0, 1])]
+
+
+def test_a_master_that_may_not_put_the_job_off_names_the_remedy(cell, driver, node2):
+    configure(wait=0)
+    outsider(driver, 0, 1, 2)
+    job = cell.submit("-pe", "mpi", "4", "-masterq", "all.q@node2", "-l", "gpu=1")
+    assert "qconf -ah node2" in job.wait_until_refused()
+    wait_until_all_is_released(node2)
+
+
+def test_a_task_that_cannot_have_its_gpus_fails_with_the_reason(cell, node2):
+    configure(wait=0)
+    cell.set_queue(prolog="NONE")
+    node2.driver.unload()
+    job = cell.submit(*WITH_GPUS, script=f"{ON_NODE2}; echo status $?")
+    job.wait_until_gone()
+    assert job.reports() == []
+    assert "gpuclaim: on node2, " in job.output
+    assert "status 75" in job.output
+
+
+def test_a_parallel_environment_that_does_not_control_its_slaves_is_refused(cell, node2):
+    cell.offer_parallel_environment("loose", "$round_robin", control_slaves=False)
+    job = cell.submit("-pe", "loose", *WITH_GPUS[2:])
+    assert "`control_slaves TRUE`" in job.wait_until_refused()
+
+
+def test_a_host_without_the_hook_is_refused_unless_the_site_allows(cell, driver, node2):
+    plain = machine.script("exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
+    with cell.host_setting("node2", shepherd_cmd=plain):
+        job = cell.submit(*WITH_GPUS)
+        assert "node2 has no task hook" in job.wait_until_refused()
+        run("qdel", job.id)
+        configure(allow_multi_host=True)
+        assert driver.indices(cell.submit(*WITH_GPUS).finish().bus_ids) == [0, 1]
+
+
+@pytest.mark.parametrize("interpreter", ["exit 0", "exit 1", "kill -9 $$"])
+def test_whatever_python_does_the_shepherd_starts_and_no_gpu_shows(
+    cell, driver, node2, interpreter
+):
+    cell.use_task_hook(machine.hooks_with_interpreter(interpreter))
+    job = cell.submit(*SPREAD, script=ON_BOTH)
+    job.finish()
+    assert seen(job, driver, node2) == [("node1", []), ("node2", [])]
+    assert "on node2, the task hook failed" in wait_for_put_off(cell.submit(*WITH_GPUS))
+
+
+def wait_for_put_off(job):
+    job.wait_for(lambda: "goes back to the queue" in job.output)
+    assert job.reports() == []
+    return job.output
+
+
+def test_a_chained_shepherd_that_is_missing_is_passed_over(cell, driver):
+    folder = machine.hooks_with_interpreter("exit 1")
+    (folder / "gpuclaim-next-shepherd.node1").write_text("/no/such/program\n")
+    cell.use_task_hook(folder)
+    assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [0]
+
+
+def test_qdel_while_the_hook_is_at_work_ends_the_job(cell, node2):
+    cell.set_queue(prolog="NONE")
+    cell.use_task_hook(machine.hooks_with_interpreter("kill -STOP $$"))
+    job = cell.submit(*WITH_GPUS, hold=True, script=ON_NODE2)
+    (stopped,) = wait_for(lambda: machine.find_processes("lifecycle task", start="/bin/sh"))
+    wait_for(lambda: machine.stat_fields(stopped)[0] == b"T")
+    run("qdel", job.id)
+    os.kill(stopped, signal.SIGCONT)
+    job.wait_until_gone()
+    wait_for(lambda: not machine.find_processes("shepherd"))
+
+
+def test_terminals_work_under_debians_admin_user(cell, driver):
+    cell.use_task_hook()
+    for _ in range(3):
+        work = Workload()
+        run("qrsh", "-now", "n", "-l", "gpu=1", *work.command, user=ALICE)
+        assert len(work.started().bus_ids) == 1
