@@ -118,5 +118,8 @@ def _follow(job: Job, client: Client, process: subprocess.Popen[bytes], follower
         sys.stdout.flush()
         if stuck:
             raise SchedulerError(stuck)
+        if status == 0 and client.was_aborted():
+            log.warning("gpuclaim: job %s was deleted, or one of its tasks was killed", job.id)
+            return 1
         if status is not None:
             return status if status >= 0 else 128 - status

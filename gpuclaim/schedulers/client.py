@@ -8,6 +8,7 @@ import subprocess
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import IO
 
 from gpuclaim.base.errors import SchedulerError
@@ -51,6 +52,10 @@ class Client(ABC):
         """Says so if the job has not ended, but will go no further by itself."""
         return None
 
+    def was_aborted(self) -> bool:
+        """Whether the job that was waited for was cut short, although its status may be 0."""
+        return False
+
     def on_this_host(self) -> list[str]:
         """Returns the directives that send a job to this machine."""
         return []
@@ -61,6 +66,9 @@ class BatchClient(Client):
 
     example: str
     """How a user asks it for GPUs, for messages."""
+    abort_notice: str | None = None
+    """What the submitting program prints for a job that was cut short."""
+    _aborted: Future[bool]
 
     @abstractmethod
     def submit_command(self, wait: bool) -> list[str]:
@@ -94,20 +102,30 @@ class BatchClient(Client):
         # Any gentler signal would make a waiting qsub delete the job.
         cleanup.callback(process.wait)
         cleanup.callback(process.kill)
+        lines = _lines(reader)
         try:
-            return process, _read_job_id(_lines(reader), command[0])
+            job = _read_job_id(lines, command[0])
         except KeyboardInterrupt:
             message = "gpuclaim: %s was cut short, and may have submitted the job"
             logging.getLogger("gpuclaim").warning(message, command[0])
             raise
+        self._aborted = Future()
+        threading.Thread(target=self._read_to_end, args=(lines,), daemon=True).start()
+        return process, job
+
+    def _read_to_end(self, lines: Iterator[str]) -> None:
+        # qsub reports on each task of an array, and would stop if nobody read that.
+        notice = self.abort_notice
+        self._aborted.set_result(sum(bool(notice and notice in line) for line in lines) > 0)
+
+    def was_aborted(self) -> bool:
+        return self._aborted.result()
 
 
 def _read_job_id(lines: Iterator[str], program: str) -> str:
     said = []
     for line in lines:  # Warnings may come first.
         if match := re.fullmatch(r"([0-9]+)([.;]\S*)?\s*", line):
-            # qsub reports on each task of an array, and would stop if nobody read that.
-            threading.Thread(target=_discard, args=(lines,), daemon=True).start()
             return match[1]
         said += line.split()
     raise SchedulerError(f"{program} did not take the job: {' '.join(said)}")
@@ -117,8 +135,3 @@ def _lines(terminal: int) -> Iterator[str]:
     # The end of a terminal's output is an error.
     with open(terminal, errors="replace") as file, contextlib.suppress(OSError):
         yield from file
-
-
-def _discard(lines: Iterator[str]) -> None:
-    for _ in lines:
-        pass

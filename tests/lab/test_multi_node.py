@@ -91,6 +91,11 @@ def test_a_failure_on_any_node_fails_the_job_and_stops_the_rest(two_nodes, launc
     assert len(work.reports()) == 2
 
 
+def test_what_a_failed_node_leaves_running_does_not_keep_the_job(two_nodes):
+    command = '[ "$GPUCLAIM_NODE_RANK" = 0 ] || { sleep 600 & exit 3; }'
+    assert finish(two_nodes.submit("--launcher", "each", "sh", "-c", command)).returncode == 3
+
+
 @pytest.mark.parametrize(("launcher", "runs"), [("each", 1), ("mpi", 2)])
 def test_launchers_work_on_one_node(system, driver, launcher, runs):
     work = Workload()
@@ -113,6 +118,8 @@ def test_the_parallel_environment_that_fits_best_is_chosen(cell):
     cell.offer_parallel_environment("loose", "4", control_slaves=False)
     cell.offer_parallel_environment("small", "4", slots=7)
     cell.offer_parallel_environment("closed", "4", user_lists="arusers")
+    run("qconf", "-au", f"@{ALICE}", "alices", check=False)
+    cell.offer_parallel_environment("barred", "4", xuser_lists="alices")
     for rule in ("2", "5", "8"):
         cell.offer_parallel_environment(f"of-{rule}", rule)
     assert "#$ -pe of-5 10\n#$ -l gpu=0.8\n" in render("--gpus", "4", "--launcher", "torchrun")

@@ -92,6 +92,12 @@ def test_the_scheduler_is_detected_from_python(cell):
     assert "name one" in says("say(failure(gpuclaim.render, ['true']))", env={"SLURM_CONF": "x"})
 
 
+def test_a_grid_engine_job_that_is_deleted_is_no_success(cell):
+    done = submit("sge", "--wait", "sh", "-c", "qdel $JOB_ID; sleep 600")
+    assert done.returncode == 1
+    assert "was deleted" in done.stderr
+
+
 def test_a_job_that_the_scheduler_refuses(cell):
     assert "unknown queue" in submit("sge", "--queue", "nowhere", "true").stderr
 

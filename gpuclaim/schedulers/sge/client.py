@@ -18,6 +18,7 @@ class SgeClient(BatchClient):
     """qsub, qstat and qdel."""
 
     name, title, example = "sge", "Grid Engine", "qsub -l gpu=N"
+    abort_notice = "Unable to run job"
 
     def is_set_up(self) -> bool:
         # A qsub would prove nothing: PBS and Slurm both ship one.

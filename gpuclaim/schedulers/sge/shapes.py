@@ -1,5 +1,7 @@
 """Finds a parallel environment that gives a job the same number of slots on each of its nodes."""
 
+import contextlib
+import grp
 import os
 from typing import NamedTuple
 
@@ -54,9 +56,22 @@ def _fitting(name: str, job: JobSpec) -> Shape | None:
     if int(rule) < job.fewest_cpus or int(rule) * job.nodes > int(settings["slots"]):
         return None
     queue, user = ["-q", job.queue] if job.queue else [], processes.user_name(os.getuid())
+    # qselect heeds the queues' lists of users, but not the parallel environment's.
+    allowed, barred = settings["user_lists"], settings["xuser_lists"]
+    if _is_listed(user, barred) or not (allowed == "NONE" or _is_listed(user, allowed)):
+        return None
     instances = commands.run(["qselect", "-pe", name, "-U", user, *queue]).stdout.split()
     hosts = {instance.partition("@")[2] for instance in instances}
     return Shape(name, int(rule)) if len(hosts) >= job.nodes else None
+
+
+def _is_listed(user: str, access_lists: str) -> bool:
+    """Whether one of the lists names the user, or their primary group."""
+    own = {user}
+    with contextlib.suppress(KeyError):
+        own.add(f"@{grp.getgrgid(os.getgid()).gr_name}")
+    names = set(access_lists.replace(",", " ").split()) - {"NONE"}
+    return any(own & set(qconf.show("-su", name)["entries"].split(",")) for name in names)
 
 
 def _how_to_make_one(job: JobSpec) -> str:

@@ -202,6 +202,8 @@ class Cell:
             unset = ("load_scaling", "complex_values", "user_lists", "xuser_lists", "projects")
             unset += ("xprojects", "usage_scaling", "report_variables")
             load("-Ae", edited("", hostname="node2", **dict.fromkeys(unset, "NONE")))
+            # The hosts share their processes, so each execd would kill the other's by group id.
+            self._configure_host("-Aconf", "node2", edited("", gid_range="30000-30099"))
             self.set_queue(hostlist="node1 node2")
             self.start_execd("node2")
         self.set_queue(hostlist="node1 node2")
@@ -247,15 +249,19 @@ class Cell:
 
     @contextlib.contextmanager
     def host_setting(self, host, **settings):
-        """Gives one host a configuration of its own, for the length of the block."""
-        (FOLDER / host).write_text(edited("", **settings))
-        qconf("-Aconf", FOLDER / host)
+        """Changes one host's own configuration, for the length of the block."""
+        own = run("qconf", "-sconf", host, check=False).stdout.partition("\n")[2]
+        self._configure_host("-Mconf" if own else "-Aconf", host, edited(own, **settings))
         self.restart_execds()
         try:
             yield
         finally:
-            qconf("-dconf", host)
+            self._configure_host("-Mconf", host, own) if own else qconf("-dconf", host)
             self.restart_execds()
+
+    def _configure_host(self, option, host, text):
+        (FOLDER / host).write_text(text)
+        qconf(option, FOLDER / host)
 
     def uninstall(self, queue="all.q", command="gpuclaim", **options):
         """Runs `gpuclaim uninstall sge`, and follows its advice if a load value stays."""
