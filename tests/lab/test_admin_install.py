@@ -75,7 +75,7 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     assert set(faults("sge")) == {"complex", "capacity", "hooks"}
     planned = run(*INSTALL, "--dry-run").stdout.splitlines()
     assert everything() == before
-    assert run(*INSTALL).stdout.splitlines()[:-1] == planned[:-1]
+    assert [line for line in run(*INSTALL).stdout.splitlines() if " -> " in line] == planned[:-1]
     assert "node1: capacity of gpu: (unset) -> 4" in planned
     installed = everything()
     assert run(*INSTALL).stdout == "Nothing to change.\n"

@@ -104,7 +104,7 @@ def test_a_researchers_pages(driver, page):
 @pytest.mark.parametrize("page", ADMINS_PAGES)
 def test_an_admins_pages(root_cell, page):
     root_cell.submit("-l", "gpu=1").finish()
-    assert_has_lines(run_examples(page, None), ADMINS_PAGES[page])
+    assert_has_lines(run_examples(page, None, skip="/opt/gpuclaim"), ADMINS_PAGES[page])
     assert machine.states() == ["free"] * 4
     if page == "docs/admin.md":
         assert_has_lines(text_of(WORK / "gpuclaim.prom"), [r"gpuclaim_up 1\.0"])

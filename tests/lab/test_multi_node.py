@@ -81,19 +81,20 @@ def test_text_stays_text_on_every_node(two_nodes, launcher):
 )
 def test_a_failure_on_any_node_fails_the_job_and_stops_the_rest(two_nodes, launcher, host):
     work = Workload("hold")
-    command = ["sh", "-c", f'"$@"; [ "$(uname -n)" != {host} ] || exit 99; exec sleep 600', "sh"]
+    command = ["sh", "-c", f'"$@"; [ "$(uname -n)" != {host} ] || exit 99; exec sleep 700', "sh"]
     job = two_nodes.submit("--launcher", launcher, "--", *command, *work.command)
     work.started(2)
     work.let_go()
     assert finish(job).returncode != 0
-    wait_for(lambda: not machine.find_processes("sleep 600"))
+    wait_for(lambda: not machine.find_processes("sleep 700"))
     wait_for(lambda: len(machine.holders()) == 1)
     assert len(work.reports()) == 2
 
 
 def test_what_a_failed_node_leaves_running_does_not_keep_the_job(two_nodes):
-    command = '[ "$GPUCLAIM_NODE_RANK" = 0 ] || { sleep 600 & exit 3; }'
-    assert finish(two_nodes.submit("--launcher", "each", "sh", "-c", command)).returncode == 3
+    command = ["sh", "-c", '[ "$GPUCLAIM_NODE_RANK" = 0 ] || { "$@" & exit 3; }', "sh"]
+    job = two_nodes.submit("--launcher", "each", *command, *Workload("hold").command)
+    assert finish(job).returncode == 3
 
 
 @pytest.mark.parametrize(("launcher", "runs"), [("each", 1), ("mpi", 2)])

@@ -93,7 +93,7 @@ def test_the_scheduler_is_detected_from_python(cell):
 
 
 def test_a_grid_engine_job_that_is_deleted_is_no_success(cell):
-    done = submit("sge", "--wait", "sh", "-c", "qdel $JOB_ID; sleep 600")
+    done = submit("sge", "--wait", "sh", "-c", "qdel $JOB_ID; exec sleep 100")
     assert done.returncode == 1
     assert "was deleted" in done.stderr
 

@@ -43,9 +43,9 @@ def test_an_all_reduce_over_two_nodes(two_nodes):
 
 
 def test_a_rank_that_fails_fails_the_job(two_nodes):
-    rank = '[ "$RANK" = 0 ] || exit 3; exec sleep 600'
+    rank = '[ "$RANK" = 0 ] || exit 3; exec sleep 700'
     assert machine.finish(two_nodes.submit(*TORCHRUN, "sh", "-c", rank)).returncode != 0
-    machine.wait_for(lambda: not machine.find_processes("sleep 600"))
+    machine.wait_for(lambda: not machine.find_processes("sleep 700"))
 
 
 def test_two_jobs_on_one_node_have_a_port_each(system):

@@ -227,6 +227,7 @@ class Cell:
         if self._original:
             self.reconfigure(**self._original)
             self._original = {}
+        self._forget_sensors()
 
     def reconfigure(self, **settings):
         """Changes the global configuration until the next reset."""
@@ -285,11 +286,14 @@ class Cell:
         wait_for(lambda: not machine.alive(pid))
         self.start_execd(host)
 
-    def remove_complex(self):
-        """qmaster keeps the complex while it has a report from an earlier test's sensor."""
+    def _forget_sensors(self):
+        """qmaster may keep the last report of an earlier test's sensor."""
         for host in qconf("-sel").split():
             if "gpu=" in qconf("-se", host).partition("load_values")[2]:
                 self._clear_load_values(host)
+
+    def remove_complex(self):
+        self._forget_sensors()
         self.define_consumables()
         assert "\ngpu " not in qconf("-sc")
 
