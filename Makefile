@@ -7,11 +7,12 @@ READY := .venv/ready
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # The tests mostly wait for schedulers, so several labs run side by side.
 IN_LABS := $(BIN)/pytest -q --dist worksteal --tx '$(LABS)*popen//python=tests/lab/python'
+IN_GUEST := tests/wide/guest tests/lab/python -m pytest -q --color=no -p no:cacheprovider
 SHELL_SCRIPTS := $(filter-out %.csh,$(wildcard hooks/*)) tests/lab/enter tests/lab/python \
 	tests/wide/guest .ci/run
 SLURM_TESTS := $(wildcard tests/lab/test_slurm_*.py)
 
-.PHONY: test test-wide test-slurm lint unit lab lab-tests demo soak bench wheels hardware clean
+.PHONY: test test-wide test-slurm test-guest lint unit lab lab-tests demo soak bench wheels hardware clean
 
 test: lint unit lab-tests
 
@@ -48,7 +49,7 @@ test-wide: lab
 	.cache/lowest/bin/python -m pytest -q tests/unit
 	LAB_ENVIRONMENT=lowest $(IN_LABS) --maxfail 8 -m 'not cupy' tests/lab
 	$(IN_LABS) tests/wide
-	$(MAKE) test-slurm
+	$(MAKE) test-slurm test-guest
 
 # Newer releases of Slurm: first on this kernel, then in a guest that has cgroup v2 alone.
 test-slurm: lab
@@ -56,8 +57,13 @@ test-slurm: lab
 	set -e; for tree in .cache/slurm-*/; do \
 		export LAB_SLURM=$$(basename $$tree); tests/lab/enter slurmd -V; \
 		$(IN_LABS) $(SLURM_TESTS) tests/wide/test_slurm_layouts.py; \
-		tests/wide/guest tests/lab/python -m pytest -q --color=no -p no:cacheprovider -m cgroups $(SLURM_TESTS); \
+		$(IN_GUEST) -m cgroups $(SLURM_TESTS); \
 	done
+
+# Grid Engine's confinement on a kernel that has cgroup v2 alone, and under a real systemd.
+test-guest: lab
+	@$(BIN)/python -m tests.wide.slurm_versions
+	$(IN_GUEST) tests/lab/test_sge_confinement.py tests/wide/test_systemd.py
 
 demo: $(READY)
 	@if $(BIN)/python tests/lab/rig/build.py; then tests/lab/python -m tests.lab.demo; \

@@ -43,11 +43,17 @@ class Config(NamedTuple):
     slurm_on_busy: str = "warn"
     slurm_on_unhealthy: str = "refuse"
     ignore_processes: tuple[str, ...] = ()
+    confine: bool = False
+    bind_cpus: bool = False
 
     @property
     def driver_wait(self) -> float:
         """Seconds that anything but a hook waits for the driver, which may have to start."""
         return 3 * self.deadline
+
+    def renumbered(self) -> "Config":
+        """Returns the settings for a confined job, where the node's indices mean other GPUs."""
+        return self._replace(exclude=tuple(name for name in self.exclude if not name.isdigit()))
 
 
 def _seconds(least: int, most: int) -> Callable[[object], float]:
@@ -113,12 +119,20 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "complex_default": _amount,
     "complex_default_per": one_of("job", "slot"),
     "allow_multi_host": switch,
+    "confine": switch,
+    "bind_cpus": switch,
     "slurm_gres": _count_only_gres,
     "slurm_on_busy": one_of("warn", "refuse", "drain"),
     "slurm_on_unhealthy": one_of("warn", "refuse", "drain"),
 }
-# What `salvage` looks for, with the type of each value, and how many lines it reads.
-_SALVAGED = {"complex": str, "complex_default": float, "slurm_gres": str, "max_rounds": int}
+# What `salvage` looks for, with how it reads each value, and how many lines it reads.
+_SALVAGED: dict[str, Callable[[str], object]] = {
+    "complex": str,
+    "complex_default": float,
+    "slurm_gres": str,
+    "max_rounds": int,
+    "confine": lambda word: word.lower() not in ("false", "no", "off", "0"),
+}
 _MOST_SALVAGED = 1000
 
 
@@ -144,7 +158,7 @@ def load(path: str = PATH) -> Config:
 
 
 def salvage(path: str = PATH) -> Config:
-    """Returns the defaults, with the settings that tell which jobs need GPUs, from a faulty file.
+    """Returns the defaults, with the settings that matter to jobs without GPUs, from a faulty file.
 
     It reads each line by itself, and forgives a misspelt key or wrong quotes. Otherwise a job that
     asks for GPUs by the site's own name would seem to need none, and start without them.

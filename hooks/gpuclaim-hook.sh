@@ -61,8 +61,15 @@ has_claim() {
     return 1
 }
 
+has_cgroup() {
+    while read -r line; do
+        case $line in */gpuclaim-sge-*) return 0 ;; esac
+    done 2>/dev/null <"/proc/$daemon/cgroup"
+    return 1
+}
+
 # Most jobs have no GPU, and their epilog has at most a file to remove. That needs no Python.
-if [ "$hook" = epilog ] && [ -n "$scheduler" ] && ! has_claim; then
+if [ "$hook" = epilog ] && [ -n "$scheduler" ] && ! has_claim && ! has_cgroup; then
     for file in /run/gpuclaim/jobs/sge-group-*; do
         read -r shepherd _ 2>/dev/null <"$file" && [ "$shepherd" = "$daemon" ] && rm -f "$file"
     done

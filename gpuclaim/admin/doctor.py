@@ -36,6 +36,10 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
         yield Finding(
             "config", FAULT, str(error), "correct the file; docs/configuration.md has the keys"
         )
+    if schedulers.is_confined():
+        message = "nothing else was checked, since this job sees only some of the node's GPUs"
+        yield Finding("driver", WARNING, message, "run the doctor outside a job")
+        return
     node: tuple[Gpu, ...] = ()
     began, stands_aside = time.monotonic(), False
     try:
@@ -58,7 +62,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
             yield from _permissions()
             yield from check_scheduler(node, settings)
         if submit and not stands_aside:
-            yield job_check.examine(client, node)
+            yield job_check.examine(client, node, settings.confine and client.name == "sge")
     except GpuClaimError as error:
         yield Finding(
             "scheduler", FAULT, str(error), "check that it is up, and that this host may ask it"

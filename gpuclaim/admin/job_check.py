@@ -24,9 +24,12 @@ _SCRIPT = (
 _JOB_TIME, _CANCEL_TIME = 180, 20
 
 
-def examine(client: Client, node: Sequence[Gpu]) -> Finding:
-    """Submits a job for one GPU, and checks that its CUDA sees the one that it was given."""
-    job, output = _run(client)
+def examine(client: Client, node: Sequence[Gpu], confined: bool) -> Finding:
+    """Submits a job for one GPU, and checks that its CUDA sees the one that it was given.
+
+    A `confined` job must see no other even without CUDA_VISIBLE_DEVICES.
+    """
+    job, output = _run(client, f"unset CUDA_VISIBLE_DEVICES; {_SCRIPT}" if confined else _SCRIPT)
     if "result:MIG-" in output:
         message = f"job {job.id} was given a MIG instance, which gpuclaim does not look after"
         return Finding("job", WARNING, message, "try a job that asks for a whole GPU by its type")
@@ -41,7 +44,7 @@ def examine(client: Client, node: Sequence[Gpu]) -> Finding:
     return Finding("job", FAULT, f"job {job.id} did not get exactly one GPU: {said}", remedy)
 
 
-def _run(client: Client) -> tuple[Job, str]:
+def _run(client: Client, script: str) -> tuple[Job, str]:
     """Runs the job, and returns it with its output. If it does not end, it is cancelled."""
     # The epilog writes to the log too, so its folder has to stay until the job has gone.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as unless_ended:
@@ -49,7 +52,7 @@ def _run(client: Client) -> tuple[Job, str]:
         options: spec.JobOptions = {"name": "gpuclaim-doctor", "log": log, "time": "5m"}
         options["directives"] = client.on_this_host()
         job = submitting.send(
-            spec.parse(["sh", "-c", _SCRIPT, sys.executable], options),
+            spec.parse(["sh", "-c", script, sys.executable], options),
             client,
             announce=lambda job: unless_ended.callback(_cancel, client, job),
         )

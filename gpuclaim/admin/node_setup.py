@@ -14,11 +14,13 @@ import gpuclaim
 from gpuclaim import config, schedulers
 from gpuclaim.admin import launcher_copies
 from gpuclaim.admin.launcher_copies import BIN
+from gpuclaim.admin.sge import execd_unit
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.claims import log
 from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
+from gpuclaim.lifecycle import confining
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
@@ -45,10 +47,21 @@ def _content(path: str) -> str | None:
     return "" if os.path.lexists(path) else None
 
 
+def _is_ours(path: str) -> bool:
+    return (_content(path) or "").startswith(_HEADER)
+
+
+def _wanted() -> dict[str, str]:
+    """Returns each file's text, by path. execd's unit gets a drop-in only if jobs are confined."""
+    if config.salvage().confine and (unit := execd_unit.name()):
+        return {**FILES, execd_unit.drop_in(unit): _HEADER + execd_unit.SETTINGS}
+    return FILES
+
+
 def missing_files() -> list[str]:
     """Returns the files that are missing or outdated. An admin's own version counts as present."""
     missing = launcher_copies.outdated()
-    for path, wanted in FILES.items():
+    for path, wanted in _wanted().items():
         content = _content(path)
         if content is None or (content.startswith(_HEADER) and content != wanted):
             missing.append(path)
@@ -58,10 +71,13 @@ def missing_files() -> list[str]:
 def install() -> None:
     with files.explained("change", "/etc", "are you root?", precise=True):
         launcher_copies.install()
-        for path in missing_files():
-            files.make_folder(os.path.dirname(path) if path in FILES else path)
-            if path in FILES:
-                files.replace(path, FILES[path])
+        wanted, missing = _wanted(), missing_files()
+        for path in missing:
+            files.make_folder(os.path.dirname(path) if path in wanted else path)
+            if path in wanted:
+                files.replace(path, wanted[path])
+    if set(missing) & set(execd_unit.drop_ins()):
+        execd_unit.reload()
 
 
 def uninstall() -> str:
@@ -70,9 +86,10 @@ def uninstall() -> str:
     Returns what else remains and how to finish, or nothing.
     """
     with files.explained("change", "/etc", "are you root?", precise=True):
-        for path in FILES:
-            if (_content(path) or "").startswith(_HEADER):
-                os.unlink(path)
+        for path in filter(_is_ours, FILES):
+            os.unlink(path)
+        execd_unit.remove(list(filter(_is_ours, execd_unit.drop_ins())))
+        confining.remove_abandoned()
         if os.path.isdir(HOOKS_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
             shutil.rmtree(HOOKS_FOLDER)
         return launcher_copies.uninstall()
@@ -104,6 +121,8 @@ def inspect() -> NodeFacts:
     gpus, problem = 0, None
     try:
         settings = config.load()
+        if schedulers.is_confined():
+            raise RequestError("this command is inside a job, and so cannot count the node's GPUs")
         gpus = schedulable(take_snapshot(settings.driver_wait), settings)
     except GpuClaimError as error:
         problem = str(error)

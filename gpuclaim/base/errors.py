@@ -33,6 +33,13 @@ class StateError(GpuClaimError):
     """The folder of claims cannot be used."""
 
 
+class ConfinementError(GpuClaimError):
+    """A job cannot be kept to its GPUs."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"jobs cannot be confined: {cause}")
+
+
 class SchedulerError(GpuClaimError):
     """The scheduler gave no usable answer."""
 

@@ -8,7 +8,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.claims.folder import DeletedError
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import AnyClaim, JobClaim, UserClaim
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import Gpu, in_pci_order, with_uuids
 from gpuclaim.node.names import visibility
 
 
@@ -36,9 +36,14 @@ class Attempt(Generic[C, D]):
         self.others: Sequence[C] = others
         self.claim: C | None = claim
 
-    def variables(self, device_ids: str) -> dict[str, str]:
-        """Returns the environment variables that give a process the claim and its GPUs."""
-        visible = visibility(self.decision.gpus, self.node, prefer_uuids=device_ids == "uuids")
+    def variables(self, device_ids: str, confined: bool = False) -> dict[str, str]:
+        """Returns the environment variables that give a process the claim and its GPUs.
+
+        A `confined` process can open no others, so CUDA counts these from 0.
+        """
+        node = in_pci_order(self.decision.gpus) if confined else self.node
+        gpus = with_uuids(node, (gpu.uuid for gpu in self.decision.gpus))
+        visible = visibility(gpus, node, prefer_uuids=device_ids == "uuids")
         return {**visible, "GPUCLAIM_CLAIM": self.claim.id if self.claim else ""}
 
 

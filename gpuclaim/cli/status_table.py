@@ -16,10 +16,12 @@ def render(status: Status | list[RemoteStatus]) -> RenderableType:
     """Returns this machine's GPUs and queue, or one table of several hosts' GPUs."""
     if isinstance(status, list):
         return table(("Host", *_HEADERS), (row for host in status for row in _host_rows(host)))
-    gpus = table(_HEADERS, map(_row, status["gpus"]))
-    if not status["queue"]:
-        return gpus
-    return Group(gpus, "", table(_QUEUE_HEADERS, map(_queue_row, status["queue"])))
+    parts: list[RenderableType] = [table(_HEADERS, map(_row, status["gpus"]))]
+    if status.get("confined"):
+        parts.append("This job sees only its own GPUs, and numbers them from 0.")
+    if status["queue"]:
+        parts += ["", table(_QUEUE_HEADERS, map(_queue_row, status["queue"]))]
+    return Group(*parts)
 
 
 def _host_rows(host: RemoteStatus) -> list[list[object]]:

@@ -13,6 +13,7 @@ from gpuclaim.claims.availability import describe_processes
 from gpuclaim.claims.ledger import Ending, Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
+from gpuclaim.lifecycle import confining
 from gpuclaim.node import bystanders
 from gpuclaim.node.gpus import with_uuids
 from gpuclaim.node.probe import Probe
@@ -26,7 +27,9 @@ _EXIT_TIME = 2.0
 def run(
     adapter: Adapter, ledger: Ledger[JobClaim], probe: Probe, config: Config, deadline: Deadline
 ) -> None:
-    """Ends the job's claim, and logs or kills the processes that are still on its GPUs."""
+    """Ends the job's cgroup and its claim, and logs or kills the processes that it has left."""
+    if cgroup := confining.leave(adapter.job):
+        confining.finish(adapter.job, cgroup, config.kill_leftovers, deadline)
     adapter.clean_up()
     for claim in filter(adapter.owns, ledger.read()):
         ending = ledger.end(claim, deadline)
@@ -34,6 +37,7 @@ def run(
             with contextlib.suppress(OSError):
                 print(_summary(claim, ending), flush=True)
         look_for_leftovers(claim, ledger, probe, config, deadline)
+    confining.remove_abandoned()
 
 
 def look_for_leftovers(

@@ -10,9 +10,12 @@ import sys
 from gpuclaim import schedulers
 from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.claims import confined_jobs
+from gpuclaim.claims.confined_jobs import CGROUP
 from gpuclaim.claims.record import JobClaim
+from gpuclaim.confinement.cgroups import Cgroup
 from gpuclaim.holders.watch import wait_for_job
-from gpuclaim.lifecycle import epilog, hook
+from gpuclaim.lifecycle import confining, epilog, hook
 from gpuclaim.node.probe import Probe
 
 
@@ -23,10 +26,15 @@ def start(claim: JobClaim) -> None:
 def main(claim_id: str) -> None:
     children.close_other_descriptors()
     ledger = schedulers.job_ledger()
-    for claim in (claim for claim in ledger.read() if claim.id == claim_id):
-        wait_for_job(ledger, claim)
-        settings, _ = hook.load_settings()
-        deadline = Deadline(settings.deadline)
+    claim = next((claim for claim in ledger.read() if claim.id == claim_id), None)
+    if not (job := claim or confined_jobs.find(claim_id)):
+        return
+    wait_for_job(ledger, job)
+    settings, _ = hook.load_settings()
+    deadline = Deadline(settings.deadline)
+    if CGROUP in job.marks:
+        confining.finish(job, Cgroup(job.marks[CGROUP]), settings.kill_leftovers, deadline)
+    if claim:
         ledger.end(claim, deadline)
         with Probe() as probe:
             epilog.look_for_leftovers(claim, ledger, probe, settings, deadline)

@@ -7,6 +7,7 @@ from gpuclaim import schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.errors import (
     ConfigError,
+    ConfinementError,
     DriverError,
     DriverStartingError,
     GpuClaimError,
@@ -17,7 +18,7 @@ from gpuclaim.base.errors import (
     SchedulerError,
     StateError,
 )
-from gpuclaim.base.text import comma_list, printable
+from gpuclaim.base.text import printable
 from gpuclaim.claims import allocation, log
 from gpuclaim.claims.allocation import Attempt, D
 from gpuclaim.claims.availability import BUSY, CLAIMED, FREE, Rules, assess, explain
@@ -27,11 +28,10 @@ from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.holders import launch
-from gpuclaim.lifecycle import grants, rounds
+from gpuclaim.lifecycle import confining, grants, rounds
+from gpuclaim.lifecycle.admission import Admission
 from gpuclaim.lifecycle.budget import Budget
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.names import NO_GPUS
 from gpuclaim.node.probe import Probe, is_still_waking
 from gpuclaim.schedulers.adapter import DRAIN, REFUSE, WARN, Adapter, Demand, SchedulerChoice
 
@@ -56,6 +56,7 @@ class Prolog:
     ) -> None:
         self._adapter, self._ledger, self._probe = adapter, ledger, probe
         self._config, self._budget = config, budget
+        self._admission = Admission(adapter, ledger, config)
 
     def run(self, mistake: ConfigError | None = None) -> int:
         """Claims the job's GPUs and lets it start, or fails it. Returns the exit status.
@@ -64,10 +65,13 @@ class Prolog:
         """
         try:
             job, gpus, drains_if_sick = self._ask_scheduler()
+            confining.remove_abandoned()
+            self._unconfine()  # A prolog may be run twice for one job.
+            job = self._admission.plan(job)
             if gpus is None or (isinstance(gpus, Need) and not gpus.gpu_count):
                 event = _NOT_OURS if gpus is None else "asked for no GPU"
-                self._admit_without_claim(
-                    f"{event}, and starts despite {mistake}" if mistake else event
+                self._admission.admit_without_claim(
+                    job, f"{event}, and starts despite {mistake}" if mistake else event
                 )
             elif mistake:
                 raise mistake
@@ -87,6 +91,9 @@ class Prolog:
         A fault of the request refuses the job. A fault of the node puts it off.
         """
         self._release()
+        self._unconfine()
+        if isinstance(error, ConfinementError):
+            rounds.note_failure_to_confine(self._ledger.folder.root)
         job, reason = self._adapter.job, printable(str(error))
         if not isinstance(error, RequestError | OtherHostError):
             reason = f"on {self._adapter.node}, {reason}"
@@ -168,7 +175,7 @@ class Prolog:
                 continue
             if not retries.pause(_RETRY_INTERVAL):
                 return tried.decision
-        self._admit(tried.claim, tried)
+        self._admission.admit(tried.claim, tried)
         if passed_over := explain(s for s in tried.decision.statuses if s.state == BUSY):
             log.write(tried.claim, f"passed over {passed_over}")
         return None
@@ -181,13 +188,15 @@ class Prolog:
             if not choice.overrides_ledger:
                 raise
             self._release()
-            self._admit_without_claim(f"starts without a claim: {error}")
+            self._admission.admit_without_claim(job, f"starts without a claim: {error}")
         except (DriverError, NotEnoughGpusError) as error:
             if choice.on_unhealthy == DRAIN:
                 self._drain_for(error)
             if choice.on_unhealthy != WARN:
                 raise
-            self._admit_without_claim(f"starts without a claim: {error}", warning=str(error))
+            self._admission.admit_without_claim(
+                job, f"starts without a claim: {error}", warning=str(error)
+            )
         else:
             if failed and failed.calls_for(DRAIN):
                 self._drain(failed.explain(DRAIN))
@@ -211,14 +220,14 @@ class Prolog:
         rules, retries = self._prepare(), self._budget.retries()
         while not (tried := self._attempt(job, snapshot, decide)).claim:
             if not tried.decision.granted:
-                self._admit_without_claim(_NOT_OURS)
+                self._admission.admit_without_claim(job, _NOT_OURS)
                 return None
             stale = [c for c in tried.decision.conflicts if not self._adapter.still_runs(c)]
             if choice.overrides_ledger and self._drop(stale):
                 continue
             if not retries.pause(_RETRY_INTERVAL):
                 return tried.decision
-        self._admit(tried.claim, tried, tried.decision.explain(WARN))
+        self._admission.admit(tried.claim, tried, tried.decision.explain(WARN))
         return None
 
     def _prepare(self) -> Rules:
@@ -243,34 +252,6 @@ class Prolog:
             self._ledger, snapshot, decide, draft, deadline, choose_outside_lock
         )
 
-    def _admit(self, claim: JobClaim, tried: Attempt[JobClaim, D], warning: str = "") -> None:
-        """Gives the job its variables, and starts its holder."""
-        config, gpus = self._config, tried.decision.gpus
-        device_ids = "uuids" if self._adapter.needs_uuids else config.device_ids
-        self._adapter.admit(tried.variables(device_ids), printable(warning))
-        numbers = comma_list(gpu.number for gpu in gpus)
-        log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
-        if warning:
-            log.write(claim, f"warning: {warning}")
-        # A context would take its memory out of a share, or tie up MPS.
-        backend = "none" if claim.shared else config.holder
-        try:
-            launch.start(self._ledger, claim, gpus, config._replace(holder=backend))
-        except (GpuClaimError, OSError) as error:
-            log.write(claim, f"holder: not started: {error}")
-        if not self._adapter.has_epilog:
-            from gpuclaim.lifecycle import late_epilog
-
-            with contextlib.suppress(OSError):
-                late_epilog.start(claim)
-
-    def _admit_without_claim(self, event: str, warning: str = "") -> None:
-        """Lets the job start with no GPUs of our choosing, and logs the `event`."""
-        # Such a job needs nothing of the state folder, so a fault there must not stop it.
-        with contextlib.suppress(StateError):
-            self._adapter.admit(NO_GPUS, printable(warning))
-        log.write(self._adapter.job, event)
-
     def _drain_for(self, error: GpuClaimError) -> None:
         # A slow start or an upgrade passes by itself, and a drain would not.
         if not isinstance(error, DriverStartingError | ProbeError):
@@ -293,3 +274,8 @@ class Prolog:
         """Ends any claim that this job has already."""
         with contextlib.suppress(GpuClaimError):
             self._drop(list(filter(self._adapter.owns, self._ledger.read())))
+
+    def _unconfine(self) -> None:
+        """Removes any cgroup that this job has already."""
+        if self._config.confine and (cgroup := confining.leave(job := self._adapter.job)):
+            confining.finish(job, cgroup, kill=False, deadline=self._budget.end)

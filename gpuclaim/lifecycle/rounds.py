@@ -1,4 +1,4 @@
-"""Counts how often this node has put a job off. The count outlasts the job's epilogs."""
+"""Counts how often this node has put a job off, and notes the causes that the sensor must know."""
 
 import contextlib
 import os
@@ -54,6 +54,20 @@ def was_overbooked(root: str) -> bool:
     with contextlib.suppress(OSError):
         return abs(time.time() - os.stat(f"{root}/rounds/overbooked").st_mtime) < _OVERBOOKED_FOR
     return False
+
+
+def note_failure_to_confine(root: str) -> None:
+    """Notes that, so that the load sensor keeps jobs away until confinement works again."""
+    with contextlib.suppress(StateError, OSError):
+        files.replace(f"{make_protected(root, 'rounds')}/unconfined", "")
+
+
+def has_failed_to_confine(root: str) -> bool:
+    return os.path.exists(f"{root}/rounds/unconfined")
+
+
+def forget_failure_to_confine(root: str) -> None:
+    files.remove(f"{root}/rounds/unconfined")
 
 
 def _path(root: str, job: JobClaim) -> str:

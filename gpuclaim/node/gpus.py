@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+HIDDEN = "a cgroup hides it from this process"
+"""The fault of a GPU that is left out of the snapshot, as CUDA leaves it out."""
+
 
 class GpuProcess(NamedTuple):
     """A process that the driver lists on a GPU, with the bytes that it uses there."""

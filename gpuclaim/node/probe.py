@@ -11,7 +11,7 @@ from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, DriverStartingError, ProbeError
 from gpuclaim.node import waker
-from gpuclaim.node.gpus import Gpu, GpuProcess, in_pci_order
+from gpuclaim.node.gpus import HIDDEN, Gpu, GpuProcess, in_pci_order
 from gpuclaim.node.probe_fork import Child, fork_child
 
 # A snapshot that takes longer than this starts the waker.
@@ -45,7 +45,7 @@ class Probe:
         self._stop()
 
     def snapshot(self, deadline: Deadline, only: Collection[str] = ()) -> tuple[Gpu, ...]:
-        """Returns every GPU, in PCI order. With `only`, it waits for no more than those UUIDs."""
+        """Returns every GPU in reach, in PCI order. With `only`, it waits for just those UUIDs."""
         allowed, slow = deadline.left, Deadline(_SLOW)
         count: int | None = None
         answered: dict[int, Gpu] = {}
@@ -67,7 +67,8 @@ class Probe:
             raise self._silence(allowed)
         fault = _WAKING if self._waking else _HUNG
         silent = Gpu(0, fault=fault, cuda_may_skip=True)
-        return in_pci_order([answered.get(index, silent) for index in range(count)])
+        gpus = (answered.get(index, silent) for index in range(count))
+        return in_pci_order([gpu for gpu in gpus if gpu.fault != HIDDEN])
 
     def links(self, deadline: Deadline) -> dict[str, dict[str, int]]:
         """Returns how well each two GPUs are linked, by bus id, as far as the driver says."""

@@ -12,6 +12,7 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from gpuclaim.base import processes
 from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.processes import Process
@@ -86,6 +87,15 @@ def has_limited_gpus(environment: Mapping[str, str]) -> bool:
 def job_of(process: Process) -> str | None:
     """Returns the job that a process runs in, as far as an ordinary user can tell."""
     return next(filter(None, (witnesses_for(name).job_of(process) for name in NAMES)), None)
+
+
+def is_confined() -> bool:
+    """Whether this process is in a job that sees only some of the GPUs, and numbers them anew."""
+    from gpuclaim.confinement import cgroups
+    from gpuclaim.node import device_files
+
+    me = processes.current()
+    return device_files.some_are_denied() and bool(cgroups.claim_id_of(me) or job_of(me))
 
 
 def _find_dead(claims: Sequence[JobClaim]) -> list[JobClaim]:

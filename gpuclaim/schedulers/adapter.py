@@ -43,6 +43,14 @@ class Demand(NamedTuple):
     """The node is to be drained if sick GPUs leave too few for the need."""
 
 
+class Limits(NamedTuple):
+    """What the prolog has imposed on a job. Its later tasks on this node must get the same."""
+
+    cgroup: str = ""
+    denied_files: Sequence[str] = ()
+    cpus: Sequence[int] = ()
+
+
 class Adapter(ABC):
     """One run of one job on this node. It is made from the scheduler's daemon and the launcher."""
 
@@ -58,6 +66,8 @@ class Adapter(ABC):
     """False if the scheduler runs none for the job on this node."""
     needs_uuids = False
     """Whether the job may number its GPUs otherwise than the hook does."""
+    can_be_confined = False
+    """Whether the job will descend from its claim's owner, and stay in that process's cgroup."""
 
     @abstractmethod
     def demand(self, config: Config, deadline: Deadline) -> Demand:
@@ -71,8 +81,12 @@ class Adapter(ABC):
         """Whether the scheduler itself is running the claim's job, so that it cannot be stale."""
         return False
 
+    def cores_to_bind(self) -> int:
+        """Returns how many cores the job needs here, or 0 if its CPUs are not ours to choose."""
+        return 0
+
     @abstractmethod
-    def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
+    def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         """Puts the variables into the job's environment, and passes a warning on to its owner."""
 
     def claim_on_other_hosts(self, config: Config, deadline: Deadline) -> None:

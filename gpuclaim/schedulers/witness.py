@@ -75,6 +75,10 @@ class Witnesses:
         """Whether the process bears the scheduler's mark for the job."""
         return False
 
+    def is_supervised(self, process: Process) -> bool:
+        """Whether the process is the scheduler's own, or one that the scheduler will still end."""
+        return False
+
     def absence_is_proof(self, claim: JobClaim) -> bool:
         """Whether the job must be over if it has no witness."""
         return False

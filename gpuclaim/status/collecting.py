@@ -34,16 +34,20 @@ def collect(name_jobs: bool = True) -> Status:
 
     Without `name_jobs`, the scheduler is spared the question of what it calls each job.
     """
-    settings = config.load()
+    confined = schedulers.is_confined()
+    settings = config.load().renumbered() if confined else config.load()
     node = take_snapshot(settings.driver_wait)
     jobs = _live_job_claims()
     claims: list[AnyClaim] = [*(_named(jobs) if name_jobs else jobs), *UserLedger().live()]
     statuses = assess(node, claims, Rules.of_site(settings))
-    return {
+    document: Status = {
         "host": os.uname().nodename,
         "gpus": [_describe_gpu(status, claims, settings.idle_after) for status in statuses],
         "queue": [_describe_waiter(waiter, node) for waiter in Queue().waiters()],
     }
+    if confined:
+        document["confined"] = True
+    return document
 
 
 def _live_job_claims() -> list[JobClaim]:

@@ -81,7 +81,13 @@ class GpuEntry(_AddedToGpuEntry):
     processes: list[ProcessEntry] | None
 
 
-class Status(TypedDict):
+class _AddedToStatus(TypedDict, total=False):
+    """The field that is there only inside a job from which some GPUs are hidden."""
+
+    confined: bool
+
+
+class Status(_AddedToStatus):
     """One machine."""
 
     host: str

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpuclaim.base import children, interrupts
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.node import containers
 from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import Grid, Trial
 from gpuclaim.sweep.seats import Seat, Seats
@@ -94,7 +95,7 @@ class Dispatcher:
             orders.seek(0)
             return subprocess.Popen(
                 children.module_command("gpuclaim.sweep.supervisor", self._folder.path),
-                env={**os.environ, **seat.variables},
+                env={**os.environ, **containers.within(os.environ, seat.variables)},
                 stdin=orders,
                 stdout=log,
                 stderr=log,

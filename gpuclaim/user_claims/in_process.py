@@ -10,7 +10,7 @@ from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import DriverError, RequestError
 from gpuclaim.base.text import comma_list
 from gpuclaim.holders.backends import BACKENDS
-from gpuclaim.node import cuda
+from gpuclaim.node import containers, cuda
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS
 from gpuclaim.user_claims import request as requests
@@ -163,7 +163,7 @@ def _gpus_fixed_by_cuda(count: int) -> tuple[str, ...]:
 
 
 def _set_environment(variables: dict[str, str], undo: contextlib.ExitStack) -> None:
-    for name, value in variables.items():
+    for name, value in containers.within(os.environ, variables).items():
         if name in os.environ:
             undo.callback(os.environ.__setitem__, name, os.environ[name])
         else:

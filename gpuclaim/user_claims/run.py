@@ -11,6 +11,7 @@ from typing import NoReturn
 from gpuclaim.base import processes
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.config import Config
+from gpuclaim.node import containers
 from gpuclaim.node.names import NO_GPUS
 from gpuclaim.user_claims.claimant import Claimant
 from gpuclaim.user_claims.held import HeldClaim
@@ -32,7 +33,7 @@ def exec_with_gpus(command: Sequence[str], request: Request, holder: str | None)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     if "LC_CTYPE" not in processes.current().environment():
         os.environ.pop("LC_CTYPE", None)
-    environment = {**os.environ, **variables}
+    environment = {**os.environ, **containers.within(os.environ, variables)}
     try:
         os.execvpe(command[0], list(command), environment)
     except OSError as error:

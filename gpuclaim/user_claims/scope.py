@@ -15,6 +15,7 @@ from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
 from gpuclaim.claims.record import AnyClaim, UserClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config
+from gpuclaim.confinement import cgroups
 from gpuclaim.node import visible
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
@@ -104,9 +105,16 @@ def _has_hooks() -> bool:
     return any(map(os.path.isdir, folders)) or bool(schedulers.job_ledger().live())
 
 
+def _confining_claim() -> str | None:
+    """Returns the id of the claim in whose cgroup this process is. That needs no variable."""
+    if not (claim_id := cgroups.claim_id_of(processes.current())):
+        return None
+    return claim_id if any(c.id == claim_id for c in schedulers.job_ledger().read()) else None
+
+
 def _lineage(environment: Mapping[str, str]) -> list[tuple[AnyClaim, list[int]]]:
     """Returns the enclosing claims that live, outermost first, with their placeholders' pids."""
-    if not (parent_id := environment.get("GPUCLAIM_CLAIM")):
+    if not (parent_id := environment.get("GPUCLAIM_CLAIM") or _confining_claim()):
         return []
     me, jobs, users = processes.user_name(os.geteuid()), schedulers.job_ledger(), UserLedger()
     known: dict[str, tuple[AnyClaim, Ledger[Any]]] = {c.id: (c, jobs) for c in jobs.read()}

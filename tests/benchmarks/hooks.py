@@ -1,12 +1,13 @@
 """Times Grid Engine hooks inside real jobs, against a plain hook and any peers."""
 
+import itertools
 import json
 import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from tests.lab.rig import machine
-from tests.lab.rig.cell import Cell
+from tests.lab.rig import cgroups, machine
+from tests.lab.rig.cell import HOOKS, Cell
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import BIN, WORK
 
@@ -77,6 +78,13 @@ def median_ms(seconds):
     return 1000 * statistics.median(seconds)
 
 
+def run_quietly(cell, count, *options):
+    # Long enough for the holder to have made its contexts, and gone quiet.
+    job = cell.submit("-l", f"gpu={count}", *options, extra=["seconds=0.6"])
+    # Asking qstat over and over would take a core from the hook.
+    job.wait_for(lambda: job.reports() and not job.spool.exists())
+
+
 def turn_about(cell, stopwatch, peers, rounds):
     ours = (BIN / "gpuclaim-prolog", BIN / "gpuclaim-epilog")
     contestants = {
@@ -96,10 +104,7 @@ def turn_about(cell, stopwatch, peers, rounds):
                 prolog=f"root@{stopwatch} {name}/prolog 1 {prolog}",
                 epilog=f"root@{stopwatch} {name}/epilog 1 {epilog}",
             )
-            # Long enough for the holder to have made its contexts, and gone quiet.
-            job = cell.submit("-l", f"gpu={count}", *path, extra=["seconds=0.6"])
-            # Asking qstat over and over would take a core from the hook.
-            job.wait_for(lambda job=job: job.reports() and not job.spool.exists())
+            run_quietly(cell, count, *path)
     wall, _ = timings()
     del wall["plain/epilog"]
     plain = median_ms(wall["plain/prolog"])
@@ -108,6 +113,24 @@ def turn_about(cell, stopwatch, peers, rounds):
         print(f"  {label:24} {median_ms(seconds):6.1f} ms  {median_ms(seconds) / plain:.2f}x")
     both = median_ms(wall["gpuclaim-no-gpu/prolog"]) + median_ms(wall["gpuclaim-no-gpu/epilog"])
     print(f"  {'gpuclaim-no-gpu/both':24} {both:6.1f} ms  {both / plain:.2f}x")
+
+
+def confined(cell, stopwatch, rounds):
+    """Times the hooks with and without `confine`, on each version of cgroups that is mounted."""
+    print(f"What confinement adds, median of {rounds}, turn about")
+    for version in filter(cgroups.ForExecd.is_possible, (2, 1)):
+        parent = cgroups.ForExecd(version)
+        for _, count, confine in itertools.product(range(rounds), (2, 0), (False, True)):
+            machine.configure(confine=confine)
+            cell.set_queue(
+                **{h: f"root@{stopwatch} {h}/{count}/{confine} 1 {BIN}/gpuclaim-{h}" for h in HOOKS}
+            )
+            run_quietly(cell, count)
+        parent.remove()
+        wall, _ = timings()
+        for hook, count in itertools.product(HOOKS, (2, 0)):
+            off, on = (median_ms(wall[f"{hook}/{count}/{confine}"]) for confine in (False, True))
+            print(f"  v{version} {hook}, {count} GPUs: {off:5.1f} to {on:5.1f} ms  {on - off:+.1f}")
 
 
 def crowd(cell, stopwatch, rounds):
@@ -150,5 +173,6 @@ def measure(options):
     Driver(uniform_node(8))
     cell, stopwatch = Cell(), machine.script(STOPWATCH, shell=f"{BIN}/python -IS")
     turn_about(cell, stopwatch, [Path(peer).resolve() for peer in options.peer], options.rounds)
+    confined(cell, stopwatch, options.rounds)
     crowd(cell, stopwatch, options.rounds)
     cell.stop()

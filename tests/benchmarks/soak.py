@@ -12,7 +12,7 @@ import time
 from collections import Counter
 
 from tests.benchmarks.accidents import Accidents
-from tests.benchmarks.systems import GPUS, GridEngine, Slurm, TwoHosts, Workstation, signal_any
+from tests.benchmarks.systems import GPUS, SYSTEMS, signal_any
 from tests.lab.rig import machine, upgrades
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import ALICE, BIN, BOB, CAROL, run, wait_for
@@ -107,6 +107,7 @@ def soak(name, system_class, scale):
         "holders left": len(machine.holders()),
         "queue errors or drains": system.faults(),
         "jobs in error that were not struck": len(wronged),
+        **system.own_results(),
     }
     system.stop()
     tasks = sum(job.tasks for job in jobs)
@@ -122,9 +123,8 @@ def soak(name, system_class, scale):
 
 
 def main():
-    systems = {"sge": GridEngine, "two-hosts": TwoHosts, "slurm": Slurm, "local": Workstation}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(systems)} (default: all)")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(SYSTEMS)} (default: all)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of jobs")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--without-lock", action="store_true", help="to see the soak fail")
@@ -137,7 +137,7 @@ def main():
         overlay = ["-t", "overlay", "-o", f"ro,lowerdir={layer}:{packages}"]
         run("mount", *overlay, "lab", packages, cwd="/")
     print("Simulated GPUs")
-    passed = [soak(name, systems[name], options.scale) for name in options.names or systems]
+    passed = [soak(name, SYSTEMS[name], options.scale) for name in options.names or SYSTEMS]
     sys.exit(not all(passed))
 
 

@@ -6,7 +6,7 @@ import random
 import signal
 from subprocess import DEVNULL
 
-from tests.lab.rig import machine, upgrades
+from tests.lab.rig import cgroups, machine, upgrades
 from tests.lab.rig.cell import Cell, qconf, shepherds
 from tests.lab.rig.cluster import DEFAULTS, Cluster
 from tests.lab.rig.driver import uniform_node
@@ -29,11 +29,16 @@ class System:
     def take_every_gpu(self):
         return self.submit(GPUS, ALICE, [])
 
+    def own_results(self):
+        """Further counts that must be 0, by name."""
+        return {}
+
 
 class GridEngine(System):
     total = 2000
     accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "sick GPU")
     fates = ("qdel", "qdel -f", "shepherd", "shepherd and job", "holder", "hook")
+    work = '"$@"'
 
     def __init__(self):
         self.environment = upgrades.Environment()
@@ -46,7 +51,9 @@ class GridEngine(System):
 
     def submit(self, size, user, options, tasks=1):
         array = ["-t", f"1-{tasks}"] if tasks > 1 else []
-        return self.cell.submit("-l", f"gpu={size}", *array, user=user, extra=options)
+        return self.cell.submit(
+            "-l", f"gpu={size}", *array, user=user, extra=options, script=f"exec {self.work}"
+        )
 
     def strike(self, job, fate):
         """True if the job's own process is meant to die."""
@@ -78,7 +85,7 @@ class TwoHosts(GridEngine):
 
     total = 400
     fates = (*GridEngine.fates, *2 * ("task", "task's shepherd", "execd"))
-    _SCRIPT = """qrsh -inherit -V $(tail -n 1 $PE_HOSTFILE | cut -d' ' -f1) "$@" & "$@"; wait"""
+    _SCRIPT = """qrsh -inherit -V $(tail -n 1 $PE_HOSTFILE | cut -d' ' -f1) {0} & {0}; wait"""
 
     def __init__(self):
         super().__init__()
@@ -92,7 +99,9 @@ class TwoHosts(GridEngine):
             return super().submit(size, user, options, tasks)
         # A qrsh may wait for ever if its task's execd was killed.
         request = ["-pe", "one-each", "2", "-l", f"gpu={size},h_rt=60"]
-        return self.cell.submit(*request, user=user, extra=options, script=self._SCRIPT)
+        return self.cell.submit(
+            *request, user=user, extra=options, script=self._SCRIPT.format(self.work)
+        )
 
     def strike(self, job, fate):
         if fate == "task":
@@ -105,6 +114,30 @@ class TwoHosts(GridEngine):
         else:
             return super().strike(job, fate)
         return fate == "task"
+
+
+class Confined(TwoHosts):
+    """Every job and task drops its variables, and so tries for all the GPUs."""
+
+    version, work = 2, 'env -i "$@"'
+
+    def __init__(self):
+        machine.configure(confine=True, holder="driver")
+        self.parent = cgroups.ForExecd(self.version)
+        super().__init__()
+
+    def own_results(self):
+        with contextlib.suppress(TimeoutError):
+            machine.wait_for(lambda: not self.parent.children(), timeout=10)
+        return {"cgroups left": len(self.parent.children())}
+
+    def stop(self):
+        super().stop()
+        self.parent.remove()
+
+
+class ConfinedOnVersion1(Confined):
+    version = 1
 
 
 class Slurm(System):
@@ -197,3 +230,13 @@ class Workstation(System):
 
     def stop(self):
         pass
+
+
+SYSTEMS = {
+    "sge": GridEngine,
+    "two-hosts": TwoHosts,
+    "confined": Confined,
+    "confined-v1": ConfinedOnVersion1,
+    "slurm": Slurm,
+    "local": Workstation,
+}

@@ -10,10 +10,11 @@ from tests.lab.rig.driver import Driver
 from tests.lab.rig.releases import Release, Site
 from tests.lab.rig.two_nodes import TwoNodes
 
+# In CI, a test that cannot run must not pass for one that did.
+give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+
 
 def pytest_runtest_setup(item):
-    # In CI, a test that cannot run must not pass for one that did.
-    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     if not machine.INSIDE:
         give_up("needs the lab: `make lab-tests`, or `make lab` and `tests/lab/python -m pytest`")
     if (item.get_closest_marker("root") or "root_cell" in item.fixturenames) and not machine.ROOT:
@@ -61,6 +62,23 @@ def cell(driver, running):
 def root_cell(driver, running):
     """A cell with `admin_user none`, which interactive jobs need where there is no task hook."""
     yield from use_cell(running, "none")
+
+
+@pytest.fixture(params=[2] if cgroups.IN_GUEST else [2, 1], ids="cgroup-v{}".format)
+def confining(request, cell):
+    """execd's own cgroup, in a cell that confines its jobs. None of theirs may be left in it."""
+    if cgroups.IN_GUEST and request.param == 1:
+        pytest.skip("the guest has cgroup v2 alone")
+    if not cgroups.ForExecd.is_possible(request.param):
+        give_up(f"needs root, and a mount of cgroup v{request.param}")
+    machine.configure(confine=True)
+    parent = cgroups.ForExecd(request.param)
+    try:
+        yield parent
+        if not cell.has_jobs():
+            machine.wait_for(lambda: not parent.children(), explain=parent.children)
+    finally:
+        parent.remove()
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ class Scripted(Adapter):
     def ended(self, claims, deadline):
         return [claim for claim in claims if claim.job in self.over]
 
-    def admit(self, variables, warning=""):
+    def admit(self, variables, warning, limits):
         self.variables, self.said = variables, warning
 
     def requeue(self, reason, deadline):

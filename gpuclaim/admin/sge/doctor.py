@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import cell_settings, task_hook
+from gpuclaim.admin.sge import cell_settings, confinement_check, task_hook
 from gpuclaim.base import commands
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
@@ -16,7 +16,7 @@ _INSTALL = "gpuclaim install sge --queue {queue}"
 
 
 def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
-    """Checks qstat, the complex, the capacity, the sensor, the hooks and the task hook."""
+    """Checks qstat, the complex, the capacity, the sensor, the hooks and confinement."""
     host, answer = host_name(), commands.run(["qstat", "-u", "nobody"])
     if answer.returncode:
         said = " ".join((answer.stderr or answer.stdout).split())
@@ -38,6 +38,7 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     for queue in queues:
         yield _hooks(queue, host)
     yield from _task_hook(host, install)
+    yield from confinement_check.examine(host, settings, install)
 
 
 def _task_hook(host: str, install: str) -> Iterator[Finding]:

@@ -11,12 +11,13 @@ import threading
 from collections.abc import Callable, Sequence
 
 from gpuclaim import config, schedulers
+from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import ConfigError, DriverError
 from gpuclaim.claims import log
 from gpuclaim.claims.availability import BUSY, FREE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.lifecycle import rounds
+from gpuclaim.lifecycle import confining, rounds
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.sge.cell import host_name
 
@@ -40,6 +41,10 @@ def _look(probe: Probe, settings: config.Config, on_asking_driver: Callable[[], 
     ledger, deadline = schedulers.job_ledger(), Deadline(settings.driver_wait)
     # A node that reports no free GPU gets no prolog, so nobody else would drop a dead claim.
     before = ledger.drop_dead(deadline)
+    confining.remove_abandoned()
+    if settings.confine and rounds.has_failed_to_confine(ledger.folder.root):
+        confining.try_out(processes.current())
+        rounds.forget_failure_to_confine(ledger.folder.root)
     probe.wait_until_ready(deadline)
     on_asking_driver()
     node = probe.snapshot(deadline)

@@ -32,6 +32,10 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     yield from _hooks(here)
     yield _task_prolog(here, needed=bool(settings.slurm_gres))
     yield from _prolog_flags(here)
+    if settings.confine or settings.bind_cpus:
+        message = "`confine` and `bind_cpus` do nothing here, since Slurm makes its own cgroups"
+        remedy = "remove them, and set ConstrainDevices=yes in cgroup.conf"
+        yield Finding("confinement", WARNING, message, remedy)
     if not node:
         return
     if gres := settings.slurm_gres:

@@ -2,7 +2,8 @@
 
 import pynvml
 
-from gpuclaim.node.gpus import Gpu, total_memory
+from gpuclaim.node import device_files
+from gpuclaim.node.gpus import HIDDEN, Gpu, total_memory
 from gpuclaim.node.nvml import figures
 from gpuclaim.node.nvml.calls import Reader, describe_fault
 from gpuclaim.node.nvml.health import add_health
@@ -16,6 +17,10 @@ def read_gpu(index: int) -> Gpu:
         gpu = _identify(index, reader)
         return add_health(_add_load(gpu, reader), reader)._replace(warnings=tuple(reader.warnings))
     except Exception as error:
+        # Some drivers count a GPU that a cgroup hides, and then refuse it.
+        refused = isinstance(error, pynvml.NVMLError_NoPermission) and not gpu.uuid
+        if refused and device_files.some_are_denied():
+            return gpu._replace(fault=HIDDEN)
         return gpu._replace(fault=describe_fault(error), cuda_may_skip=True)
 
 

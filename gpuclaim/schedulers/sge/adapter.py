@@ -14,8 +14,9 @@ from gpuclaim.base.processes import Process
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
+from gpuclaim.node import containers
 from gpuclaim.node.names import parse_name, select_named
-from gpuclaim.schedulers.adapter import Adapter, Demand, SchedulerChoice
+from gpuclaim.schedulers.adapter import Adapter, Demand, Limits, SchedulerChoice
 from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.sge.spool import Spool
 
@@ -25,17 +26,20 @@ if TYPE_CHECKING:
 
 # Any other status from a hook, 0 apart, puts the whole queue in error.
 _RESCHEDULE, JOB_ERROR = 99, 100
+_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 class SgeAdapter(Adapter):
     """A job as its shepherd and its spool folder show it. The shepherd is the claim's owner."""
 
     output_reaches_owner = True
+    can_be_confined = True
 
     def __init__(self, shepherd: Process, launcher: Process) -> None:
         self._shepherd, self._launcher = shepherd, launcher
         self.job, self.node = JobClaim("sge", "0", shepherd.id), os.uname().nodename
         self._other_gpu_hosts: list[str] = []
+        self._hosts_to_confine: list[str] = []
         self._has_slaves = False
         self._why_not_put_off = ""
         # The epilog needs only the shepherd. The prolog meets the error again in `demand`.
@@ -45,6 +49,7 @@ class SgeAdapter(Adapter):
             self.job = self.job._replace(job=spool.job_and_task, user=spool.owner, marks=marks)
             self._has_slaves = len(spool.granted) > 1
             self.needs_uuids = spool.isolates_devices
+            self.can_be_confined = not spool.gets_systemd_scope
 
     @functools.cached_property
     def _spool(self) -> Spool:
@@ -64,6 +69,8 @@ class SgeAdapter(Adapter):
         (_, here), *others = request.shares(self._spool.granted or [(self.node, 1)]).items()
         if hosts := [host for host, share in others if request.gpus(submission, share, config)]:
             self._plan_other_hosts(hosts, submission, config)
+        if config.confine and self.can_be_confined and self._reaches_other_hosts(submission):
+            self._hosts_to_confine = [host for host, _ in others if host not in hosts]
         return Demand(self.job, self._gpus(submission, here, config))
 
     def _submission(self, config: Config, deadline: Deadline) -> "Submission":
@@ -86,16 +93,18 @@ class SgeAdapter(Adapter):
             return self._read_rsmap(config, count)
         return Need(count)
 
+    def _reaches_other_hosts(self, submission: "Submission") -> bool:
+        return self._spool.has_task_hook and _controls_slaves(submission)
+
     def _plan_other_hosts(self, hosts: list[str], submission: "Submission", config: Config) -> None:
         """Notes where else the job has GPUs, or raises RequestError if it cannot be given them."""
         from gpuclaim.schedulers.sge.other_hosts import NoTaskHookError
 
-        controls_slaves = not submission.parallel or submission.parallel.control_slaves
-        if self._spool.has_task_hook and controls_slaves:
+        if self._reaches_other_hosts(submission):
             self._other_gpu_hosts = hosts
         elif config.allow_multi_host:
             return
-        elif controls_slaves:
+        elif _controls_slaves(submission):
             raise NoTaskHookError(self.node)
         else:
             raise RequestError(
@@ -104,10 +113,11 @@ class SgeAdapter(Adapter):
             )
 
     def claim_on_other_hosts(self, config: Config, deadline: Deadline) -> None:
-        if hosts := self._other_gpu_hosts:
+        if hosts := [*self._other_gpu_hosts, *self._hosts_to_confine]:
             from gpuclaim.schedulers.sge import other_hosts
 
-            other_hosts.claim(self.job, hosts, self._programs, deadline, config.allow_multi_host)
+            optional = hosts if config.allow_multi_host else self._hosts_to_confine
+            other_hosts.claim(self.job, hosts, self._programs, deadline, optional)
 
     def _read_rsmap(self, config: Config, count: int) -> SchedulerChoice:
         """Returns the GPUs whose ids Grid Engine has granted from a resource map."""
@@ -123,14 +133,20 @@ class SgeAdapter(Adapter):
         shared = config.complex_type == "shared-rsmap"
         return SchedulerChoice(lambda node, _: select_named(names, node), shared)
 
-    def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
-        self._spool.set_variables(variables)
-        job_files.write(self.job, variables)
+    def cores_to_bind(self) -> int:
+        return 0 if self._spool.has_binding else self._spool.most_slots
+
+    def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
+        # -V may have brought copies along from another job, and those have to be replaced.
+        inherited = any(self._spool.has_variable(p + _DEVICES) for p in containers.PREFIXES)
+        self._spool.set_variables(with_copies(variables, limits, inherited))
+        variables = with_copies(variables, limits)
+        job_files.write(self.job, variables, confined=bool(limits.cgroup))
         if self._spool.granted:
             from gpuclaim.schedulers.sge import task_variables
 
             job_files.remove_stale()
-            task_variables.write(self._spool.job_folder, variables)
+            task_variables.write(self.job, self._spool.job_folder, variables, limits)
         if warning:
             _tell_owner(f"warning: {warning}")
 
@@ -146,7 +162,7 @@ class SgeAdapter(Adapter):
             with contextlib.suppress(RequestError, SchedulerError):
                 forbidden = other_hosts.reschedule(self.job, self._programs, deadline)
                 # Such a job may have no other hosts to go to, and would then wait for ever.
-                if forbidden and self._other_gpu_hosts:
+                if forbidden and (self._other_gpu_hosts or self._hosts_to_confine):
                     self._why_not_put_off = f"; {forbidden}"
                     return None
         _tell_owner(f"{reason}. The job goes back to the queue.")
@@ -167,6 +183,21 @@ class SgeAdapter(Adapter):
 
     def clean_up(self) -> None:
         job_files.remove(self.job)
+
+
+def with_copies(
+    variables: Mapping[str, str], limits: Limits, has_copies: bool = False
+) -> dict[str, str]:
+    """Returns the variables, with their copies for containers.
+
+    A confined job needs none of CUDA_VISIBLE_DEVICES, which would override its own choice.
+    """
+    needless = {p + _DEVICES for p in containers.PREFIXES if limits.cgroup and not has_copies}
+    return {k: v for k, v in containers.with_copies(variables).items() if k not in needless}
+
+
+def _controls_slaves(submission: "Submission") -> bool:
+    return not submission.parallel or submission.parallel.control_slaves
 
 
 def _tell_owner(message: str) -> None:

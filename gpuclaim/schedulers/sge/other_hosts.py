@@ -26,18 +26,22 @@ class NoTaskHookError(RequestError):
 
 
 def claim(
-    job: JobClaim, hosts: Sequence[str], programs: Programs, deadline: Deadline, optional: bool
+    job: JobClaim,
+    hosts: Sequence[str],
+    programs: Programs,
+    deadline: Deadline,
+    optional: Sequence[str],
 ) -> None:
     """Runs a short task on each host, whose task hook then claims the job's GPUs there.
 
-    With `optional`, a host that has no task hook is left out.
+    An `optional` host is left out if it claims nothing, or has no task hook.
     """
 
     def try_host(host: str) -> GpuClaimError | None:
         try:
             _run_first_task(job, host, programs, deadline)
         except GpuClaimError as error:
-            return None if optional and isinstance(error, NoTaskHookError) else error
+            return None if host in optional and isinstance(error, NoTaskHookError) else error
         return None
 
     with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:

@@ -29,7 +29,7 @@ class Spool:
         if not _is_jobs_folder(self.job_folder):
             raise SchedulerError(f"{self.folder} is not the spool folder of a job")
         self.job_and_task = os.path.basename(self.job_folder)
-        self._config = self._lines("config")
+        self._shepherd, self._config = shepherd, self._lines("config")
 
     @property
     def group_id(self) -> int | None:
@@ -58,6 +58,30 @@ class Spool:
         return any(_values(self._config, "devices_allow"))
 
     @property
+    def gets_systemd_scope(self) -> bool:
+        """Whether the job will be moved into a cgroup of Grid Engine's own making.
+
+        Some flavours do that. If the shepherd does not know the key, a submitter has forged it.
+        """
+        keys = [k for k in ("enable_systemd", "use_systemd") if _values(self._config, k) == {"1"}]
+        if not keys:
+            return False
+        with open(f"/proc/{self._shepherd.id.pid}/exe", "rb") as program:
+            return keys[0].encode() in program.read()
+
+    @property
+    def has_binding(self) -> bool:
+        """Whether Grid Engine has chosen cores for the job, as it does for `qsub -binding`."""
+        chosen = _values(self._config, "binding") | _values(self._config, "binding_to_use")
+        return bool(chosen - {"", "NULL", "NONE", "no_job_binding"})
+
+    @property
+    def most_slots(self) -> int:
+        """The job's slots on this host, or more if its arguments imitate that setting."""
+        counts = (re.fullmatch(r"[0-9]{1,9}", text) for text in _values(self._config, "host_slots"))
+        return max([1, *(int(count[0]) for count in counts if count)])
+
+    @property
     def parallel_environment(self) -> str:
         return self._only("pe")
 
@@ -82,6 +106,9 @@ class Spool:
         if len(values) > 1:
             raise RequestError(f"the job's own variables imitate {name}; submit it without them")
         return values.pop() if values else None
+
+    def has_variable(self, name: str) -> bool:
+        return bool(_values(self._lines("environment"), name))
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         """Adds to the job's environment. The last line for a name wins, over both -v and -V."""

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.config import Config
-from gpuclaim.schedulers.adapter import Demand
+from gpuclaim.schedulers.adapter import Demand, Limits
 from gpuclaim.schedulers.sge import job_files, spooled_job, task_variables
-from gpuclaim.schedulers.sge.adapter import JOB_ERROR, SgeAdapter
+from gpuclaim.schedulers.sge.adapter import JOB_ERROR, SgeAdapter, with_copies
 from gpuclaim.schedulers.sge.request import HostShare
 from gpuclaim.schedulers.sge.witness import JOB_FILE, JOB_FOLDER
 
@@ -32,9 +32,11 @@ class TaskAdapter(SgeAdapter):
         share = HostShare(self._spool.slots_here, is_master=False)
         return Demand(job, self._gpus(submission, share, config))
 
-    def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
+    def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         job_files.remove_stale()
-        task_variables.write(self._spool.job_folder, variables)
+        task_variables.write(
+            self.job, self._spool.job_folder, with_copies(variables, limits), limits
+        )
 
     def refuse(self, reason: str) -> int:
         self._spool.set_variables({"GPUCLAIM_FAULT": reason[:2000]})

@@ -1,7 +1,7 @@
-"""The variables that all of a parallel job's tasks get on this host.
+"""The variables and limits that all of a parallel job's tasks get on this host.
 
-They lie in the job's spool folder, from where hooks/gpuclaim-shepherd copies them for each task.
-execd removes that folder when the job ends, so the file also shows that the job is still there.
+They lie in the job's spool folder, from where hooks/gpuclaim-shepherd applies them to each task.
+execd removes that folder when the job ends, so the files also show that the job is still there.
 """
 
 import os
@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuclaim.base import files, processes
+from gpuclaim.base.text import comma_list
+from gpuclaim.claims.record import JobClaim
+from gpuclaim.schedulers.adapter import Limits
 
 
 def path_in(job_folder: str) -> str:
@@ -16,9 +19,12 @@ def path_in(job_folder: str) -> str:
     return f"{job_folder}/gpuclaim.{processes.boot_id()}"
 
 
-def write(job_folder: str, variables: Mapping[str, str]) -> None:
+def write(job: JobClaim, job_folder: str, variables: Mapping[str, str], limits: Limits) -> None:
+    """Writes both files. The variables come last, since they tell the task hook to go ahead."""
     path = path_in(job_folder)
+    lines = [job.id, limits.cgroup, " ".join(limits.denied_files), comma_list(limits.cpus)]
     with files.explained("write", path, "check that the spool has free space"):
+        files.replace(f"{path}.limits", "".join(f"{line}\n" for line in lines))
         files.replace(path, "".join(f"{name}={value}\n" for name, value in variables.items()))
 
 
@@ -35,7 +41,8 @@ class SpooledRun(NamedTuple):
         try:
             if self.job_file:
                 os.stat(self.job_file)
-            return f"={self.claim_id}\n" in files.read_text(path_in(self.job_folder))
+            limits = files.read_text(f"{path_in(self.job_folder)}.limits")
+            return limits.startswith(f"{self.claim_id}\n")
         except FileNotFoundError:
             return False
         except OSError:  # Users may be kept out of the spool.

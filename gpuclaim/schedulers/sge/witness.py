@@ -1,4 +1,4 @@
-"""The witnesses of a Grid Engine job: its shepherd, or any process with its group id.
+"""The witnesses of a Grid Engine job: its shepherd, or any process in its cgroup or group.
 
 On a parallel job's other hosts they are execd's files of the job, or any task that still runs.
 """
@@ -9,7 +9,10 @@ from collections.abc import Iterator
 
 from gpuclaim.base import processes
 from gpuclaim.base.processes import Process
+from gpuclaim.claims.confined_jobs import CGROUP
 from gpuclaim.claims.record import JobClaim
+from gpuclaim.confinement import cgroups
+from gpuclaim.confinement.cgroups import Cgroup
 from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.witness import Witness, Witnesses, is_daemon
 
@@ -31,10 +34,14 @@ class SgeWitnesses(Witnesses):
         return None
 
     def suspects(self, claim: JobClaim) -> Iterator[Process]:
+        members = Cgroup(claim.marks[CGROUP]).members() if CGROUP in claim.marks else []
+        if JOB_FOLDER not in claim.marks:
+            yield from members
         group = str(claim.marks.get("group_id"))
         yield from processes.among(pid for pid, groups in self._groups if group in groups.split())
         # A task has no epilog, so only its starter counts. That ends with the task's command,
         # and what the task has left behind then keeps no claim.
+        yield from (process for process in members if process.name == "qrsh_starter")
         numbers = {str(number) for number in self._shepherds(claim)}
         marked = (pid for pid, groups in self._groups if not numbers.isdisjoint(groups.split()))
         yield from (p for p in processes.among(marked) if p.name == "qrsh_starter")
@@ -57,12 +64,17 @@ class SgeWitnesses(Witnesses):
         ]
 
     def is_marked(self, claim: JobClaim, process: Process) -> bool:
+        if CGROUP in claim.marks and (confined_as := cgroups.claim_id_of(process)):
+            return confined_as == claim.id
         shepherds = self._shepherds(claim)
         if not (own := {shepherds[group] for group in process.groups if group in shepherds}):
             return False
         # Grid Engine reuses group ids, so the mark means nothing under another job's shepherd.
         family = (process, *process.ancestors())
         return not any(is_daemon(p, "sge_shepherd") and p.id.pid not in own for p in family)
+
+    def is_supervised(self, process: Process) -> bool:
+        return any(is_daemon(p, "sge_shepherd") for p in (process, *process.ancestors()))
 
     def absence_is_proof(self, claim: JobClaim) -> bool:
         # Under hidepid, a user cannot see the orphans of another's job.

@@ -17,7 +17,15 @@ from gpuclaim.claims import log
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.schedulers.adapter import DRAIN, IGNORE, WARN, Adapter, Demand, SchedulerChoice
+from gpuclaim.schedulers.adapter import (
+    DRAIN,
+    IGNORE,
+    WARN,
+    Adapter,
+    Demand,
+    Limits,
+    SchedulerChoice,
+)
 from gpuclaim.schedulers.slurm import task_files
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
@@ -104,7 +112,7 @@ class SlurmAdapter(Adapter):
     def still_runs(self, claim: JobClaim) -> bool:
         return claim.scheduler == self.job.scheduler and bool(SlurmWitnesses().find_daemon(claim))
 
-    def admit(self, variables: Mapping[str, str], warning: str = "") -> None:
+    def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         lines = [f"warn gpuclaim: warning: {warning}"] if warning else []
         # A list for the whole job would undo Slurm's subsets for each step and task.
         left_alone = ["CUDA_VISIBLE_DEVICES"] if self._granted else []

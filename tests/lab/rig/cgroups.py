@@ -1,10 +1,12 @@
-"""The cgroups in which a slurmd that confines its jobs runs."""
+"""The cgroups in which a slurmd or an execd that confines its jobs runs."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
 from tests.lab.rig import machine
+from tests.lab.rig.hosts import second_host
 
 ROOT = Path("/sys/fs/cgroup")
 CONTROLLERS = [ROOT / "devices", ROOT / "freezer"]
@@ -70,8 +72,53 @@ class _Version2:
         _remove(self._slice)
 
 
+class ForExecd:
+    """Moves this process and the execds into a new cgroup, so that jobs' cgroups lie below it.
+
+    With `version` 1, the lab's hosts cannot see the mount of cgroup2.
+    """
+
+    def __init__(self, version):
+        self.version, self._undo = version, contextlib.ExitStack()
+        unified, controller = ROOT / "unified", "devices" if version == 1 else ""
+        own = re.search(rf"(?m)^\d+:{controller}:/(.*)", Path("/proc/self/cgroup").read_text())[1]
+        for host in ([], second_host().enter) if version == 1 and unified.exists() else ():
+            machine.run(*host, "mount", "-t", "tmpfs", "lab", unified)
+            self._undo.callback(machine.run, *host, "umount", unified)
+        self.folder = _mount(version) / own / f"gpuclaim.lab-{os.urandom(4).hex()}"
+        self.folder.mkdir()
+        daemons = machine.find_processes("sge_execd") + machine.find_processes("gpuclaim-sensor")
+        for pid in (0, *daemons):
+            (self.folder / "cgroup.procs").write_text(str(pid))
+
+    @staticmethod
+    def is_possible(version):
+        return os.access(_mount(version), os.W_OK)
+
+    def children(self):
+        return sorted(path for path in self.folder.iterdir() if path.is_dir())
+
+    def remove(self):
+        def is_empty():
+            for pid in (pids := (self.folder / "cgroup.procs").read_text().split()):
+                with contextlib.suppress(ProcessLookupError):
+                    (self.folder.parent / "cgroup.procs").write_text(pid)
+            return not pids
+
+        machine.wait_for(is_empty)
+        _remove(self.folder)
+        self._undo.close()
+
+
+def _mount(version):
+    if version == 1:
+        return ROOT / "devices"
+    return ROOT if (ROOT / "cgroup.procs").exists() else ROOT / "unified"
+
+
 def _remove(group):
-    for members in group.rglob("cgroup.procs"):
-        machine.kill(*map(int, members.read_text().split()))
+    for folder, _, _ in os.walk(group):
+        with contextlib.suppress(OSError):  # An epilog may have removed it just now.
+            machine.kill(*map(int, Path(folder, "cgroup.procs").read_text().split()))
     delete = ["find", group, "-depth", "-type", "d", "-delete"]
     machine.wait_for(lambda: machine.run(*delete, check=False).returncode == 0)

@@ -54,6 +54,33 @@ def kernel_module(driver):
         yield
 
 
+@contextlib.contextmanager
+def graphics_files(driver):
+    """Gives each GPU a file in /dev/dri, and yields those. The last is another maker's card."""
+    cards = [*((gpu.bus_id.lower(), "0x10de") for gpu in driver.gpus), ("0000:01:00.0", "0x1a03")]
+    paths = [render_node(number) for number in range(len(cards))]
+    with machine.mounted("-t", "tmpfs", "lab", root := Path("/sys/class")):
+        for path, (bus_id, vendor) in zip(paths, cards, strict=True):
+            _write(root / bus_id / "vendor", f"{vendor}\n")
+            (entry := root / "drm" / Path(path).name).mkdir(parents=True)
+            (entry / "device").symlink_to(f"../../{bus_id}")
+        yield paths
+
+
+@contextlib.contextmanager
+def numa_nodes(driver, cpus, host=()):
+    """Gives each NUMA node of the driver's one of these CPUs. `host` is a prefix for commands."""
+    folder = machine.WORK / f"bus{len(host)}"
+    for gpu in driver.gpus:
+        place = folder / "pci/devices" / gpu.bus_id.lower()
+        _write(place / "local_cpulist", f"{cpus[gpu.numa_node]}\n")
+    machine.run(*host, "mount", "--bind", folder, "/sys/bus")
+    try:
+        yield
+    finally:
+        machine.run(*host, "umount", "/sys/bus")
+
+
 def _write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)

@@ -108,10 +108,13 @@ class Driver:
     def _install(self, name, built):
         (self.folder / "lib" / name).write_bytes((CACHE / "driver" / built).read_bytes())
 
-    def load(self, error=0, hangs=False, attaches_all=False):
-        """With `attaches_all`, NVML opens every GPU as it starts, not at its first handle."""
+    def load(self, error=0, hangs=False, attaches_all=False, counts_all=False):
+        """With `attaches_all`, NVML opens every GPU as it starts, not at its first handle.
+
+        With `counts_all`, it also counts those that a cgroup hides, and refuses their handles.
+        """
         state = f"error {error}\nhangs {hangs:d}\nattaches_all {attaches_all:d}\n"
-        machine.write_atomically(self.folder / "driver", state)
+        machine.write_atomically(self.folder / "driver", f"{state}counts_all {counts_all:d}\n")
 
     def unload(self):
         (self.folder / "driver").unlink()

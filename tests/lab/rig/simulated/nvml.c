@@ -37,10 +37,11 @@ static nvmlReturn_t copy_text(char *out, unsigned room, const char *text) {
 /* The driver */
 
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
-    int error = 0, hangs = 0, attaches_all = 0;
+    int error = 0, hangs = 0, attaches_all = 0, counts_all = 0;
     FILE *file = fopen(NODE "/driver", "re");
     if (!file) return NVML_ERROR_DRIVER_NOT_LOADED;
-    if (fscanf(file, "error %d hangs %d attaches_all %d", &error, &hangs, &attaches_all) != 3)
+    const char *format = "error %d hangs %d attaches_all %d counts_all %d";
+    if (fscanf(file, format, &error, &hangs, &attaches_all, &counts_all) != 4)
         error = NVML_ERROR_UNKNOWN;
     fclose(file);
     while (hangs) pause();
@@ -48,7 +49,7 @@ nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     Gpu gpu;
     visible_count = 0;
     for (int number = 0; number < MAX_GPUS && read_gpu(number, &gpu); number++) {
-        if (!may_open(&gpu)) continue;
+        if (!counts_all && !may_open(&gpu)) continue;
         visible[visible_count++] = number;
         if (attaches_all) attach(number, &gpu);
     }
@@ -82,6 +83,7 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *handle)
     if (index >= (unsigned)visible_count) return NVML_ERROR_INVALID_ARGUMENT;
     *handle = (nvmlDevice_t)(visible[index] + 1L);
     LOOK_UP(*handle, gpu);
+    if (!may_open(&gpu)) return NVML_ERROR_NO_PERMISSION;
     attach(visible[index], &gpu);
     return NVML_SUCCESS;
 }

@@ -1,0 +1,69 @@
+"""The doctor's checks of confinement: that it holds, and that systemd will not undo it."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
+from gpuclaim.admin.sge import cell_settings, execd_unit, task_hook
+from gpuclaim.base import commands
+from gpuclaim.base.errors import ConfinementError
+from gpuclaim.base.processes import Process
+from gpuclaim.config import PATH, Config
+from gpuclaim.confinement import cgroups
+from gpuclaim.lifecycle import confining
+
+_CHECK = "confinement"
+
+
+def examine(host: str, settings: Config, install: str) -> Iterator[Finding]:
+    """`install` is the remedy for a missing task hook."""
+    if _makes_own_cgroups(host):
+        message = "gpuclaim stands aside, since Grid Engine gives each job a systemd scope"
+        yield Finding(_CHECK, WARNING, message, "use Grid Engine's own isolation of devices")
+    elif not settings.confine:
+        message = "it is off, so a job that overwrites CUDA_VISIBLE_DEVICES can take any GPU"
+        remedy = f"set confine = true in {PATH}, and run `gpuclaim install node`"
+        yield Finding(_CHECK, WARNING, message, remedy)
+    elif not (execd := execd_unit.execd()):
+        yield Finding(_CHECK, WARNING, "not tried, as no execd is in sight", "start execd")
+    else:
+        try:
+            yield _trial(execd)
+            if execd_unit.systemd_runs():
+                yield _delegation(execd)
+        except ConfinementError as error:
+            cause, _, remedy = str(error).partition("; ")
+            yield Finding(_CHECK, FAULT, cause, remedy or "remove `confine`")
+        if not task_hook.is_set(host):
+            yield Finding(_CHECK, FAULT, "without the task hook, tasks are not confined", install)
+
+
+def _makes_own_cgroups(host: str) -> bool:
+    """Open Cluster Scheduler does from 9.1 on, unless told not to. One fork does on request."""
+    parameters = (cell_settings.configured(host, "execd_params") or "").lower()
+    if re.match(r"[OG]CS (9\.[1-9]|[1-9][0-9])", commands.run(["qconf", "-help"]).stdout):
+        return execd_unit.systemd_runs() and not re.search("enable_systemd=[f0]", parameters)
+    return "use_cgroups=systemd" in parameters
+
+
+def _trial(execd: Process) -> Finding:
+    if os.geteuid():
+        message = "not tried, as only root can make a cgroup"
+        return Finding(_CHECK, WARNING, message, "run the doctor as root, or with --submit")
+    version = confining.try_out(execd)
+    return Finding(_CHECK, OK, f"a trial on cgroup v{version} could open no GPU")
+
+
+def _delegation(execd: Process) -> Finding:
+    if not (unit := execd_unit.name()):
+        message = "execd is not a service of systemd's, which may therefore undo a job's cgroup"
+        return Finding(_CHECK, WARNING, message, "start execd with systemctl")
+    cgroup, delegated = cgroups.of(execd), execd_unit.delegation(unit)
+    if delegated is None or (cgroup.version == 1 and "devices" not in delegated):
+        message = f"{unit} lacks Delegate=devices, so systemd may undo a job's cgroup"
+        return Finding(_CHECK, FAULT, message, "gpuclaim install node; systemctl daemon-reload")
+    if os.path.basename(cgroup.path) != unit:
+        message = f"execd was started before {unit} had Delegate=devices"
+        return Finding(_CHECK, FAULT, message, f"once the node is idle, systemctl restart {unit}")
+    return Finding(_CHECK, OK, f"systemd leaves the cgroups below {unit} alone")

@@ -1,0 +1,61 @@
+"""execd's systemd unit. systemd may undo a cgroup below a unit, unless that is delegated."""
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Sequence
+
+from gpuclaim.base import commands
+from gpuclaim.base.processes import Process
+from gpuclaim.schedulers.witness import daemons
+
+SETTINGS = "[Service]\nDelegate=devices\n"
+_SERVICE = re.compile(r"(?m)^\d+:(?:name=systemd)?:.*/system\.slice/(?:.*/)?([^/\n]+\.service)$")
+
+
+def execd() -> Process | None:
+    return next(iter(daemons("sge_execd")), None)
+
+
+def systemd_runs() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def name() -> str | None:
+    """Returns the service in which execd is running. Its name differs from site to site."""
+    daemon = execd()
+    found = _SERVICE.search(daemon.read("cgroup")) if daemon and systemd_runs() else None
+    return found[1] if found else None
+
+
+def drop_in(unit: str) -> str:
+    return f"/etc/systemd/system/{unit}.d/gpuclaim.conf"
+
+
+def drop_ins() -> list[str]:
+    return glob.glob(drop_in("*"))
+
+
+def delegation(unit: str) -> list[str] | None:
+    """Returns the controllers that systemd leaves to the unit, or None if it is not delegated."""
+    shown = commands.output("systemctl", "show", "-pDelegate", "-pDelegateControllers", "--", unit)
+    properties = dict(line.partition("=")[::2] for line in shown.splitlines())
+    if properties.get("Delegate") != "yes":
+        return None
+    # Before systemd 236 there was no list, and a unit got them all.
+    return properties.get("DelegateControllers", "devices").split()
+
+
+def reload() -> None:
+    if systemd_runs():
+        commands.output("systemctl", "daemon-reload")
+
+
+def remove(paths: Sequence[str]) -> None:
+    for path in paths:
+        os.unlink(path)
+        with contextlib.suppress(OSError):  # The site may have drop-ins of its own.
+            os.rmdir(os.path.dirname(path))
+    if paths:
+        reload()

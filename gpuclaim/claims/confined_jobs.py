@@ -1,0 +1,48 @@
+"""A record of each job that has a cgroup, so that the cgroup is removed however the job ends.
+
+Jobs without GPUs have one too, which is why the ledger cannot serve.
+"""
+
+import contextlib
+import os
+import time
+
+from gpuclaim.base import files, processes
+from gpuclaim.base.errors import StateError
+from gpuclaim.claims.folder import make_protected
+from gpuclaim.claims.paths import LASTING_FOLDER
+from gpuclaim.claims.record import JobClaim, decode_job_claim
+
+CGROUP = "cgroup"
+"""The stored name of the mark that holds the folder of a job's cgroup."""
+# Cgroups outlast a tidy-up of /run, so these records must too. Hosts may share the folder.
+_NAME = f"cgroups.{os.uname().nodename}"
+
+
+def add(job: JobClaim) -> None:
+    """Stores the record if it can. The job's epilog needs none."""
+    text = job._replace(created=time.time(), boot=processes.boot_id()).encode()
+    with contextlib.suppress(StateError, OSError):
+        files.replace(f"{make_protected(LASTING_FOLDER, _NAME)}/{job.id}", text)
+
+
+def find(job_id: str) -> JobClaim | None:
+    with contextlib.suppress(OSError):
+        return decode_job_claim(job_id, (), files.read_bytes(_path(job_id)))
+    return None
+
+
+def without_owner() -> list[JobClaim]:
+    """Returns the jobs whose owning process has gone. The others' files are not even read."""
+    with contextlib.suppress(OSError):
+        named = (decode_job_claim(name, (), b"") for name in os.listdir(_path("")))
+        return list(filter(None, (find(job.id) for job in named if job and not job.owner.alive())))
+    return []
+
+
+def remove(job: JobClaim) -> None:
+    files.remove(_path(job.id))
+
+
+def _path(job_id: str) -> str:
+    return f"{LASTING_FOLDER}/{_NAME}/{job_id}"

@@ -1,0 +1,100 @@
+"""Denies devices on cgroup v2, where the kernel asks a BPF program at each open.
+
+The numbers and layouts are those of linux/bpf.h.
+"""
+
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Collection
+
+from gpuclaim.base import files
+from gpuclaim.base.errors import ConfinementError
+
+_SYSTEM_CALL = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
+_LOAD, _ATTACH, _OPEN_BY_ID, _QUERY = 5, 8, 13, 16
+_DEVICE_PROGRAM, _ON_DEVICE_ACCESS, _ALLOW_MULTI, _EFFECTIVE = 15, 6, 2, 1
+_MOST_PROGRAMS = 1024
+
+# Instructions, and the registers that the program uses.
+_READ, _AND, _SKIP_UNLESS, _SET, _RETURN = 0x61, 0x57, 0x55, 0xB7, 0x95
+_RESULT, _REQUEST, _KIND, _MAJOR, _MINOR = range(5)
+_CHARACTER_DEVICE = 2
+
+
+def deny(folder: str, numbers: Collection[int]) -> None:
+    """Adds these character devices to what the cgroup has inherited from its parents."""
+    with files.opened(folder) as cgroup:
+        inherited = _programs_in_force(cgroup)
+        _attach(cgroup, _load(_program(numbers)))
+        # A parent's program that allows overriding has just given way to ours. Put it back.
+        for program_id in inherited - _programs_in_force(cgroup):
+            _attach(cgroup, _bpf(_OPEN_BY_ID, _arguments("I", program_id)))
+
+
+def _program(numbers: Collection[int]) -> bytes:
+    """Returns a program that answers 0 for these devices, and 1 for all others."""
+    code = [
+        _instruction(_READ, _KIND, source=_REQUEST, offset=0),
+        _instruction(_AND, _KIND, value=0xFFFF),  # The upper half is the kind of access.
+        _instruction(_READ, _MAJOR, source=_REQUEST, offset=4),
+        _instruction(_READ, _MINOR, source=_REQUEST, offset=8),
+        _instruction(_SET, _RESULT, value=1),
+        _instruction(_SKIP_UNLESS, _KIND, offset=4 * len(numbers), value=_CHARACTER_DEVICE),
+    ]
+    for number in numbers:
+        code += [
+            _instruction(_SKIP_UNLESS, _MAJOR, offset=3, value=os.major(number)),
+            _instruction(_SKIP_UNLESS, _MINOR, offset=2, value=os.minor(number)),
+            _instruction(_SET, _RESULT, value=0),
+            _instruction(_RETURN),
+        ]
+    return b"".join([*code, _instruction(_RETURN)])
+
+
+def _instruction(
+    operation: int, register: int = 0, source: int = 0, offset: int = 0, value: int = 0
+) -> bytes:
+    return struct.pack("<BBhi", operation, source << 4 | register, offset, value)
+
+
+def _load(program: bytes) -> int:
+    code, licence = ctypes.create_string_buffer(program), ctypes.create_string_buffer(b"")
+    addresses = map(ctypes.addressof, (code, licence))
+    return _bpf(_LOAD, _arguments("IIQQ", _DEVICE_PROGRAM, len(program) // 8, *addresses))
+
+
+def _attach(cgroup: int, program: int) -> None:
+    """Attaches the program, and closes its descriptor."""
+    try:
+        _bpf(_ATTACH, _arguments("IIII", cgroup, program, _ON_DEVICE_ACCESS, _ALLOW_MULTI))
+    except PermissionError:
+        raise ConfinementError(
+            "a parent cgroup has a device program that allows no other; "
+            "attach that with BPF_F_ALLOW_MULTI"
+        ) from None
+    finally:
+        os.close(program)
+
+
+def _programs_in_force(cgroup: int) -> set[int]:
+    ids = (ctypes.c_uint32 * _MOST_PROGRAMS)()
+    query = (cgroup, _ON_DEVICE_ACCESS, _EFFECTIVE, 0, ctypes.addressof(ids), len(ids))
+    _bpf(_QUERY, _arguments("IIIIQI", *query))
+    return set(ids) - {0}
+
+
+def _arguments(layout: str, *values: int) -> bytes:
+    return struct.pack(f"={layout}", *values)
+
+
+def _bpf(command: int, arguments: bytes) -> int:
+    machine = os.uname().machine
+    if machine not in _SYSTEM_CALL or sys.maxsize < 1 << 32:
+        raise ConfinementError(f"gpuclaim cannot load a BPF program on {machine}")
+    buffer = ctypes.create_string_buffer(arguments, 128)
+    call, words = ctypes.CDLL(None, use_errno=True).syscall, (_SYSTEM_CALL[machine], command)
+    if (result := call(*map(ctypes.c_long, words), buffer, ctypes.c_long(len(buffer)))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "bpf()")
+    return int(result)

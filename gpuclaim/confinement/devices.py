@@ -1,0 +1,67 @@
+"""Makes a cgroup in which only some GPUs can be opened, and proves that."""
+
+import importlib
+import os
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from gpuclaim.base import files, processes
+from gpuclaim.base.errors import ConfinementError
+from gpuclaim.confinement import cgroups
+from gpuclaim.confinement.cgroups import Cgroup
+from gpuclaim.node import device_files
+from gpuclaim.node.gpus import Gpu
+
+
+class Denier(Protocol):
+    """What the module for each version of cgroups provides."""
+
+    def deny(self, folder: str, numbers: Collection[int]) -> None: ...
+
+
+def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
+    """Makes the cgroup, and moves the process into it. Returns the files that it is denied.
+
+    Only other GPUs are denied, so the driver's control, UVM and NVSwitch devices stay open.
+    """
+    if unknown := [gpu for gpu in own if gpu.minor is None]:
+        raise ConfinementError(
+            f"the driver does not tell GPU {unknown[0].number}'s device file; update the driver"
+        )
+    try:
+        denied = device_files.of_other_gpus(own)
+        numbers = {os.stat(path).st_rdev for path in denied}
+        files.make_folder(cgroup.path)
+        denier: Denier = importlib.import_module(f"{__package__}.cgroup_v{cgroup.version}")
+        denier.deny(cgroup.path, [*numbers, *device_files.numbers_yet_to_be_made(own)])
+        _prove(cgroup, own, denied)
+        if pid:
+            cgroup.add(pid)
+    except OSError as error:
+        remedy = "run the hooks as root@"
+        if os.geteuid() == 0:
+            remedy = "root must be allowed to make cgroups, and on cgroup2 to load BPF programs"
+        place = error.filename or cgroup.path
+        raise ConfinementError(f"{place}: {error.strerror}; {remedy}") from None
+    return denied
+
+
+def _prove(cgroup: Cgroup, own: Sequence[Gpu], denied: Sequence[str]) -> None:
+    """Enters the cgroup for a moment, and tries the files. A rule can be accepted and not hold."""
+    home = cgroups.of(processes.current())
+    own_files = [device_files.path_of(gpu.minor or 0) for gpu in own]
+    cgroup.add(os.getpid())
+    try:
+        still_open = next((path for path in denied if not device_files.is_denied(path)), None)
+        shut = [p for p in own_files if os.path.exists(p) and not os.access(p, os.R_OK | os.W_OK)]
+    finally:
+        home.add(os.getpid())
+    if still_open:
+        raise ConfinementError(
+            f"{still_open} can still be opened in {cgroup.path}; "
+            "if a parent cgroup allows devices by a wildcard, list them one by one"
+        )
+    if shut:
+        raise ConfinementError(
+            f"its own {shut[0]} cannot be opened in {cgroup.path}; check the parent cgroups' rules"
+        )

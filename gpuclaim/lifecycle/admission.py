@@ -1,0 +1,92 @@
+"""Lets a job start: with its limits, its variables and its holder."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from gpuclaim.base.errors import GpuClaimError, StateError
+from gpuclaim.base.text import comma_list, printable
+from gpuclaim.claims import log
+from gpuclaim.claims.allocation import Attempt, D
+from gpuclaim.claims.confined_jobs import CGROUP
+from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.record import JobClaim
+from gpuclaim.config import Config
+from gpuclaim.holders import launch
+from gpuclaim.lifecycle import confining
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.names import NO_GPUS
+from gpuclaim.schedulers.adapter import Adapter, Limits
+
+
+class Admission:
+    """The last steps of a prolog that has succeeded."""
+
+    def __init__(self, adapter: Adapter, ledger: Ledger[JobClaim], config: Config) -> None:
+        self._adapter, self._ledger, self._config = adapter, ledger, config
+
+    def plan(self, job: JobClaim) -> JobClaim:
+        """Returns the job, with the cgroup that it is to get. Its claim will name that too."""
+        if not self._config.confine:
+            return job
+        if not self._adapter.can_be_confined:
+            log.write(job, "not confined by gpuclaim, since the scheduler makes its own cgroups")
+            return job
+        return confining.plan(job)
+
+    def admit(self, claim: JobClaim, tried: Attempt[JobClaim, D], warning: str = "") -> None:
+        """Lets the job start on the GPUs of its claim."""
+        config, gpus = self._config, tried.decision.gpus
+        limits = self._confine(claim, gpus)._replace(cpus=self._bind_cpus(claim, gpus))
+        device_ids = "uuids" if self._adapter.needs_uuids else config.device_ids
+        self._pass_on(tried.variables(device_ids, confined=bool(limits.cgroup)), warning, limits)
+        numbers = comma_list(gpu.number for gpu in gpus)
+        log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
+        if warning:
+            log.write(claim, f"warning: {warning}")
+        # A context would take its memory out of a share, or tie up MPS.
+        backend = "none" if claim.shared else config.holder
+        try:
+            launch.start(self._ledger, claim, gpus, config._replace(holder=backend))
+        except (GpuClaimError, OSError) as error:
+            log.write(claim, f"holder: not started: {error}")
+        self._arrange_epilog(claim)
+
+    def admit_without_claim(self, job: JobClaim, event: str, warning: str = "") -> None:
+        """Lets the job start with no GPUs of our choosing, and logs the `event`."""
+        limits = self._confine(job, ())
+        if limits.cgroup:
+            self._pass_on(NO_GPUS, warning, limits)
+            self._arrange_epilog(job)
+        else:
+            # Such a job needs nothing of the state folder, so a fault there must not stop it.
+            with contextlib.suppress(StateError):
+                self._pass_on(NO_GPUS, warning, limits)
+        log.write(job, event)
+
+    def _pass_on(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
+        self._adapter.admit(variables, printable(warning), limits)
+
+    def _confine(self, job: JobClaim, gpus: Sequence[Gpu]) -> Limits:
+        """Only the job's owner is confined. The prolog stays outside, and so does the holder."""
+        if CGROUP not in job.marks:
+            return Limits()
+        return Limits(job.marks[CGROUP], confining.apply(job, gpus))
+
+    def _bind_cpus(self, job: JobClaim, gpus: Sequence[Gpu]) -> list[int]:
+        """Returns the CPUs to which the job has been bound, if any. It can run without that."""
+        if not self._config.bind_cpus or not (cores := self._adapter.cores_to_bind()):
+            return []
+        from gpuclaim.confinement import cpus
+
+        try:
+            return cpus.bind(job.owner.pid, gpus, cores)
+        except OSError as error:
+            log.write(job, f"not bound to its GPUs' CPUs: {error}")
+            return []
+
+    def _arrange_epilog(self, job: JobClaim) -> None:
+        if not self._adapter.has_epilog:
+            from gpuclaim.lifecycle import late_epilog
+
+            with contextlib.suppress(OSError):
+                late_epilog.start(job)

@@ -1,0 +1,101 @@
+"""The life of a job's cgroup: made by the prolog, and removed by the epilog or whoever is next."""
+
+import contextlib
+from collections.abc import Sequence
+
+from gpuclaim import schedulers
+from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import ConfinementError
+from gpuclaim.base.processes import Process
+from gpuclaim.claims import confined_jobs, log
+from gpuclaim.claims.availability import describe_processes
+from gpuclaim.claims.confined_jobs import CGROUP
+from gpuclaim.claims.record import JobClaim
+from gpuclaim.confinement import cgroups
+from gpuclaim.confinement.cgroups import Cgroup
+from gpuclaim.node.gpus import Gpu
+
+# For tasks that are ending together with their job, and for processes that have been killed.
+_EXIT_TIME, _PAUSE = 2.0, 0.005
+
+
+def plan(job: JobClaim, near: Process | None = None) -> JobClaim:
+    """Returns the job, marked with a cgroup that is to be made below its owner's, or `near`'s."""
+    parent = cgroups.of(near or Process.find(job.owner.pid) or processes.current())
+    return job._replace(marks={**job.marks, CGROUP: parent.child_for(job.id).path})
+
+
+def apply(job: JobClaim, gpus: Sequence[Gpu]) -> list[str]:
+    """Confines the job's owner to the GPUs, and returns the files that it is denied."""
+    from gpuclaim.confinement import devices
+
+    confined_jobs.add(job)
+    return devices.confine(Cgroup(job.marks[CGROUP]), gpus, job.owner.pid)
+
+
+def try_out(near: Process) -> int:
+    """Confines this process for a moment, as a job of that daemon's would be.
+
+    Returns the version of cgroups, or raises ConfinementError.
+    """
+    from gpuclaim.confinement import devices
+
+    trial = plan(JobClaim("trial", "0", processes.current().id), near)
+    cgroup = Cgroup(trial.marks[CGROUP])
+    confined_jobs.add(trial)
+    try:
+        devices.confine(cgroup, (), None)
+        return cgroup.version
+    finally:
+        _remove(trial, cgroup)
+
+
+def leave(job: JobClaim) -> Cgroup | None:
+    """Moves the job's owner and its hooks out of the job's cgroup. Returns that, if it has one."""
+    owner = Process.find(job.owner.pid)
+    if not owner or cgroups.claim_id_of(owner) != job.id:
+        record = confined_jobs.find(job.id)
+        return Cgroup(record.marks[CGROUP]) if record and CGROUP in record.marks else None
+    with contextlib.suppress(ConfinementError):
+        cgroup = cgroups.of(owner)
+        # What the job has left behind has lost its parent, and so stays confined.
+        for member in cgroup.members():
+            if job.owner in (process.id for process in (member, *member.ancestors())):
+                with contextlib.suppress(OSError):
+                    cgroup.parent.add(member.id.pid)
+        return cgroup
+    return None
+
+
+def finish(job: JobClaim, cgroup: Cgroup, kill: bool, deadline: Deadline) -> None:
+    """Removes the cgroup of a job that is over. Processes that are left keep it, unless killed."""
+    witnesses, patience = schedulers.witnesses_for(job.scheduler), deadline.within(_EXIT_TIME)
+    while not _remove(job, cgroup):
+        members = cgroup.members()
+        left = [process for process in members if not witnesses.is_supervised(process)]
+        if left and kill:
+            log.write(job, f"killed in its cgroup: {describe_processes([p.id.pid for p in left])}")
+            for process in left:
+                process.id.kill()
+            for process in left:
+                process.id.wait_until_gone(patience)
+        if (left and left == members and not kill) or not patience.pause(_PAUSE):
+            if members := cgroup.members():
+                log.write(job, f"left in its cgroup: {describe_processes(cgroup.pids())}")
+            return
+
+
+def remove_abandoned() -> None:
+    """Removes the empty cgroups of jobs that had no epilog, or that had left a process behind."""
+    for job in confined_jobs.without_owner():
+        if CGROUP not in job.marks or job.predates_boot():
+            confined_jobs.remove(job)
+        elif not schedulers.witnesses_for(job.scheduler).find_daemon(job):
+            _remove(job, Cgroup(job.marks[CGROUP]))
+
+
+def _remove(job: JobClaim, cgroup: Cgroup) -> bool:
+    if is_gone := cgroup.remove():
+        confined_jobs.remove(job)
+    return is_gone
