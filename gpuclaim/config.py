@@ -45,6 +45,7 @@ class Config(NamedTuple):
     ignore_processes: tuple[str, ...] = ()
     confine: bool = False
     bind_cpus: bool = False
+    container_variables: bool = True
 
     @property
     def driver_wait(self) -> float:
@@ -121,6 +122,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "allow_multi_host": switch,
     "confine": switch,
     "bind_cpus": switch,
+    "container_variables": switch,
     "slurm_gres": _count_only_gres,
     "slurm_on_busy": one_of("warn", "refuse", "drain"),
     "slurm_on_unhealthy": one_of("warn", "refuse", "drain"),

@@ -153,6 +153,12 @@ def test_containers_get_the_variables_of_the_job_or_of_the_nested_claim(cell, dr
         assert copies.items() <= report.environment.items()
 
 
+def test_a_site_can_leave_the_copies_out(cell):
+    configure(container_variables=False)
+    report = cell.submit("-l", "gpu=1", script=f'{GPUCLAIM} run -- "$@"').finish()
+    assert not [name for name in report.environment if "ENV_" in name]
+
+
 @confined
 @pytest.mark.parametrize("stale", [False, True])
 def test_a_confined_job_may_choose_its_containers_gpu(cell, confining, stale):

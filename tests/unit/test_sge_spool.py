@@ -37,6 +37,27 @@ def test_device_isolation_is_noticed(spool, allowed, isolated):
     assert spool(f"devices_allow={allowed}\n").isolates_devices == isolated
 
 
+@pytest.mark.parametrize(
+    ("config", "bound"),
+    [
+        ("binding=NULL\n", False),
+        ("binding=linear:1:0,0:Sc\n", True),
+        ("binding_instance=NONE\nbinding_to_use=NONE\n", False),
+        ("binding_instance=set\nbinding_to_use=ScC\n", True),
+    ],
+)
+def test_a_binding_is_noticed(spool, config, bound):
+    assert spool(config).has_binding == bound
+
+
+@pytest.mark.parametrize(
+    ("config", "slots"),
+    [("", 1), ("host_slots=4\n", 4), ("host_slots=4\njob_arg1=\nhost_slots=1\nhost_slots=x\n", 4)],
+)
+def test_an_argument_cannot_lower_the_cores_that_a_job_needs(spool, config, slots):
+    assert spool(config).most_slots == slots
+
+
 def test_a_tasks_folder_names_its_job(spool):
     task = spool("host_slots=2\n", "7.3/1.node2")
     assert (task.job_and_task, task.slots_here) == ("7.3", 2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,7 @@ class Systemd:
     """It knows no units but these, so it starts nothing of the host's."""
 
     def __init__(self, version):
+        machine.write_atomically(Path("/etc/hostname"), "node1\n")
         machine.remove(UNITS)
         UNITS.mkdir(parents=True)
         units = {"lab.target": "", "sgeexecd.lab.service": EXECD, "sandboxed.service": SANDBOXED}
@@ -49,6 +51,11 @@ class Systemd:
             {MOUNTS[version]}
             exec env -i container=lab SYSTEMD_UNIT_PATH={UNITS} {SYSTEMD} --unit=lab.target
         """
+        if version == 1:  # Only the first cgroup namespace may make a hierarchy.
+            for options in ("none,name=systemd", "devices"):
+                run(
+                    "mount", "-t", "cgroup", "-o", options, "lab", tempfile.mkdtemp(dir=machine.LAB)
+                )
         namespaces = ["--pid", "--fork", "--kill-child", "--mount-proc", "--cgroup"]
         self._process = machine.start("unshare", *namespaces, "sh", "-ec", script, stderr=None)
         (self._pid,) = wait_for(lambda: machine.find_processes("--unit=lab", start=SYSTEMD))
@@ -99,7 +106,8 @@ def test_with_the_drop_in_confinement_outlasts_what_systemd_does(cell, driver, s
     job.started()
     for action in ("start sandboxed", "daemon-reload", "daemon-reexec", "restart sgeexecd.lab"):
         systemd.run("systemctl", *action.split())
-    job.finish()
+    job.let_go()
+    job.wait_for(lambda: "released" in machine.text_of(machine.LOG))
     assert [driver.indices(report.bus_ids) for report in job.reports()] == [[0], [0]]
     assert not systemd.run("find", "/sys/fs/cgroup", "-name", "gpuclaim-*").stdout
 

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 # Any other status from a hook, 0 apart, puts the whole queue in error.
 _RESCHEDULE, JOB_ERROR = 99, 100
-_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 class SgeAdapter(Adapter):
@@ -40,7 +39,7 @@ class SgeAdapter(Adapter):
         self.job, self.node = JobClaim("sge", "0", shepherd.id), os.uname().nodename
         self._other_gpu_hosts: list[str] = []
         self._hosts_to_confine: list[str] = []
-        self._has_slaves = False
+        self._has_slaves = self._serves_containers = False
         self._why_not_put_off = ""
         # The epilog needs only the shepherd. The prolog meets the error again in `demand`.
         with contextlib.suppress(GpuClaimError, OSError):
@@ -66,6 +65,7 @@ class SgeAdapter(Adapter):
 
         submission = self._submission(config, deadline)
         self.job = self.job._replace(user=submission.owner)
+        self._serves_containers = config.container_variables
         (_, here), *others = request.shares(self._spool.granted or [(self.node, 1)]).items()
         if hosts := [host for host, share in others if request.gpus(submission, share, config)]:
             self._plan_other_hosts(hosts, submission, config)
@@ -137,10 +137,8 @@ class SgeAdapter(Adapter):
         return 0 if self._spool.has_binding else self._spool.most_slots
 
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
-        # -V may have brought copies along from another job, and those have to be replaced.
-        inherited = any(self._spool.has_variable(p + _DEVICES) for p in containers.PREFIXES)
-        self._spool.set_variables(with_copies(variables, limits, inherited))
-        variables = with_copies(variables, limits)
+        variables = self._with_copies(variables, limits)
+        self._spool.set_variables(variables)
         job_files.write(self.job, variables, confined=bool(limits.cgroup))
         if self._spool.granted:
             from gpuclaim.schedulers.sge import task_variables
@@ -149,6 +147,18 @@ class SgeAdapter(Adapter):
             task_variables.write(self.job, self._spool.job_folder, variables, limits)
         if warning:
             _tell_owner(f"warning: {warning}")
+
+    def _with_copies(self, variables: Mapping[str, str], limits: Limits) -> Mapping[str, str]:
+        """Returns the variables, with their copies for containers if the site wants those."""
+        if not self._serves_containers:
+            return variables
+        everything = containers.with_copies(variables)
+        # A confined job needs no copy of this one, which would override its own choice of a GPU.
+        # But one that -V has brought along from another job has to be replaced.
+        names = [f"{prefix}CUDA_VISIBLE_DEVICES" for prefix in containers.PREFIXES]
+        if limits.cgroup and not any(map(self._spool.has_variable, names)):
+            return {name: value for name, value in everything.items() if name not in names}
+        return everything
 
     def is_array_task(self, deadline: Deadline) -> bool:
         with contextlib.suppress(GpuClaimError, OSError):
@@ -183,17 +193,6 @@ class SgeAdapter(Adapter):
 
     def clean_up(self) -> None:
         job_files.remove(self.job)
-
-
-def with_copies(
-    variables: Mapping[str, str], limits: Limits, has_copies: bool = False
-) -> dict[str, str]:
-    """Returns the variables, with their copies for containers.
-
-    A confined job needs none of CUDA_VISIBLE_DEVICES, which would override its own choice.
-    """
-    needless = {p + _DEVICES for p in containers.PREFIXES if limits.cgroup and not has_copies}
-    return {k: v for k, v in containers.with_copies(variables).items() if k not in needless}
 
 
 def _controls_slaves(submission: "Submission") -> bool:

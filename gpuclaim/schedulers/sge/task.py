@@ -10,7 +10,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.config import Config
 from gpuclaim.schedulers.adapter import Demand, Limits
 from gpuclaim.schedulers.sge import job_files, spooled_job, task_variables
-from gpuclaim.schedulers.sge.adapter import JOB_ERROR, SgeAdapter, with_copies
+from gpuclaim.schedulers.sge.adapter import JOB_ERROR, SgeAdapter
 from gpuclaim.schedulers.sge.request import HostShare
 from gpuclaim.schedulers.sge.witness import JOB_FILE, JOB_FOLDER
 
@@ -23,6 +23,7 @@ class TaskAdapter(SgeAdapter):
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
         submission = self._submission(config, deadline)
+        self._serves_containers = config.container_variables
         job_file = spooled_job.path_of(self._spool)
         marks = {
             JOB_FOLDER: self._spool.job_folder,
@@ -35,7 +36,7 @@ class TaskAdapter(SgeAdapter):
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         job_files.remove_stale()
         task_variables.write(
-            self.job, self._spool.job_folder, with_copies(variables, limits), limits
+            self.job, self._spool.job_folder, self._with_copies(variables, limits), limits
         )
 
     def refuse(self, reason: str) -> int:

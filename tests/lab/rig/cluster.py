@@ -52,7 +52,7 @@ def version():
 
 
 class Job(Workload):
-    id = None
+    id = submitted = None
 
     def field(self, name):
         return run("squeue", "-h", "-t", "all", "-j", self.id, "-O", f"{name}:999").stdout.strip()
@@ -76,11 +76,10 @@ class Job(Workload):
         return self.output
 
     def delay(self):
-        """The seconds for which a job that has been requeued must wait."""
+        """The seconds from its sbatch to the start that a hook has set for a requeued job."""
         self.wait_until("PENDING")
-        fields = ("submittime", "eligibletime")
-        requeued, eligible = (datetime.fromisoformat(self.field(name)) for name in fields)
-        return (eligible - requeued).total_seconds()
+        assert "setting begin to" in DEFAULTS["SlurmctldLogFile"].read_text()
+        return datetime.fromisoformat(self.field("eligibletime")).timestamp() - self.submitted
 
     def hurry(self, restarts=1):
         """Skips the two minutes that a requeued job would wait."""
@@ -218,5 +217,6 @@ class Cluster:
         common = ["--parsable", "-D", job.folder, "-o", job.folder / "%j.out", "--open-mode=append"]
         start.setdefault("user", ALICE)
         command = ["sbatch", *common, *options, job.folder / "job.sh", *job.command]
+        job.submitted = int(time.time())
         job.id = run(*command, **start).stdout.strip()
         return job
