@@ -170,7 +170,9 @@ def salvage(path: str = PATH) -> Config:
         text = toml.read_text(path, errors="replace")
         lines = re.findall(r"(?m)^[^\w#\n]*([\w-]{1,40})[^\w#\n]+([\w.-]+)", text)[:_MOST_SALVAGED]
         for key, word in sorted(lines, key=lambda line: line[0] in _PARSERS):  # Exact keys win.
-            if (key := closest(key, _PARSERS) or "") in _SALVAGED:
+            meant = closest(key, _PARSERS) or ""
+            # A stray key such as `config` must not switch confinement on.
+            if meant in _SALVAGED and (key == meant or meant != "confine"):
                 with contextlib.suppress(ValueError):
-                    settings[key] = _PARSERS[key](_SALVAGED[key](word))
+                    settings[meant] = _PARSERS[meant](_SALVAGED[meant](word))
     return Config(**settings)

@@ -8,11 +8,5 @@ if (! $?GPUCLAIM_UUIDS) then
             endif
         endif
     end
-    if ($?_gpuclaim_confined) then
-        if (`grep -c /gpuclaim-sge- /proc/self/cgroup` == 0) then
-            setenv CUDA_VISIBLE_DEVICES "$GPUCLAIM_UUIDS"
-        endif
-        unsetenv _gpuclaim_confined
-    endif
     unset _gpuclaim_group _gpuclaim_file
 endif

@@ -13,9 +13,5 @@ if [ -z "${GPUCLAIM_UUIDS+set}" ]; then
             done
         } <"/run/gpuclaim/jobs/sge-group-$_gpuclaim_group"
     done
-    # A login through sshd may have left the job's cgroup. Its numbers would then be others' GPUs.
-    if [ -n "${_gpuclaim_confined-}" ] && ! grep -q /gpuclaim-sge- /proc/self/cgroup; then
-        CUDA_VISIBLE_DEVICES=$GPUCLAIM_UUIDS
-    fi
-    unset _gpuclaim_group _gpuclaim_line _gpuclaim_confined
+    unset _gpuclaim_group _gpuclaim_line
 fi

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from gpuclaim import config, schedulers
 from gpuclaim.admin import hardware, job_check, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
+from gpuclaim.admin.sge import confinement_check
 from gpuclaim.admin.sge import doctor as sge_doctor
 from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base import commands
@@ -36,10 +37,8 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
         yield Finding(
             "config", FAULT, str(error), "correct the file; docs/configuration.md has the keys"
         )
-    if schedulers.is_confined():
-        message = "nothing else was checked, since this job sees only some of the node's GPUs"
-        yield Finding("driver", WARNING, message, "run the doctor outside a job")
-        return
+    if in_job := schedulers.is_confined():
+        settings = settings.renumbered()
     node: tuple[Gpu, ...] = ()
     began, stands_aside = time.monotonic(), False
     try:
@@ -51,18 +50,23 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
         else:
             yield _split("driver", FAULT, str(error))
     start_seconds = time.monotonic() - began
-    yield from _gpus(node, settings)
+    yield from _gpus(node, settings, sees_all=not in_job)
     yield from _persistence(node)
     if not stands_aside:
         yield _holder(settings.holder)
     if try_hardware:
         yield from hardware.examine(node, start_seconds, settings)
+    if in_job:
+        message = "it was not checked, since this job sees only some of the node's GPUs"
+        yield Finding("scheduler", WARNING, message, "run the doctor outside a job for that")
+        return
     try:
         if check_scheduler := _SCHEDULER_CHECKS.get(client.name):
             yield from _permissions()
             yield from check_scheduler(node, settings)
         if submit and not stands_aside:
-            yield job_check.examine(client, node, settings.confine and client.name == "sge")
+            confined = client.name == "sge" and confinement_check.is_expected(settings)
+            yield job_check.examine(client, node, confined)
     except GpuClaimError as error:
         yield Finding(
             "scheduler", FAULT, str(error), "check that it is up, and that this host may ask it"
@@ -75,7 +79,7 @@ def _split(check: str, level: str, text: str) -> Finding:
     return Finding(check, level, message, remedy or "see what `nvidia-smi` says")
 
 
-def _gpus(node: tuple[Gpu, ...], settings: config.Config) -> Iterator[Finding]:
+def _gpus(node: tuple[Gpu, ...], settings: config.Config, sees_all: bool) -> Iterator[Finding]:
     """Checks each GPU's health, drain and compute mode."""
     for gpu, _, rules in assess(node, [], Rules.of_site(settings)):
         if is_named(gpu, settings.exclude):
@@ -88,7 +92,7 @@ def _gpus(node: tuple[Gpu, ...], settings: config.Config) -> Iterator[Finding]:
             )
         for warning in gpu.warnings:
             yield _split("gpus", WARNING, f"GPU {gpu.number}: {warning}")
-    if node and all(gpu.uuid for gpu in node):
+    if sees_all and node and all(gpu.uuid for gpu in node):
         for uuid in sorted(drains.read().keys() - {gpu.uuid for gpu in node}):
             message = f"{uuid} is drained, but the driver does not show it"
             yield Finding("gpus", WARNING, message, f"if it was replaced, gpuclaim resume {uuid}")

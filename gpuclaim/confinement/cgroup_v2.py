@@ -3,8 +3,10 @@
 The numbers and layouts are those of linux/bpf.h.
 """
 
+import contextlib
 import ctypes
 import os
+import resource
 import struct
 import sys
 from collections.abc import Collection
@@ -60,6 +62,9 @@ def _instruction(
 
 
 def _load(program: bytes) -> int:
+    # Before Linux 5.11, all of root's programs together count against this, which is often 64 KiB.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
     code, licence = ctypes.create_string_buffer(program), ctypes.create_string_buffer(b"")
     addresses = map(ctypes.addressof, (code, licence))
     return _bpf(_LOAD, _arguments("IIQQ", _DEVICE_PROGRAM, len(program) // 8, *addresses))

@@ -33,7 +33,7 @@ def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
         numbers = {os.stat(path).st_rdev for path in denied}
         files.make_folder(cgroup.path)
         denier: Denier = importlib.import_module(f"{__package__}.cgroup_v{cgroup.version}")
-        denier.deny(cgroup.path, [*numbers, *device_files.numbers_yet_to_be_made(own)])
+        denier.deny(cgroup.path, numbers | device_files.numbers_of_later_files(own))
         _prove(cgroup, own, denied)
         if pid:
             cgroup.add(pid)

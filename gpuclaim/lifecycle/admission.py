@@ -37,7 +37,8 @@ class Admission:
         """Lets the job start on the GPUs of its claim."""
         config, gpus = self._config, tried.decision.gpus
         limits = self._confine(claim, gpus)._replace(cpus=self._bind_cpus(claim, gpus))
-        device_ids = "uuids" if self._adapter.needs_uuids else config.device_ids
+        needs_uuids = self._adapter.needs_uuids or (limits.cgroup and self._adapter.may_escape)
+        device_ids = "uuids" if needs_uuids else config.device_ids
         self._pass_on(tried.variables(device_ids, confined=bool(limits.cgroup)), warning, limits)
         numbers = comma_list(gpu.number for gpu in gpus)
         log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")

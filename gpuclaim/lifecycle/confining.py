@@ -34,8 +34,8 @@ def apply(job: JobClaim, gpus: Sequence[Gpu]) -> list[str]:
     return devices.confine(Cgroup(job.marks[CGROUP]), gpus, job.owner.pid)
 
 
-def try_out(near: Process) -> int:
-    """Confines this process for a moment, as a job of that daemon's would be.
+def try_out(near: Process, node: Sequence[Gpu]) -> int:
+    """Confines this process for a moment, as that daemon's jobs with no GPU and with all would be.
 
     Returns the version of cgroups, or raises ConfinementError.
     """
@@ -43,12 +43,14 @@ def try_out(near: Process) -> int:
 
     trial = plan(JobClaim("trial", "0", processes.current().id), near)
     cgroup = Cgroup(trial.marks[CGROUP])
-    confined_jobs.add(trial)
-    try:
-        devices.confine(cgroup, (), None)
-        return cgroup.version
-    finally:
-        _remove(trial, cgroup)
+    for gpus in ([], [gpu for gpu in node if not gpu.fault]):
+        confined_jobs.add(trial)
+        try:
+            devices.confine(cgroup, gpus, None)
+            version = cgroup.version
+        finally:
+            _remove(trial, cgroup)
+    return version
 
 
 def leave(job: JobClaim) -> Cgroup | None:

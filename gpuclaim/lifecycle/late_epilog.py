@@ -4,6 +4,7 @@ The holder cannot do this, since it runs as the job's user. If this process is l
 still dropped by whoever next finds it dead.
 """
 
+import contextlib
 import os
 import sys
 
@@ -20,7 +21,11 @@ from gpuclaim.node.probe import Probe
 
 
 def start(claim: JobClaim) -> None:
-    children.spawn(children.module_command(__name__, claim.id), os.environ, (None, None, None))
+    command = children.module_command(__name__, claim.id)
+    pid = children.spawn(command, os.environ, (None, None, None))
+    if CGROUP in claim.marks:
+        # Between tasks the cgroup would be empty, and systemd removes such when execd restarts.
+        Cgroup(claim.marks[CGROUP]).add(pid)
 
 
 def main(claim_id: str) -> None:
@@ -33,7 +38,10 @@ def main(claim_id: str) -> None:
     settings, _ = hook.load_settings()
     deadline = Deadline(settings.deadline)
     if CGROUP in job.marks:
-        confining.finish(job, Cgroup(job.marks[CGROUP]), settings.kill_leftovers, deadline)
+        cgroup = Cgroup(job.marks[CGROUP])
+        with contextlib.suppress(OSError):
+            cgroup.parent.add(os.getpid())
+        confining.finish(job, cgroup, settings.kill_leftovers, deadline)
     if claim:
         ledger.end(claim, deadline)
         with Probe() as probe:

@@ -27,10 +27,10 @@ def of_other_gpus(own: Sequence[Gpu]) -> list[str]:
     ]
 
 
-def numbers_yet_to_be_made(own: Sequence[Gpu]) -> list[int]:
-    """Returns the device numbers that other GPUs would get, if they have no file so far."""
-    known = {*_minors(), *(gpu.minor for gpu in own)}
-    return [os.makedev(_MAJOR, minor) for minor in range(_MOST_GPUS) if minor not in known]
+def numbers_of_later_files(own: Sequence[Gpu]) -> set[int]:
+    """Returns the device numbers that the driver would give to any other GPU's file."""
+    minors = set(range(_MOST_GPUS)) - {gpu.minor for gpu in own}
+    return {os.makedev(_MAJOR, minor) for minor in minors}
 
 
 def is_denied(path: str) -> bool:

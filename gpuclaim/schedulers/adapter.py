@@ -68,6 +68,8 @@ class Adapter(ABC):
     """Whether the job may number its GPUs otherwise than the hook does."""
     can_be_confined = False
     """Whether the job will descend from its claim's owner, and stay in that process's cgroup."""
+    may_escape = False
+    """Whether parts of a confined job may still get out, where its numbers mean other GPUs."""
 
     @abstractmethod
     def demand(self, config: Config, deadline: Deadline) -> Demand:

@@ -1,5 +1,6 @@
 """With `confine = true`, a job and its tasks can open their own GPUs, and no others."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -13,7 +14,7 @@ from gpuclaim.confinement import cgroup_v2
 from tests.lab.rig import device_files, machine
 from tests.lab.rig.cell import shepherds
 from tests.lab.rig.helpers import assert_no_claim_or_holder
-from tests.lab.rig.machine import ALICE, BOB, CONFIG, LOG, configure, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, BIN, BOB, CONFIG, LOG, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
 from tests.lab.rig.sensor import Sensor
 
@@ -242,19 +243,33 @@ def test_hooks_that_are_not_root_say_so(cell):
     run("install", "-d", "-o", "sgeadmin", machine.STATE)
     cell.use_hooks(user="sgeadmin")
     assert "run the hooks as root@" in put_off(cell.submit())
+    said = run("gpuclaim", "doctor", "--scheduler", "sge", check=False).stdout
+    assert "does not run as root" in said
 
 
 @on_version_2
-def test_gpuclaim_stands_aside_for_a_shepherd_that_makes_scopes(cell, driver, confining):
+def test_a_gpu_whose_file_is_unknown_puts_jobs_off(cell, driver):
+    driver.change(0, failing_call="GetMinorNumber")
+    assert "does not tell GPU 0's device file" in put_off(cell.submit("-l", "gpu=1"))
+    assert doctor()[0]["level"] == "fault"
+
+
+@on_version_2
+def test_gpuclaim_stands_aside_for_a_shepherd_that_makes_scopes(cell, driver, node2, confining):
     """8.1.9 makes none. This copy of its shepherd only has the name of the key."""
-    shepherd = Path(shutil.copy("/usr/lib/gridengine/sge_shepherd", machine.WORK))
-    shepherd.write_bytes(shepherd.read_bytes() + b"use_systemd")
-    wrapper = machine.script(f"echo use_systemd=1 >>config; exec {shepherd} -bg", "/bin/bash")
-    cell.reconfigure(shepherd_cmd=wrapper, execd_params="USE_CGROUPS=systemd")
-    job = cell.submit("-l", "gpu=1", hold=True)
-    assert driver.indices(job.started().bus_ids) == [0]
+    real = "/usr/lib/gridengine/sge_shepherd"
+    copy = Path(shutil.copy(real, machine.WORK))
+    copy.write_bytes(copy.read_bytes() + b"use_systemd")
+    hook = machine.script(f"echo use_systemd=1 >>config; exec {BIN}/gpuclaim-shepherd", "/bin/bash")
+    cell.reconfigure(shepherd_cmd=hook, execd_params="USE_CGROUPS=systemd")
+    with contextlib.ExitStack() as undo:
+        for host in ([], node2.enter):
+            run(*host, "mount", "--bind", copy, real)
+            undo.callback(run, *host, "umount", "--lazy", real)
+        job = cell.submit(*SPREAD, "-l", "gpu=1", hold=True)
+        assert driver.indices(job.started().bus_ids) == [0, 1]
     assert confining.children() == []
-    assert "the scheduler makes its own cgroups" in text_of(LOG)
+    assert text_of(LOG).count("the scheduler makes its own cgroups") == 2
     assert "stands aside" in doctor()[0]["message"]
 
 
@@ -324,10 +339,12 @@ def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
     script = f'"$@"; qrsh -inherit node2 {GREEDY}; echo status $?'
     job = cell.submit(*SPREAD, "-l", "gpu=1", hold=True, script=script)
     job.started()
-    (empty,) = wait_for(
-        lambda: [group for group in confining.children() if not text_of(group / "cgroup.procs")]
-    )
-    empty.rmdir()
+    (waiter,) = machine.find_processes("lifecycle.late_epilog")
+    # It keeps the cgroup from being empty, so that systemd does not remove it.
+    cgroup = confining.folder / text_of(Path(f"/proc/{waiter}/cgroup")).split("/")[-1].strip()
+    wait_for(lambda: text_of(cgroup / "cgroup.procs").split() == [str(waiter)])
+    machine.kill(waiter)
+    wait_for(lambda: run("rmdir", cgroup, check=False).returncode == 0)
     job.finish()
     assert "on node2, the task cannot be confined" in job.output
     assert "status 75" in job.output

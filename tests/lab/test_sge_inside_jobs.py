@@ -7,7 +7,19 @@ import shlex
 import pytest
 
 from tests.lab.rig import device_files, machine
-from tests.lab.rig.machine import ALICE, BIN, BOB, CAROL, LOG, configure, run, text_of, wait_for
+from tests.lab.rig.hosts import start_ssh
+from tests.lab.rig.machine import (
+    ALICE,
+    BIN,
+    BOB,
+    CAROL,
+    LAB,
+    LOG,
+    configure,
+    run,
+    text_of,
+    wait_for,
+)
 from tests.lab.rig.programs import write_program
 from tests.lab.rig.runs import Workload
 from tests.lab.rig.terminal import Terminal
@@ -95,35 +107,51 @@ def test_the_pool_has_the_jobs_gpus(cell, driver, confining):
 def test_the_doctor_and_the_installer_do_not_count_a_jobs_gpus_as_the_nodes(
     cell, driver, confining
 ):
-    script = f"{GPUCLAIM} doctor --scheduler sge; {GPUCLAIM} install node --inspect"
+    script = f"{GPUCLAIM} doctor --scheduler sge --hardware; {GPUCLAIM} install node --inspect"
     output = on_gpus_1_and_2(cell, driver, script).output
+    assert "GPU 0: with CUDA_VISIBLE_DEVICES=0, CUDA sees it alone" in output
     assert "run the doctor outside a job" in output
+    assert "fault " not in output
     assert "cannot count the node's GPUs" in output
 
 
 @confined
 @SHELLS
-@pytest.mark.parametrize("escapes", [False, True])
-def test_a_login_shell_gets_its_own_gpu_even_if_it_has_left_the_cgroup(
-    cell, driver, confining, user, prompt, escapes
-):
+def test_a_login_shell_gets_the_jobs_own_numbers(cell, driver, confining, user, prompt):
     cell.use_task_hook()
     run("gpuclaim", "install", "node")
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     workload = Workload()
     with Terminal("qlogin", "-now", "n", "-l", "gpu=1", user=user) as terminal:
         terminal.expect(prompt)
-        command = shlex.join(workload.command)
-        if escapes:  # As pam_systemd would move it, before its profile is read.
-            (shell,) = machine.find_processes("sh", start="-")
-            (confining.folder / "cgroup.procs").write_text(str(shell))
-            login = "bash -l" if user == ALICE else "tcsh -l"
-            command = f"echo {shlex.quote(command)} | env -i PATH=/usr/bin HOME=/ {login}"
-        terminal.type(f"{command}; exit\n")
+        terminal.type(f"{shlex.join(workload.command)}; exit\n")
         report = workload.started()
     assert driver.indices(report.bus_ids) == [1]
-    assert report.environment["CUDA_VISIBLE_DEVICES"] == (driver.uuids(1) if escapes else "0")
-    assert "_gpuclaim_confined" not in report.environment
+    assert report.environment["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+@confined
+def test_what_sshd_moves_out_of_the_cgroup_still_finds_its_own_gpu(cell, driver, confining):
+    start_ssh()
+    as_pam_systemd_does = f"echo $$ >{confining.folder}/cgroup.procs"
+    daemon = machine.script(f"{as_pam_systemd_does}; exec /usr/sbin/sshd -i -f {LAB}/ssh/server")
+    cell.reconfigure(rsh_daemon=daemon, rsh_command="/usr/bin/ssh")
+    cell.use_task_hook()
+    cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
+    task = cell.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit node1 "$@"')
+    assert driver.indices(task.finish().bus_ids) == [1]
+    workload = Workload()
+    run("qrsh", "-now", "n", "-l", "gpu=1", *workload.command, user=ALICE)
+    assert driver.indices(workload.started().bus_ids) == [1]
+    said = run(GPUCLAIM, "doctor", "--scheduler", "sge", check=False).stdout
+    assert "rsh_daemon is not builtin" in said
+
+
+@confined
+def test_so_does_a_task_where_there_is_no_task_hook(cell, driver, confining):
+    cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
+    job = cell.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit -V node1 "$@"')
+    assert driver.indices(job.finish().bus_ids) == [1]
 
 
 def in_container(report, prefix):

@@ -100,3 +100,17 @@ def test_what_tells_whether_a_job_needs_gpus_is_saved_from_a_faulty_file(
     with pytest.raises(ConfigError):
         load(tmp_path, content)
     assert config.salvage(str(tmp_path / "config.toml")) == config.Config(**expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "confines"),
+    [
+        ("confine = true\npolcy = 1\n", True),
+        ("confine = yes\n", True),
+        ("confine = False\n", False),
+        ("# confine = true\nconfig = 1\nconfirm = true\n", False),
+    ],
+)
+def test_a_faulty_file_confines_jobs_only_if_it_says_so(tmp_path, text, confines):
+    (tmp_path / "config.toml").write_text(text)
+    assert config.salvage(str(tmp_path / "config.toml")).confine == confines

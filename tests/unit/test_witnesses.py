@@ -119,7 +119,7 @@ def test_the_claim_of_a_scheduler_that_only_a_later_release_knows_is_kept(proc):
 
 
 def test_a_process_is_traced_to_its_job(proc, root):
-    job_files.write(SGE_JOB, {"A": "b"}, confined=False)
+    job_files.write(SGE_JOB, {"A": "b"})
     step = proc.add("slurmstepd", cmdline="slurmstepd: [8.batch]")
     assert schedulers.job_of(proc.add("python", groups=GROUP)) == "7.1"
     assert schedulers.job_of(proc.add("python", parent=step)) == "8"

@@ -101,6 +101,8 @@ def test_with_the_drop_in_confinement_outlasts_what_systemd_does(cell, driver, s
         assert systemd.version == 1
         systemd.run("systemctl", "restart", "sgeexecd.lab")
     assert systemd.doctor()["level"] == "ok"
+    shown = systemd.run("systemctl", "show", "-pDelegateControllers", "sgeexecd.lab").stdout
+    assert shown == "DelegateControllers=devices\n"
 
     job = cell.submit("-l", "gpu=1", hold=True, script='"$@"; env -i "$@"')
     job.started()

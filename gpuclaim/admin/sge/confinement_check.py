@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.sge import cell_settings, execd_unit, task_hook
@@ -12,11 +12,13 @@ from gpuclaim.base.processes import Process
 from gpuclaim.config import PATH, Config
 from gpuclaim.confinement import cgroups
 from gpuclaim.lifecycle import confining
+from gpuclaim.node.gpus import Gpu
+from gpuclaim.schedulers.sge.cell import host_name
 
 _CHECK = "confinement"
 
 
-def examine(host: str, settings: Config, install: str) -> Iterator[Finding]:
+def examine(host: str, node: Sequence[Gpu], settings: Config, install: str) -> Iterator[Finding]:
     """`install` is the remedy for a missing task hook."""
     if _makes_own_cgroups(host):
         message = "gpuclaim stands aside, since Grid Engine gives each job a systemd scope"
@@ -29,7 +31,7 @@ def examine(host: str, settings: Config, install: str) -> Iterator[Finding]:
         yield Finding(_CHECK, WARNING, "not tried, as no execd is in sight", "start execd")
     else:
         try:
-            yield _trial(execd)
+            yield _trial(execd, node)
             if execd_unit.systemd_runs():
                 yield _delegation(execd)
         except ConfinementError as error:
@@ -37,6 +39,15 @@ def examine(host: str, settings: Config, install: str) -> Iterator[Finding]:
             yield Finding(_CHECK, FAULT, cause, remedy or "remove `confine`")
         if not task_hook.is_set(host):
             yield Finding(_CHECK, FAULT, "without the task hook, tasks are not confined", install)
+        for key in ("qlogin_daemon", "rlogin_daemon", "rsh_daemon"):
+            if (cell_settings.configured(host, key) or "builtin").lower() != "builtin":
+                message = f"{key} is not builtin, so pam_systemd may move its sessions out"
+                yield Finding(_CHECK, WARNING, message, "use builtin, or leave pam_systemd out")
+
+
+def is_expected(settings: Config) -> bool:
+    """Whether jobs on this host should be confined by gpuclaim."""
+    return settings.confine and not _makes_own_cgroups(host_name())
 
 
 def _makes_own_cgroups(host: str) -> bool:
@@ -47,17 +58,17 @@ def _makes_own_cgroups(host: str) -> bool:
     return "use_cgroups=systemd" in parameters
 
 
-def _trial(execd: Process) -> Finding:
+def _trial(execd: Process, node: Sequence[Gpu]) -> Finding:
     if os.geteuid():
         message = "not tried, as only root can make a cgroup"
         return Finding(_CHECK, WARNING, message, "run the doctor as root, or with --submit")
-    version = confining.try_out(execd)
+    version = confining.try_out(execd, node)
     return Finding(_CHECK, OK, f"a trial on cgroup v{version} could open no GPU")
 
 
 def _delegation(execd: Process) -> Finding:
     if not (unit := execd_unit.name()):
-        message = "execd is not a service of systemd's, which may therefore undo a job's cgroup"
+        message = "execd has no service of its own, so systemd may undo a job's cgroup"
         return Finding(_CHECK, WARNING, message, "start execd with systemctl")
     cgroup, delegated = cgroups.of(execd), execd_unit.delegation(unit)
     if delegated is None or (cgroup.version == 1 and "devices" not in delegated):

@@ -36,9 +36,9 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     if not queues:
         yield Finding("hooks", FAULT, f"no queue has {host}", "run the doctor on a GPU node")
     for queue in queues:
-        yield _hooks(queue, host)
+        yield _hooks(queue, host, needs_root=settings.confine)
     yield from _task_hook(host, install)
-    yield from confinement_check.examine(host, settings, install)
+    yield from confinement_check.examine(host, node, settings, install)
 
 
 def _task_hook(host: str, install: str) -> Iterator[Finding]:
@@ -84,9 +84,10 @@ def _capacity(host: str, real: int, settings: Config, install: str) -> Finding:
     )
 
 
-def _hooks(queue: str, host: str) -> Finding:
+def _hooks(queue: str, host: str, needs_root: bool) -> Finding:
     """Checks that the queue runs both hooks, as a user who may write the ledger."""
-    install, allowed = _INSTALL.format(queue=queue), ("root", cell_settings.admin_user())
+    install = _INSTALL.format(queue=queue)
+    allowed = ["root"] if needs_root else ["root", cell_settings.admin_user()]
     for hook in ("prolog", "epilog"):
         command = cell_settings.effective_hook(queue, host, hook) or ""
         if not runs_hook(command, f"gpuclaim-{hook}"):

@@ -10,7 +10,8 @@ from gpuclaim.base import commands
 from gpuclaim.base.processes import Process
 from gpuclaim.schedulers.witness import daemons
 
-SETTINGS = "[Service]\nDelegate=devices\n"
+# Before systemd 236 only the first line counts. Later ones take the second to empty the list.
+SETTINGS = "[Service]\nDelegate=yes\nDelegate=\nDelegate=devices\n"
 _SERVICE = re.compile(r"(?m)^\d+:(?:name=systemd)?:.*/system\.slice/(?:.*/)?([^/\n]+\.service)$")
 
 
@@ -23,10 +24,11 @@ def systemd_runs() -> bool:
 
 
 def name() -> str | None:
-    """Returns the service in which execd is running. Its name differs from site to site."""
+    """Returns execd's own service, if it runs in one. Its name differs from site to site."""
     daemon = execd()
     found = _SERVICE.search(daemon.read("cgroup")) if daemon and systemd_runs() else None
-    return found[1] if found else None
+    # One that was started by hand lies in some other service, such as ssh's.
+    return found[1] if found and re.search("exec|sge|grid", found[1], re.IGNORECASE) else None
 
 
 def drop_in(unit: str) -> str:

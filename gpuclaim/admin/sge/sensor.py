@@ -42,12 +42,12 @@ def _look(probe: Probe, settings: config.Config, on_asking_driver: Callable[[], 
     # A node that reports no free GPU gets no prolog, so nobody else would drop a dead claim.
     before = ledger.drop_dead(deadline)
     confining.remove_abandoned()
-    if settings.confine and rounds.has_failed_to_confine(ledger.folder.root):
-        confining.try_out(processes.current())
-        rounds.forget_failure_to_confine(ledger.folder.root)
     probe.wait_until_ready(deadline)
     on_asking_driver()
     node = probe.snapshot(deadline)
+    if settings.confine and rounds.has_failed_to_confine(ledger.folder.root):
+        confining.try_out(processes.current(), node)
+        rounds.forget_failure_to_confine(ledger.folder.root)
     after = ledger.drop_dead(Deadline(settings.driver_wait))
     # The snapshot may show the work of a job that has begun or ended meanwhile.
     statuses = assess(node, [*before, *after], Rules.of_site(settings))

@@ -49,6 +49,7 @@ class SgeAdapter(Adapter):
             self._has_slaves = len(spool.granted) > 1
             self.needs_uuids = spool.isolates_devices
             self.can_be_confined = not spool.gets_systemd_scope
+            self.may_escape = spool.may_leave_cgroup
 
     @functools.cached_property
     def _spool(self) -> Spool:
@@ -139,8 +140,8 @@ class SgeAdapter(Adapter):
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         variables = self._with_copies(variables, limits)
         self._spool.set_variables(variables)
-        job_files.write(self.job, variables, confined=bool(limits.cgroup))
-        if self._spool.granted:
+        job_files.write(self.job, variables)
+        if self._spool.is_parallel:
             from gpuclaim.schedulers.sge import task_variables
 
             job_files.remove_stale()

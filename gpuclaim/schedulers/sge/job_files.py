@@ -30,11 +30,9 @@ class Group(NamedTuple):
     claim_id: str | None
 
 
-def write(job: JobClaim, variables: Mapping[str, str], confined: bool) -> None:
+def write(job: JobClaim, variables: Mapping[str, str]) -> None:
     """Writes the job's file if it can. The job can run without it."""
     lines = [f"{job.owner.pid} {job.job}", *(f"{k}={v}" for k, v in variables.items())]
-    if confined:
-        lines.append("_gpuclaim_confined=yes")
     if number := job.marks.get("group_id"):
         with contextlib.suppress(GpuClaimError, OSError):
             make_protected(HOOKS_FOLDER, "jobs")

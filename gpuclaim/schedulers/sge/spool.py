@@ -48,6 +48,10 @@ class Spool:
         return bool(_values(self._config, "ja_task_id") - {"0"})
 
     @property
+    def is_parallel(self) -> bool:
+        return any(name.lower() != "none" for name in _values(self._config, "pe"))
+
+    @property
     def has_task_hook(self) -> bool:
         """Whether hooks/gpuclaim-shepherd has started this shepherd."""
         return bool(_values(self._config, "gpuclaim_task_hook"))
@@ -66,8 +70,22 @@ class Spool:
         keys = [k for k in ("enable_systemd", "use_systemd") if _values(self._config, k) == {"1"}]
         if not keys:
             return False
-        with open(f"/proc/{self._shepherd.id.pid}/exe", "rb") as program:
+        path = f"/proc/{self._shepherd.id.pid}/exe"
+        if self.folder != self.job_folder:  # The task hook has yet to become the shepherd.
+            execd = os.readlink(f"/proc/{self._shepherd.parent}/exe")
+            path = f"{os.path.dirname(execd)}/sge_shepherd"
+        with open(path, "rb") as program:
             return keys[0].encode() in program.read()
+
+    @property
+    def may_leave_cgroup(self) -> bool:
+        """Whether some of the job may run outside the shepherd's cgroup, yet with its variables.
+
+        sshd's PAM can move a session out, and only the task hook moves tasks in.
+        """
+        keys = ("qlogin_daemon", "rlogin_daemon", "rsh_daemon")
+        daemons = {daemon.lower() for key in keys for daemon in _values(self._config, key)}
+        return bool(daemons - {"builtin"}) or (self.is_parallel and not self.has_task_hook)
 
     @property
     def has_binding(self) -> bool:
