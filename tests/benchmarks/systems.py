@@ -93,6 +93,18 @@ class TwoHosts(GridEngine):
         qconf("-ah", "node2")
         self.cell.define_consumables(capacity=GPUS, gpu="YES")
         self.cell.offer_parallel_environment("one-each", "1")
+        self.crashes = 0
+
+    def unfinished(self):
+        # An execd of 8.1.9 that was restarted among tasks may abort later.
+        for host in self.cell.dead_execds():
+            self.crashes += 1
+            self.cell.start_execd(host)
+        return super().unfinished()
+
+    def stop(self):
+        print(f"Grid Engine's execds crashed {self.crashes} times, and were started again")
+        super().stop()
 
     def submit(self, size, user, options, tasks=1):
         if tasks > 1 or (size < GPUS and random.random() < 0.5):

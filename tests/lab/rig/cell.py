@@ -196,6 +196,10 @@ class Cell:
     def stop_execd(self, host="node1"):
         self._stop(SPOOL / f"execd/{host}/execd.pid")
 
+    def dead_execds(self):
+        dead = (file for file, pid in self._daemons.items() if not machine.alive(pid))
+        return [file.parent.name for file in dead if file.name == "execd.pid"]
+
     def add_node2(self, capacity=True):
         """Puts the second host in the queue, as an execution and submit host."""
         if SPOOL / "execd/node2/execd.pid" not in self._daemons:
