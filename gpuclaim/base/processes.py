@@ -5,7 +5,7 @@ import os
 import pwd
 import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base import files
@@ -130,6 +130,14 @@ def current() -> Process:
     if not process:
         raise OSError("/proc is not mounted")
     return process
+
+
+def kill_all(doomed: Sequence[ProcessId], deadline: Deadline) -> None:
+    """Kills the processes, and waits until they have gone or the deadline has passed."""
+    for process in doomed:
+        process.kill()
+    for process in doomed:
+        process.wait_until_gone(deadline)
 
 
 def running() -> Iterator[Process]:

@@ -78,14 +78,13 @@ def finish(job: JobClaim, cgroup: Cgroup, kill: bool, deadline: Deadline) -> Non
         left = [process for process in members if not witnesses.is_supervised(process)]
         if left and kill:
             log.write(job, f"killed in its cgroup: {describe_processes([p.id.pid for p in left])}")
-            for process in left:
-                process.id.kill()
-            for process in left:
-                process.id.wait_until_gone(patience)
-        if (left and left == members and not kill) or not patience.pause(_PAUSE):
-            if members := cgroup.members():
-                log.write(job, f"left in its cgroup: {describe_processes(cgroup.pids())}")
-            return
+            processes.kill_all([process.id for process in left], patience)
+        elif left and left == members:  # Nothing will end these, so waiting would not help.
+            break
+        if not patience.pause(_PAUSE):
+            break
+    if pids := cgroup.pids():
+        log.write(job, f"left in its cgroup: {describe_processes(pids)}")
 
 
 def remove_abandoned() -> None:

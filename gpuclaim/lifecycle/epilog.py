@@ -5,7 +5,7 @@ import contextlib
 from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
-from gpuclaim.base.processes import Process, ProcessId, describe
+from gpuclaim.base.processes import Process, ProcessId, describe, kill_all
 from gpuclaim.base.text import counted
 from gpuclaim.base.units import MIB, format_duration, format_size
 from gpuclaim.claims import log
@@ -93,8 +93,5 @@ def _handle_leftovers(
 def _kill(doomed: list[ProcessId], deadline: Deadline) -> dict[int, str]:
     """Kills the processes. Returns a description of each one that has ended, by pid."""
     described = {process: describe(process.pid) for process in doomed}
-    for process in doomed:
-        process.kill()
-    for process in doomed:
-        process.wait_until_gone(deadline)
+    kill_all(doomed, deadline)
     return {process.pid: text for process, text in described.items() if not process.alive()}
