@@ -1,5 +1,6 @@
 """What the soak runs its jobs on, and how it strikes them there."""
 
+import atexit
 import contextlib
 import os
 import random
@@ -136,6 +137,7 @@ class Confined(TwoHosts):
     def __init__(self):
         machine.configure(confine=True, holder="driver")
         self.parent = cgroups.ForExecd(self.version)
+        atexit.register(self.parent.remove)
         super().__init__()
 
     def own_results(self):
@@ -145,6 +147,7 @@ class Confined(TwoHosts):
 
     def stop(self):
         super().stop()
+        atexit.unregister(self.parent.remove)
         self.parent.remove()
 
 

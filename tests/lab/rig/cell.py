@@ -171,8 +171,15 @@ class Cell:
         variables = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
         pid_file.unlink(missing_ok=True)
         command = ["env", "-i", "PATH=/usr/bin:/bin", *variables, f"/usr/lib/gridengine/{daemon}"]
-        run(*prefix, *machine.WITHOUT_CAPABILITIES, *command, stdout=None, stderr=None)
-        self._daemons[pid_file] = int(wait_for(lambda: machine.text_of(pid_file).strip()))
+        others = set(machine.find_processes("", start=command[-1]))
+
+        def started():
+            # An execd gives up if qmaster has not yet noticed the death of the last one.
+            if not set(machine.find_processes("", start=command[-1])) - others:
+                run(*prefix, *machine.WITHOUT_CAPABILITIES, *command, stdout=None, stderr=None)
+            return machine.text_of(pid_file).strip()
+
+        self._daemons[pid_file] = int(wait_for(started))
 
     def _stop(self, pid_file):
         machine.kill(self._daemons.pop(pid_file))
