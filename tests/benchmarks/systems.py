@@ -47,7 +47,7 @@ class GridEngine(System):
         self.cell.use_hooks(LAUNCHERS)
         self.cell.use_task_hook(LAUNCHERS)
         self.cell.reconfigure(load_sensor=upgrades.FOLDER / "bin/gpuclaim-sensor")
-        self.failed = set()
+        self.failed, self.queue_errors = set(), 0
         self.cell.define_consumables(capacity=GPUS, gpu="JOB")
 
     def submit(self, size, user, options, tasks=1):
@@ -72,10 +72,14 @@ class GridEngine(System):
             if "E" in row[4]:
                 self.failed.add(row[0])
                 run("qmod", "-cj", row[0], check=False)
+        if rows and self.cell.queue_errors():
+            self.queue_errors += 1
+            print(run("qstat", "-f", "-qs", "E", "-explain", "E").stdout)
+            run("qmod", "-cq", "*")
         return len(rows)
 
     def faults(self):
-        return len(self.cell.queue_errors())
+        return self.queue_errors + len(self.cell.queue_errors())
 
     def stop(self):
         self.cell.stop()

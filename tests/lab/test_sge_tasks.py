@@ -258,6 +258,20 @@ def test_qdel_while_the_hook_is_at_work_ends_the_job(cell, node2):
     wait_for(lambda: not machine.find_processes("shepherd"))
 
 
+def test_the_shepherd_starts_even_if_execd_has_died_meanwhile(cell, driver):
+    hook = f"kill -STOP $$; exec {machine.BIN}/gpuclaim-shepherd"
+    cell.reconfigure(shepherd_cmd=(script := machine.script(hook, "/bin/bash")))
+    job = cell.submit("-l", "gpu=1", hold=True)
+    (stopped,) = wait_for(lambda: machine.find_processes(str(script)))
+    wait_for(lambda: machine.stat_fields(stopped)[0] == b"T")
+    cell.stop_execd()
+    try:
+        os.kill(stopped, signal.SIGCONT)
+        assert driver.indices(job.started().bus_ids) == [0]
+    finally:
+        cell.start_execd()
+
+
 def test_terminals_work_under_debians_admin_user(cell, driver):
     cell.use_task_hook()
     for _ in range(3):

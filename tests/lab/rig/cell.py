@@ -173,13 +173,15 @@ class Cell:
         command = ["env", "-i", "PATH=/usr/bin:/bin", *variables, f"/usr/lib/gridengine/{daemon}"]
         others = set(machine.find_processes("", start=command[-1]))
 
-        def started():
-            # An execd gives up if qmaster has not yet noticed the death of the last one.
-            if not set(machine.find_processes("", start=command[-1])) - others:
-                run(*prefix, *machine.WITHOUT_CAPABILITIES, *command, stdout=None, stderr=None)
-            return machine.text_of(pid_file).strip()
-
-        self._daemons[pid_file] = int(wait_for(started))
+        for _ in range(4):
+            run(*prefix, *machine.WITHOUT_CAPABILITIES, *command, stdout=None, stderr=None)
+            with contextlib.suppress(TimeoutError):
+                pid = wait_for(lambda: machine.text_of(pid_file).strip(), timeout=20)
+                self._daemons[pid_file] = int(pid)
+                return
+            # qmaster may take a new execd for one that has just been killed, and turn it away.
+            machine.kill(*set(machine.find_processes("", start=command[-1])) - others)
+        raise TimeoutError(f"{daemon} does not start")
 
     def _stop(self, pid_file):
         machine.kill(self._daemons.pop(pid_file))
