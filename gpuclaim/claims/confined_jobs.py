@@ -26,6 +26,11 @@ def add(job: JobClaim) -> None:
         files.replace(f"{make_protected(LASTING_FOLDER, _NAME)}/{job.id}", text)
 
 
+def exist() -> bool:
+    """Whether this node has ever confined a job."""
+    return os.path.isdir(_path(""))
+
+
 def find(job_id: str) -> JobClaim | None:
     with contextlib.suppress(OSError):
         return decode_job_claim(job_id, (), files.read_bytes(_path(job_id)))

@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from gpuclaim.base.errors import GpuClaimError, StateError
 from gpuclaim.base.text import comma_list, printable
-from gpuclaim.claims import log
+from gpuclaim.claims import confined_jobs, log
 from gpuclaim.claims.allocation import Attempt, D
 from gpuclaim.claims.confined_jobs import CGROUP
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.holders import launch
-from gpuclaim.lifecycle import confining
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS
 from gpuclaim.schedulers.adapter import Adapter, Limits
@@ -26,12 +25,25 @@ class Admission:
 
     def plan(self, job: JobClaim) -> JobClaim:
         """Returns the job, with the cgroup that it is to get. Its claim will name that too."""
+        if not self._config.confine and not confined_jobs.exist():
+            return job
+        from gpuclaim.lifecycle import confining
+
+        confining.remove_abandoned()
         if not self._config.confine:
             return job
+        confining.undo(job)  # A prolog may be run twice for one job.
         if not self._adapter.can_be_confined:
             log.write(job, "not confined by gpuclaim, since the scheduler makes its own cgroups")
             return job
         return confining.plan(job)
+
+    def undo(self) -> None:
+        """Removes any cgroup that the job has been given."""
+        if self._config.confine:
+            from gpuclaim.lifecycle import confining
+
+            confining.undo(self._adapter.job)
 
     def admit(self, claim: JobClaim, tried: Attempt[JobClaim, D], warning: str = "") -> None:
         """Lets the job start on the GPUs of its claim."""
@@ -71,6 +83,8 @@ class Admission:
         """Only the job's owner is confined. The prolog stays outside, and so does the holder."""
         if CGROUP not in job.marks:
             return Limits()
+        from gpuclaim.lifecycle import confining
+
         return Limits(job.marks[CGROUP], confining.apply(job, gpus))
 
     def _bind_cpus(self, job: JobClaim, gpus: Sequence[Gpu]) -> list[int]:

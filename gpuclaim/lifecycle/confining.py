@@ -18,6 +18,7 @@ from gpuclaim.node.gpus import Gpu
 
 # For tasks that are ending together with their job, and for processes that have been killed.
 _EXIT_TIME, _PAUSE = 2.0, 0.005
+_UNDO_TIME = 0.2
 
 
 def plan(job: JobClaim, near: Process | None = None) -> JobClaim:
@@ -85,6 +86,12 @@ def finish(job: JobClaim, cgroup: Cgroup, kill: bool, deadline: Deadline) -> Non
             break
     if pids := cgroup.pids():
         log.write(job, f"left in its cgroup: {describe_processes(pids)}")
+
+
+def undo(job: JobClaim) -> None:
+    """Removes the cgroup of a job that has not started, if it has one."""
+    if cgroup := leave(job):
+        finish(job, cgroup, kill=False, deadline=Deadline(_UNDO_TIME))
 
 
 def remove_abandoned() -> None:

@@ -28,7 +28,7 @@ from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import confining, grants, rounds
+from gpuclaim.lifecycle import grants, rounds
 from gpuclaim.lifecycle.admission import Admission
 from gpuclaim.lifecycle.budget import Budget
 from gpuclaim.node.gpus import Gpu
@@ -65,8 +65,6 @@ class Prolog:
         """
         try:
             job, gpus, drains_if_sick = self._ask_scheduler()
-            confining.remove_abandoned()
-            self._unconfine()  # A prolog may be run twice for one job.
             job = self._admission.plan(job)
             if gpus is None or (isinstance(gpus, Need) and not gpus.gpu_count):
                 event = _NOT_OURS if gpus is None else "asked for no GPU"
@@ -91,7 +89,7 @@ class Prolog:
         A fault of the request refuses the job. A fault of the node puts it off.
         """
         self._release()
-        self._unconfine()
+        self._admission.undo()
         if isinstance(error, ConfinementError):
             rounds.note_failure_to_confine(self._ledger.folder.root)
         job, reason = self._adapter.job, printable(str(error))
@@ -274,8 +272,3 @@ class Prolog:
         """Ends any claim that this job has already."""
         with contextlib.suppress(GpuClaimError):
             self._drop(list(filter(self._adapter.owns, self._ledger.read())))
-
-    def _unconfine(self) -> None:
-        """Removes any cgroup that this job has already."""
-        if self._config.confine and (cgroup := confining.leave(job := self._adapter.job)):
-            confining.finish(job, cgroup, kill=False, deadline=self._budget.end)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 import signal
+import time
 from subprocess import DEVNULL
 
 from tests.lab.rig import cgroups, machine, upgrades
@@ -16,6 +17,8 @@ from tests.lab.rig.programs import write_program
 from tests.lab.rig.runs import Workload
 
 GPUS = 8
+# qmaster sends a job again after five minutes.
+_LONGEST_TRANSFER = 400
 
 
 def signal_any(pids, number=signal.SIGKILL):
@@ -98,17 +101,29 @@ class TwoHosts(GridEngine):
         qconf("-ah", "node2")
         self.cell.define_consumables(capacity=GPUS, gpu="YES")
         self.cell.offer_parallel_environment("one-each", "1")
-        self.crashes = 0
+        self.crashes, self.stuck, self._sent = 0, 0, {}
 
     def unfinished(self):
         # An execd of 8.1.9 that was restarted among tasks may abort later.
         for host in self.cell.dead_execds():
             self.crashes += 1
             self.cell.start_execd(host)
+        self._delete_stuck_jobs()
         return super().unfinished()
 
+    def _delete_stuck_jobs(self):
+        """An execd may never take a job again that was rescheduled while it had a task there."""
+        rows = map(str.split, run("qstat", "-u", "*").stdout.splitlines()[2:])
+        now = time.monotonic()
+        self._sent = {row[0]: self._sent.get(row[0], now) for row in rows if "t" in row[4]}
+        for job in (job for job, since in self._sent.items() if now - since > _LONGEST_TRANSFER):
+            self.stuck += 1
+            run("qdel", "-f", job, check=False)
+
     def stop(self):
-        print(f"Grid Engine's execds crashed {self.crashes} times, and were started again")
+        print(
+            f"{self.crashes} execds crashed, and {self.stuck} jobs stuck in transfer were deleted"
+        )
         super().stop()
 
     def submit(self, size, user, options, tasks=1):
