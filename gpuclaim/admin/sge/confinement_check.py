@@ -24,9 +24,9 @@ def examine(host: str, node: Sequence[Gpu], settings: Config, install: str) -> I
         message = "gpuclaim stands aside, since Grid Engine gives each job a systemd scope"
         yield Finding(_CHECK, WARNING, message, "use Grid Engine's own isolation of devices")
     elif not settings.confine:
-        message = "it is off, so a job that overwrites CUDA_VISIBLE_DEVICES can take any GPU"
+        message = "off, but recommended: a job that overwrites its variables can take any GPU"
         remedy = f"set confine = true in {PATH}, and run `gpuclaim install node`"
-        yield Finding(_CHECK, WARNING, message, remedy)
+        yield Finding(_CHECK, OK, message, remedy)
     elif not (execd := execd_unit.execd()):
         yield Finding(_CHECK, WARNING, "not tried, as no execd is in sight", "start execd")
     else:
