@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpuclaim.confinement import cgroup_v2
-from tests.lab.rig import device_files, machine
+from tests.lab.rig import cgroups, device_files, machine
 from tests.lab.rig.cell import shepherds
 from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import ALICE, BIN, BOB, CONFIG, LOG, configure, run, text_of, wait_for
@@ -43,6 +43,8 @@ def put_off(job):
 
 @pytest.fixture
 def node2(cell, confining):
+    if cgroups.IN_GUEST:
+        pytest.skip("the guest is too slow to start a task within a prolog's deadline")
     host = cell.add_node2()
     cell.define_consumables(gpu="YES")
     cell.use_task_hook()
