@@ -63,7 +63,8 @@ test-slurm: lab
 # Grid Engine's confinement on a kernel that has cgroup v2 alone, and under a real systemd.
 test-guest: lab
 	@$(BIN)/python -m tests.wide.slurm_versions
-	$(IN_GUEST) tests/lab/test_sge_confinement.py tests/wide/test_systemd.py
+	$(IN_GUEST) tests/lab/test_sge_confinement.py
+	$(IN_GUEST) tests/wide/test_systemd.py
 
 demo: $(READY)
 	@if $(BIN)/python tests/lab/rig/build.py; then tests/lab/python -m tests.lab.demo; \
