@@ -6,6 +6,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.helpers import AWKWARD
+from tests.lab.rig.hosts import second_host
 from tests.lab.rig.machine import ALICE, BIN, LAB, WORK, finish, run, wait_for
 from tests.lab.rig.runs import Workload
 from tests.lab.rig.two_nodes import submit
@@ -99,6 +100,7 @@ def test_what_a_failed_node_leaves_running_does_not_keep_the_job(two_nodes):
 
 @pytest.mark.parametrize(("launcher", "runs"), [("each", 1), ("mpi", 2)])
 def test_launchers_work_on_one_node(system, driver, launcher, runs):
+    second_host()  # Open MPI does not start on a machine that has only a loopback interface.
     work = Workload()
     succeeds(submit(system, "--gpus", "2", "--launcher", launcher, "--", *work.command))
     assert [driver.indices(report.bus_ids) for report in work.reports()] == runs * [[0, 1]]
