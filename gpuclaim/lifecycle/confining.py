@@ -36,7 +36,7 @@ def apply(job: JobClaim, gpus: Sequence[Gpu]) -> list[str]:
 
 
 def try_out(near: Process, node: Sequence[Gpu]) -> int:
-    """Confines this process for a moment, as that daemon's jobs with no GPU and with all would be.
+    """Tries confinement below the cgroup of `near`: once with no GPU, and once with all.
 
     Returns the version of cgroups, or raises ConfinementError.
     """

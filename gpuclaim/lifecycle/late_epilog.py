@@ -24,7 +24,7 @@ def start(claim: JobClaim) -> None:
     command = children.module_command(__name__, claim.id)
     pid = children.spawn(command, os.environ, (None, None, None))
     if CGROUP in claim.marks:
-        # Between tasks the cgroup would be empty, and systemd removes such when execd restarts.
+        # This keeps the cgroup in use between tasks. systemd may remove one that is empty.
         Cgroup(claim.marks[CGROUP]).add(pid)
 
 

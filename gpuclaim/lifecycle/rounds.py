@@ -57,7 +57,7 @@ def was_overbooked(root: str) -> bool:
 
 
 def note_failure_to_confine(root: str) -> None:
-    """Notes that, so that the load sensor keeps jobs away until confinement works again."""
+    """Tells the load sensor to keep jobs away until confinement works again."""
     with contextlib.suppress(StateError, OSError):
         files.replace(f"{make_protected(root, 'rounds')}/unconfined", "")
 

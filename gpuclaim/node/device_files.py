@@ -10,7 +10,7 @@ from gpuclaim.base import files
 from gpuclaim.node.gpus import Gpu
 
 _NVIDIA_VENDOR = "0x10de"
-# The driver makes a GPU's file on first use, so a running job could do that. These are its numbers.
+# The driver makes a GPU's file on first use, perhaps while a job runs, and with these numbers.
 _MAJOR, _MOST_GPUS = 195, 32
 
 

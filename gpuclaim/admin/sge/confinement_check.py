@@ -14,12 +14,13 @@ from gpuclaim.confinement import cgroups
 from gpuclaim.lifecycle import confining
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.sge.cell import host_name
+from gpuclaim.schedulers.sge.spool import LOGIN_DAEMONS
 
 _CHECK = "confinement"
 
 
 def examine(host: str, node: Sequence[Gpu], settings: Config, install: str) -> Iterator[Finding]:
-    """`install` is the remedy for a missing task hook."""
+    """Checks this host's confinement. `install` is the remedy for a missing task hook."""
     if _makes_own_cgroups(host):
         message = "gpuclaim stands aside, since Grid Engine gives each job a systemd scope"
         yield Finding(_CHECK, WARNING, message, "use Grid Engine's own isolation of devices")
@@ -39,7 +40,7 @@ def examine(host: str, node: Sequence[Gpu], settings: Config, install: str) -> I
             yield Finding(_CHECK, FAULT, cause, remedy or "remove `confine`")
         if not task_hook.is_set(host):
             yield Finding(_CHECK, FAULT, "without the task hook, tasks are not confined", install)
-        for key in ("qlogin_daemon", "rlogin_daemon", "rsh_daemon"):
+        for key in LOGIN_DAEMONS:
             if (cell_settings.configured(host, key) or "builtin").lower() != "builtin":
                 message = f"{key} is not builtin, so pam_systemd may move its sessions out"
                 yield Finding(_CHECK, WARNING, message, "use builtin, or leave pam_systemd out")
@@ -51,7 +52,7 @@ def is_expected(settings: Config) -> bool:
 
 
 def _makes_own_cgroups(host: str) -> bool:
-    """Open Cluster Scheduler does from 9.1 on, unless told not to. One fork does on request."""
+    """Whether Grid Engine gives each job a systemd scope, as Open Cluster Scheduler 9.1 does."""
     parameters = (cell_settings.configured(host, "execd_params") or "").lower()
     if re.match(r"[OG]CS (9\.[1-9]|[1-9][0-9])", commands.run(["qconf", "-help"]).stdout):
         return execd_unit.systemd_runs() and not re.search("enable_systemd=[f0]", parameters)

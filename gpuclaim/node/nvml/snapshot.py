@@ -17,7 +17,7 @@ def read_gpu(index: int) -> Gpu:
         gpu = _identify(index, reader)
         return add_health(_add_load(gpu, reader), reader)._replace(warnings=tuple(reader.warnings))
     except Exception as error:
-        # Some drivers count a GPU that a cgroup hides, and then refuse it.
+        # nvml.h allows a driver to count a GPU that a cgroup hides, and then refuse it.
         refused = isinstance(error, pynvml.NVMLError_NoPermission) and not gpu.uuid
         if refused and device_files.some_are_denied():
             return gpu._replace(fault=HIDDEN)

@@ -14,6 +14,9 @@ from gpuclaim.base import files
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.processes import Process
 
+LOGIN_DAEMONS = ("qlogin_daemon", "rlogin_daemon", "rsh_daemon")
+"""The settings that name what starts an interactive job or a task: `builtin`, or else an sshd."""
+
 
 class Spool:
     """The folder in which execd keeps the files of the shepherd's job or task."""
@@ -83,8 +86,7 @@ class Spool:
 
         sshd's PAM can move a session out, and only the task hook moves tasks in.
         """
-        keys = ("qlogin_daemon", "rlogin_daemon", "rsh_daemon")
-        daemons = {daemon.lower() for key in keys for daemon in _values(self._config, key)}
+        daemons = {daemon.lower() for key in LOGIN_DAEMONS for daemon in _values(self._config, key)}
         return bool(daemons - {"builtin"}) or (self.is_parallel and not self.has_task_hook)
 
     @property
