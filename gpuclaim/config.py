@@ -3,7 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from gpuclaim.base import toml
@@ -11,7 +12,8 @@ from gpuclaim.base.checks import one_of, switch, whole_number
 from gpuclaim.base.errors import ConfigError
 from gpuclaim.base.text import closest, suggestion
 from gpuclaim.base.units import MIB, parse_duration, parse_size
-from gpuclaim.node.names import parse_name
+from gpuclaim.node import models
+from gpuclaim.node.names import parse_names
 
 PATH = "/etc/gpuclaim/config.toml"
 HOLDERS = ("auto", "pycuda", "driver", "torch", "cupy", "none")
@@ -46,6 +48,11 @@ class Config(NamedTuple):
     confine: bool = False
     bind_cpus: bool = False
     container_variables: bool = True
+    model_names: Mapping[str, str] = MappingProxyType({})
+    model_resources: Mapping[str, str] = MappingProxyType({})
+    shared_gpus: tuple[str, ...] = ()
+    shares_per_gpu: int = 4
+    kill_over_share: bool = False
 
     @property
     def driver_wait(self) -> float:
@@ -54,7 +61,13 @@ class Config(NamedTuple):
 
     def renumbered(self) -> "Config":
         """Returns the settings for a confined job, where the node's indices mean other GPUs."""
-        return self._replace(exclude=tuple(name for name in self.exclude if not name.isdigit()))
+
+        def without_indices(names: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(name for name in names if not name.replace(".", "").isdigit())
+
+        return self._replace(
+            exclude=without_indices(self.exclude), shared_gpus=without_indices(self.shared_gpus)
+        )
 
 
 def _seconds(least: int, most: int) -> Callable[[object], float]:
@@ -86,8 +99,37 @@ def _count_only_gres(value: object) -> str:
 
 def _gpu_names(value: object) -> tuple[str, ...]:
     if not isinstance(value, list):
-        raise ValueError(f'{value!r} is not a list such as [0, "GPU-5e2f", "0000:3B:00.0"]')
-    return tuple(map(parse_name, value))
+        raise ValueError(f'{value!r} is not a list such as [0, "2-3", "GPU-5e2f", "0000:3B:00.0"]')
+    return parse_names(value)
+
+
+def _whole_gpu_names(value: object) -> tuple[str, ...]:
+    for name in (names := _gpu_names(value)):
+        if re.fullmatch(r"MIG-.*|[0-9]+\.[0-9]", name):
+            raise ValueError(f"{name} is a MIG instance, and only a whole GPU can be shared")
+    return names
+
+
+def _table(value: object, example: str) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{value!r} is not a table such as {{ {example} }}")
+    if strays := sorted(value.keys() & _PARSERS.keys()):
+        raise ValueError(f"{strays[0]} is a setting of its own; move it above this section")
+    return value
+
+
+def _model_names(value: object) -> Mapping[str, str]:
+    names = {}
+    for model, name in _table(value, '"NVIDIA A100-SXM4-80GB" = "a100-80"').items():
+        if not isinstance(name, str) or not re.fullmatch(models.NAME, name.lower()):
+            raise ValueError(f"{name!r} is not a name of up to 40 letters, digits and _.-")
+        names[model.strip().lower()] = name.lower()
+    return names
+
+
+def _model_resources(value: object) -> Mapping[str, str]:
+    table = _table(value, 'ampere = "a100|a40"')
+    return {_resource_name(name): models.parse_pattern(model) for name, model in table.items()}
 
 
 def _program_names(value: object) -> tuple[str, ...]:
@@ -123,10 +165,16 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "confine": switch,
     "bind_cpus": switch,
     "container_variables": switch,
+    "model_names": _model_names,
+    "model_resources": _model_resources,
+    "shared_gpus": _whole_gpu_names,
+    "shares_per_gpu": whole_number(1, 64),
+    "kill_over_share": switch,
     "slurm_gres": _count_only_gres,
     "slurm_on_busy": one_of("warn", "refuse", "drain"),
     "slurm_on_unhealthy": one_of("warn", "refuse", "drain"),
 }
+_TABLES = ("model_names", "model_resources")
 # What `salvage` looks for, with how it reads each value, and how many lines it reads.
 _SALVAGED: dict[str, Callable[[str], object]] = {
     "complex": str,
@@ -148,7 +196,7 @@ def load(path: str = PATH) -> Config:
         raise ConfigError(f"{path}: {error.strerror}") from None
     settings = {}
     for key, value in toml.load(path).items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and closest(key, _PARSERS) not in _TABLES:
             raise ConfigError(f"{path}: remove the section [{key}]; every key is at the top level")
         if key not in _PARSERS:
             raise ConfigError(f"{path}: unknown key {key!r}{suggestion(key, _PARSERS)}")

@@ -18,7 +18,7 @@ from gpuclaim.base.text import comma_list, counted
 from gpuclaim.claims import drains
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.claims.paths import HOOKS_FOLDER
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import SPLIT, Gpu, cards, instances_of
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
 
@@ -43,7 +43,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     began, stands_aside = time.monotonic(), False
     try:
         node = take_snapshot(settings.driver_wait)
-        yield Finding("driver", OK, counted(len(node), "GPU"))
+        yield Finding("driver", OK, counted(len(cards(node)), "GPU"))
     except DriverError as error:
         if stands_aside := _STANDS_ASIDE.get(client.name, lambda _: False)(settings):
             yield Finding("driver", OK, f"none is needed: {client.title} offers no NVIDIA GPU here")
@@ -66,7 +66,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
             yield from check_scheduler(node, settings)
         if submit and not stands_aside:
             confined = client.name == "sge" and confinement_check.is_expected(settings)
-            yield job_check.examine(client, node, confined)
+            yield job_check.examine(client, node, settings, confined)
     except GpuClaimError as error:
         yield Finding(
             "scheduler", FAULT, str(error), "check that it is up, and that this host may ask it"
@@ -84,19 +84,25 @@ def _gpus(node: tuple[Gpu, ...], settings: config.Config, sees_all: bool) -> Ite
     for gpu, _, rules in assess(node, [], Rules.of_site(settings)):
         if is_named(gpu, settings.exclude):
             continue
-        if gpu.fault:
-            yield _split("gpus", WARNING if gpu.mig else FAULT, f"GPU {gpu.number}: {gpu.fault}")
+        # An instance has its GPU's fault and drain, which are told once.
+        inherited = [card.fault for card in cards(node) if gpu in instances_of(card, node)]
+        if gpu.fault not in (None, SPLIT, *inherited):
+            level = WARNING if gpu.mig and not instances_of(gpu, node) else FAULT
+            yield _split("gpus", level, f"GPU {gpu.label}: {gpu.fault}")
         elif reason := rules.drained.get(gpu.uuid):
             yield Finding(
                 "gpus", WARNING, f"GPU {gpu.number}: {reason}", f"gpuclaim resume {gpu.number}"
             )
         for warning in gpu.warnings:
-            yield _split("gpus", WARNING, f"GPU {gpu.number}: {warning}")
+            yield _split("gpus", WARNING, f"GPU {gpu.label}: {warning}")
+        if gpu.exclusive and not gpu.instance and is_named(gpu, settings.shared_gpus):
+            message = f"GPU {gpu.number} is in exclusive mode, so it has room for only one share"
+            yield Finding("gpus", WARNING, message, f"nvidia-smi -i {gpu.bus_id} -c DEFAULT")
     if sees_all and node and all(gpu.uuid for gpu in node):
         for uuid in sorted(drains.read().keys() - {gpu.uuid for gpu in node}):
             message = f"{uuid} is drained, but the driver does not show it"
             yield Finding("gpus", WARNING, message, f"if it was replaced, gpuclaim resume {uuid}")
-    if exclusive := comma_list(gpu.number for gpu in node if gpu.exclusive):
+    if exclusive := comma_list(gpu.label for gpu in node if gpu.exclusive):
         message = f"GPUs {exclusive} are in exclusive mode, so no holder shows them as taken"
         yield Finding(
             "compute modes", WARNING, message, "if that is not meant, `nvidia-smi -c DEFAULT`"

@@ -12,7 +12,7 @@ from gpuclaim.base.errors import DriverError, RequestError, SchedulerError, Stat
 from gpuclaim.claims import drains, log
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.names import is_named, parse_name
+from gpuclaim.node.names import is_own_name, parse_name
 from gpuclaim.node.probe import take_snapshot
 
 _PATIENCE_WITH_A_UUID = 10
@@ -78,9 +78,13 @@ def _find(name: str, node: Sequence[Gpu]) -> str:
     """Returns the UUID of the one GPU that has this name."""
     if _WHOLE_UUID.fullmatch(name) and not (node and all(gpu.uuid for gpu in node)):
         return name
-    matches = [gpu for gpu in node if is_named(gpu, [name])]
+    matches = [gpu for gpu in node if is_own_name(gpu, name)]
     if len(matches) != 1:
         raise RequestError(f"{name} names {len(matches) or 'no'} GPUs here; see `gpuclaim status`")
+    if matches[0].instance:
+        raise RequestError(
+            f"{name} is a MIG instance, whose UUID may not last; name its GPU, {matches[0].number}"
+        )
     if not matches[0].uuid:
         raise RequestError(f"GPU {name} is too sick to tell its UUID; give that in full")
     return matches[0].uuid

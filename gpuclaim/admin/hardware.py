@@ -9,10 +9,11 @@ from gpuclaim.admin import holder_check
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, GpuClaimError, NotEnoughGpusError, RequestError
+from gpuclaim.claims.availability import SHARE, GpuStatus
 from gpuclaim.claims.need import Need
 from gpuclaim.config import Config
 from gpuclaim.node import cuda_view
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import SPLIT, Gpu
 from gpuclaim.node.probe import Probe
 from gpuclaim.user_claims.claimant import Claimant, within_reach
 from gpuclaim.user_claims.held import HeldClaim
@@ -54,8 +55,10 @@ def _versions(node: Sequence[Gpu], settings: Config) -> Finding:
 def _try_free_gpus(node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
     """Tries CUDA and a holder on each GPU that can be claimed, and names the others."""
     tried = False
-    statuses = {status.gpu.uuid: status for status in within_reach()} if node else {}
-    for gpu in node:
+    statuses = (
+        {status.gpu.uuid: status for status in within_reach(with_instances=True)} if node else {}
+    )
+    for gpu in (gpu for gpu in node if gpu.fault != SPLIT):
         status = statuses.get(gpu.uuid)
         if not status:
             yield _not_tried(gpu, gpu.fault or "it cannot be claimed from here")
@@ -63,7 +66,7 @@ def _try_free_gpus(node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
             yield _not_tried(gpu, reason)
         else:
             try:
-                yield from _try(gpu, node, settings)
+                yield from _try(status, node, settings)
                 tried = True
             except NotEnoughGpusError as error:  # Someone else has taken it meanwhile.
                 yield _not_tried(gpu, str(error))
@@ -72,17 +75,18 @@ def _try_free_gpus(node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
 
 
 def _not_tried(gpu: Gpu, reason: str) -> Finding:
-    message = f"GPU {gpu.number} was not tried: {reason}"
+    message = f"GPU {gpu.label} was not tried: {reason}"
     return Finding("hardware", WARNING, message, "run this again when you can claim it")
 
 
-def _try(gpu: Gpu, node: Sequence[Gpu], settings: Config) -> list[Finding]:
+def _try(status: GpuStatus, node: Sequence[Gpu], settings: Config) -> list[Finding]:
     """Claims the GPU, as any user would, for as long as its checks take."""
-    with Claimant(Request(Need(1, include=(gpu.uuid,))), label="gpuclaim doctor") as claimant:
+    need = Need(1, include=(status.gpu.uuid,), form=status.form, share=status.form == SHARE)
+    with Claimant(Request(need), label="gpuclaim doctor") as claimant:
         held = claimant.acquire(lambda held: None)
         try:
             cuda = _check_cuda(held, settings)
-            if cuda.level == FAULT:
+            if cuda.level == FAULT or status.form == SHARE:  # A share's holder has no context.
                 return [cuda]
             return [cuda, *holder_check.examine(held, node, claimant.probe, settings)]
         finally:
@@ -99,7 +103,7 @@ def _check_cuda(held: HeldClaim, settings: Config) -> Finding:
             return Finding(
                 "cuda",
                 FAULT,
-                f"GPU {gpu.number}: with {visible}, CUDA sees {difference}",
+                f"GPU {gpu.label}: with {visible}, CUDA sees {difference}",
                 'try device_ids = "uuids", and report this with --json',
                 _details(view, gpu),
             )
@@ -107,9 +111,9 @@ def _check_cuda(held: HeldClaim, settings: Config) -> Finding:
         timed = cuda_view.ask(held.variables, Deadline(settings.driver_wait), with_context=True)
     except DriverError as error:
         remedy = "see `nvidia-smi -q`; an NVSwitch board also needs nvidia-fabricmanager"
-        return Finding("cuda", FAULT, f"GPU {gpu.number}: {error}", remedy)
+        return Finding("cuda", FAULT, f"GPU {gpu.label}: {error}", remedy)
     message = (
-        f"GPU {gpu.number}: with {visible}, CUDA sees it alone; CUDA starts in "
+        f"GPU {gpu.label}: with {visible}, CUDA sees it alone; CUDA starts in "
         f"{timed.start_seconds:.2f} s, and a context takes {timed.context_seconds:.2f} s"
     )
     return Finding("cuda", OK, message, details=_details(timed, gpu))
@@ -124,7 +128,8 @@ def _difference(view: cuda_view.CudaView, gpu: Gpu) -> str | None:
     if len(view.devices) == 1:
         (seen,) = view.devices
         # A GPU that NVML gives no bus id can be compared only by its UUID.
-        if seen.uuid == gpu.uuid and gpu.bus_id in ("", seen.bus_id):
+        # CUDA's UUIDs all begin with GPU-, where NVML's may begin with MIG-.
+        if seen.uuid[4:] == gpu.uuid[4:] and gpu.bus_id in ("", seen.bus_id):
             return None
     found = [f"{d.uuid or 'no UUID'} at {d.bus_id or 'no bus id'}" for d in view.devices]
     return f"{' and '.join(found) or 'no GPU'}, not {gpu.uuid} at {gpu.bus_id or 'no bus id'}"

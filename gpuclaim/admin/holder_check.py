@@ -13,7 +13,7 @@ from gpuclaim.base.text import comma_list
 from gpuclaim.base.units import MIB
 from gpuclaim.config import Config
 from gpuclaim.holders import contexts, launch
-from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
+from gpuclaim.node.gpus import Gpu, GpuProcess, cards, with_uuids
 from gpuclaim.node.probe import Probe
 from gpuclaim.user_claims.held import HeldClaim
 
@@ -29,7 +29,7 @@ def examine(
     if gpu.exclusive or gpu.processes is None:
         cause = "it is in exclusive mode" if gpu.exclusive else "the driver lists no processes"
         remedy = "none is needed, but other tools will not see this GPU's claims"
-        yield Finding("holder", WARNING, f"GPU {gpu.number}: not tried, as {cause}", remedy)
+        yield Finding("holder", WARNING, f"GPU {gpu.label}: not tried, as {cause}", remedy)
         return
     backend = "auto" if settings.holder == "none" else settings.holder
     settings = settings._replace(holder=backend, holder_steps_aside=False)
@@ -103,7 +103,7 @@ class _HolderCheck:
             with contextlib.suppress(OSError):
                 if device := re.search(r"/dev/nvidia(\d+)$", os.readlink(f"/proc/{pid}/fd/{name}")):
                     minors.add(int(device[1]))
-        return [gpu.number for gpu in node if gpu.minor in minors and gpu.uuid != self._gpu.uuid]
+        return [gpu.number for gpu in cards(node) if gpu.minor in minors - {self._gpu.minor}]
 
     def _costs(self, holder: GpuProcess, listed_after: float, gone_after: float) -> Finding:
         """Returns the finding with the holder's memory and timings."""
@@ -123,7 +123,7 @@ class _HolderCheck:
         return self._finding(OK, message)._replace(details=details)
 
     def _finding(self, level: str, message: str, remedy: str | None = None) -> Finding:
-        return Finding("holder", level, f"GPU {self._gpu.number}: {message}", remedy)
+        return Finding("holder", level, f"GPU {self._gpu.label}: {message}", remedy)
 
     def _driver_wait(self) -> Deadline:
         return Deadline(self._settings.driver_wait)

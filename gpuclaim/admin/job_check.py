@@ -7,9 +7,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
+from gpuclaim.admin import node_setup
+from gpuclaim.admin.findings import FAULT, OK, Finding
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import RequestError
+from gpuclaim.claims.availability import SHARE, WHOLE
 from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.config import Config
 from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.submitting import Job
 from gpuclaim.node import cuda_view
@@ -24,27 +28,36 @@ _SCRIPT = (
 _JOB_TIME, _CANCEL_TIME = 180, 20
 
 
-def examine(client: Client, node: Sequence[Gpu], confined: bool) -> Finding:
+def examine(client: Client, node: Sequence[Gpu], settings: Config, confined: bool) -> Finding:
     """Submits a job for one GPU, and checks that its CUDA sees the one that it was given.
 
     A `confined` job must see no other even without CUDA_VISIBLE_DEVICES.
     """
-    job, output = _run(client, f"unset CUDA_VISIBLE_DEVICES; {_SCRIPT}" if confined else _SCRIPT)
-    if "result:MIG-" in output:
-        message = f"job {job.id} was given a MIG instance, which gpuclaim does not look after"
-        return Finding("job", WARNING, message, "try a job that asks for a whole GPU by its type")
+    script = f"unset CUDA_VISIBLE_DEVICES; {_SCRIPT}" if confined else _SCRIPT
+    try:
+        job, output = _run(client, script, _request(node, settings))
+    except RequestError as error:
+        return Finding("job", FAULT, f"no job was submitted: {error}", "mend the faults above")
     if result := re.search(r"result:[^:]*:([\w-]*) (.*):(\[.*\]):end", output):
         claimed = re.findall(rf"(\S+)@{client.name}-{job.id}-", result[2])
         given = with_uuids(node, [result[1]] if result[1] else claimed)
         seen = cuda_view.decode(result[3]).devices
         if len(given) == len(seen) == 1 and seen[0].matches(given[0].identity):
-            return Finding("job", OK, f"job {job.id} saw GPU {given[0].number}, and no other")
+            return Finding("job", OK, f"job {job.id} saw GPU {given[0].label}, and no other")
     said = " ".join(output.split())[-300:] or "it did not start"
     remedy = "mend the faults above, free a GPU, or run this as an ordinary user"
     return Finding("job", FAULT, f"job {job.id} did not get exactly one GPU: {said}", remedy)
 
 
-def _run(client: Client, script: str) -> tuple[Job, str]:
+def _request(node: Sequence[Gpu], settings: Config) -> spec.JobOptions:
+    """Returns the options for a whole GPU or, if the node offers none, for a slice or a share."""
+    forms = [offer.form for offer in node_setup.offers(node, settings)]
+    if not forms or WHOLE in forms:
+        return {}
+    return {"share": True} if forms[0] == SHARE else {"slice": forms[0]}
+
+
+def _run(client: Client, script: str, kind: spec.JobOptions) -> tuple[Job, str]:
     """Runs the job, and returns it with its output. If it does not end, it is cancelled."""
     # The epilog writes to the log too, so its folder has to stay until the job has gone.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as unless_ended:
@@ -52,7 +65,7 @@ def _run(client: Client, script: str) -> tuple[Job, str]:
         options: spec.JobOptions = {"name": "gpuclaim-doctor", "log": log, "time": "5m"}
         options["directives"] = client.on_this_host()
         job = submitting.send(
-            spec.parse(["sh", "-c", script, sys.executable], options),
+            spec.parse(["sh", "-c", script, sys.executable], {**options, **kind}),
             client,
             announce=lambda job: unless_ended.callback(_cancel, client, job),
         )

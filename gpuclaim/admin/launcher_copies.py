@@ -13,6 +13,7 @@ import sysconfig
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims.paths import LAUNCHERS_FOLDER
+from gpuclaim.schedulers.sge import host_notes
 from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 from gpuclaim.schedulers.witness import daemons
 
@@ -71,6 +72,8 @@ def uninstall() -> str:
         reason = "slurm.conf names it. Remove those lines, restart slurmd, and"
     elif glob.glob(f"{_NEXT_SHEPHERD}.*"):
         reason = "Grid Engine's shepherd_cmd names it. Finish `gpuclaim uninstall sge`, and"
+    elif glob.glob(f"{host_notes.STEM}.*"):
+        reason = "Grid Engine still offers a host's GPUs. Finish `gpuclaim uninstall sge`, and"
     elif daemons("sge_shepherd") or daemons("slurmstepd"):
         reason = "running jobs may need its epilog. Once they have ended,"
     else:

@@ -1,5 +1,6 @@
 """A status document as Prometheus metrics."""
 
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from prometheus_client import CollectorRegistry, Gauge
@@ -7,7 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import MIB
 from gpuclaim.claims.availability import BUSY, CLAIMED, FREE, UNAVAILABLE
-from gpuclaim.status.schema import Status
+from gpuclaim.status.schema import DeviceEntry, Status
 
 _Field = Literal[
     "memory_total_mib", "memory_used_mib", "utilization_percent", "age_seconds", "idle_seconds"
@@ -33,15 +34,29 @@ def registry(document: Status | None) -> CollectorRegistry:
     if document is None:
         return metrics
     gauge("queue_length", "Users' claims that are waiting.").set(len(document["queue"]))
-    state = gauge("gpu_state", "1 for the state that the GPU is in.", "index", "uuid", "state")
-    claims = gauge("gpu_claims", "Who has the GPU.", "index", "uuid", "job_id", "user")
-    intruders = gauge("gpu_intruders", "Processes of jobs whose GPU this is not.", "index", "uuid")
+    gpus = document["gpus"]
+    _add_devices(gauge, "gpu", [(str(gpu["index"]), gpu) for gpu in gpus])
+    # Under names of their own, so that no sum over the GPUs counts anything twice.
+    if instances := [(each["name"], each) for gpu in gpus for each in gpu.get("instances", [])]:
+        _add_devices(gauge, "slice", instances)
+    return metrics
+
+
+def _add_devices(
+    gauge: Callable[..., Gauge], kind: str, devices: Sequence[tuple[str, DeviceEntry]]
+) -> None:
+    """Adds the metrics of the GPUs, or of the MIG instances. Each comes with its index."""
+    state = gauge(f"{kind}_state", "1 for the state that the GPU is in.", "index", "uuid", "state")
+    claims = gauge(f"{kind}_claims", "Who has the GPU.", "index", "uuid", "job_id", "user")
+    intruders = gauge(
+        f"{kind}_intruders", "Processes of jobs whose GPU this is not.", "index", "uuid"
+    )
     figures = [
-        (f, factor, gauge(f"gpu_{name}", text, "index", "uuid"))
+        (f, factor, gauge(f"{kind}_{name}", text, "index", "uuid"))
         for f, factor, name, text in _FIGURES
     ]
-    for gpu in document["gpus"]:
-        labels = (gpu["index"], gpu["uuid"] or "")
+    for index, gpu in devices:
+        labels = (index, gpu["uuid"] or "")
         for name in (FREE, CLAIMED, BUSY, UNAVAILABLE):
             state.labels(*labels, name).set(gpu["state"] == name)
         for claim in gpu["claims"]:
@@ -50,4 +65,3 @@ def registry(document: Status | None) -> CollectorRegistry:
         for field, factor, figure in figures:
             if (value := gpu[field]) is not None:
                 figure.labels(*labels).set(value * factor)
-    return metrics

@@ -19,11 +19,14 @@ from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.claims import log
+from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
 from gpuclaim.lifecycle import confining
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
+from gpuclaim.schedulers.sge import host_notes, resources
+from gpuclaim.schedulers.sge.host_notes import HostNotes
+from gpuclaim.schedulers.sge.resources import Offer
 
 _HEADER = "# Written by `gpuclaim install`.\n"
 _SH, _CSH = (f"'{LAUNCHERS_FOLDER}/gpuclaim-profile.{shell}'" for shell in ("sh", "csh"))
@@ -95,9 +98,14 @@ def uninstall() -> str:
         return launcher_copies.uninstall()
 
 
+def offers(node: Sequence[Gpu], settings: config.Config) -> list[Offer]:
+    """Returns what the node has to give. Sick and drained GPUs count, as the sensor minds those."""
+    return resources.offers(assess(node, [], Rules.as_configured(settings)))
+
+
 def schedulable(node: Sequence[Gpu], settings: config.Config) -> int:
-    """Returns the node's capacity. Sick and drained GPUs count: the sensor deals with those."""
-    return sum(not gpu.mig and not is_named(gpu, settings.exclude) for gpu in node)
+    """Returns how many whole GPUs the node has to give."""
+    return sum(offer.form == WHOLE for offer in offers(node, settings))
 
 
 class _LaterFacts(TypedDict, total=False):
@@ -105,6 +113,8 @@ class _LaterFacts(TypedDict, total=False):
 
     launchers: str
     next_shepherd: str | None
+    devices: list[Offer]
+    notes: dict[str, str]
 
 
 class NodeFacts(_LaterFacts):
@@ -118,12 +128,13 @@ class NodeFacts(_LaterFacts):
 
 
 def inspect() -> NodeFacts:
-    gpus, problem = 0, None
+    devices, notes, problem = list[Offer](), HostNotes(), None
     try:
+        notes = host_notes.read()
         settings = config.load()
         if schedulers.is_confined():
             raise RequestError("this command is inside a job, and so cannot count the node's GPUs")
-        gpus = schedulable(take_snapshot(settings.driver_wait), settings)
+        devices = offers(take_snapshot(settings.driver_wait), settings)
     except GpuClaimError as error:
         problem = str(error)
     writable, missing = writable_by_users(), missing_files()
@@ -134,7 +145,9 @@ def inspect() -> NodeFacts:
         writable=writable,
         missing=missing,
         error=problem,
-        gpus=gpus,
+        gpus=sum(device.form == WHOLE for device in devices),
+        devices=devices,
+        notes=notes._asdict(),
     )
 
 

@@ -67,7 +67,8 @@ class UsageReport:
         if began is None or not (known_version and 0 <= began <= _LATEST and 0 <= end <= _LATEST):
             raise ValueError
         for gpu in line["gpus"]:
-            if not 0 <= (gpu.get("utilization_percent") or 0) <= 100:
+            busy, fraction = gpu.get("utilization_percent") or 0, gpu.get("fraction", 1)
+            if not (0 <= busy <= 100 and 0 <= fraction <= 1):
                 raise ValueError
         if end < self._since:
             return
@@ -77,10 +78,11 @@ class UsageReport:
             if total is None or self._by == "gpu":
                 total = self._totals[self._key(line, gpu)]
                 total.claims += 1
-            total.seconds += seconds
+            fraction = gpu.get("fraction", 1)  # A slice or a share counts as its part of the GPU.
+            total.seconds += fraction * seconds
             measured = seconds
             if line["end_is_upper_bound"]:
-                total.uncertain += seconds
+                total.uncertain += fraction * seconds
                 # The job was over when its holder stopped sampling, long before anyone noticed.
                 measured = max(0.0, min(seconds, began + (gpu.get("sampled_seconds") or 0) - start))
             if (percent := gpu.get("utilization_percent")) is not None:

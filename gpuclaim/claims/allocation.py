@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.claims.folder import DeletedError
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import AnyClaim, JobClaim, UserClaim
+from gpuclaim.claims.record import AnyClaim, JobClaim, Part, UserClaim
 from gpuclaim.node.gpus import Gpu, in_pci_order, with_uuids
 from gpuclaim.node.names import visibility
 
@@ -18,6 +18,10 @@ class Decision(Protocol):
     @property
     def gpus(self) -> Sequence[Gpu]:
         """The GPUs to claim. Empty if there is to be no claim."""
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        """What the claim gets of those that it does not get whole."""
 
 
 C = TypeVar("C", JobClaim, UserClaim)
@@ -41,8 +45,10 @@ class Attempt(Generic[C, D]):
 
         A `confined` process can open no others, so CUDA counts these from 0.
         """
-        node = in_pci_order(self.decision.gpus) if confined else self.node
-        gpus = with_uuids(node, (gpu.uuid for gpu in self.decision.gpus))
+        node, gpus = self.node, self.decision.gpus
+        if confined and not any(gpu.instance for gpu in gpus):  # Instances go by UUID anyway.
+            node = in_pci_order(gpus)
+            gpus = with_uuids(node, (gpu.uuid for gpu in gpus))
         visible = visibility(gpus, node, prefer_uuids=device_ids == "uuids")
         return {**visible, "GPUCLAIM_CLAIM": self.claim.id if self.claim else ""}
 
@@ -76,7 +82,8 @@ def attempt(
                     decision, holds = _decide(decide, node, claimed_before, others)
                 if holds and decision.gpus:
                     uuids = tuple(gpu.uuid for gpu in decision.gpus)
-                    ledger.add(claim := draft._replace(uuids=uuids, created=time.time()))
+                    claim = draft._replace(uuids=uuids, parts=tuple(decision.parts))
+                    ledger.add(claim := claim._replace(created=time.time()))
             if claim:
                 ledger.back_up(claim)
         except DeletedError:

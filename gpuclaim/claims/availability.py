@@ -8,29 +8,49 @@ from gpuclaim.base import processes
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import format_size
 from gpuclaim.claims import drains
-from gpuclaim.claims.record import AnyClaim
+from gpuclaim.claims.record import AnyClaim, Part, share_of
 from gpuclaim.config import Config
-from gpuclaim.node import bystanders
+from gpuclaim.node import bystanders, models
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 
 FREE, CLAIMED, BUSY, UNAVAILABLE = "free", "claimed", "busy", "unavailable"
+WHOLE, SHARE = "whole", "share"
+"""The forms in which a GPU is handed out. A MIG instance's form is its profile."""
 _MAX_NAMED_PROCESSES = 5
 
 
 class Rules(NamedTuple):
-    """The site's word on when a GPU is busy, and on which are out of service."""
+    """The site's word on when a GPU is busy or out of service, and on how it is offered."""
 
     max_unexplained_memory: int
     exclude: tuple[str, ...] = ()
     drained: Mapping[str, str] = MappingProxyType({})
     ignore_processes: tuple[str, ...] = ()
+    model_names: Mapping[str, str] = MappingProxyType({})
+    shared_gpus: tuple[str, ...] = ()
+    shares_per_gpu: int = 1
 
     @staticmethod
     def of_site(config: Config) -> "Rules":
         """Returns the configuration's rules, with the drains as they are now."""
+        return Rules.as_configured(config)._replace(drained=drains.read())
+
+    @staticmethod
+    def as_configured(config: Config) -> "Rules":
+        return Rules.within_claim(config)._replace(
+            exclude=config.exclude,
+            shared_gpus=config.shared_gpus,
+            shares_per_gpu=config.shares_per_gpu,
+        )
+
+    @staticmethod
+    def within_claim(config: Config) -> "Rules":
+        """Returns the rules for GPUs that a job or a claim has been given already."""
         return Rules(
-            config.max_unexplained_memory, config.exclude, drains.read(), config.ignore_processes
+            config.max_unexplained_memory,
+            ignore_processes=config.ignore_processes,
+            model_names=config.model_names,
         )
 
 
@@ -52,7 +72,7 @@ class GpuStatus(NamedTuple):
     @property
     def unavailable_reason(self) -> str | None:
         """Why the GPU would not be handed out even if nobody were using it."""
-        if reason := self.rules.drained.get(self.gpu.uuid) or self.gpu.fault:
+        if reason := self.rules.drained.get(self.gpu.card_uuid) or self.gpu.fault:
             return reason
         if is_named(self.gpu, self.rules.exclude):
             return "the site's configuration excludes it"
@@ -63,11 +83,58 @@ class GpuStatus(NamedTuple):
         return None
 
     @property
+    def is_offered(self) -> bool:
+        """Whether it counts towards the node's capacity. A sick or drained GPU does."""
+        return not self.gpu.mig and not is_named(self.gpu, self.rules.exclude)
+
+    @property
     def is_sick_or_drained(self) -> bool:
         """Whether it is out of service, and not merely excluded or split into MIG instances."""
-        if self.gpu.mig or is_named(self.gpu, self.rules.exclude):
-            return False
-        return bool(self.unavailable_reason)
+        return self.is_offered and bool(self.unavailable_reason)
+
+    @property
+    def model(self) -> str | None:
+        """The model's short name, such as a100."""
+        return models.short_name(self.gpu.model, self.rules.model_names)
+
+    @property
+    def form(self) -> str:
+        """How it is handed out: WHOLE, by the SHARE, or as a MIG instance of this profile."""
+        if self.gpu.instance:
+            return self.gpu.instance.profile
+        return SHARE if is_named(self.gpu, self.rules.shared_gpus) and not self.gpu.mig else WHOLE
+
+    @property
+    def seats(self) -> int:
+        """How many claims it has room for. In exclusive mode, a second one could not work."""
+        return self.rules.shares_per_gpu if self.form == SHARE and not self.gpu.exclusive else 1
+
+    @property
+    def free_seats(self) -> int:
+        """How many more claims it can take now."""
+        if self.state != CLAIMED:
+            return self.seats if self.state == FREE else 0
+        outermost = [claim for claim in self.claims if not claim.parents]
+        shares = list(filter(None, (share_of(claim, self.gpu.uuid) for claim in outermost)))
+        if self.form != SHARE or not shares or len(shares) < len(outermost):
+            return 0
+        # The number of shares may have been changed while these were running.
+        return max(0, int((1 - sum(share.fraction for share in shares)) * self.seats + 1e-6))
+
+    @property
+    def size(self) -> int | None:
+        """The bytes that one claim gets. The driver's own reservation is in nobody's share."""
+        gpu = self.gpu
+        if self.form != SHARE or gpu.memory_free is None or gpu.memory_used is None:
+            return gpu.memory_total
+        return (gpu.memory_free + gpu.memory_used) // self.seats
+
+    @property
+    def part(self) -> Part | None:
+        """What a claim on it gets, unless that is a whole GPU."""
+        if instance := self.gpu.instance:
+            return Part(self.gpu.uuid, instance.fraction, instance.profile)
+        return Part(self.gpu.uuid, 1 / self.seats, memory=self.size) if self.form == SHARE else None
 
     @property
     def in_use(self) -> bool:
@@ -91,9 +158,13 @@ class GpuStatus(NamedTuple):
         return (self.gpu.memory_free or 0) >= min_memory
 
     def conflicts(self, share: bool, parents: tuple[str, ...] = ()) -> list[AnyClaim]:
-        """Returns the claims that keep a new one off this GPU. This is the one rule for sharing:
-        both claims must have asked to share, and must lie within the same parents."""
-        return [c for c in self.claims if not (share and c.shared and c.parents == parents)]
+        """Returns the claims that keep a new one, which books no share, off this GPU.
+
+        Both must have asked to share, and must lie within the same parents.
+        """
+        joinable = (c for c in self.claims if share and c.shared and c.parents == parents)
+        harmless = [claim for claim in joinable if not share_of(claim, self.gpu.uuid)]
+        return [claim for claim in self.claims if claim not in harmless]
 
     def reason(self) -> str | None:
         """Says why the GPU is not free. It looks up users, which is too slow under the lock."""
@@ -128,4 +199,4 @@ def assess(gpus: Iterable[Gpu], claims: Iterable[AnyClaim], rules: Rules) -> lis
 
 def explain(statuses: Iterable[GpuStatus]) -> str:
     """Says why those that are not free are not, as in "GPU 0: claimed by job 7 (alice)"."""
-    return ". ".join(f"GPU {s.gpu.number}: {s.reason()}" for s in statuses if s.state != FREE)
+    return ". ".join(f"GPU {s.gpu.label}: {s.reason()}" for s in statuses if s.state != FREE)

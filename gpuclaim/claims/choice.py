@@ -1,15 +1,16 @@
 """The one chooser, for prologs, `claim()`, `gpuclaim run` and sweeps."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.text import counted, printable
 from gpuclaim.base.units import format_size
 from gpuclaim.claims import fairness
-from gpuclaim.claims.availability import FREE, GpuStatus
-from gpuclaim.claims.need import Need
+from gpuclaim.claims.availability import CLAIMED, FREE, SHARE, WHOLE, GpuStatus
+from gpuclaim.claims.need import ANY_INSTANCE, Need
 from gpuclaim.claims.policies import Policy
-from gpuclaim.claims.record import Waiter
+from gpuclaim.claims.record import Part, Waiter
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_named
 
@@ -28,14 +29,30 @@ class Choice(NamedTuple):
     """For each of `statuses`: a reason, the waiter that it is kept for, or None if it would do."""
 
     @property
+    def parts(self) -> list[Part]:
+        return [part for s in self.statuses if s.gpu in self.gpus and (part := s.part)]
+
+    @property
+    def matching(self) -> list[GpuStatus]:
+        """The GPUs of the right kind, whatever their state."""
+        return [status for status in self.statuses if not self.need.mismatch(status)]
+
+    @property
     def candidates(self) -> list[Gpu]:
         """The GPUs that would do if nobody were using them."""
-        fit = (status.gpu for status in self.statuses if not status.unavailable_reason)
-        return [gpu for gpu in fit if not self.need.mismatch(gpu)]
+        return [status.gpu for status in self.matching if not status.unavailable_reason]
+
+    @property
+    def is_too_small(self) -> bool:
+        """Whether a slice or share has less memory than was asked. No scheduler counts that."""
+        unsized = self._replace(need=self.need._replace(min_size=0))
+        return self.need.form != WHOLE and bool(unsized.candidates) and not self.matching
 
     def explain(self, limit: str = "") -> str:
         """Words the shortage. `limit` says what keeps the node's other GPUs out of reach."""
-        needed, available = counted(self.need.gpu_count, "GPU"), self.blockers.count(None)
+        nouns = {WHOLE: "GPU", SHARE: "share", ANY_INSTANCE: "slice"}
+        needed = counted(self.need.gpu_count, nouns.get(self.need.form, f"{self.need.form} slice"))
+        available = self.blockers.count(None)
         parts = [f"{needed} needed, {available} available"]
         if self.need.leave_free:
             parts[0] += f" ({self.need.leave_free} must stay free)"
@@ -46,7 +63,7 @@ class Choice(NamedTuple):
                 blocker = f"kept for {blocker.claim.describe()}, which has waited longer"
             reason = status.reason() if blocker == _TAKEN else blocker
             if reason:
-                parts.append(f"GPU {status.gpu.number}: {reason}")
+                parts.append(f"GPU {status.gpu.label}: {reason}")
         return printable(". ".join(parts))
 
 
@@ -64,15 +81,39 @@ def choose(
     kept_for = fairness.kept_for(statuses, waiters)
     blockers = [_blocker(need, s, parents) or kept_for.get(s.gpu.uuid) for s in statuses]
     usable = [status for status, blocker in zip(statuses, blockers, strict=True) if not blocker]
-    return Choice(need, _pick(need, usable, policy), statuses, blockers)
+    if not _can_follow_debit(need, statuses):
+        return Choice(need, _pick(need, usable, policy), statuses, blockers)
+    return _choose_by_model(Choice(need, [], statuses, blockers), usable, policy)
+
+
+def _can_follow_debit(need: Need, statuses: Sequence[GpuStatus]) -> bool:
+    """Whether the debited models can serve. If too many are sick or busy, others may stand in."""
+    if not need.debited_models:
+        return False
+    serving = [s.model for s in statuses if s.state in (FREE, CLAIMED) and not need.mismatch(s)]
+    return all(serving.count(model) >= n for model, n in Counter(need.debited_models).items())
+
+
+def _choose_by_model(choice: Choice, usable: Sequence[GpuStatus], policy: Policy) -> Choice:
+    """Takes as many of each model as the scheduler has debited, which keeps its count right."""
+    need, gpus = choice.need, []
+    for model, count in Counter(need.debited_models).items():
+        gpus += _pick(
+            need._replace(gpu_count=count), [s for s in usable if s.model == model], policy
+        )
+    blockers = [
+        blocker or (None if s.model in need.debited_models else f"the job's queue has no {s.model}")
+        for s, blocker in zip(choice.statuses, choice.blockers, strict=True)
+    ]
+    return choice._replace(gpus=gpus if len(gpus) == need.gpu_count else [], blockers=blockers)
 
 
 def _blocker(need: Need, status: GpuStatus, parents: tuple[str, ...]) -> str | None:
     """Says why the need cannot have this GPU now, or returns None."""
-    if reason := status.unavailable_reason or need.mismatch(status.gpu):
+    if reason := status.unavailable_reason or need.mismatch(status):
         return reason
     may_join = need.share and not status.gpu.exclusive and not status.conflicts(True, parents)
-    if status.state != FREE and not may_join:
+    if not status.free_seats and (need.form == SHARE or not may_join):
         return _TAKEN
     if not status.has_room(need.min_memory):
         return f"only {format_size(status.gpu.memory_free or 0)} is free"
@@ -90,5 +131,6 @@ def _pick(need: Need, usable: Sequence[GpuStatus], policy: Policy) -> list[Gpu]:
     if len(free) >= count:
         return policy.pick(free, count)
     loaded = [status for status in usable if status.state != FREE]
-    loaded.sort(key=lambda status: (-(status.gpu.memory_free or 0), len(status.claims)))
+    # Shares go by their bookings, since a new job has yet to take its memory.
+    loaded.sort(key=lambda s: (-s.free_seats, -(s.gpu.memory_free or 0), len(s.claims)))
     return [*free, *(status.gpu for status in loaded)][:count]

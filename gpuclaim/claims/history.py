@@ -5,13 +5,15 @@ import os
 from typing import TYPE_CHECKING
 
 from gpuclaim.base import files, processes
-from gpuclaim.claims import log
+from gpuclaim.base.units import MIB
+from gpuclaim.claims import log, shares
 from gpuclaim.claims.ledger import Ending
 from gpuclaim.claims.paths import LASTING_FOLDER
 from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.usage import Usage
 
 if TYPE_CHECKING:
-    from gpuclaim.claims.history_schema import Line
+    from gpuclaim.claims.history_schema import GpuUse, Line
 
 PATH = f"{LASTING_FOLDER}/history.jsonl"
 VERSION = 1
@@ -33,19 +35,28 @@ def write(claim: JobClaim, ending: Ending) -> None:
         "end": round(ending.time, 2),
         "end_is_upper_bound": not ending.released,
         "shared": claim.shared,
-        "gpus": [
-            {
-                "uuid": uuid,
-                "sampled_seconds": usage.sampled_seconds,
-                "utilization_percent": usage.utilization_percent,
-                "peak_memory_mib": usage.peak_memory_mib,
-                "energy_joules": usage.energy_joules,
-            }
-            for uuid, usage in ending.usage.items()
-        ],
+        "gpus": [_describe_use(claim, uuid, usage) for uuid, usage in ending.usage.items()],
     }
     try:
         files.make_folder(LASTING_FOLDER)
         files.append_line(PATH, json.dumps(line, separators=(",", ":")), mode=0o644)
     except OSError as error:
         log.write(claim, f"is missing from {PATH}: {error.strerror}")
+
+
+def _describe_use(claim: JobClaim, uuid: str, usage: Usage) -> "GpuUse":
+    use: GpuUse = {
+        "uuid": uuid,
+        "sampled_seconds": usage.sampled_seconds,
+        "utilization_percent": usage.utilization_percent,
+        "peak_memory_mib": usage.peak_memory_mib,
+        "energy_joules": usage.energy_joules,
+    }
+    for part in (part for part in claim.parts if part.uuid == uuid):
+        use["fraction"] = round(part.fraction, 6)
+        if part.profile:
+            use["slice"] = part.profile
+        else:
+            use["share_mib"] = part.memory and part.memory // MIB
+            use["over_share"] = shares.is_over(part, usage.peak_memory_mib)
+    return use

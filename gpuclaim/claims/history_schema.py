@@ -16,7 +16,16 @@ class _Figures(TypedDict, total=False):
     energy_joules: float | None
 
 
-class GpuUse(_Figures):
+class _Part(TypedDict, total=False):
+    """The fields that are there only for a MIG instance, or for a share."""
+
+    fraction: float
+    slice: str
+    share_mib: int | None
+    over_share: bool | None
+
+
+class GpuUse(_Figures, _Part):
     """One of the claim's GPUs."""
 
     uuid: str

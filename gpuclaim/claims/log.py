@@ -4,6 +4,7 @@ import time
 
 from gpuclaim.base import files
 from gpuclaim.base.text import comma_list, printable
+from gpuclaim.claims import shares
 from gpuclaim.claims.ledger import Ending
 from gpuclaim.claims.record import JobClaim
 
@@ -30,5 +31,7 @@ def write_line(text: str) -> None:
 def write_ending(claim: JobClaim, ending: Ending) -> None:
     if ending.notes:
         write(claim, f"holder: {ending.notes[:_MAX_HOLDER_NOTES]}")
+    for overrun in shares.overruns(claim, ending.usage):
+        write(claim, f"used up to {overrun}")
     event = "released" if ending.released else "dropped the claim of a job that has gone:"
     write(claim, f"{event} uuids={comma_list(claim.uuids)}")

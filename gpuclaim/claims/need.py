@@ -1,10 +1,16 @@
 """What a job or a user asks for."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.units import format_size
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.claims.availability import SHARE, WHOLE, GpuStatus
+from gpuclaim.node import models
 from gpuclaim.node.names import is_named
+
+ANY_INSTANCE = "any instance"
+"""The form that a MIG instance of any profile satisfies."""
 
 
 class Need(NamedTuple):
@@ -14,6 +20,7 @@ class Need(NamedTuple):
     min_memory: int = 0
     """Bytes that must be free on each."""
     model: str | None = None
+    """Text in the model's full name, or a pattern for its short name."""
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
     share: bool = False
@@ -21,16 +28,60 @@ class Need(NamedTuple):
     leave_free: int = 0
     cuda_bound_to: tuple[str, ...] = ()
     """The UUIDs with which CUDA has already started in the process that asks, if it has."""
+    form: str = WHOLE
+    """WHOLE, SHARE, a MIG profile or ANY_INSTANCE."""
+    patterns: tuple[str, ...] = ()
+    """The model's short name must fit each of these."""
+    min_size: int = 0
+    """Bytes that each must have in all, as a scheduler counts them."""
+    debited_models: tuple[str, ...] = ()
+    """The model of each GPU that the scheduler has taken off its count, if it counts by model."""
+    guess: "Need | None" = None
+    """A narrower need that the job probably means, by resources that are the site's own."""
 
-    def mismatch(self, gpu: Gpu) -> str | None:
+    def as_meant_on(self, node: Sequence[GpuStatus]) -> "Need":
+        """Returns the guess, if it makes sense on this node. The site's words may mean anything."""
+        guess = self.guess
+        fitting = sum(s.is_offered and not guess.mismatch(s) for s in node) if guess else 0
+        return guess if guess and fitting >= self.gpu_count else self
+
+    def mismatch(self, status: GpuStatus) -> str | None:
         """Says why the GPU would not do even if nobody were using it, or returns None."""
+        gpu = status.gpu
         if is_named(gpu, self.exclude) or not (self.include is None or is_named(gpu, self.include)):
             return "not among those asked for"
         if self.cuda_bound_to and gpu.uuid not in self.cuda_bound_to:
             return "CUDA has already started in this process without it"
-        if self.model and self.model.casefold() not in (gpu.model or "").casefold():
-            return f"its model is {gpu.model or 'unknown'}"
-        if self.min_memory and (gpu.memory_free is None or gpu.memory_used is None):
+        if status.form != self.form and not (gpu.instance and self.form == ANY_INSTANCE):
+            return _describe_form(status.form)
+        if not self._fits_model(status):
+            return f"its model is {(status.model if self.patterns else gpu.model) or 'unknown'}"
+        return self._lack_of_memory(status)
+
+    def _fits_model(self, status: GpuStatus) -> bool:
+        if not (self.model or self.patterns):
+            return True
+        if not (name := status.model) or not all(models.matches(p, name) for p in self.patterns):
+            return False
+        if not self.model or self.model.casefold() in (status.gpu.model or "").casefold():
+            return True
+        with contextlib.suppress(ValueError):  # Any text is allowed, so it may be no pattern.
+            return models.matches(models.parse_pattern(self.model), name)
+        return False
+
+    def _lack_of_memory(self, status: GpuStatus) -> str | None:
+        if not (self.min_memory or self.min_size):
+            return None
+        used, free, size = status.gpu.memory_used, status.gpu.memory_free, status.size
+        if used is None or free is None or size is None:
             return "its memory is unknown"
-        capacity = (gpu.memory_free or 0) + (gpu.memory_used or 0)
-        return f"it has only {format_size(capacity)}" if capacity < self.min_memory else None
+        usable = size if status.form == SHARE else used + free
+        if size >= self.min_size and usable >= self.min_memory:
+            return None
+        subject = "a share of it" if status.form == SHARE else "it"
+        return f"{subject} has only {format_size(size if size < self.min_size else usable)}"
+
+
+def _describe_form(form: str) -> str:
+    known = {WHOLE: "it is handed out whole", SHARE: "it is set aside for shares"}
+    return known.get(form, f"it is a {form} slice")

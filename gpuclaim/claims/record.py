@@ -20,6 +20,17 @@ USERS_KIND = "local"
 _ID = r"([a-z]+)-([0-9a-z.]{1,64})-([1-9][0-9]{0,7})-([0-9]{1,20})"
 
 
+class Part(NamedTuple):
+    """What a claim has of a GPU that is not wholly its own: a MIG instance, or a share."""
+
+    uuid: str
+    fraction: float
+    profile: str | None = None
+    """None for a share."""
+    memory: int | None = None
+    """The bytes that a share may use, if the driver tells the GPU's size."""
+
+
 class JobClaim(NamedTuple):
     """A job's claim on GPUs of this node, which a hook made."""
 
@@ -36,6 +47,7 @@ class JobClaim(NamedTuple):
     """What the scheduler's witnesses need to recognise the job. Only they and its adapter look."""
     shown_as: str | None = None
     """What users call the job, such as 22_3 for a task of a Slurm array. It is never stored."""
+    parts: tuple[Part, ...] = ()
 
     @property
     def id(self) -> str:
@@ -70,6 +82,7 @@ class UserClaim(NamedTuple):
     parents: tuple[str, ...] = ()
     """The ids of the claims that this one lies within, outermost first."""
     label: str = ""
+    parts: tuple[Part, ...] = ()
 
     @staticmethod
     def new(**details: Any) -> "UserClaim":
@@ -113,6 +126,11 @@ class Waiter(NamedTuple):
         return _encode({**self.claim._asdict(), **need})
 
 
+def share_of(claim: AnyClaim, uuid: str) -> Part | None:
+    """Returns the claim's share of the GPU, if it has booked one."""
+    return next((part for part in claim.parts if part.uuid == uuid and not part.profile), None)
+
+
 def is_users(claim_id: str) -> bool:
     return claim_id.startswith(f"{USERS_KIND}-")
 
@@ -124,7 +142,7 @@ def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Job
     stored = _decode(uuids, content)
     marks = {key: stored[key] for key in stored.keys() - {"version", *JobClaim._fields}}
     details = _of_type(stored, uuids=tuple, created=float, shared=bool, user=str, boot=str)
-    return JobClaim(match[1], match[2], _owner(match), marks=marks, **details)
+    return JobClaim(match[1], match[2], _owner(match), marks=marks, parts=_parts(stored), **details)
 
 
 def decode_user_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> UserClaim | None:
@@ -134,7 +152,7 @@ def decode_user_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Us
     stored = _decode(uuids, content)
     details = _of_type(stored, uuids=tuple, created=float, shared=bool, parents=list, label=str)
     parents = tuple(map(str, details.pop("parents", ())))
-    return UserClaim(match[2], _owner(match), parents=parents, **details)
+    return UserClaim(match[2], _owner(match), parents=parents, parts=_parts(stored), **details)
 
 
 def decode_waiter(claim_id: str, uuids: Sequence[str], content: bytes) -> Waiter | None:
@@ -149,8 +167,20 @@ def _owner(claim_id: re.Match[str]) -> ProcessId:
     return ProcessId(int(claim_id[3]), int(claim_id[4]))
 
 
-def _encode(fields: Mapping[str, object]) -> str:
+def _encode(fields: dict[str, Any]) -> str:
+    if parts := fields.pop("parts"):
+        fields["parts"] = [part._asdict() for part in parts]
     return json.dumps({"version": VERSION, **fields}) + "\n"
+
+
+def _parts(stored: Mapping[str, Any]) -> tuple[Part, ...]:
+    """Returns the parts. If they are damaged, the claim counts as having its GPUs whole."""
+    types = {"uuid": str, "fraction": float, "profile": str, "memory": int}
+    try:
+        parts = tuple(Part(**_of_type(entry, **types)) for entry in stored.get("parts", ()))
+    except (TypeError, AttributeError):
+        return ()
+    return parts if all(0 < part.fraction <= 1 for part in parts) else ()
 
 
 def _decode(uuids: Sequence[str], content: bytes) -> dict[str, Any]:

@@ -22,8 +22,9 @@ def best_group(scores: Scores, size: int) -> Group:
     """
     everyone = tuple(range(len(scores)))
     if size == 1:
-        # The GPU that would be missed least.
-        return (min(everyone, key=lambda one: sorted(scores[one], reverse=True)),)
+        # The GPU that would be missed least. That is one whose group is broken already, since
+        # it has lost some of its links. Squaring lets one good link outweigh several poor ones.
+        return (min(everyone, key=lambda one: sum(score**2 for score in scores[one])),)
     divide = _divide_exactly if len(scores) <= _MOST_FOR_FULL_SEARCH else _divide_roughly
     full = sorted(group for group in divide(scores, size) if len(group) == size)
     return max(full, key=lambda group: _worth(scores, group))

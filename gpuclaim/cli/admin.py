@@ -5,8 +5,10 @@ import sys
 
 import click
 
+from gpuclaim.base.checks import checked
 from gpuclaim.base.text import printable
 from gpuclaim.cli import options
+from gpuclaim.node.names import parse_names
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -38,14 +40,15 @@ def doctor(scheduler: str | None, submit: bool, hardware: bool, as_json: bool) -
 @click.argument("gpu")
 @click.option("--reason", required=True, help="What `gpuclaim status` will show.")
 def drain(gpu: str, reason: str) -> None:
-    """Take GPU (an index, UUID or bus id) out of service. Its running job continues.
+    """Take GPU (an index, UUID, bus id or list such as 0-2) out of service. Jobs continue.
 
     Under Slurm this drains the whole node, since Slurm would go on granting the GPU.
     """
     from gpuclaim.admin import draining
 
-    for line in draining.drain(gpu, reason):
-        click.echo(printable(line))
+    for name in checked("GPU", parse_names, [gpu]):
+        for line in draining.drain(name, reason):
+            click.echo(printable(line))
 
 
 @click.command()
@@ -54,5 +57,6 @@ def resume(gpu: str) -> None:
     """Put a drained GPU back in service."""
     from gpuclaim.admin import draining
 
-    for line in draining.resume(gpu):
-        click.echo(printable(line))
+    for name in checked("GPU", parse_names, [gpu]):
+        for line in draining.resume(name):
+            click.echo(printable(line))

@@ -1,6 +1,7 @@
 """gpuclaim install and gpuclaim uninstall"""
 
 import json
+from typing import Any
 
 import click
 
@@ -41,13 +42,16 @@ def uninstall() -> None:
     type=click.Choice(["job", "slot"]),
     help="How a new complex counts GPUs. Jobs that span nodes need slot.  [default: job]",
 )
-def install_sge(
-    queue: str, hosts: str, dry_run: bool, force: bool, task_hook: bool, consumable: str | None
-) -> None:
+@click.option(
+    "--queue-per-model",
+    is_flag=True,
+    help="On a host with several models, make a queue for each, so that jobs can ask for one.",
+)
+def install_sge(queue: str, hosts: str, task_hook: bool, **options: Any) -> None:
     """Set up a Grid Engine queue. Run it as root on an admin host."""
     from gpuclaim.admin.sge import install as sge
 
-    sge.install(queue, _split(hosts), dry_run, force, click.echo, task_hook, consumable)
+    sge.install(queue, _split(hosts), say=click.echo, with_task_hook=task_hook, **options)
 
 
 @uninstall.command("sge")
@@ -71,10 +75,17 @@ def install_slurm() -> None:
 @_dry_run
 @click.option("--inspect", is_flag=True, hidden=True)
 @click.option("--next-shepherd", hidden=True)
-def install_node(dry_run: bool, inspect: bool, next_shepherd: str | None) -> None:
+@click.option("--note", type=(click.Choice(["resources", "queues"]), str), hidden=True)
+def install_node(
+    dry_run: bool, inspect: bool, next_shepherd: str | None, note: tuple[str, str] | None
+) -> None:
     """Write this node's launchers and other files in /etc, and mark its GPUs as the scheduler's."""
     from gpuclaim.admin import launcher_copies, node_setup
+    from gpuclaim.schedulers.sge import host_notes
 
+    if note:
+        host_notes.write(*note)
+        return
     if next_shepherd is not None:
         launcher_copies.set_next_shepherd(next_shepherd)
         return

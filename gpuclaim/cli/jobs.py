@@ -6,11 +6,20 @@ from typing import Any
 import click
 
 from gpuclaim import schedulers
-from gpuclaim.cli.options import given, job_resources, scheduler_found_here, together
+from gpuclaim.cli.options import (
+    given,
+    gpu_kind,
+    job_resources,
+    scheduler_found_here,
+    share,
+    together,
+)
 
 _job_options = together(
     scheduler_found_here,
     click.option("-n", "--gpus", default=1, show_default=True, help="GPUs on each node."),
+    gpu_kind,
+    share,
     click.option("--nodes", type=int, help="How many nodes.  [default: 1]"),
     click.option(
         "--launcher",

@@ -29,10 +29,15 @@ scheduler_found_here = click.option(
     "--scheduler", type=click.Choice(schedulers.NAMES), help="[default: the one found here]"
 )
 min_memory = click.option("--min-memory", metavar="SIZE", help="Free memory per GPU, such as 20G.")
+gpu_kind = together(
+    click.option("--model", metavar="NAME", help="The GPUs' model, such as a100 or 'h100|a100'."),
+    click.option("--min-memory", metavar="SIZE", help="Memory on each GPU, such as 20G."),
+    click.option("--slice", metavar="PROFILE", help="One MIG instance, such as 1g.10gb."),
+)
+share = click.option("--share", is_flag=True, default=None, help="One share of a GPU.")
 gpu_filters = together(
-    min_memory,
-    click.option("--model", metavar="TEXT", help="Only models whose name contains this."),
-    click.option("--include", metavar="GPUS", help="Only these: indices, UUIDs or bus ids."),
+    gpu_kind,
+    click.option("--include", metavar="GPUS", help="Only these: 0,2-3, UUIDs or bus ids."),
     click.option("--exclude", metavar="GPUS", help="Never these."),
     click.option("--policy", type=click.Choice(POLICIES), help="Which free GPUs to prefer."),
 )

@@ -21,7 +21,9 @@ _NO_CLAIM, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
 @click.option("-n", "--gpus", "count", default=1, show_default=True, help="How many GPUs.")
 @gpu_filters
 @click.option("--wait", metavar="TIME", help="Queue for this long, such as 2h, or 'forever'.")
-@click.option("--share", is_flag=True, help="Make up a shortfall with the least-loaded GPUs.")
+@click.option(
+    "--share", is_flag=True, help="Share GPUs: those set aside, or else the least loaded."
+)
 @click.option("--holder", type=click.Choice(HOLDERS), help="What keeps a context on each GPU.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], holder: str | None, **wishes: Any) -> None:

@@ -1,11 +1,20 @@
 """The tables that `gpuclaim status` prints."""
 
+from collections.abc import Iterable, Iterator
+
 from rich.console import Group, RenderableType
 
 from gpuclaim.base.text import comma_list
 from gpuclaim.base.units import format_duration
 from gpuclaim.cli.tables import cell, table
-from gpuclaim.status.schema import ClaimEntry, GpuEntry, RemoteStatus, Status, WaiterEntry
+from gpuclaim.status.schema import (
+    ClaimEntry,
+    DeviceEntry,
+    GpuEntry,
+    RemoteStatus,
+    Status,
+    WaiterEntry,
+)
 
 _HEADERS = ("GPU", "Model", "Memory", "Util", "State", "Job", "User", "Age", "Reason")
 _QUEUE_HEADERS = ("Waiting", "User", "For", "Command", "GPUs")
@@ -16,7 +25,7 @@ def render(status: Status | list[RemoteStatus]) -> RenderableType:
     """Returns this machine's GPUs and queue, or one table of several hosts' GPUs."""
     if isinstance(status, list):
         return table(("Host", *_HEADERS), (row for host in status for row in _host_rows(host)))
-    parts: list[RenderableType] = [table(_HEADERS, map(_row, status["gpus"]))]
+    parts: list[RenderableType] = [table(_HEADERS, _rows(status["gpus"]))]
     if status.get("confined"):
         parts.append("This job sees only its own GPUs, and numbers them from 0.")
     if status["queue"]:
@@ -26,7 +35,7 @@ def render(status: Status | list[RemoteStatus]) -> RenderableType:
 
 def _host_rows(host: RemoteStatus) -> list[list[object]]:
     if host["gpus"]:
-        return [[host["host"], *_row(gpu)] for gpu in host["gpus"]]
+        return [[host["host"], *row] for row in _rows(host["gpus"])]
     state = cell("no answer" if host["error"] else "no GPU", "red")
     return [[host["host"], None, None, None, None, state, None, None, None, host["error"] or ""]]
 
@@ -35,7 +44,7 @@ def _owner(claim: ClaimEntry) -> str:
     return claim.get("shown_as") or claim["job"] or f"pid {claim['pid']}"
 
 
-def _age(entry: GpuEntry | WaiterEntry) -> str | None:
+def _age(entry: DeviceEntry | WaiterEntry) -> str | None:
     return None if entry["age_seconds"] is None else format_duration(entry["age_seconds"])
 
 
@@ -45,12 +54,18 @@ def _queue_row(waiter: WaiterEntry) -> list[object]:
     return [_owner(waiter), waiter["user"], _age(waiter), waiter["command"], wants + note]
 
 
-def _row(gpu: GpuEntry) -> list[object]:
+def _rows(gpus: Iterable[GpuEntry]) -> Iterator[list[object]]:
+    """Yields a row for each GPU, and one for each of its MIG instances."""
+    for gpu in gpus:
+        yield [gpu["index"], gpu.get("short_model") or gpu["model"] or "?", *_cells(gpu)]
+        for instance in gpu.get("instances", []):
+            yield [instance["name"], instance["slice"], *_cells(instance)]
+
+
+def _cells(gpu: DeviceEntry) -> list[object]:
     used, total = gpu["memory_used_mib"], gpu["memory_total_mib"]
     utilization = gpu["utilization_percent"]
     return [
-        gpu["index"],
-        gpu["model"] or "?",
         "?" if used is None or total is None else f"{used / 1024:.1f}/{total / 1024:.0f}G",
         "?" if utilization is None else f"{utilization}%",
         cell(gpu["state"], _COLOURS.get(gpu["state"], "")),
@@ -61,9 +76,14 @@ def _row(gpu: GpuEntry) -> list[object]:
     ]
 
 
-def _remarks(gpu: GpuEntry) -> str:
+def _remarks(gpu: DeviceEntry) -> str:
     """Returns the last column: the reason for the GPU's state, and whatever else is amiss."""
     remarks = [_reason(gpu)]
+    if "shares" in gpu:
+        remarks.insert(0, f"{gpu['free_shares']} of {gpu['shares']} shares free")
+    for claim in (claim for claim in gpu["claims"] if claim.get("over_share")):
+        owner = f"job {_owner(claim)}" if claim["job"] else _owner(claim)
+        remarks.append(f"{owner} is over its share: {claim['memory_mib']}/{claim['share_mib']} MiB")
     if gpu["idle"]:
         remarks.append(f"idle for {format_duration(gpu['idle_seconds'] or 0)}")
     for intruder in gpu["intruders"]:
@@ -73,7 +93,7 @@ def _remarks(gpu: GpuEntry) -> str:
     return "; ".join(filter(None, dict.fromkeys([*remarks, *gpu.get("warnings", [])])))
 
 
-def _reason(gpu: GpuEntry) -> str:
+def _reason(gpu: DeviceEntry) -> str:
     if gpu["state"] == "busy":
         return f"no claim, but {gpu['reason']}"
     if gpu["state"] == "claimed" and len(gpu["claims"]) == 1:

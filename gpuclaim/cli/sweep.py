@@ -37,6 +37,7 @@ _MOST_ROWS = 50
 @click.option("--max-parallel", type=int, help="How many trials run at once, at most.")
 @click.option("--leave-free", type=int, help="Never take the last N free GPUs.")
 @options.gpu_filters
+@options.share
 @click.option("--retry-failed", is_flag=True, default=None, help="Run failed trials again.")
 @click.option("--dry-run", is_flag=True, help="List the trials, and run nothing.")
 @options.as_json

@@ -1,8 +1,10 @@
 """gpu_allocator's interface: `from gpuclaim.compat import gpu_allocator`."""
 
+from gpuclaim.base.checks import checked
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.units import MIB
 from gpuclaim.compat import safe_gpu
+from gpuclaim.node.names import parse_names
 from gpuclaim.user_claims.claimant import within_reach
 from gpuclaim.user_claims.in_process import claim
 
@@ -22,7 +24,7 @@ def use_gpu(gpu: str = "auto", n_autoalloc: int = 1) -> None:
     elif wish == "none":
         allocate(0)
     else:
-        names = wish.split(",")
+        names = checked("gpu", parse_names, [wish])
         claim(len(names), include=names)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuclaim.base.errors import DriverError
-from gpuclaim.claims.availability import FREE
+from gpuclaim.claims.availability import FREE, SHARE
 from gpuclaim.holders.backends import BACKENDS, Context
 from gpuclaim.user_claims.claimant import within_reach
 from gpuclaim.user_claims.in_process import claim
@@ -131,4 +131,4 @@ def release_gpus() -> None:
 
 def get_free_gpus() -> list[int]:
     """Returns the indices of the free GPUs."""
-    return [status.gpu.number for status in within_reach() if status.state == FREE]
+    return [s.gpu.number for s in within_reach() if s.state == FREE and s.form != SHARE]

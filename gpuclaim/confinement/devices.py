@@ -22,12 +22,17 @@ class Denier(Protocol):
 def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
     """Makes the cgroup, and moves the process into it. Returns the files that it is denied.
 
-    Only other GPUs are denied, so the driver's control, UVM and NVSwitch devices stay open.
+    Only other GPUs and instances are denied. The control, UVM and NVSwitch devices stay open.
     """
     if unknown := [gpu for gpu in own if gpu.minor is None]:
         raise ConfinementError(
             f"the driver does not tell GPU {unknown[0].number}'s device file; update the driver"
         )
+    for gpu in own:
+        if gpu.instance and sum(map(os.path.exists, gpu.instance.files)) != 2:
+            raise ConfinementError(
+                f"GPU {gpu.label} has no files in /dev/nvidia-caps; run `nvidia-smi` once as root"
+            )
     try:
         denied = device_files.of_other_gpus(own)
         numbers = {os.stat(path).st_rdev for path in denied}
@@ -54,6 +59,7 @@ def _prove(cgroup: Cgroup, own: Sequence[Gpu], denied: Sequence[str]) -> None:
     try:
         still_open = next((path for path in denied if not device_files.is_denied(path)), None)
         shut = [p for p in own_files if os.path.exists(p) and not os.access(p, os.R_OK | os.W_OK)]
+        shut += filter(device_files.is_denied, device_files.of_own_instances(own))
     finally:
         home.add(os.getpid())
     if still_open:

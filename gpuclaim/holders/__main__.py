@@ -18,7 +18,7 @@ from gpuclaim.base import children, files
 from gpuclaim.base.text import describe_exception
 from gpuclaim.claims import record
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.record import AnyClaim, JobClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.holders import notes
 from gpuclaim.holders.contexts import Contexts
@@ -57,15 +57,23 @@ def _hold(contexts: Contexts) -> None:
     threading.Event().wait()  # A back end may tie its contexts to this thread.
 
 
-def _monitor(orders: Orders, gpus: dict[str, "WatchedGpu"], usage_files: list[int]) -> None:
-    """Puts NVML's view of the GPUs into `gpus`, and samples them if there are `usage_files`."""
+def _monitor(
+    claim: AnyClaim, orders: Orders, gpus: dict[str, "WatchedGpu"], usage_files: list[int]
+) -> None:
+    """Puts NVML's view of the GPUs into `gpus`, and samples them into the `usage_files`."""
     from gpuclaim.holders.sampling import sample_for_ever
+    from gpuclaim.holders.shared_use import SharedUse
     from gpuclaim.node.nvml.monitor import watching
 
     with watching(orders.bus_ids) as watched:
         gpus.update(watched)
-        if usage_files:
-            sample_for_ever(watched, usage_files)
+        if orders.samples:
+            shared = {
+                uuid: SharedUse(claim, uuid, gpu, orders.kills_over_share)
+                for uuid, gpu in watched.items()
+                if uuid in orders.shared_memory
+            }
+            sample_for_ever({**watched, **shared}, usage_files)
         threading.Event().wait()
 
 
@@ -96,8 +104,8 @@ def main() -> None:
     _in_background("making contexts", lambda: _hold(contexts))
     _in_background("guarding its contexts", lambda: contexts.guard(gpus))
     _in_background("limiting its notes", notes.keep_short)
-    if usage_files or orders.steps_aside:
-        _in_background("watching its GPUs", lambda: _monitor(orders, gpus, usage_files))
+    if orders.samples or orders.steps_aside:
+        _in_background("watching its GPUs", lambda: _monitor(claim, orders, gpus, usage_files))
     if isinstance(ledger, UserLedger):
         ledger.wait_for_end(claim)
     else:

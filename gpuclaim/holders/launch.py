@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuclaim.base import children, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
+from gpuclaim.claims import shares
 from gpuclaim.claims.ledger import HOLDER_MODULE, C, Ledger
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
@@ -26,6 +27,9 @@ class Orders(NamedTuple):
     held: list[str]
     """The UUIDs of those that get a context."""
     ignore_processes: Sequence[str]
+    shared_memory: Sequence[str] = ()
+    """The UUIDs of those whose memory others use too, so that only the claim's processes count."""
+    kills_over_share: bool = False
 
 
 def start(
@@ -39,18 +43,23 @@ def start(
 
     With `ready_by`, it waits until then for the holder to have its contexts.
     """
-    # In exclusive-process mode, a context would lock the job itself out.
-    held = [gpu.uuid for gpu in gpus if not gpu.exclusive and config.holder != "none"]
-    if not held and not config.record_usage:
+    shared = [share.uuid for share in shares.of(claim)]
+    # A context would take its memory out of a share. In exclusive mode, it would lock the job out.
+    backend = "none" if shared else config.holder
+    held = [gpu.uuid for gpu in gpus if not gpu.exclusive and backend != "none"]
+    samples = config.record_usage or bool(shared)
+    if not held and not samples:
         return
     orders = Orders(
         claim.id,
-        config.holder,
+        backend,
         config.holder_steps_aside,
-        config.record_usage,
+        samples,
         {gpu.uuid: gpu.bus_id for gpu in gpus},
         held,
         config.ignore_processes,
+        [*shared, *(gpu.uuid for gpu in gpus if gpu.instance and gpu.instance.shares_memory)],
+        config.kill_over_share,
     )
     command = children.module_command(HOLDER_MODULE, claim.id)
     notes = files.create(ledger.folder.path("notes", claim.id))

@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 
 from gpuclaim.base.units import MIB
 from gpuclaim.claims.usage import Usage
+from gpuclaim.holders.shared_use import SharedUse
 from gpuclaim.node.nvml.monitor import Load, WatchedGpu
 
 # Often at first, so that short jobs have figures too.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.5, 5.0
+_LONGEST_WHEN_SHARED = 1.0
 
 
 class Meter:
@@ -39,13 +41,16 @@ class Meter:
         if load.millijoules is not None and self._first_energy is not None:
             energy = (load.millijoules - self._first_energy) / 1000
         mean = min(100, self._busy / self._weight) if self._weight else None
-        return Usage(now - self._began, mean, self._peak, energy, now - self._last_active)
+        idle = None if mean is None else now - self._last_active
+        return Usage(now - self._began, mean, self._peak, energy, idle)
 
 
-def sample_for_ever(gpus: Mapping[str, WatchedGpu], outputs: Sequence[int]) -> None:
+def sample_for_ever(gpus: Mapping[str, WatchedGpu | SharedUse], outputs: Sequence[int]) -> None:
     """Keeps sampling the GPUs, and writes their totals by UUID to each descriptor in `outputs`."""
     began, text = time.monotonic(), ""
     meters = {uuid: Meter(began) for uuid in gpus}
+    shared = [gpu for gpu in gpus.values() if isinstance(gpu, SharedUse)]
+    longest = _LONGEST_WHEN_SHARED if shared else _LONGEST_INTERVAL
     while True:
         now = time.monotonic()
         totals = {uuid: meters[uuid].add(gpu.load(), now)._asdict() for uuid, gpu in gpus.items()}
@@ -54,4 +59,6 @@ def sample_for_ever(gpus: Mapping[str, WatchedGpu], outputs: Sequence[int]) -> N
         for output in outputs:
             with contextlib.suppress(OSError):  # A full disk may have room next time.
                 os.pwrite(output, text.encode(), 0)
-        time.sleep(min(_SHORTEST_INTERVAL + (now - began) / 5, _LONGEST_INTERVAL))
+        for use in shared:  # Only now, since the holder ends with a job that it kills.
+            use.act_on_overrun()
+        time.sleep(min(_SHORTEST_INTERVAL + (now - began) / 5, longest))

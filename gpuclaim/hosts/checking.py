@@ -8,6 +8,7 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import MIB, format_size, parse_memory
 from gpuclaim.hosts import remote
+from gpuclaim.node.names import parse_names
 from gpuclaim.status.schema import GpuEntry
 
 
@@ -43,7 +44,7 @@ def check(
 ) -> Check:
     """Checks that the GPUs work and have `min_memory` free, and gives each a rank.
 
-    Each target is a host ("a", for all its GPUs) or a host with indices ("b:0,2").
+    Each target is a host ("a", for all its GPUs) or a host with indices ("b:0,2" or "b:0-3").
     """
     needed = checked("min_memory", parse_memory, min_memory or 0)
     wanted = [_parse_target(target) for target in checked("targets", words, targets)]
@@ -67,10 +68,10 @@ def _parse_target(target: str) -> tuple[str, list[int]]:
     host, colon, listed = target.partition(":")
     if not colon or listed == "all":
         return host, []
-    parts = listed.split(",")
-    if not all(part.isascii() and part.isdigit() and len(part) < 5 for part in parts):
-        raise RequestError(f"{target!r} is not HOST or HOST:INDEX,INDEX")
-    indices = list(map(int, parts))
+    try:
+        indices = list(map(int, parse_names([listed])))
+    except ValueError:
+        raise RequestError(f"{target!r} is not HOST or HOST:INDEX,INDEX or HOST:0-3") from None
     if len(set(indices)) < len(indices):
         raise RequestError(f"{target!r} names a GPU twice")
     return host, indices

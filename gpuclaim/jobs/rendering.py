@@ -37,23 +37,27 @@ def script(job: JobSpec, client: Client) -> str:
     """Renders the job with the scheduler's template."""
     site = config.load()
     variables = client.template_variables(job, site)
+    gpu_options = client.gpu_options(job, site) if job.asks_for_kind else []
     folders = _folders(job.templates)
     if job.launcher:
         variables["launcher"] = _launcher(job.launcher, folders.values())
         variables["each_node"] = f"each_node/{client.name if job.nodes > 1 else 'one'}.sh.j2"
     try:
         template = _environment(folders).get_template(f"{client.name}.sh.j2")
-        text = template.render(job=job, site=site, **variables)
+        text = template.render(job=job, site=site, gpu_options=gpu_options, **variables)
     except GpuClaimError:
         raise
     except Exception as error:  # A template's expression can raise anything.
         raise ConfigError(_explain(error)) from None
     if not text.startswith("#!"):
         raise ConfigError(f"{template.filename}, line 1: a script must start with #!")
+    ignored = [option for option in gpu_options if option not in text]
     if (job.launcher or job.nodes > 1) and "GPUCLAIM_NODES" not in text:
+        ignored.append("nodes and launchers")
+    if ignored:
         raise ConfigError(
-            f"{template.filename} or its base.sh.j2 ignores nodes and launchers; have it extend "
-            "the built-in template, or copy that again"
+            f"{template.filename} or its base.sh.j2 ignores {' and '.join(ignored)}; "
+            "have it extend the built-in template, or copy that again"
         )
     return text
 

@@ -7,9 +7,19 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
-from gpuclaim.base.checks import checked, one_of, optional, refuse_unknown, whole_number, words
+from gpuclaim.base.checks import (
+    checked,
+    one_of,
+    optional,
+    refuse_unknown,
+    switch,
+    whole_number,
+    words,
+)
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.units import MIB, parse_duration, parse_memory
+from gpuclaim.node import models
+from gpuclaim.node.names import parse_profile
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.workloads import parse_workload
 
@@ -20,6 +30,10 @@ class JobOptions(TypedDict, total=False):
     """The keywords of `render` and `submit`. docs/jobs.md explains each."""
 
     gpus: int
+    model: str | None
+    min_memory: int | str | None
+    slice: str | None
+    share: bool
     nodes: int
     launcher: str | None
     workload: str | None
@@ -71,7 +85,12 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
         or ("smp" if nodes == 1 else ""),
         consumable=optional("consumable", one_of("job", "slot"), options.get("consumable")),
         templates=optional("templates", _folder, options.get("templates")),
+        model=optional("model", models.parse_pattern, options.get("model")),
+        min_memory=optional("min_memory", _mib, options.get("min_memory")) or None,
+        slice=optional("slice", parse_profile, options.get("slice")),
+        share=checked("share", switch, options.get("share", False)),
     )
+    _check_kind(spec)
     if options.get("workload") and launcher in _START_A_RANK_FOR_EACH_GPU:
         raise RequestError("launcher: a workload uses all of a node's GPUs, so use 'each'")
     if spec.max_parallel and not spec.array:
@@ -79,6 +98,15 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
     if ("{task}" in spec.log_pattern) != bool(spec.array):
         raise RequestError("log: it must hold {task} for an array, and only for an array")
     return spec
+
+
+def _check_kind(spec: JobSpec) -> None:
+    if spec.slice and spec.share:
+        raise RequestError("share: a slice cannot be shared, so ask for one or the other")
+    if (spec.slice or spec.share) and spec.gpus != 1:
+        raise RequestError(f"gpus: a job can have only one {'share' if spec.share else 'slice'}")
+    if spec.asks_for_kind and not spec.gpus:
+        raise RequestError("gpus: a job with a model or min_memory needs at least one")
 
 
 def _program(

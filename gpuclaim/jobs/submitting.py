@@ -13,7 +13,7 @@ from gpuclaim import schedulers
 from gpuclaim.base import files, interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.jobs import rendering, spec
+from gpuclaim.jobs import feasibility, rendering, spec
 from gpuclaim.jobs.following import Follower
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.schedulers.client import Client
@@ -77,6 +77,7 @@ def send(
     """Renders and submits the job. `announce` hears of it even if Ctrl-C comes meanwhile."""
     job_spec = job_spec._replace(log=job_spec.log_pattern)
     script, pattern = rendering.script(job_spec, client), files.absolute(job_spec.log_pattern)
+    feasibility.check(job_spec, client)
     _make_log_folder(pattern)
     follower = Follower(pattern) if wait else None
     with tempfile.TemporaryFile() as script_file, contextlib.ExitStack() as cleanup:

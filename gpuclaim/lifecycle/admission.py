@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from gpuclaim.base.errors import GpuClaimError, StateError
 from gpuclaim.base.text import comma_list, printable
-from gpuclaim.claims import confined_jobs, log
+from gpuclaim.claims import confined_jobs, log, shares
 from gpuclaim.claims.allocation import Attempt, D
 from gpuclaim.claims.confined_jobs import CGROUP
 from gpuclaim.claims.ledger import Ledger
@@ -51,8 +51,10 @@ class Admission:
         limits = self._confine(claim, gpus)._replace(cpus=self._bind_cpus(claim, gpus))
         needs_uuids = self._adapter.needs_uuids or (limits.cgroup and self._adapter.may_escape)
         device_ids = "uuids" if needs_uuids else config.device_ids
-        self._pass_on(tried.variables(device_ids, confined=bool(limits.cgroup)), warning, limits)
-        numbers = comma_list(gpu.number for gpu in gpus)
+        variables = tried.variables(device_ids, confined=bool(limits.cgroup))
+        variables.update(shares.variables(claim, self._adapter.has_variable))
+        self._pass_on(variables, warning, limits)
+        numbers = comma_list(gpu.label for gpu in gpus)
         log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
         if warning:
             log.write(claim, f"warning: {warning}")

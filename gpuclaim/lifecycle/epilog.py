@@ -1,6 +1,7 @@
 """Takes a job's GPUs back, and sees what it left on them."""
 
 import contextlib
+import sys
 
 from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
@@ -8,7 +9,7 @@ from gpuclaim.base.errors import DriverError
 from gpuclaim.base.processes import Process, ProcessId, describe, kill_all
 from gpuclaim.base.text import counted
 from gpuclaim.base.units import MIB, format_duration, format_size
-from gpuclaim.claims import log
+from gpuclaim.claims import log, shares
 from gpuclaim.claims.availability import describe_processes
 from gpuclaim.claims.ledger import Ending, Ledger
 from gpuclaim.claims.record import JobClaim
@@ -33,9 +34,12 @@ def run(
     adapter.clean_up()
     for claim in filter(adapter.owns, ledger.read()):
         ending = ledger.end(claim, deadline)
-        if config.print_summary and adapter.output_reaches_owner:
+        if adapter.output_reaches_owner:
             with contextlib.suppress(OSError):
-                print(_summary(claim, ending), flush=True)
+                for overrun in shares.overruns(claim, ending.usage):
+                    print(f"gpuclaim: job {claim.job} used up to {overrun}", file=sys.stderr)
+                if config.print_summary:
+                    print(_summary(claim, ending), flush=True)
         look_for_leftovers(claim, ledger, probe, config, deadline)
     confining.remove_abandoned()
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverStartingError, NotEnoughGpusError
 from gpuclaim.claims.availability import GpuStatus, Rules, assess, explain
-from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.record import JobClaim, Part
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import is_still_waking
 from gpuclaim.schedulers.adapter import DRAIN, IGNORE, REFUSE, SchedulerChoice
@@ -20,6 +20,7 @@ class GrantCheck(NamedTuple):
     """The claims that may not stand beside the new one."""
     problems: list[tuple[GpuStatus, str]]
     """Each GPU that is not in order, with the action that the site wants for it."""
+    parts: list[Part]
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -50,10 +51,12 @@ def check(
     """Checks each granted GPU. It is pure, so it may run under the lock."""
     in_the_way: set[str] = set()
     problems = []
-    for status in assess(granted, claims, rules):
+    # A scheduler that chooses also decides which GPUs are shared.
+    statuses = assess(granted, claims, rules._replace(shared_gpus=()))
+    for status in statuses:
         conflicts = status.conflicts(choice.shared)
         in_the_way.update(claim.id for claim in conflicts)
-        if status.gpu.uuid in rules.drained:
+        if status.gpu.card_uuid in rules.drained:
             problems.append((status, choice.on_drained))
         elif status.unavailable_reason:
             problems.append((status, choice.on_unhealthy))
@@ -61,4 +64,5 @@ def check(
             problems.append((status, REFUSE))
         elif status.in_use and not status.claims and choice.on_busy != IGNORE:
             problems.append((status, choice.on_busy))
-    return GrantCheck(granted, [claim for claim in claims if claim.id in in_the_way], problems)
+    rivals = [claim for claim in claims if claim.id in in_the_way]
+    return GrantCheck(granted, rivals, problems, [s.part for s in statuses if s.part])

@@ -36,7 +36,7 @@ from gpuclaim.node.probe import Probe, is_still_waking
 from gpuclaim.schedulers.adapter import DRAIN, REFUSE, WARN, Adapter, Demand, SchedulerChoice
 
 _RETRY_INTERVAL, _SCHEDULER_RETRY_INTERVAL = 0.25, 1.0
-_NOT_OURS = "was granted no whole NVIDIA GPU"
+_NOT_OURS = "was granted no NVIDIA GPU"
 
 
 class _TakenByJobsError(NotEnoughGpusError):
@@ -76,7 +76,7 @@ class Prolog:
             elif isinstance(gpus, SchedulerChoice):
                 self._adopt(job._replace(shared=gpus.shared), gpus)
             else:
-                self._choose(job, gpus, drains_if_sick)
+                self._choose(job._replace(shared=gpus.share), gpus, drains_if_sick)
             self._adapter.claim_on_other_hosts(self._config, self._budget.work)
         except GpuClaimError as error:
             return self._fail(mistake or error)
@@ -144,23 +144,26 @@ class Prolog:
             if drains_if_sick:
                 self._drain_for(error)
             raise
-        if shortage:
-            sick = [s for s in shortage.statuses if s.is_sick_or_drained]
-            sound = [s for s in shortage.statuses if not s.unavailable_reason]
-            waking = is_still_waking([status.gpu for status in sick])
-            if drains_if_sick and sick and len(sound) < need.gpu_count and not waking:
-                self._drain(explain(sick))
-            if not sick and all(s.state != BUSY for s in shortage.statuses):
-                rounds.note_overbooking(self._ledger.folder.root)
-            if sum(s.state in (FREE, CLAIMED) for s in shortage.statuses) >= need.gpu_count:
-                raise _TakenByJobsError(shortage.explain())
-            raise NotEnoughGpusError(shortage.explain())
+        if not shortage:
+            return
+        sick = [s for s in shortage.statuses if s.is_sick_or_drained]
+        waking = is_still_waking([status.gpu for status in sick])
+        if drains_if_sick and sick and len(shortage.candidates) < need.gpu_count and not waking:
+            self._drain(explain(sick))
+        if shortage.is_too_small:
+            raise RequestError(shortage.explain())
+        if not sick and shortage.matching and all(s.state != BUSY for s in shortage.statuses):
+            rounds.note_overbooking(self._ledger.folder.root)
+        if sum(s.state in (FREE, CLAIMED) for s in shortage.matching) >= need.gpu_count:
+            raise _TakenByJobsError(shortage.explain())
+        raise NotEnoughGpusError(shortage.explain())
 
     def _claim_free(self, job: JobClaim, need: Need) -> Choice | None:
         """Admits the job once enough GPUs are free. If they never are, returns the last choice."""
 
         def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> Choice:
-            return choose(need, assess(node, others, rules), policy)
+            statuses = assess(node, others, rules)
+            return choose(need.as_meant_on(statuses), statuses, policy)
 
         rules = self._prepare()
         policy = Policy.named(self._config.policy, self._probe, self._budget.step())
@@ -213,7 +216,8 @@ class Prolog:
 
         def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> grants.GrantCheck:
             # The node as `decide` is given it allows for claims that have just ended.
-            return grants.check(choice, [node[gpu.number] for gpu in granted], others, rules)
+            now = {gpu.label: gpu for gpu in node}
+            return grants.check(choice, [now[gpu.label] for gpu in granted], others, rules)
 
         rules, retries = self._prepare(), self._budget.retries()
         while not (tried := self._attempt(job, snapshot, decide)).claim:

@@ -84,7 +84,7 @@ def check_identity(ordinal: int, intended: Identity) -> None:
     reached = identify(ordinal)
     if reached.matches(intended):
         return
-    if reached.bus_id and intended.bus_id:
+    if reached.bus_id and intended.bus_id and reached.bus_id != intended.bus_id:
         difference = f"at {reached.bus_id}, not at {intended.bus_id}"
     else:
         difference = f"{reached.uuid or 'unknown'}, not {intended.uuid}"

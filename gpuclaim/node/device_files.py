@@ -12,25 +12,50 @@ from gpuclaim.node.gpus import Gpu
 _NVIDIA_VENDOR = "0x10de"
 # The driver makes a GPU's file on first use, perhaps while a job runs, and with these numbers.
 _MAJOR, _MOST_GPUS = 195, 32
+# A MIG instance also needs two of these files. The table gives the number in each one's name.
+_CAPABILITY, _CAPABILITY_TABLE = (
+    "/dev/nvidia-caps/nvidia-cap",
+    "/proc/driver/nvidia-caps/mig-minors",
+)
 
 
 def path_of(minor: int) -> str:
     return f"/dev/nvidia{minor}"
 
 
+def of_instance(minor: int | None, gpu_instance: int, compute_instance: int) -> list[str]:
+    """Returns the files that a MIG instance needs besides its GPU's, as far as they are known."""
+    table = _capabilities(minor)
+    names = (f"gi{gpu_instance}", f"gi{gpu_instance}/ci{compute_instance}")
+    return [f"{_CAPABILITY}{table[name]}" for name in names if name in table]
+
+
+def of_own_instances(own: Sequence[Gpu]) -> list[str]:
+    return [path for gpu in own if gpu.instance for path in gpu.instance.files]
+
+
 def of_other_gpus(own: Sequence[Gpu]) -> list[str]:
-    """Returns the files of every NVIDIA GPU but these. It needs no driver, so sick GPUs count."""
+    """Returns the files of every NVIDIA GPU and instance but these.
+
+    It needs no driver, so sick GPUs count.
+    """
     minors, bus_ids = {gpu.minor for gpu in own}, {gpu.bus_id for gpu in own}
+    siblings = (f"{_CAPABILITY}{number}" for number in _sibling_capabilities(own))
     return [
         *(path_of(minor) for minor in _minors() if minor not in minors),
         *(path for path, bus_id in _graphics_files().items() if bus_id not in bus_ids),
+        *filter(os.path.exists, siblings),
     ]
 
 
 def numbers_of_later_files(own: Sequence[Gpu]) -> set[int]:
-    """Returns the device numbers that the driver would give to any other GPU's file."""
+    """Returns the device numbers that the driver would give to any other GPU or instance."""
     minors = set(range(_MOST_GPUS)) - {gpu.minor for gpu in own}
-    return {os.makedev(_MAJOR, minor) for minor in minors}
+    numbers = {os.makedev(_MAJOR, minor) for minor in minors}
+    for path in of_own_instances(own)[:1]:
+        major = os.major(os.stat(path).st_rdev)  # It differs from one boot to the next.
+        numbers.update(os.makedev(major, minor) for minor in _sibling_capabilities(own))
+    return numbers
 
 
 def is_denied(path: str) -> bool:
@@ -43,14 +68,32 @@ def is_denied(path: str) -> bool:
 
 
 def some_are_denied() -> bool:
-    """Whether a cgroup hides any GPU from this process. It wakes none."""
-    paths = map(path_of, _minors())
+    """Whether a cgroup hides any GPU or instance from this process. It wakes none."""
+    folder = os.path.dirname(_CAPABILITY)
+    paths = [*map(path_of, _minors()), *(f"{folder}/{name}" for name in files.list_folder(folder))]
     return any(not os.access(path, os.R_OK) and is_denied(path) for path in paths)
 
 
 def _minors() -> list[int]:
     names = (re.fullmatch(r"nvidia([0-9]+)", name) for name in os.listdir("/dev"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def _capabilities(minor: int | None) -> dict[str, int]:
+    """Returns the number of each file that the GPU's instances can have, by a name like gi1/ci0."""
+    with contextlib.suppress(FileNotFoundError):
+        rows = re.findall(
+            rf"(?m)^gpu{minor}/(\S+)/access (\d+)", files.read_text(_CAPABILITY_TABLE)
+        )
+        return {name: int(number) for name, number in rows}
+    return {}
+
+
+def _sibling_capabilities(own: Sequence[Gpu]) -> list[int]:
+    """Returns the numbers of the files of all other instances on the same GPUs."""
+    kept, split = of_own_instances(own), {gpu.minor for gpu in own if gpu.instance}
+    numbers = (number for minor in split for number in _capabilities(minor).values())
+    return [number for number in numbers if f"{_CAPABILITY}{number}" not in kept]
 
 
 def _graphics_files() -> dict[str, str]:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 HIDDEN = "a cgroup hides it from this process"
 """The fault of a GPU that is left out of the snapshot, as CUDA leaves it out."""
+SPLIT = "it is split into MIG instances"
+"""The fault of a sound GPU that serves through its instances."""
 
 
 class GpuProcess(NamedTuple):
@@ -25,14 +27,39 @@ class Identity(NamedTuple):
     bus_id: str
 
     def matches(self, other: "Identity") -> bool:
-        """Returns whether both are the same card. The bus id decides, if both have one."""
+        """Returns whether both are the same device. The bus id decides, if both have one.
+
+        A GPU's instances all have its bus id, and CUDA's UUIDs do not tell the two kinds apart.
+        """
+        if self.uuid.startswith("MIG-") or other.uuid.startswith("MIG-"):
+            return self.uuid.partition("-")[2] == other.uuid.partition("-")[2]
         if self.bus_id and other.bus_id:
             return self.bus_id == other.bus_id
         return bool(self.uuid) and self.uuid == other.uuid
 
 
+class Instance(NamedTuple):
+    """What a MIG instance has that a whole GPU has not."""
+
+    place: int
+    """Its number among its GPU's instances, as in nvidia-smi."""
+    profile: str
+    """Its size, such as 1g.10gb."""
+    parent: str
+    """Its GPU's UUID."""
+    fraction: float
+    """Its part of the GPU's processors."""
+    shares_memory: bool = False
+    """Its profile is like 1c.3g.20gb, so other instances may use the same memory."""
+    files: Sequence[str] = ()
+    """The device files that it needs besides its GPU's."""
+
+
 class Gpu(NamedTuple):
-    """One GPU at one moment: its names, load, modes and health. Memory is in bytes."""
+    """One GPU or MIG instance at one moment: its names, load, modes and health.
+
+    Memory is in bytes. An instance has the number, bus id, model and minor of its GPU.
+    """
 
     number: int
     """The place in PCI order, which users know as the index."""
@@ -53,6 +80,7 @@ class Gpu(NamedTuple):
     exclusive: bool = False
     display: bool = False
     mig: bool = False
+    """It is in MIG mode, so only its instances can be used."""
     persistent: bool | None = None
     """Persistence mode is on, so the driver keeps the GPU started while nobody uses it."""
     warnings: tuple[str, ...] = ()
@@ -61,6 +89,17 @@ class Gpu(NamedTuple):
     """Why the GPU must not be handed out, with the remedy."""
     cuda_may_skip: bool = False
     """CUDA may not count this GPU, or not in this place, which would shift other indices."""
+    instance: Instance | None = None
+
+    @property
+    def label(self) -> str:
+        """What users call it: "2" for a GPU, and "2.0" for that GPU's first instance."""
+        return f"{self.number}.{self.instance.place}" if self.instance else str(self.number)
+
+    @property
+    def card_uuid(self) -> str:
+        """The UUID of the whole GPU. An instance's own may change when it is made again."""
+        return self.instance.parent if self.instance else self.uuid
 
     @property
     def identity(self) -> Identity:
@@ -100,8 +139,12 @@ def format_bus_id(domain: int, bus: int, device: int) -> str:
     return f"{domain:04X}:{bus:02X}:{device:02X}.0"
 
 
-def in_pci_order(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """Returns the GPUs sorted by bus id and renumbered. One without keeps its place in NVML."""
+def in_pci_order(devices: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """Returns the GPUs sorted by bus id and renumbered, each followed by its instances.
+
+    A GPU without a bus id keeps its place in NVML.
+    """
+    gpus = cards(devices)
     located = iter(sorted((g for g in gpus if g.bus_id), key=lambda g: parse_bus_id(g.bus_id)))
     # Among several GPUs, that place need not be the one that CUDA gives it.
     in_doubt = len(gpus) > 1
@@ -109,7 +152,20 @@ def in_pci_order(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
         next(located) if gpu.bus_id else gpu._replace(cuda_may_skip=gpu.cuda_may_skip or in_doubt)
         for gpu in gpus
     ]
-    return tuple(gpu._replace(number=number) for number, gpu in enumerate(ordered))
+    return tuple(
+        device._replace(number=number)
+        for number, gpu in enumerate(ordered)
+        for device in (gpu, *instances_of(gpu, devices))
+    )
+
+
+def cards(devices: Iterable[Gpu]) -> list[Gpu]:
+    """Returns the physical GPUs, whether they are split or not."""
+    return [device for device in devices if not device.instance]
+
+
+def instances_of(gpu: Gpu, devices: Iterable[Gpu]) -> list[Gpu]:
+    return [device for device in devices if device.instance and device.card_uuid == gpu.uuid]
 
 
 def with_uuids(gpus: Iterable[Gpu], uuids: Iterable[str]) -> list[Gpu]:

@@ -11,7 +11,7 @@ from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, DriverStartingError, ProbeError
 from gpuclaim.node import waker
-from gpuclaim.node.gpus import HIDDEN, Gpu, GpuProcess, in_pci_order
+from gpuclaim.node.gpus import HIDDEN, Gpu, GpuProcess, Instance, in_pci_order
 from gpuclaim.node.probe_fork import Child, fork_child
 
 # A snapshot that takes longer than this starts the waker.
@@ -45,21 +45,26 @@ class Probe:
         self._stop()
 
     def snapshot(self, deadline: Deadline, only: Collection[str] = ()) -> tuple[Gpu, ...]:
-        """Returns every GPU in reach, in PCI order. With `only`, it waits for just those UUIDs."""
+        """Returns every GPU in reach in PCI order, each followed by its MIG instances.
+
+        With `only`, it waits for just those UUIDs.
+        """
         allowed, slow = deadline.left, Deadline(_SLOW)
         count: int | None = None
         answered: dict[int, Gpu] = {}
+        instances: list[Gpu] = []
         # A GPU that hangs must not cost every snapshot the time that waking would take.
         extra_time = 0.0 if self._waking else _TIME_TO_WAKE
         self._waking = False
         self._send(b"s")
-        while len(answered) != count and not _includes(answered.values(), only):
+        while len(answered) != count and not _includes([*answered.values(), *instances], only):
             message = self._next_of_snapshot(answered.values(), slow, extra_time, deadline)
             if not message:
                 break
             if "gpu" in message:
                 gpu = _decode(message["gpu"])
                 answered[gpu.number] = gpu
+                instances += map(_decode, message.get("instances", ()))
             count = message.get("count", count)
         if len(answered) != count:
             self._stop()
@@ -68,7 +73,7 @@ class Probe:
         fault = _WAKING if self._waking else _HUNG
         silent = Gpu(0, fault=fault, cuda_may_skip=True)
         gpus = (answered.get(index, silent) for index in range(count))
-        return in_pci_order([gpu for gpu in gpus if gpu.fault != HIDDEN])
+        return in_pci_order([*(gpu for gpu in gpus if gpu.fault != HIDDEN), *instances])
 
     def links(self, deadline: Deadline) -> dict[str, dict[str, int]]:
         """Returns how well each two GPUs are linked, by bus id, as far as the driver says."""
@@ -194,7 +199,7 @@ class ForkedProbe(Probe):
 
 
 def take_snapshot(seconds: float) -> tuple[Gpu, ...]:
-    """Returns every GPU, in PCI order, for a caller that needs only one look."""
+    """Returns one snapshot, for a caller that needs no more."""
     with Probe() as probe:
         return probe.snapshot(Deadline(seconds))
 
@@ -224,7 +229,9 @@ def _still_runs(child: int) -> bool:
 
 def _decode(fields: list[Any]) -> Gpu:
     gpu = Gpu(*fields)
-    gpu = gpu._replace(warnings=tuple(gpu.warnings))
+    gpu = gpu._replace(
+        warnings=tuple(gpu.warnings), instance=gpu.instance and Instance(*gpu.instance)
+    )
     if gpu.processes is None:
         return gpu
     return gpu._replace(processes=tuple(GpuProcess(*process) for process in gpu.processes))

@@ -1,9 +1,9 @@
 """The process that talks to NVML for a Probe.
 
 Each byte on standard input is a question, and is answered in JSON lines. "s" asks for a snapshot:
-{"count": N}, then a {"gpu": [...]} for each GPU in any order. "l" asks for {"links": {...}}, and
-"v" for {"version": "..."}. "r" gets {"ready": true}, and leaves the driver alone. Any of them may
-get {"error": "..."} instead, with "own_fault" if the driver is not to blame.
+{"count": N}, then a {"gpu": [...], "instances": [...]} for each GPU in any order. "l" asks for
+{"links": {...}}, and "v" for {"version": "..."}. "r" gets {"ready": true}, and leaves the driver
+alone. Any of them may get {"error": "..."} instead, with "own_fault" if the driver is not to blame.
 """
 
 import contextlib
@@ -28,6 +28,10 @@ def _answer(question: bytes) -> None:
     """Starts NVML, sends the answer to one question, and shuts NVML down again."""
     from gpuclaim.node.nvml import calls, snapshot
 
+    def send_gpu(index: int) -> None:
+        gpu, *instances = snapshot.read_gpu(index)
+        _send(gpu=gpu, instances=instances)
+
     if question == b"r":
         _send(ready=True)
         return
@@ -35,7 +39,7 @@ def _answer(question: bytes) -> None:
         if question == b"s":
             _send(count=count)
             # A thread each, so that one GPU that never answers does not hide the others.
-            threads.run_each(lambda index: _send(gpu=snapshot.read_gpu(index)), range(count))
+            threads.run_each(send_gpu, range(count))
         elif question == b"l":
             from gpuclaim.node.nvml.links import read_links
 

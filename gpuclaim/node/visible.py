@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import DriverError, RequestError
+from gpuclaim.base.errors import DriverError
 from gpuclaim.node import cuda_view
 from gpuclaim.node.gpus import Gpu
 
@@ -12,13 +12,11 @@ from gpuclaim.node.gpus import Gpu
 def parse(value: str, counted: Sequence[Gpu]) -> list[Gpu]:
     """Returns the GPUs that the value names. The first bad entry silently ends the list.
 
-    `counted` is every GPU, in CUDA's order.
+    `counted` is every device, in CUDA's order.
     """
     visible: list[Gpu] = []
     for entry in (entry.strip() for entry in value.split(",")):
-        if entry.startswith("MIG-"):
-            raise RequestError("CUDA_VISIBLE_DEVICES names a MIG instance, which gpuclaim skips")
-        if entry.startswith("GPU-"):
+        if entry.startswith(("GPU-", "MIG-")):
             matches = [gpu for gpu in counted if gpu.uuid.startswith(entry)]
         else:
             index = re.match(r"\+?[0-9]{1,9}(?![0-9])", entry)
@@ -49,4 +47,5 @@ def _ask_cuda(environment: Mapping[str, str], node: Sequence[Gpu], deadline: Dea
         devices = cuda_view.ask(environment, deadline).devices
     except DriverError as error:
         raise DriverError(f"cannot tell how CUDA numbers the GPUs: {error}") from None
-    return [gpu for device in devices for gpu in node if device.matches(gpu.identity)]
+    usable = [gpu for gpu in node if not gpu.mig]  # A split GPU has its instances' bus id.
+    return [gpu for device in devices for gpu in usable if device.matches(gpu.identity)]

@@ -19,7 +19,8 @@ from gpuclaim.base.processes import Process
 from gpuclaim.claims import history
 from gpuclaim.claims.job_folder import JobFolder
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.record import AnyClaim, JobClaim
+from gpuclaim.node.gpus import GpuProcess, total_memory
 from gpuclaim.schedulers.adapter import Adapter
 from gpuclaim.schedulers.witness import IN_DOUBT, Witnesses
 
@@ -87,6 +88,24 @@ def has_limited_gpus(environment: Mapping[str, str]) -> bool:
 def job_of(process: Process) -> str | None:
     """Returns the job that a process runs in, as far as an ordinary user can tell."""
     return next(filter(None, (witnesses_for(name).job_of(process) for name in NAMES)), None)
+
+
+def is_part_of(claim: AnyClaim, process: Process) -> bool:
+    """Whether the process provably belongs to the claim's job, or descends from its owner."""
+    if isinstance(claim, JobClaim):
+        return witnesses_for(claim.scheduler).belongs_to(claim, process)
+    return any(member.id == claim.owner for member in (process, *process.ancestors()))
+
+
+def memory_of(claim: AnyClaim, listed: Sequence[GpuProcess] | None) -> int | None:
+    """Returns the bytes that the claim's processes use on a GPU, or None if that is unknown."""
+    if listed is None:
+        return None
+    found = {entry: Process.find(entry.pid) for entry in listed}
+    if own := [entry for entry, process in found.items() if process and is_part_of(claim, process)]:
+        return total_memory(own)
+    # A process that is out of sight, or has another namespace's pid, may be the claim's.
+    return 0 if all(found.values()) else None
 
 
 def is_confined() -> bool:

@@ -83,6 +83,10 @@ class Adapter(ABC):
         """Whether the scheduler itself is running the claim's job, so that it cannot be stale."""
         return False
 
+    def has_variable(self, name: str) -> bool:
+        """Whether the job is known to have been submitted with this environment variable."""
+        return False
+
     def cores_to_bind(self) -> int:
         """Returns how many cores the job needs here, or 0 if its CPUs are not ours to choose."""
         return 0

@@ -7,7 +7,7 @@ import re
 import subprocess
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import IO
 
@@ -36,6 +36,13 @@ class Client(ABC):
     @abstractmethod
     def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
         """Returns what its template needs besides `job` and `site`."""
+
+    @abstractmethod
+    def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
+        """Returns the options that ask for the job's model, memory, slice or share.
+
+        It raises a RequestError if the site has no such thing.
+        """
 
     @abstractmethod
     def submit(self, script: IO[bytes], wait: bool, cleanup: contextlib.ExitStack) -> Submitted:
@@ -73,6 +80,10 @@ class BatchClient(Client):
     @abstractmethod
     def submit_command(self, wait: bool) -> list[str]:
         """Returns the command that reads a script on standard input, and prints the job's id."""
+
+    def why_never(self, spec: JobSpec, render: Callable[[JobSpec], str]) -> str | None:
+        """Says why no host can ever give the job's GPUs, if the scheduler would let it wait."""
+        return None
 
     @abstractmethod
     def find_job(self, name: str) -> str | None:

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from gpuclaim.base.text import counted
+from gpuclaim.base.units import MIB, format_size
+
 MAX_TASK = 10_000_000
 
 
@@ -30,6 +33,27 @@ class JobSpec(NamedTuple):
     launcher: str | None = None
     fewest_cpus: int = 1
     """What the job accepts where it cannot have `cpus`. It is less only if that is a default."""
+    model: str | None = None
+    """A short name, or a pattern such as h100|a100."""
+    min_memory: int | None = None
+    """In MiB, for each GPU."""
+    slice: str | None = None
+    share: bool = False
+
+    @property
+    def asks_for_kind(self) -> bool:
+        """Whether it asks for more than a number of whole GPUs."""
+        return bool(self.model or self.min_memory or self.slice or self.share)
+
+    def without_gpus(self) -> "JobSpec":
+        return self._replace(gpus=0, model=None, min_memory=None, slice=None, share=False)
+
+    def describe_gpus(self) -> str:
+        """Returns words such as "2 GPUs of model a100"."""
+        noun = f"{self.slice} slice" if self.slice else "share" if self.share else "GPU"
+        model = f" of model {self.model}" if self.model else ""
+        memory = f" with {format_size(self.min_memory * MIB)}" if self.min_memory else ""
+        return f"{counted(self.gpus, noun)}{model}{memory}"
 
     @property
     def ranks_per_node(self) -> int:

@@ -3,22 +3,24 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from gpuclaim import config, schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
 from gpuclaim.base.units import MIB
-from gpuclaim.claims.availability import FREE, GpuStatus, Rules, assess
+from gpuclaim.claims import shares
+from gpuclaim.claims.availability import FREE, SHARE, GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.policies import runs_flat_out
-from gpuclaim.claims.record import USERS_KIND, AnyClaim, JobClaim, UserClaim, Waiter
+from gpuclaim.claims.record import USERS_KIND, AnyClaim, JobClaim, UserClaim, Waiter, share_of
 from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
 from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
 from gpuclaim.node.probe import take_snapshot
 from gpuclaim.status.schema import (
     ClaimEntry,
+    DeviceEntry,
     GpuEntry,
     IntruderEntry,
     ProcessEntry,
@@ -42,7 +44,7 @@ def collect(name_jobs: bool = True) -> Status:
     statuses = assess(node, claims, Rules.of_site(settings))
     document: Status = {
         "host": os.uname().nodename,
-        "gpus": [_describe_gpu(status, claims, settings.idle_after) for status in statuses],
+        "gpus": _describe_gpus(statuses, claims, settings.idle_after),
         "queue": [_describe_waiter(waiter, node) for waiter in Queue().waiters()],
     }
     if confined:
@@ -70,14 +72,31 @@ def _named(claims: Sequence[JobClaim]) -> list[JobClaim]:
     return [claim._replace(shown_as=names[claim.scheduler].get(claim.job)) for claim in claims]
 
 
-def _describe_gpu(status: GpuStatus, everyone: Sequence[AnyClaim], idle_after: float) -> GpuEntry:
+def _describe_gpus(
+    statuses: Sequence[GpuStatus], everyone: Sequence[AnyClaim], idle_after: float
+) -> list[GpuEntry]:
+    """Returns the GPUs, each with its instances inside, so that an index means one entry."""
+    gpus: list[GpuEntry] = []
+    for status in statuses:
+        gpu, entry = status.gpu, _describe_device(status, everyone, idle_after)
+        if gpu.instance:
+            gpus[-1]["instances"].append({"name": gpu.label, "slice": status.form, **entry})
+        else:
+            gpus.append({**entry, "instances": []} if gpu.mig else cast(GpuEntry, entry))
+    return gpus
+
+
+def _describe_device(
+    status: GpuStatus, everyone: Sequence[AnyClaim], idle_after: float
+) -> DeviceEntry:
     gpu, idle = status.gpu, _idle_seconds(status)
-    claims = [_describe_claim(claim) for claim in status.claims]
-    return {
+    claims = [_with_share(claim, gpu) for claim in status.claims]
+    entry: DeviceEntry = {
         "index": gpu.number,
         "uuid": gpu.uuid or None,
         "bus_id": gpu.bus_id or None,
         "model": gpu.model,
+        "short_model": status.model,
         "memory_total_mib": _mib(gpu.memory_total),
         "memory_used_mib": _mib(gpu.memory_used),
         "memory_free_mib": _mib(gpu.memory_free),
@@ -90,10 +109,24 @@ def _describe_gpu(status: GpuStatus, everyone: Sequence[AnyClaim], idle_after: f
         "age_seconds": claims[0]["age_seconds"] if claims else None,
         "idle": idle is not None and idle >= idle_after,
         "idle_seconds": idle,
-        "intruders": list(_intruders(status, everyone)),
+        # A split GPU lists the processes of its instances, and they are judged there.
+        "intruders": [] if gpu.mig else list(_intruders(status, everyone)),
         "claims": claims,
         "processes": None if gpu.processes is None else list(map(_describe_process, gpu.processes)),
     }
+    if status.form == SHARE:
+        entry.update({"shares": status.seats, "free_shares": status.free_seats})
+    return entry
+
+
+def _with_share(claim: AnyClaim, gpu: Gpu) -> ClaimEntry:
+    """Describes the claim, and how it stands with its share of the GPU if it has one."""
+    entry = _describe_claim(claim)
+    if share := share_of(claim, gpu.uuid):
+        used = _mib(schedulers.memory_of(claim, gpu.processes))
+        over = shares.is_over(share, used)
+        entry.update({"share_mib": _mib(share.memory), "memory_mib": used, "over_share": over})
+    return entry
 
 
 def _warnings(status: GpuStatus) -> list[str]:

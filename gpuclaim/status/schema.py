@@ -14,7 +14,15 @@ class _Named(TypedDict, total=False):
     """The job as its scheduler shows it, such as 22_3 for a task of a Slurm array."""
 
 
-class ClaimEntry(_Named):
+class _Share(TypedDict, total=False):
+    """The fields that are there only if the claim has booked a share of the GPU."""
+
+    share_mib: int | None
+    memory_mib: int | None
+    over_share: bool | None
+
+
+class ClaimEntry(_Named, _Share):
     """A job's claim, which has a `job`, or a user's, which has a `pid`."""
 
     scheduler: str
@@ -52,14 +60,18 @@ class IntruderEntry(_Named):
     user: str | None
 
 
-class _AddedToGpuEntry(TypedDict, total=False):
+class _AddedToDevice(TypedDict, total=False):
     """The fields that 0.1.0 does not send."""
 
     warnings: list[str]
+    short_model: str | None
+    shares: int
+    """How many it has in all. This and the next are there only if it is set aside for shares."""
+    free_shares: int
 
 
-class GpuEntry(_AddedToGpuEntry):
-    """One GPU. Its `job`, `user` and `age_seconds` are those of its oldest claim."""
+class DeviceEntry(_AddedToDevice):
+    """A GPU or a MIG instance. Its `job`, `user` and `age_seconds` are its oldest claim's."""
 
     index: int
     uuid: str | None
@@ -79,6 +91,23 @@ class GpuEntry(_AddedToGpuEntry):
     intruders: list[IntruderEntry]
     claims: list[ClaimEntry]
     processes: list[ProcessEntry] | None
+
+
+class InstanceEntry(DeviceEntry):
+    """A MIG instance. Its `index` is its GPU's, and its `name` is like "2.0"."""
+
+    name: str
+    slice: str
+
+
+class _Instances(TypedDict, total=False):
+    """The field that is there only if the GPU is in MIG mode."""
+
+    instances: list[InstanceEntry]
+
+
+class GpuEntry(DeviceEntry, _Instances):
+    """A physical GPU."""
 
 
 class _AddedToStatus(TypedDict, total=False):

@@ -27,7 +27,7 @@ from gpuclaim.user_claims.claimant import Claimant
 
 __all__ = ["Outcome", "Trial", "load", "plan", "run"]
 
-_FILTERS = ("min_memory", "model", "include", "exclude", "policy")
+_FILTERS = {"min_memory", "model", "slice", "include", "exclude", "policy"}
 _SET_BY_THE_SWEEP = {"gpus", "workload", "array_module", "name", "array", "max_parallel", "log"}
 _RESOURCES = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP - {"nodes", "launcher"}
 
@@ -132,7 +132,8 @@ def _check_options(options: dict[str, Any], local_only: dict[str, Any], client: 
     """Raises RequestError for an option that is unknown, or that this scheduler cannot serve."""
     refuse_unknown(options, _keys())
     used = {*options, *(key for key, is_set in local_only.items() if is_set)}
-    wrong = used & set((*_FILTERS, *local_only) if isinstance(client, BatchClient) else _RESOURCES)
+    is_batch = isinstance(client, BatchClient)
+    wrong = used & ({*_FILTERS - _RESOURCES, *local_only} if is_batch else _RESOURCES - _FILTERS)
     if names := ", ".join(sorted(wrong)):
         raise RequestError(f"{names}: not available with scheduler {client.name}")
 

@@ -10,17 +10,17 @@ from gpuclaim import config
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, NotEnoughGpusError, StateError
 from gpuclaim.base.units import format_duration
-from gpuclaim.claims import allocation, fairness
+from gpuclaim.claims import allocation, fairness, shares
 from gpuclaim.claims.availability import GpuStatus
 from gpuclaim.claims.choice import Choice, choose
 from gpuclaim.claims.folder import DeletedError
-from gpuclaim.claims.need import Need
+from gpuclaim.claims.need import ANY_INSTANCE, Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import UserClaim, Waiter
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
-from gpuclaim.user_claims import legacy_locks, scope
+from gpuclaim.user_claims import forms, legacy_locks, scope
 from gpuclaim.user_claims.held import HeldClaim
 from gpuclaim.user_claims.request import Request
 from gpuclaim.user_claims.turn import Turn
@@ -53,7 +53,9 @@ class Claimant:
             policy = self._request.policy or self.config.policy
             self._policy = Policy.named(policy, self.probe, self._driver_wait())
             idle = [gpu._replace(processes=(), explained_memory=None) for gpu in node]
-            best_case = choose(self.need, self._scope.statuses(idle, []), self._policy)
+            reach = self._scope.statuses(idle, [])
+            self.need = forms.settle(self.need, reach)
+            best_case = choose(self.need, reach, self._policy)
             if len(best_case.candidates) < self.need.gpu_count + self.need.leave_free:
                 raise NotEnoughGpusError(
                     f"this request can never be met here: {self.explain(best_case)}"
@@ -125,6 +127,7 @@ class Claimant:
                 return self._shortage
             self._turn.leave()
             gpus, variables = tried.decision.gpus, tried.variables(self.config.device_ids)
+            variables.update(shares.variables(tried.claim, self._environment.__contains__))
             held = HeldClaim(self._ledger, tried.claim, gpus, variables, legacy_lock_held)
             on_granted(held)
             self._draft = UserClaim.new(shared=draft.shared, label=draft.label)
@@ -191,7 +194,11 @@ class Claimant:
         return Deadline(self.config.driver_wait)
 
 
-def within_reach() -> list[GpuStatus]:
-    """Returns how the GPUs that this process could claim stand now."""
+def within_reach(with_instances: bool = False) -> list[GpuStatus]:
+    """Returns how the GPUs that this process could claim stand now.
+
+    MIG instances are left out unless they are asked for, or are all that the process has.
+    """
     with Claimant(Request(Need(0))) as claimant:
-        return claimant.statuses()
+        wanted = with_instances or claimant.need.form == ANY_INSTANCE
+        return [status for status in claimant.statuses() if wanted or not status.gpu.instance]

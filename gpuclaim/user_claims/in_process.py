@@ -47,7 +47,10 @@ class Claim:
     """GPUs that are this process's until `release`, the end of a `with` block, or its exit."""
 
     indices: tuple[int, ...] = ()
-    """The GPUs as `gpuclaim status` numbers them. To CUDA they are 0, 1, ... in this order."""
+    """The GPUs as `gpuclaim status` numbers them. To CUDA they are 0, 1, ... in this order.
+
+    A MIG instance has the index of its GPU.
+    """
     uuids: tuple[str, ...] = ()
     placeholders: tuple[Any, ...] = ()
     """What the placeholder returned for each GPU."""
@@ -81,18 +84,21 @@ def claim(
     policy: str | None = None,
     wait: bool | float | str | None = None,
     share: bool = False,
+    slice: str | None = None,
     placeholder: Placeholder = "driver",
 ) -> Claim:
     """Claims `count` GPUs and shows CUDA only those. Call it before anything starts CUDA.
 
     Args:
         min_memory: Free memory that each GPU must have, such as "20G".
-        model: Text that the model's name must contain, in any case.
-        include: Choose only among these GPUs: indices, UUIDs or PCI bus ids.
+        model: Text in the model's full name, or a pattern for its short name: "h100|a100".
+        include: Choose only among these GPUs: indices, ranges such as "0-2", UUIDs or bus ids.
         exclude: Never choose these.
         policy: "pci", "memory" or "topology". The default is the site's, normally "pci".
         wait: How long to queue, such as "2h", or True for as long as it takes.
         share: Make up a shortfall with the least-loaded GPUs, and let others do so with these.
+            Where the site has set GPUs aside for sharing, book an equal share of one of those.
+        slice: Take one MIG instance of this profile, such as "1g.10gb", and no whole GPU.
         placeholder: What puts a context on each GPU: "driver", "pycuda", "torch", "cupy",
             "tensorflow", a function of the CUDA device number, or None.
 
@@ -101,7 +107,9 @@ def claim(
         RequestError: An argument is wrong, this process has a claim, or CUDA has started.
         DriverError: There is no working driver, or a placeholder failed.
     """
-    request = requests.parse(count, min_memory, model, include, exclude, policy, wait, share)
+    request = requests.parse(
+        count, min_memory, model, include, exclude, policy, wait, share, slice=slice
+    )
     if isinstance(placeholder, str) or not (placeholder is None or callable(placeholder)):
         placeholder = checked("placeholder", one_of(*BACKENDS, "none"), placeholder)
     process = _process

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gpuclaim.base.checks import checked, one_of, optional, whole_number
+from gpuclaim.base.errors import RequestError
 from gpuclaim.base.units import parse_duration, parse_memory
+from gpuclaim.claims.availability import WHOLE
 from gpuclaim.claims.need import Need
 from gpuclaim.config import POLICIES
-from gpuclaim.node.names import parse_name
+from gpuclaim.node.names import parse_names, parse_profile
 
 Names = int | str | Iterable[int | str]
 MAX_GPUS = 1024
+ONE_SLICE = "a claim can have only one MIG instance, since CUDA cannot work across them"
 
 
 class Request(NamedTuple):
@@ -32,6 +35,7 @@ def parse(
     wait: bool | float | str | None = None,
     share: bool = False,
     leave_free: int = 0,
+    slice: str | None = None,
 ) -> Request:
     """Returns the request, or raises a RequestError that names the argument at fault."""
     need = Need(
@@ -42,7 +46,10 @@ def parse(
         optional("exclude", _names, exclude) or (),
         bool(share),
         leave_free,
+        form=optional("slice", parse_profile, slice) or WHOLE,
     )
+    if slice and need.gpu_count > 1:
+        raise RequestError(f"slice: {ONE_SLICE}")
     return Request(
         need, optional("policy", one_of(*POLICIES), policy), checked("wait", _seconds, wait)
     )
@@ -50,7 +57,7 @@ def parse(
 
 def _names(value: Any) -> tuple[str, ...]:
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return tuple(parse_name(name) for item in items for name in str(item).split(","))
+    return parse_names(items)
 
 
 def _seconds(wait: Any) -> float:

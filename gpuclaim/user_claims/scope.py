@@ -17,7 +17,7 @@ from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config
 from gpuclaim.confinement import cgroups
 from gpuclaim.node import visible
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import Gpu, instances_of
 from gpuclaim.node.names import is_named
 
 
@@ -59,10 +59,11 @@ class Scope(NamedTuple):
 def inherited_gpus(
     environment: Mapping[str, str], node: Sequence[Gpu], deadline: Deadline
 ) -> list[Gpu]:
-    """Returns the GPUs that CUDA_VISIBLE_DEVICES leaves to this process."""
-    if "CUDA_VISIBLE_DEVICES" in environment:
-        return visible.gpus(environment, node, deadline)
-    return list(node)
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES leaves to this process, with their instances."""
+    if "CUDA_VISIBLE_DEVICES" not in environment:
+        return list(node)
+    named = visible.gpus(environment, node, deadline)
+    return [device for gpu in named for device in (gpu, *instances_of(gpu, node))]
 
 
 def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -> Scope:
@@ -73,8 +74,7 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
     limits = []
     if (inherited := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         limits.append(f"CUDA_VISIBLE_DEVICES={inherited!r}")
-    rules = Rules(config.max_unexplained_memory, ignore_processes=config.ignore_processes)
-    scope = Scope(frozenset(), "", rules, (), frozenset({os.getpid()}))
+    scope = Scope(frozenset(), "", Rules.within_claim(config), (), frozenset({os.getpid()}))
     if lineage := _lineage(environment):
         parent = lineage[-1][0]
         reach = [gpu for gpu in reach if gpu.uuid in parent.uuids]

@@ -51,7 +51,7 @@ def test_an_old_driver_still_shows_busy_gpus(cell, driver):
         ({"ecc_errors": 2}, "uncorrected ECC errors (2); reset it"),
         ({"remap_failed": True}, "failed to remap faulty memory; have it replaced"),
         ({"compute_mode": PROHIBITED}, "prohibited; `nvidia-smi -c DEFAULT`"),
-        ({"mig": True}, "MIG mode, which gpuclaim skips"),
+        ({"mig": True}, "MIG mode, but has no instances"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

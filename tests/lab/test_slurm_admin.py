@@ -290,15 +290,16 @@ def test_the_doctor_finds_gpus_that_the_prolog_would_refuse(cluster, driver):
 
 
 def test_the_doctor_counts_whole_gpus_apart_from_instances(cluster, driver):
-    driver.change(0, mig=True)
-    parts = (",".join(device_files.capabilities(driver.gpus[0], n)) for n in (1, 2, 3))
+    instances = driver.split(0, *3 * ["1g.5gb"])
+    parts = (",".join(device_files.capabilities(driver.gpus[0], each)) for each in instances)
     lines = [f"Name=gpu Type=part MultipleFiles=/dev/nvidia2,{files}" for files in parts]
     lines.append("Name=gpu Type=whole File=/dev/nvidia[3,0,1]")
-    cluster.start("gpu:part:3,gpu:whole:3", "\n".join(lines))
-    level, message, _ = finding("capacity")
+    with device_files.kernel_module(driver):
+        cluster.start("gpu:part:3,gpu:whole:3", "\n".join(lines))
+        level, message, _ = finding("capacity")
+        assert finding("gres.conf")[0] == "ok"
     assert level == "ok"
-    assert "offers 3 of gpu, and the node has 3 to give; gpuclaim leaves 3 other" in message
-    assert finding("gres.conf")[0] == "ok"
+    assert "offers 3 of gpu, and the node has 3 to give; besides those, Slurm offers 3" in message
 
 
 @pytest.mark.parametrize("gpus", [0, 1])

@@ -163,13 +163,25 @@ def test_a_dynamic_node(cluster, driver):
 @pytest.mark.parametrize("confined", [False, CONFINED])
 def test_autodetect_with_a_gpu_in_mig_mode(cluster, driver, confined):
     needs_nvml_plugin()
-    driver.change(0, mig=True, mig_instances=2)
+    driver.split(0, "1g.5gb", "1g.5gb")
     with device_files.kernel_module(driver):
         cluster.start("gpu:1g.5gb:2,gpu:v100:1,gpu:a100:2", "AutoDetect=nvml", confined=confined)
         assert opens(cluster, driver, "--gres=gpu:v100:1") == [1]
         assert sorted(opens(cluster, driver, "--gres=gpu:a100:1") for _ in range(2)) == [[2], [3]]
-        job = cluster.submit("--gres=gpu:1g.5gb:1")
-        assert job.finish().environment["CUDA_VISIBLE_DEVICES"].startswith("MIG-")
+        assert_instances_are_adopted(cluster, driver, "--gres=gpu:1g.5gb:1")
+
+
+def assert_instances_are_adopted(cluster, driver, request):
+    """Two jobs get GPU 0's two instances, and each is claimed and held for its own job."""
+    jobs = [cluster.submit(request, hold=True) for _ in range(2)]
+    opened = {job.id: driver.labels(job.started().uuids) for job in jobs}
+    instances = machine.status()[0]["instances"]
+    assert opened == {each["job"]: [each["name"]] for each in instances}
+    for instance in driver.instances[0]:
+        assert len(machine.wait_for(lambda instance=instance: driver.pids(instance))) == 1
+    for job in jobs:
+        report = job.finish()
+        assert report.environment["GPUCLAIM_UUIDS"] == f"MIG-{report.uuids[0]}"
         assert job.output == ""
 
 
@@ -227,23 +239,46 @@ def test_a_node_of_another_vendor_runs_its_jobs_silently(cluster, driver):
     assert_no_claim_or_holder()
 
 
-def test_instances_and_other_devices_beside_whole_gpus(cluster):
+def by_hand(driver):
+    """The lines of gres.conf for the instances of GPU 0."""
+    gpu = driver.gpus[0]
+    files = (",".join(device_files.capabilities(gpu, each)) for each in driver.instances[0])
+    return [f"Name=gpu Type=part MultipleFiles=/dev/nvidia{gpu.minor},{each}" for each in files]
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("confined", [False, CONFINED])
+def test_instances_and_other_devices_beside_whole_gpus(cluster, confined):
     driver = Driver(uniform_node(3))
-    driver.change(0, mig=True)
-    instance = ",".join(["/dev/nvidia2", *device_files.capabilities(driver.gpus[0], 1)])
+    driver.split(0, "3g.20gb", None, "1g.5gb")
     lines = [
-        f"Name=gpu Type=part MultipleFiles={instance}",
+        *by_hand(driver),
         f"Name=gpu Type=other File={device_files.render_node(0)}",
         "Name=gpu Type=whole File=/dev/nvidia[0-1]",
     ]
-    cluster.start("gpu:part:1,gpu:other:1,gpu:whole:2", "\n".join(lines))
-    for kind in ("part", "other"):
-        job = cluster.submit(f"--gres=gpu:{kind}:1", hold=True)
+    with device_files.kernel_module(driver):
+        cluster.start("gpu:part:2,gpu:other:1,gpu:whole:2", "\n".join(lines), confined=confined)
+        job = cluster.submit("--gres=gpu:other:1", hold=True)
         job.started()
         assert machine.claim_files() == []
         job.finish()
-        assert job.output == ""
-    assert opens(cluster, driver, "--gres=gpu:whole:1,gpu:other:1") == [2]
+        assert_instances_are_adopted(cluster, driver, "--gres=gpu:part:1")
+        report = cluster.submit("--gres=gpu:whole:1,gpu:part:1,gpu:other:1").finish()
+    assert driver.labels(report.uuids) == ["0.0", "2"]
+    assert [each[4:] for each in report.environment["GPUCLAIM_UUIDS"].split(",")] == report.uuids
+
+
+@pytest.mark.root
+def test_an_instance_that_has_gone_is_refused_and_found_by_the_doctor(cluster, driver):
+    configure(wait=0)
+    driver.split(0, "1g.5gb")
+    with device_files.kernel_module(driver):
+        cluster.start("gpu:part:1", "\n".join(by_hand(driver)))
+        driver.split(0, None, "3g.20gb")
+        refusal = cluster.submit("--no-requeue", "--gres=gpu:1").wait_until_refused()
+        said = run("gpuclaim", "doctor", "--scheduler", "slurm", check=False).stdout
+    assert "which the driver does not show" in refusal
+    assert "fault   gres.conf: Slurm offers a MIG instance, /dev/nvidia-caps/" in said
 
 
 def test_a_file_may_be_a_link(cluster, driver):

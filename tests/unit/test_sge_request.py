@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.schedulers.sge import qmaster, qstat_xml
-from gpuclaim.schedulers.sge.request import debited, shares, whole_number
+from gpuclaim.schedulers.sge.request import Granted, debited, shares, whole_number
 
 
 def fields(name="gpu", amount="2.000000", consumable="2"):
@@ -50,7 +50,7 @@ FLAVOURS = {
 def gpus(document, slots=(1,), parallel=None):
     """What is debited on the master host, and on all the others together."""
     requests = qstat_xml.decode(document).requests_for("gpu")
-    hosts = shares([(f"node{number}", count) for number, count in enumerate(slots)])
+    hosts = shares([Granted(f"node{number}", count, "q") for number, count in enumerate(slots)])
     here, *elsewhere = (debited(requests, share, parallel) for share in hosts.values())
     return here, sum(elsewhere)
 
@@ -95,7 +95,7 @@ def test_the_parallel_environment_decides_what_other_tasks_cost_on_the_master(
 
 
 def test_a_hosts_slots_in_several_queues_add_up():
-    found = shares([("a", 1), ("b", 2), ("a", 3)])
+    found = shares([Granted("a", 1, "p"), Granted("b", 2, "p"), Granted("a", 3, "q")])
     assert found == {"a": (4, True), "b": (2, False)}
 
 

@@ -31,7 +31,7 @@ def test_the_lines_of_slurmd_are_taken_in_their_order():
         "slurmd: Gres Name=gpu Type=amd Count=1 Index=128 ID=7 File=/dev/dri/renderD128\n"
         "slurmd: Gres Name=gpu Type=(null) Count=0 ID=7696487 Links=(null)\n"
     )
-    assert [(d.number, d.minors, d.is_ours, d.by_uuid) for d in parsed] == [
+    assert [(d.number, d.minors, d.is_whole, d.by_uuid) for d in parsed] == [
         (0, [3], True, False),
         (1, [1], True, False),
         (2, [2], False, True),

@@ -147,6 +147,13 @@ class Capacity(NamedTuple):
         )
 
 
+class HostValue(Capacity):
+    """A host's value for a resource that is not consumable."""
+
+    def __str__(self) -> str:
+        return f"{self.host}: {self.name}"
+
+
 class SubmitHost(NamedTuple):
     """Whether a host may submit jobs, and so run qstat."""
 
@@ -207,6 +214,8 @@ class QueueHook(NamedTuple):
         return rf",\s*\[{re.escape(self.host)}=([^\]]*)\]"
 
     def read(self) -> str | None:
+        if self.queue not in qconf.lines("-sql"):
+            return None
         match = re.search(self._pattern, qconf.show("-sq", self.queue)[self.hook])
         return match[1] if match else None
 
@@ -217,4 +226,54 @@ class QueueHook(NamedTuple):
         _load("-Mq", _as_lines({**settings, self.hook: changed if count else changed + entry}))
 
 
-KINDS = (ComplexEntry, Capacity, SubmitHost, LoadSensors, ShepherdCommand, QueueHook)
+class QueueValue(QueueHook):
+    """Any other setting of a queue's, for one host alone."""
+
+
+class ModelQueue(NamedTuple):
+    """A queue for one model. It starts as a copy of the `original`, with no hosts."""
+
+    queue: str
+    original: str
+
+    def __str__(self) -> str:
+        return f"queue {self.queue}"
+
+    def read(self) -> str | None:
+        return "present" if self.queue in qconf.lines("-sql") else None
+
+    def write(self, value: str | None) -> None:
+        if value:
+            own = {"qname": self.queue, "hostlist": "NONE"}
+            _load("-Aq", _as_lines({**qconf.show("-sq", self.original), **own}))
+            return
+        try:
+            commands.output("qconf", "-dq", self.queue)
+        except SchedulerError as error:
+            raise SchedulerError(
+                f"{str(error).rstrip('.')}. Once no job is in {self.queue} or asks for it, "
+                "run this command again to finish."
+            ) from None
+
+
+class QueueMember(NamedTuple):
+    """Whether a host is in the list of a model's queue."""
+
+    queue: str
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: in {self.queue}"
+
+    def read(self) -> str | None:
+        exists = self.queue in qconf.lines("-sql")
+        hosts = qconf.show("-sq", self.queue)["hostlist"] if exists else ""
+        return "yes" if self.host in hosts.replace(",", " ").split() else None
+
+    def write(self, value: str | None) -> None:
+        action = "-aattr" if value else "-dattr"
+        commands.output("qconf", action, "queue", "hostlist", self.host, self.queue)
+
+
+KINDS = (ComplexEntry, Capacity, SubmitHost, LoadSensors, QueueHook)
+KINDS_OF_VERSION_2 = (ShepherdCommand, HostValue, QueueValue, ModelQueue, QueueMember)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import cell_settings, confinement_check, task_hook
+from gpuclaim.admin.sge import cell_settings, confinement_check, kinds_check, task_hook
 from gpuclaim.base import commands
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.launchers import runs_hook
-from gpuclaim.schedulers.sge import qconf
+from gpuclaim.schedulers.sge import host_notes, qconf
 from gpuclaim.schedulers.sge.cell import host_name
 
 _INSTALL = "gpuclaim install sge --queue {queue}"
@@ -27,16 +27,19 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
         return
     yield Finding("submit host", OK, "qstat works from here")
     queues = [queue for queue, _ in cell_settings.instances(f"*@{host}")]
-    install = _INSTALL.format(queue=queues[0] if len(queues) == 1 else "QUEUE")
+    originals = [queue for queue in queues if queue not in host_notes.read().queue_models]
+    install = _INSTALL.format(queue=originals[0] if len(originals) == 1 else "QUEUE")
     yield _complex(settings, install)
-    if node and queues and settings.complex_type == "count":
-        yield _capacity(host, node_setup.schedulable(node, settings), settings, install)
-        if "gpuclaim-sensor" not in (cell_settings.configured(host, "load_sensor") or ""):
+    if node and queues:
+        yield from kinds_check.examine(host, node_setup.offers(node, settings), settings, install)
+        has_sensor = "gpuclaim-sensor" in (cell_settings.configured(host, "load_sensor") or "")
+        if settings.complex_type == "count" and not has_sensor:
             yield Finding("sensor", WARNING, "jobs may be sent to sick or occupied GPUs", install)
     if not queues:
         yield Finding("hooks", FAULT, f"no queue has {host}", "run the doctor on a GPU node")
     for queue in queues:
-        yield _hooks(queue, host, needs_root=settings.confine)
+        remedy = _INSTALL.format(queue=queue) if queue in originals else install
+        yield _hooks(queue, host, remedy, needs_root=settings.confine)
     yield from _task_hook(host, install)
     yield from confinement_check.examine(host, node, settings, install)
 
@@ -73,20 +76,8 @@ def _complex(settings: Config, install: str) -> Finding:
     return Finding("complex", OK, f"{name} is counted per {per}")
 
 
-def _capacity(host: str, real: int, settings: Config, install: str) -> Finding:
-    """Compares what Grid Engine offers on the host with its `real` number of GPUs."""
-    stated = cell_settings.Capacity(settings.complex, host).read()
-    message = f"Grid Engine offers {stated or 'no limit'}, and the node has {real} to give"
-    if stated and float(stated) == real:
-        return Finding("capacity", OK, message)
-    return Finding(
-        "capacity", WARNING if stated and float(stated) < real else FAULT, message, install
-    )
-
-
-def _hooks(queue: str, host: str, needs_root: bool) -> Finding:
+def _hooks(queue: str, host: str, install: str, needs_root: bool) -> Finding:
     """Checks that the queue runs both hooks, as a user who may write the ledger."""
-    install = _INSTALL.format(queue=queue)
     allowed = ["root"] if needs_root else ["root", cell_settings.admin_user()]
     for hook in ("prolog", "epilog"):
         command = cell_settings.effective_hook(queue, host, hook) or ""

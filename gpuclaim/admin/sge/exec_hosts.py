@@ -11,6 +11,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
 from gpuclaim.hosts import remote
+from gpuclaim.schedulers.sge import host_notes
 from gpuclaim.schedulers.sge.cell import host_name
 
 _SSH_TIME, _TRANSIT_TIME = 90, 3
@@ -59,6 +60,25 @@ class NextShepherd(NamedTuple):
             launcher_copies.set_next_shepherd(value)
         else:
             remote.run(self.host, ["install", "node", f"--next-shepherd={value or ''}"], _SSH_TIME)
+
+
+class HostNote(NamedTuple):
+    """One field of the notes that tell a host's hooks and sensor what it offers."""
+
+    host: str
+    field: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: the hooks' note of its {self.field}"
+
+    def read(self) -> str | None:
+        return inspect(self.host).get("notes", {}).get(self.field) or None
+
+    def write(self, value: str | None) -> None:
+        if self.host == host_name():
+            host_notes.write(self.field, value or "")
+        else:
+            remote.run(self.host, ["install", "node", "--note", self.field, value or ""], _SSH_TIME)
 
 
 def _wait_for_jobs_in_transit(host: str) -> None:

@@ -9,6 +9,7 @@ from gpuclaim.admin.sge import cell_settings, exec_hosts, task_hook
 from gpuclaim.admin.sge.cell_settings import Setting
 from gpuclaim.admin.sge.exec_hosts import NodeFiles
 from gpuclaim.admin.sge.journal import Change, Journal, summary
+from gpuclaim.admin.sge.kinds import Kinds
 from gpuclaim.base.errors import RequestError
 from gpuclaim.schedulers.sge import qconf
 
@@ -21,6 +22,7 @@ def install(
     say: Callable[[str], None],
     with_task_hook: bool = True,
     consumable: str | None = None,
+    queue_per_model: bool = False,
 ) -> None:
     """Sets the queue up on these hosts, or on all of its hosts. `say` hears of each change."""
 
@@ -35,7 +37,8 @@ def install(
 
     settings, journal = config.load(), Journal()
     nodes = {host: exec_hosts.inspect(host) for host in cell_settings.hosts_of(queue, hosts)}
-    served = {host: node for host, node in nodes.items() if node["gpus"]}
+    served = {host: node for host, node in nodes.items() if node["gpus"] or node.get("devices")}
+    kinds = Kinds(queue, served, settings, journal, queue_per_model)
     hooked = [h for h, node in served.items() if with_task_hook and task_hook.is_available(node)]
     hazards = _hazards(nodes, [host for host in served if host not in hooked])
     if hazards and not force and not dry_run:
@@ -44,21 +47,24 @@ def install(
         )
     for hazard in hazards:
         say(f"Warning: {hazard}")
-    first, last = [_complex(settings, consumable)], []
+    first, last = [_complex(settings, consumable), *kinds.complexes()], []
     for host, node in nodes.items():
         if host not in served:
             say(f"{host}: left out, since it has no usable GPU")
             continue
         first.append(Change(NodeFiles(host), None if node["missing"] else "present", "present"))
+        first += kinds.notes(host)
         if host in hooked:
             first += task_hook.changes(host, node, journal)
         elif with_task_hook:
             say(f"{host}: no task hook, since its gpuclaim is too old")
-        last += _host_changes(queue, host, node, settings)
+        last += _host_changes(queue, host, node, settings, kinds)
     make(first)
     if not dry_run and any(map(task_hook.is_changed_by, first)):
         task_hook.wait_for_execds(say)
-    make(last)
+    # Hosts share the models' queues, and each needs to be made only once.
+    make(last := list({str(change.setting): change for change in last}.values()))
+    kinds.explain(say)
     if len(hooked) > 1 and " JOB " not in (first[0].new or ""):
         task_hook.mention_admin_hosts(hooked, say)
     say(summary(sum(change.is_needed for change in first + last), dry_run))
@@ -101,9 +107,11 @@ def _complex(settings: config.Config, consumable: str | None) -> Change:
     return Change(setting, old, old or f"{name} {name} INT <= YES {kind} 0 0")
 
 
-def _host_changes(queue: str, host: str, node: NodeFacts, settings: config.Config) -> list[Change]:
+def _host_changes(
+    queue: str, host: str, node: NodeFacts, settings: config.Config, kinds: Kinds
+) -> list[Change]:
     """Returns one host's changes. Capacity draws jobs, so it comes last, and it is safe to stop."""
-    wanted: list[tuple[Setting, str]] = []
+    wanted: list[tuple[Setting, str | None]] = [*kinds.queue_settings(host)]
     if host not in qconf.lines("-sh"):
         wanted.append((cell_settings.SubmitHost(host), "yes"))
     for hook in ("epilog", "prolog"):
@@ -112,12 +120,14 @@ def _host_changes(queue: str, host: str, node: NodeFacts, settings: config.Confi
             hook,
             cell_settings.effective_hook(queue, host, hook),
         )
-        wanted.append((cell_settings.QueueHook(queue, host, hook), command))
+        for name in (queue, *kinds.queues(host)):
+            wanted.append((cell_settings.QueueHook(name, host, hook), command))
     if settings.complex_type == "count":
         others = cell_settings.other_sensors(cell_settings.configured(host, "load_sensor"))
         sensors = ",".join([*others, f"{node['bin']}/gpuclaim-sensor"])
         wanted.append((cell_settings.LoadSensors(host), sensors))
         wanted.append((cell_settings.Capacity(settings.complex, host), str(node["gpus"])))
+    wanted += kinds.offers(host)
     return [Change(setting, setting.read(), value) for setting, value in wanted]
 
 

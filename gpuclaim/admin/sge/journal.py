@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 from gpuclaim.admin.sge import cell_settings
 from gpuclaim.admin.sge.cell_settings import Setting
-from gpuclaim.admin.sge.exec_hosts import NextShepherd, NodeFiles
+from gpuclaim.admin.sge.exec_hosts import HostNote, NextShepherd, NodeFiles
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
 from gpuclaim.schedulers.sge.cell import common_folder
 
 VERSION = 2
-_KINDS: dict[str, Any] = {k.__name__: k for k in (*cell_settings.KINDS, NodeFiles, NextShepherd)}
 # A journal without these is written as version 1, which an earlier release can still undo.
-_NEW_IN_VERSION_2 = ("NextShepherd", "ShepherdCommand")
+_NEW_IN_VERSION_2 = (*cell_settings.KINDS_OF_VERSION_2, NextShepherd, HostNote)
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (*cell_settings.KINDS, NodeFiles, *_NEW_IN_VERSION_2)
+}
 
 
 class Change(NamedTuple):
@@ -72,13 +74,26 @@ class Journal:
         entry = self._entry(setting)
         return entry["before"] if entry else None
 
+    def our_value(self, setting: Setting) -> str | None:
+        """Returns what gpuclaim last made of the setting."""
+        entry = self._entry(setting)
+        return entry["ours"] if entry else None
+
+    def has(self, setting: Setting) -> bool:
+        return bool(self._entry(setting))
+
+    def settings(self, queue: str, host: str) -> list[Setting]:
+        """Returns the host's settings that were changed for the queue."""
+        changed = (setting_of(entry) for entry in self.entries if queue in entry["queues"])
+        return [setting for setting in changed if getattr(setting, "host", None) == host]
+
     def _entry(self, setting: Setting) -> dict[str, Any] | None:
         return next((e for e in self.entries if str(setting_of(e)) == str(setting)), None)
 
     def save(self) -> None:
         with files.explained("write", self._path, "are you root?"):
             if self.entries:
-                is_new = any(entry["kind"] in _NEW_IN_VERSION_2 for entry in self.entries)
+                is_new = any(_KINDS[entry["kind"]] in _NEW_IN_VERSION_2 for entry in self.entries)
                 document = {"version": VERSION if is_new else 1, "settings": self.entries}
                 files.replace(self._path, json.dumps(document, indent=1) + "\n", durably=True)
             elif os.path.exists(self._path):
@@ -90,7 +105,7 @@ def _sites_own(change: Change, earlier: str | None) -> str | None:
     setting, old = change.setting, change.old
     if isinstance(setting, cell_settings.LoadSensors):
         return ",".join(cell_settings.other_sensors(old)) or None
-    is_hook = isinstance(setting, cell_settings.QueueHook | cell_settings.ShepherdCommand)
+    is_hook = type(setting) in (cell_settings.QueueHook, cell_settings.ShepherdCommand)
     if is_hook and "/gpuclaim-" not in (old or ""):
         return old
     return earlier

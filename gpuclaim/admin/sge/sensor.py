@@ -5,6 +5,7 @@ the sensor's is a load interval or two old. So the sensor reports all the GPUs u
 scheduler's count is wrong, and only then those that are really free.
 """
 
+import contextlib
 import os
 import sys
 import threading
@@ -13,13 +14,15 @@ from collections.abc import Callable, Sequence
 from gpuclaim import config, schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import ConfigError, DriverError
+from gpuclaim.base.errors import DriverError, StateError
 from gpuclaim.claims import log
-from gpuclaim.claims.availability import BUSY, FREE, GpuStatus, Rules, assess
+from gpuclaim.claims.availability import BUSY, WHOLE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.lifecycle import confining, rounds
+from gpuclaim.lifecycle import confining, hook, rounds
 from gpuclaim.node.probe import Probe
+from gpuclaim.schedulers.sge import host_notes, resources
 from gpuclaim.schedulers.sge.cell import host_name
+from gpuclaim.schedulers.sge.resources import Counter
 
 # Each look at a GPU that hangs inside the kernel leaves a process that nothing can kill.
 _MOST_STUCK_PROBES = 64
@@ -28,14 +31,30 @@ _FIRST_PATIENCE, _PATIENCE = 1.0, 0.3
 _TIME_FOR_OWN_WORK = 5.0
 
 
-def gpus_to_report(statuses: Sequence[GpuStatus], count_is_wrong: bool) -> int:
-    """Returns the GPUs in service or, if the scheduler cannot know that number, the free ones."""
+def amount_to_report(counter: Counter, statuses: Sequence[GpuStatus], count_is_wrong: bool) -> int:
+    """Returns what is in service or, if the scheduler cannot know that number, what is free."""
+    own = [status for status in statuses if counter.counts(status)]
+    # A GPU that is lost no longer tells its model or its instances, so any fault counts for all.
     if count_is_wrong or any(s.state == BUSY or s.is_sick_or_drained for s in statuses):
-        return sum(status.state == FREE for status in statuses)
-    return sum(not status.unavailable_reason for status in statuses)
+        return sum(status.free_seats for status in own)
+    return sum(status.seats for status in own if not status.unavailable_reason)
 
 
-def _look(probe: Probe, settings: config.Config, on_asking_driver: Callable[[], None]) -> int:
+def _counters(settings: config.Config) -> list[Counter]:
+    """Returns what to report. Without a capacity, a load value would let in any number of jobs."""
+    notes = host_notes.read()
+    installed = (resources.consumable(name, settings) for name in notes.resources.split())
+    return [
+        resources.for_form(WHOLE, settings),
+        *filter(None, installed),
+        *map(resources.for_model, notes.queue_models.values()),
+    ]
+
+
+def _look(
+    probe: Probe, settings: config.Config, on_asking_driver: Callable[[], None]
+) -> dict[str, int]:
+    """Returns each load value, by name."""
     if probe.stuck >= _MOST_STUCK_PROBES:
         raise DriverError("too many probes are stuck in the driver; reboot")
     ledger, deadline = schedulers.job_ledger(), Deadline(settings.driver_wait)
@@ -52,7 +71,16 @@ def _look(probe: Probe, settings: config.Config, on_asking_driver: Callable[[], 
     # The snapshot may show the work of a job that has begun or ended meanwhile.
     statuses = assess(node, [*before, *after], Rules.of_site(settings))
     orphaned = any(_is_uncounted(claim) for claim in after if claim in before)
-    return gpus_to_report(statuses, orphaned or rounds.was_overbooked(ledger.folder.root))
+    is_wrong = orphaned or rounds.was_overbooked(ledger.folder.root)
+    return {each.name: amount_to_report(each, statuses, is_wrong) for each in _counters(settings)}
+
+
+def _nothing_free() -> dict[str, int]:
+    """Returns the load values of a node that cannot be looked at, even if its files are faulty."""
+    settings = hook.load_settings()[0]
+    with contextlib.suppress(StateError):
+        return {counter.name: 0 for counter in _counters(settings)}
+    return {settings.complex: 0}
 
 
 def _is_uncounted(claim: JobClaim) -> bool:
@@ -70,33 +98,30 @@ class _Watcher(threading.Thread):
         self._probe = probe
         self._asked, self._at_driver, self._done = (threading.Event() for _ in range(3))
         self._done.set()
-        self._complex, self._count = config.Config().complex, 0
+        self._values = _nothing_free()
 
-    def load_value(self, patience: float) -> str:
-        """Returns NAME:COUNT, from a new look if that ends in time, and else from the last one."""
+    def load_values(self, patience: float) -> dict[str, int]:
+        """Returns the values, from a new look if that ends in time, and else from the last one."""
         if self._done.is_set():  # Otherwise a look is under way.
             self._done.clear()
             self._at_driver.clear()
             self._asked.set()
         self._at_driver.wait(_TIME_FOR_OWN_WORK)
         self._done.wait(patience)
-        return f"{self._complex}:{self._count}"
+        return self._values
 
     def run(self) -> None:
         complaint = ""
         while self._asked.wait():
             self._asked.clear()
             try:
-                settings = config.load()
-                self._complex = settings.complex
-                self._count, complaint = _look(self._probe, settings, self._at_driver.set), ""
+                self._values = _look(self._probe, config.load(), self._at_driver.set)
+                complaint = ""
             except Exception as error:
-                if isinstance(error, ConfigError):
-                    self._complex = config.salvage().complex
                 if str(error) != complaint:
                     complaint = str(error)
                     log.write_line(f"sensor: reports no free GPU: {complaint}")
-                self._count = 0
+                self._values = _nothing_free()
             self._at_driver.set()
             self._done.set()
 
@@ -109,7 +134,8 @@ def main() -> None:
     for request in sys.stdin:
         if request.strip() == "quit":
             break
-        print(f"begin\n{host}:{watcher.load_value(patience)}\nend", flush=True)
+        lines = (f"{host}:{name}:{n}" for name, n in watcher.load_values(patience).items())
+        print("\n".join(["begin", *lines, "end"]), flush=True)
         patience = _PATIENCE
     probe.kill()
     os._exit(0)  # The watcher may be waiting for the driver.

@@ -10,7 +10,7 @@ from gpuclaim.admin.sge.journal import Change, Journal, setting_of, summary
 from gpuclaim.base.errors import SchedulerError
 
 # These kinds of setting go last, and in this order. The others go in the reverse of their making.
-_LAST = ("ShepherdCommand", "NextShepherd", "NodeFiles", "ComplexEntry")
+_LAST = ("ShepherdCommand", "NextShepherd", "HostNote", "NodeFiles", "ModelQueue", "ComplexEntry")
 
 
 def uninstall(queue: str, hosts: Sequence[str], dry_run: bool, say: Callable[[str], None]) -> None:
@@ -52,11 +52,13 @@ def _undo(entry: dict[str, Any], dry_run: bool, say: Callable[[str], None]) -> b
     """Restores one setting, and returns whether that was a change."""
     setting = setting_of(entry)
     now = entry["ours"] if isinstance(setting, NodeFiles | NextShepherd) else setting.read()
+    if now == entry["before"]:
+        return False
     if now == entry["ours"]:
         say(str(Change(setting, now, entry["before"])))
         if not dry_run:
             _restore(setting, entry["before"], say)
-    elif now != entry["before"]:
+    else:
         say(f"{setting}: left as it is, since someone has changed it to {now}")
     return bool(now == entry["ours"])
 

@@ -5,9 +5,10 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from gpuclaim import config
+from gpuclaim.admin import node_setup
 from gpuclaim.admin.slurm.this_node import ThisNode
 from gpuclaim.base.errors import ConfigError, GpuClaimError, SchedulerError
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.node.names import is_named
 from gpuclaim.schedulers.slurm.client import SlurmClient, configured_name, running_slurmds
 from gpuclaim.schedulers.slurm.controller import REASON_PREFIX
@@ -23,11 +24,11 @@ def follow(drained: Mapping[str, str], node: Sequence[Gpu], may_drain: bool) -> 
     Nothing happens on a machine that is no Slurm node.
     """
     if running_slurmds():
-        return _follow(drained, node, may_drain)
+        return _follow(drained, cards(node), may_drain)
     # slurmd may be stopped for maintenance, or the machine may have left its cluster long ago.
     with contextlib.suppress(SchedulerError):
         if SlurmClient().is_set_up() and configured_name():
-            return _follow(drained, node, may_drain)
+            return _follow(drained, cards(node), may_drain)
     return None
 
 
@@ -66,9 +67,10 @@ def _counted_on(
     """Returns those of the drained GPUs that Slurm may send a job to."""
     others = [gpu for gpu in node if gpu.uuid and gpu.uuid not in drained]
     if settings.slurm_gres and (count := here.offered(settings.slurm_gres)):
-        usable = [gpu for gpu in others if not gpu.mig and not is_named(gpu, settings.exclude)]
         excluded = {gpu.uuid for gpu in node if is_named(gpu, settings.exclude)}
-        return set(drained) - excluded if len(usable) < count else set()
+        return (
+            set(drained) - excluded if node_setup.schedulable(others, settings) < count else set()
+        )
     if not here.offered("gpu"):
         return set()
     try:

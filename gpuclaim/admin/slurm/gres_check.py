@@ -9,7 +9,7 @@ from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.text import counted
 from gpuclaim.claims import drains
 from gpuclaim.config import Config
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.node.names import is_named
 from gpuclaim.schedulers.slurm import grant, numbering
 from gpuclaim.schedulers.slurm.devices import Device, unoffered
@@ -21,7 +21,7 @@ def examine(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[F
     """Checks that Slurm offers the right GPUs, and that jobs open the ones they are granted."""
     count, real = here.offered("gpu"), node_setup.schedulable(node, settings)
     try:
-        ours = [device for device in here.devices if device.is_ours]
+        ours = [device for device in here.devices if device.is_whole]
     except GpuClaimError as error:
         # Anybody may ask the controller for its count, but that includes MIG instances.
         if not any(gpu.mig for gpu in node):
@@ -30,7 +30,7 @@ def examine(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[F
         return
     yield _whole_gpus(here, ours, real)
     try:
-        faults = list(_unusable(here, ours, node, settings))
+        faults = [*_unusable(here, ours, cards(node), settings), *_lost_instances(here, node)]
         yield from faults
         if ours and not faults:
             yield _order(here, node)
@@ -56,7 +56,7 @@ def _whole_gpus(here: ThisNode, ours: Sequence[Device], real: int) -> Finding:
     """Checks the capacity of gres/gpu, leaving out MIG instances and other makers' devices."""
     finding = capacity(here.name, "gpu", sum(len(device.minors) for device in ours), real)
     if others := len(here.devices) - len(ours):
-        aside = f"; gpuclaim leaves {counted(others, 'other device')} to Slurm"
+        aside = f"; besides those, Slurm offers {counted(others, 'other device')}"
         remedy = finding.remedy and "list each whole GPU in gres.conf and slurm.conf"
         finding = finding._replace(message=finding.message + aside, remedy=remedy)
     return finding
@@ -81,6 +81,17 @@ def _unusable(
         elif gpu.uuid in drained and not here.out_of_service():
             remedy = f"run `gpuclaim drain {gpu.number}` again, which drains the node"
             yield Finding(_CHECK, FAULT, f"{offer}, which is drained", remedy)
+
+
+def _lost_instances(here: ThisNode, node: Sequence[Gpu]) -> Iterator[Finding]:
+    for device in here.devices:
+        if device.is_instance and not device.gpus(node):
+            message = (
+                f"Slurm offers a MIG instance, {device.own_file}, that the driver does not show"
+            )
+            yield Finding(
+                _CHECK, FAULT, message, "make it again, or update gres.conf and restart slurmd"
+            )
 
 
 def _order(here: ThisNode, node: Sequence[Gpu]) -> Finding:

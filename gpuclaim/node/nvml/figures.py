@@ -10,9 +10,9 @@ from gpuclaim.node.nvml.calls import ask
 
 
 def uuid(handle: Any) -> str:
-    """Returns the UUID in the form GPU-…. A Jetson gives it without that prefix."""
+    """Returns the UUID in the form GPU-… or MIG-…. A Jetson gives it without a prefix."""
     text: str = pynvml.nvmlDeviceGetUUID(handle)
-    return text if text.startswith("GPU-") else f"GPU-{text}"
+    return text if text.startswith(("GPU-", "MIG-")) else f"GPU-{text}"
 
 
 def bus_id(handle: Any) -> str:

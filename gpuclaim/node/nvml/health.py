@@ -34,15 +34,26 @@ def add_health(gpu: Gpu, reader: Reader) -> Gpu:
         reader.warnings.append(
             f"it will {change} MIG mode at its next reset; `nvidia-smi -mig {in_mig}` cancels that"
         )
-    if in_mig:
-        fault = "it is in MIG mode, which gpuclaim skips; to use it whole, `nvidia-smi -mig 0`"
-        return gpu._replace(fault=fault, mig=True, cuda_may_skip=True)
+    gpu = gpu._replace(mig=bool(in_mig), cuda_may_skip=bool(in_mig))
+    if not in_mig:  # Otherwise each instance has a mode of its own.
+        gpu = _add_compute_mode(gpu, reader)
+    faults = [check(reader) for check in (_ecc, _remapped_rows, _retired_pages, _fabric)]
+    return gpu._replace(fault=gpu.fault or next(filter(None, faults), None))
+
+
+def add_instance_health(gpu: Gpu, reader: Reader) -> Gpu:
+    """Returns a MIG instance with its mode and any fault. It tells only of some ECC errors."""
+    gpu = _add_compute_mode(gpu, reader)
+    return gpu._replace(fault=gpu.fault or _ecc(reader))
+
+
+def _add_compute_mode(gpu: Gpu, reader: Reader) -> Gpu:
     mode = ask(pynvml.nvmlDeviceGetComputeMode, reader.handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
-        fault = "its compute mode is prohibited; `nvidia-smi -c DEFAULT` ends that"
-        return gpu._replace(fault=fault)
-    faults = [check(reader) for check in (_ecc, _remapped_rows, _retired_pages, _fabric)]
-    return gpu._replace(exclusive=bool(mode), fault=next(filter(None, faults), None))
+        return gpu._replace(
+            fault="its compute mode is prohibited; `nvidia-smi -c DEFAULT` ends that"
+        )
+    return gpu._replace(exclusive=bool(mode))
 
 
 def _ecc(reader: Reader) -> str | None:

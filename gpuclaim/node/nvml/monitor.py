@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from gpuclaim.node.gpus import GpuProcess
-from gpuclaim.node.nvml import figures
+from gpuclaim.node.nvml import figures, instances
 from gpuclaim.node.nvml.calls import started
 
 
@@ -37,8 +37,13 @@ class WatchedGpu:
 
     def processes(self) -> tuple[GpuProcess, ...]:
         """Returns the compute processes, or none if they cannot be read."""
+        return self.listed() or ()
+
+    def listed(self) -> tuple[GpuProcess, ...] | None:
+        """Returns the compute processes, or None if they cannot be read."""
         graphics = self._read(figures.graphics_processes) or ()
-        return self._read(figures.compute_processes, graphics) or ()
+        listed: tuple[GpuProcess, ...] | None = self._read(figures.compute_processes, graphics)
+        return listed
 
     def is_exclusive(self) -> bool:
         """Returns whether the GPU's compute mode keeps a second process out."""
@@ -49,6 +54,18 @@ class WatchedGpu:
         with contextlib.suppress(pynvml.NVMLError):
             return call(self._handle, *arguments)
         return None
+
+
+class WatchedInstance(WatchedGpu):
+    """A MIG instance. If it is removed, its handle may come to stand for another."""
+
+    def __init__(self, handle: Any, uuid: str) -> None:
+        super().__init__(handle)
+        self._uuid = uuid
+
+    def _read(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        is_same = super()._read(figures.uuid) == self._uuid
+        return super()._read(call, *arguments) if is_same else None
 
 
 @contextlib.contextmanager
@@ -63,14 +80,25 @@ def watching(bus_ids: Mapping[str, str]) -> Iterator[dict[str, WatchedGpu]]:
         for uuid, bus_id in bus_ids.items():
             with contextlib.suppress(pynvml.NVMLError):
                 if bus_id:
-                    watched[uuid] = WatchedGpu(pynvml.nvmlDeviceGetHandleByPciBusId(bus_id))
+                    card = pynvml.nvmlDeviceGetHandleByPciBusId(bus_id)
                 elif uuid in indices:
-                    watched[uuid] = WatchedGpu(pynvml.nvmlDeviceGetHandleByIndex(indices[uuid]))
+                    card = pynvml.nvmlDeviceGetHandleByIndex(indices[uuid])
+                else:
+                    continue
+                if not uuid.startswith("MIG-"):
+                    watched[uuid] = WatchedGpu(card)
+                elif handle := _instances(card).get(uuid):
+                    watched[uuid] = WatchedInstance(handle, uuid)
         yield watched
 
 
+def _instances(card: Any) -> dict[str, Any]:
+    """Returns the handle of each of the GPU's MIG instances, by UUID."""
+    return {figures.uuid(handle): handle for _, handle in instances.handles(card)}
+
+
 def _find_indices(uuids: Collection[str]) -> dict[str, int]:
-    """Returns NVML's index of each UUID. The search opens other GPUs, so it ends in a shutdown.
+    """Returns NVML's index of each UUID's GPU. The search opens others, so it ends in a shutdown.
 
     NVML's own look-up by UUID opens them too, and can fail while any of them is lost.
     """
@@ -80,8 +108,9 @@ def _find_indices(uuids: Collection[str]) -> dict[str, int]:
     with started() as count:
         for index in range(count):
             with contextlib.suppress(pynvml.NVMLError, UnicodeError):
-                if (uuid := figures.uuid(pynvml.nvmlDeviceGetHandleByIndex(index))) in uuids:
-                    indices[uuid] = index
+                card = pynvml.nvmlDeviceGetHandleByIndex(index)
+                found = {figures.uuid(card), *_instances(card)}.intersection(uuids)
+                indices.update(dict.fromkeys(found, index))
             if len(indices) == len(uuids):
                 break
     return indices

@@ -40,6 +40,12 @@ class LocalClient(Client):
             "gpuclaim": [script] if os.path.exists(script) else children.module_command("gpuclaim"),
         }
 
+    def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
+        memory = spec.min_memory and f"{spec.min_memory}M"
+        values = {"--model": spec.model, "--min-memory": memory, "--slice": spec.slice}
+        options = [f"{name} {quoting.word(str(value))}" for name, value in values.items() if value]
+        return [*options, "--share"] if spec.share else options
+
     def submit(self, script: IO[bytes], wait: bool, cleanup: contextlib.ExitStack) -> Submitted:
         # The script has no name on disk, so nothing is left to clean up.
         process = subprocess.Popen(

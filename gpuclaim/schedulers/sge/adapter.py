@@ -5,24 +5,26 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, RequestError, SchedulerError
+from gpuclaim.base.errors import GpuClaimError, NotEnoughGpusError, RequestError, SchedulerError
 from gpuclaim.base.processes import Process
+from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.node import containers
+from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import parse_name, select_named
 from gpuclaim.schedulers.adapter import Adapter, Demand, Limits, SchedulerChoice
-from gpuclaim.schedulers.sge import job_files
+from gpuclaim.schedulers.sge import job_files, request
+from gpuclaim.schedulers.sge.request import Granted, HostShare, Submission
 from gpuclaim.schedulers.sge.spool import Spool
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.sge.programs import Programs
-    from gpuclaim.schedulers.sge.request import HostShare, Submission
 
 # Any other status from a hook, 0 apart, puts the whole queue in error.
 _RESCHEDULE, JOB_ERROR = 99, 100
@@ -62,19 +64,21 @@ class SgeAdapter(Adapter):
         return Programs(self._shepherd, self._spool)
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
-        from gpuclaim.schedulers.sge import request
+        from gpuclaim.schedulers.sge import needs
 
         submission = self._submission(config, deadline)
         self.job = self.job._replace(user=submission.owner)
         self._serves_containers = config.container_variables
-        (_, here), *others = request.shares(self._spool.granted or [(self.node, 1)]).items()
-        if hosts := [host for host, share in others if request.gpus(submission, share, config)]:
+        (_, here), *others = request.shares(
+            self._spool.granted or [Granted(self.node, 1, "")]
+        ).items()
+        if hosts := [host for host, share in others if needs.has_gpus(submission, share, config)]:
             self._plan_other_hosts(hosts, submission, config)
         if config.confine and self.can_be_confined and self._reaches_other_hosts(submission):
             self._hosts_to_confine = [host for host, _ in others if host not in hosts]
         return Demand(self.job, self._gpus(submission, here, config))
 
-    def _submission(self, config: Config, deadline: Deadline) -> "Submission":
+    def _submission(self, config: Config, deadline: Deadline) -> Submission:
         """Returns what was submitted, from execd's file if possible, and otherwise from qmaster."""
         from gpuclaim.schedulers.sge import spooled_job
 
@@ -85,19 +89,27 @@ class SgeAdapter(Adapter):
         return qmaster.ask(self._programs, self._spool, config.complex, deadline)
 
     def _gpus(
-        self, submission: "Submission", share: "HostShare", config: Config
+        self, submission: Submission, share: HostShare, config: Config
     ) -> Need | SchedulerChoice:
-        from gpuclaim.schedulers.sge import request
+        from gpuclaim.schedulers.sge import needs
 
-        count = request.gpus(submission, share, config)
-        if count and config.complex_type != "count" and submission.requests_for(config.complex):
-            return self._read_rsmap(config, count)
-        return Need(count)
+        need = needs.on_host(submission, share, config, lambda: self._queues(submission, share))
+        is_mapped = config.complex_type != "count" and need.form == WHOLE
+        if need.gpu_count and is_mapped and submission.requests_for(config.complex):
+            return self._read_rsmap(config, need)
+        return need
 
-    def _reaches_other_hosts(self, submission: "Submission") -> bool:
+    def _queues(self, submission: Submission, share: HostShare) -> list[tuple[str, HostShare]]:
+        """Returns the job's share of each of its queues on this host, as far as that is known."""
+        if granted := submission.granted or self._spool.granted:
+            host = granted[0].host if share.is_master else self._spool.own_queue.host
+            return request.queue_shares(granted, host)
+        return [(self._spool.own_queue.queue, share)]
+
+    def _reaches_other_hosts(self, submission: Submission) -> bool:
         return self._spool.has_task_hook and _controls_slaves(submission)
 
-    def _plan_other_hosts(self, hosts: list[str], submission: "Submission", config: Config) -> None:
+    def _plan_other_hosts(self, hosts: list[str], submission: Submission, config: Config) -> None:
         """Notes where else the job has GPUs, or raises RequestError if it cannot be given them."""
         from gpuclaim.schedulers.sge.other_hosts import NoTaskHookError
 
@@ -120,9 +132,9 @@ class SgeAdapter(Adapter):
             optional = hosts if config.allow_multi_host else self._hosts_to_confine
             other_hosts.claim(self.job, hosts, self._programs, deadline, optional)
 
-    def _read_rsmap(self, config: Config, count: int) -> SchedulerChoice:
+    def _read_rsmap(self, config: Config, need: Need) -> SchedulerChoice:
         """Returns the GPUs whose ids Grid Engine has granted from a resource map."""
-        variable = f"SGE_HGR_{config.complex}"
+        variable, count = f"SGE_HGR_{config.complex}", need.gpu_count
         ids = (self._spool.variable(variable) or "").split()
         if len(ids) != count:
             raise RequestError(
@@ -131,8 +143,18 @@ class SgeAdapter(Adapter):
             )
         # An id is repeated for each share of a GPU.
         names = list(dict.fromkeys(map(_gpu_name, ids)))
-        shared = config.complex_type == "shared-rsmap"
-        return SchedulerChoice(lambda node, _: select_named(names, node), shared)
+
+        def select(node: Sequence[Gpu], _: Deadline) -> list[Gpu]:
+            gpus = select_named(names, node)
+            for status in assess(gpus, [], Rules.within_claim(config)):
+                if reason := need._replace(form=status.form).mismatch(status):
+                    raise NotEnoughGpusError(f"it was granted GPU {status.gpu.label}, but {reason}")
+            return gpus
+
+        return SchedulerChoice(select, shared=config.complex_type == "shared-rsmap")
+
+    def has_variable(self, name: str) -> bool:
+        return self._spool.has_variable(name)
 
     def cores_to_bind(self) -> int:
         return 0 if self._spool.has_binding else self._spool.most_slots
@@ -196,7 +218,7 @@ class SgeAdapter(Adapter):
         job_files.remove(self.job)
 
 
-def _controls_slaves(submission: "Submission") -> bool:
+def _controls_slaves(submission: Submission) -> bool:
     return not submission.parallel or submission.parallel.control_slaves
 
 

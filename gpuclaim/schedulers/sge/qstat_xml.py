@@ -47,7 +47,7 @@ def _hard_requests(document: str) -> list[HardRequest]:
         elif hard and tag == "CE_name":
             found.append({tag: text.strip(), "scope": scope})
         elif hard and found:
-            found[-1].setdefault(tag, text.strip())
-    # Not CE_stringval, which is the text as typed, and may be 0x2, 010 or TRUE.
-    fields = ("CE_name", "CE_doubleval", "CE_consumable", "scope")
+            found[-1].setdefault(tag, text.strip().replace("&amp;", "&"))
+    # An amount is not CE_stringval, which is the text as typed, and may be 0x2, 010 or TRUE.
+    fields = ("CE_name", "CE_doubleval", "CE_consumable", "scope", "CE_stringval")
     return [HardRequest(*(entry.get(field, "") for field in fields)) for entry in found]

@@ -28,6 +28,8 @@ class HardRequest(NamedTuple):
     amount: str
     consumable: str
     scope: str = ALL_TASKS
+    text: str = ""
+    """The value as it was typed. Only that means anything for a string."""
 
 
 class ParallelEnvironment(NamedTuple):
@@ -46,6 +48,14 @@ class HostShare(NamedTuple):
     is_master: bool
 
 
+class Granted(NamedTuple):
+    """A job's slots in one queue on one host."""
+
+    host: str
+    slots: int
+    queue: str
+
+
 class Submission(NamedTuple):
     """Who submitted a job, and what they asked for."""
 
@@ -53,6 +63,8 @@ class Submission(NamedTuple):
     requests: list[HardRequest]
     parallel: ParallelEnvironment | None = None
     """None if the job has none, or its settings are not known."""
+    granted: Sequence[Granted] = ()
+    """Where it runs, the master's queue first. Only execd's file of the job tells that."""
 
     def requests_for(self, name: str) -> list[ComplexRequest]:
         """Returns the requests for the complex with exactly this name."""
@@ -66,12 +78,18 @@ class Submission(NamedTuple):
         return found
 
 
-def shares(granted: Sequence[tuple[str, int]]) -> dict[str, HostShare]:
+def shares(granted: Sequence[Granted]) -> dict[str, HostShare]:
     """Returns each host's share, from the slots in each queue instance. The master comes first."""
     slots: dict[str, int] = {}
-    for host, count in granted:
+    for host, count, _ in granted:
         slots[host] = slots.get(host, 0) + count
-    return {host: HostShare(count, host == granted[0][0]) for host, count in slots.items()}
+    return {host: HostShare(count, host == granted[0].host) for host, count in slots.items()}
+
+
+def queue_shares(granted: Sequence[Granted], host: str) -> list[tuple[str, HostShare]]:
+    """Returns the job's share of each of its queues on one host."""
+    here = (row for row in granted if row.host == host)
+    return [(row.queue, HostShare(row.slots, row is granted[0])) for row in here]
 
 
 def gpus(submission: Submission, share: HostShare, config: Config) -> int:

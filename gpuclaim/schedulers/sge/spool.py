@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from gpuclaim.base import files
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.processes import Process
+from gpuclaim.schedulers.sge.request import Granted
 
 LOGIN_DAEMONS = ("qlogin_daemon", "rlogin_daemon", "rsh_daemon")
 """The settings that name what starts an interactive job or a task: `builtin`, or else an sshd."""
@@ -109,15 +110,17 @@ class Spool:
     def slots_here(self) -> int:
         return int(self._only("host_slots"))
 
-    @functools.cached_property
-    def granted(self) -> list[tuple[str, int]]:
-        """A parallel job's host and slots in each of its queue instances, the master's first.
+    @property
+    def own_queue(self) -> Granted:
+        """The queue of this job or task, with all the job's slots on this host."""
+        return Granted(self._only("host"), self.slots_here, self._only("queue"))
 
-        Only the master host knows them.
-        """
+    @functools.cached_property
+    def granted(self) -> list[Granted]:
+        """A parallel job's queues, the master's first. Only the master host knows them."""
         with contextlib.suppress(FileNotFoundError):
             rows = filter(None, map(str.split, self._lines("pe_hostfile")))
-            return [(host, int(slots)) for host, slots, *_ in rows]
+            return [Granted(row[0], int(row[1]), row[2].partition("@")[0]) for row in rows]
         return []
 
     def variable(self, name: str) -> str | None:

@@ -7,15 +7,22 @@ import os
 
 from gpuclaim.base import files
 from gpuclaim.schedulers.sge import packing
-from gpuclaim.schedulers.sge.request import KINDS, HardRequest, ParallelEnvironment, Submission
+from gpuclaim.schedulers.sge.request import (
+    KINDS,
+    Granted,
+    HardRequest,
+    ParallelEnvironment,
+    Submission,
+)
 from gpuclaim.schedulers.sge.spool import Spool
 
 # The type of each of a job's 85 fields, and the places of those that are needed.
 _JOB = "NTNllllllTTTTTTNTNNNTNTNTTNNNNNlNlllNTrNNlllNllllNlTllTTlllllllllT-llNNNNllRRRRRRNNNl"
 _JOB_NUMBER, _OWNER, _HARD_REQUESTS, _TASKS = 0, 20, 45, 64
-# The ids of fields in a request, in a task, and in a parallel environment.
-_NAME, _AMOUNT, _CONSUMABLE = 900, 904, 906
-_TASK_NUMBER, _PARALLEL_ENVIRONMENT = 141150, 141178
+# The ids of fields in a request, a task, a granted queue and a parallel environment.
+_NAME, _TEXT, _AMOUNT, _CONSUMABLE = 900, 903, 904, 906
+_TASK_NUMBER, _GRANTED, _PARALLEL_ENVIRONMENT = 141150, 141157, 141178
+_QUEUE, _HOST, _SLOTS = 2100, 2102, 2103
 _CONTROL_SLAVES, _JOB_IS_FIRST_TASK = 1857, 1858
 _NOT_CONSUMABLE = 0
 
@@ -44,7 +51,15 @@ def decode(content: bytes, job: int, task: int) -> Submission:
     requests = [_hard_request(entry) for entry in record[_HARD_REQUESTS] or ()]
     if len({request.name for request in requests}) < len(requests):
         raise ValueError("it has a request twice")
-    return Submission(record[_OWNER], requests, _parallel(tasks[0].get(_PARALLEL_ENVIRONMENT)))
+    parallel = _parallel(tasks[0].get(_PARALLEL_ENVIRONMENT))
+    granted = [_granted(entry) for entry in tasks[0].get(_GRANTED) or ()]
+    return Submission(record[_OWNER], requests, parallel, granted)
+
+
+def _granted(entry: packing.Record) -> Granted:
+    if not {_QUEUE, _HOST, _SLOTS} <= entry.keys():
+        raise ValueError("a granted queue has other fields")
+    return Granted(entry[_HOST], entry[_SLOTS], entry[_QUEUE].partition("@")[0])
 
 
 def _parallel(entry: object) -> ParallelEnvironment | None:
@@ -59,4 +74,4 @@ def _hard_request(entry: packing.Record) -> HardRequest:
     if not (isinstance(name, str) and isinstance(amount, float) and known):
         raise ValueError("a request has other fields")
     # As qstat prints it, so that a request comes to the same by either way.
-    return HardRequest(name, f"{amount:f}", str(consumable))
+    return HardRequest(name, f"{amount:f}", str(consumable), text=str(entry.get(_TEXT, "")))

@@ -58,14 +58,16 @@ class SlurmAdapter(Adapter):
         job = self.job._replace(marks=marks)
         if self._granted:
             return Demand(job, self._read_choice(config, deadline))
-        counts = self._controller.granted(job.job, self.node, deadline)
-        if count := counts.get(config.slurm_gres or "", 0):
+        types = self._controller.granted_types(
+            job.job, self.node, config.slurm_gres or "", deadline
+        )
+        if types:
             with contextlib.suppress(SchedulerError):
                 self._reach_slurmd(deadline)
-        return Demand(job, Need(count), drains_if_sick=config.slurm_on_unhealthy == DRAIN)
+        return Demand(job, _need(types, config), drains_if_sick=config.slurm_on_unhealthy == DRAIN)
 
     def _read_choice(self, config: Config, deadline: Deadline) -> SchedulerChoice | None:
-        """Returns Slurm's choice, or None if that has no whole NVIDIA GPU."""
+        """Returns Slurm's choice, or None if that has no NVIDIA GPU or instance."""
         from gpuclaim.schedulers.slurm.grant import Grant
 
         by_uuid = config.device_ids == "uuids"
@@ -160,6 +162,19 @@ class SlurmAdapter(Adapter):
 
     def _write_verdict(self, verdict: str, lines: list[str]) -> None:
         task_files.write(self._verdict_file, "\n".join([verdict, *lines]) + "\n")
+
+
+def _need(types: Sequence[str], config: Config) -> Need:
+    """Returns the need for a count-only GRES. Its types may be the names of models."""
+    need = Need(len(types))
+    if not (types and all(types)):
+        return need
+    from gpuclaim.schedulers.slurm.kinds import model_of
+
+    names = tuple(model_of(kind, config) for kind in types)
+    if not all(names):
+        return need
+    return need._replace(guess=need._replace(patterns=("|".join(names),), debited_models=names))
 
 
 def _search_path(daemon: Process) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
@@ -30,6 +30,10 @@ class Controller:
     def granted(self, job: str, node: str, deadline: Deadline) -> dict[str, int]:
         """Returns how much of each GRES the job has on the node."""
         return read_grant(self._describe(job, deadline), node)
+
+    def granted_types(self, job: str, node: str, gres: str, deadline: Deadline) -> list[str]:
+        """Returns the type of each unit of the GRES that the job has on the node. It may be ""."""
+        return read_types(self._describe(job, deadline), node, gres)
 
     def granted_numbers(self, job: str, node: str, deadline: Deadline) -> set[int]:
         """Returns the places in the node's list of the job's `gpu` devices."""
@@ -131,12 +135,24 @@ class Controller:
 def read_grant(description: str, node: str) -> dict[str, int]:
     """Returns how much of each GRES `scontrol -d show job` says that the job has on `node`."""
     counts: dict[str, int] = {}
+    for name, _, amount in _amounts(description, node):
+        counts[name] = counts.get(name, 0) + amount
+    return counts
+
+
+def read_types(description: str, node: str, gres: str) -> list[str]:
+    return [kind for name, kind, n in _amounts(description, node) if name == gres for _ in range(n)]
+
+
+def _amounts(description: str, node: str) -> Iterator[tuple[str, str, int]]:
+    """Yields the name, the type and the amount of each GRES that the job has on `node`."""
     for entry in _granted_entries(description, node):
         label = entry.partition("(")[0]
         amount = re.search(r"\(CNT:([0-9]+)", entry) or re.search(r":([0-9]+)$", label)
-        name = label.partition(":")[0]
-        counts[name] = counts.get(name, 0) + (int(amount[1]) if amount else 1)
-    return counts
+        name, _, kind = (label if "(CNT:" in entry else re.sub(r":[0-9]+$", "", label)).partition(
+            ":"
+        )
+        yield name, kind, int(amount[1]) if amount else 1
 
 
 def read_numbers(description: str, node: str) -> set[int]:

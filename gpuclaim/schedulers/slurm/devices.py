@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.errors import NotEnoughGpusError
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.schedulers.slurm import hostlist
 
 
@@ -22,7 +22,11 @@ class Device(NamedTuple):
 
     @property
     def is_instance(self) -> bool:
-        return any(file.startswith("/dev/nvidia-caps/") for file in self.files)
+        return bool(self._capabilities)
+
+    @property
+    def _capabilities(self) -> list[str]:
+        return [file for file in self.files if file.startswith("/dev/nvidia-caps/")]
 
     @property
     def minors(self) -> list[int]:
@@ -32,13 +36,26 @@ class Device(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        """Whether it stands for whole NVIDIA GPUs, which are all that gpuclaim looks after."""
-        return bool(self.minors) and not self.is_instance
+        """Whether it stands for NVIDIA GPUs or an instance of one. gpuclaim looks after those."""
+        return bool(self.minors)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_ours and not self.is_instance
+
+    @property
+    def own_file(self) -> str:
+        """A file that it has in common with no other device. For an instance, it is the highest."""
+        if self.is_instance:
+            return max(self._capabilities, key=lambda file: (len(file), file))
+        return f"/dev/nvidia{self.minors[0]}" if self.minors else self.files[-1]
 
     def gpus(self, node: Sequence[Gpu]) -> list[Gpu]:
-        """Returns those of the node's GPUs that it stands for."""
-        minors = self.minors if self.is_ours else []
-        return [gpu for gpu in node if gpu.minor in minors]
+        """Returns those of the node's GPUs or instances that it stands for."""
+        on_its_card = [gpu for gpu in node if gpu.minor in self.minors]
+        if self.is_instance:
+            return [g for g in on_its_card if g.instance and self.own_file in g.instance.files[1:]]
+        return cards(on_its_card)
 
 
 def parse(printed: str) -> list[Device]:

@@ -8,7 +8,7 @@ from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, NotEnoughGpusError, SchedulerError
 from gpuclaim.base.text import comma_list
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.schedulers.slurm import devices, numbering
 from gpuclaim.schedulers.slurm.conf import SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
@@ -35,7 +35,7 @@ class Grant:
         self._answer: tuple[list[Device], list[Device]] | None = None
 
     def may_be_ours(self, deadline: Deadline) -> bool:
-        """Whether it may have a whole NVIDIA GPU. This needs no driver."""
+        """Whether it may have an NVIDIA GPU or instance. This needs no driver."""
         with contextlib.suppress(GpuClaimError):
             _, granted = self._devices(deadline.within(_FIRST_TRY))
             return any(device.is_ours for device in granted)
@@ -52,10 +52,15 @@ class Grant:
         elif confined or not _could_collide(offered, node):
             mode = numbering.write_table(offered, node, confined, self._prefer_uuids)
             gpus = devices.gpus_of(granted, node)
+            if self._conf.autodetects:  # Slurm names instances by UUID, and those are put last.
+                gpus.sort(key=lambda gpu: bool(gpu.instance))
             return sorted(gpus) if confined and mode == numbering.KEEP else gpus
         if not has_variable or names_by_uuid(offered, self._conf):
             return devices.gpus_of(granted, node)
-        return self._untranslated(offered, granted, node, deadline)
+        # Slurm gives an instance's UUID if it knows that, and a number would lead nowhere certain.
+        instances = devices.gpus_of([device for device in granted if device.is_instance], node)
+        whole = [device for device in granted if device.is_whole]
+        return [*(self._untranslated(offered, whole, node, deadline) if whole else []), *instances]
 
     def _devices(self, deadline: Deadline) -> tuple[list[Device], list[Device]]:
         """Returns all the node's devices, and those that are the job's."""
@@ -94,7 +99,9 @@ class Grant:
                 return sorted(gpus)
         else:
             last = max((device.number for device in ours), default=-1)
-            if sick := next((g for g in node[: last + 1] if g.cuda_may_skip and not g.mig), None):
+            if sick := next(
+                (g for g in cards(node)[: last + 1] if g.cuda_may_skip and not g.mig), None
+            ):
                 raise NotEnoughGpusError(
                     f"CUDA may not count GPU {sick.number}, so Slurm's numbers are in doubt: "
                     f"{sick.fault or 'its bus id is unknown'}"

@@ -39,7 +39,7 @@ def misleads(devices: Sequence[Device], counted: Sequence[Gpu], confined: bool) 
     if not confined:
         # After a GPU that CUDA may skip, no number is certain.
         counted = list(itertools.takewhile(lambda gpu: not gpu.cuda_may_skip, counted))
-    for device in filter(lambda device: device.is_ours, devices):
+    for device in filter(lambda device: device.is_whole, devices):
         reached = [gpu.minor for gpu in opened([device], devices, counted, confined)]
         if reached != device.minors:
             return True
@@ -51,16 +51,18 @@ def write_table(
 ) -> str:
     """Writes the table for the node as it is now, and returns its first line."""
     mode = OPEN_DEVICES if confined else ALL_DEVICES
-    mode = mode if misleads(devices, node, confined) else KEEP
+    # Beside MIG instances, CUDA's numbers mean nothing fixed.
+    has_instances = any(device.is_instance for device in devices)
+    mode = mode if has_instances or misleads(devices, node, confined) else KEEP
     old = task_files.read(_TABLE) or ""
     # A GPU that is slow to answer may still be serving a job, whose next step needs its name.
     known = {row[3]: row[2] for line in old.splitlines() if len(row := line.split(" ", 3)) == 4}
     lines = [mode]
     for device in devices:
         if not device.is_ours:
-            lines.append(f"{device.number} {_NOT_OURS} {_NOT_OURS} {device.files[-1]}")
+            lines.append(f"{device.number} {_NOT_OURS} {_NOT_OURS} {device.own_file}")
             continue
-        file = f"/dev/nvidia{device.minors[0]}"
+        file = device.own_file
         name = uuids = known.get(file, _NO_GPU)
         if (gpus := device.gpus(node)) and all(gpu.uuid for gpu in gpus):
             name = visibility(gpus, node, prefer_uuids or confined)["CUDA_VISIBLE_DEVICES"]

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from tests.lab.rig import machine
 
-# Reserved for local use, so it is never a real device.
-_MAJOR = 61
+# Reserved for local use, so they are never real devices.
+_MAJOR, _CAPABILITIES_MAJOR = 61, 62
 
 
-def make(path, minor):
+def make(path, minor, major=_MAJOR):
     """Makes a device file in the lab's own /dev, and returns its path."""
     Path(path).parent.mkdir(exist_ok=True)
     with contextlib.suppress(FileExistsError):
-        os.mknod(path, stat.S_IFCHR, os.makedev(_MAJOR, minor))
+        os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
         os.chmod(path, 0o666)
     return path
 
@@ -26,18 +26,23 @@ def render_node(number):
 
 
 def capabilities(gpu, instance):
-    """Returns the two files that a MIG instance has besides its GPU's. Instances count from 1."""
-    first = 16 * gpu.minor + 2 * instance
-    return [make(f"/dev/nvidia-caps/nvidia-cap{n}", n) for n in (first, first + 1)]
+    """Returns the two files that a MIG instance has besides its GPU's."""
+    first = _first_capability(gpu, instance.gpu_instance)
+    minors = (first, first + 1 + instance.compute_instance)
+    return [make(f"/dev/nvidia-caps/nvidia-cap{n}", n, _CAPABILITIES_MAJOR) for n in minors]
+
+
+def _first_capability(gpu, gpu_instance):
+    return 3 + 135 * gpu.minor + 9 * gpu_instance
 
 
 @contextlib.contextmanager
 def kernel_module(driver):
-    """Provides what Slurm's AutoDetect reads of the driver's GPUs and their MIG instances."""
+    """Provides the instances' files, and what Slurm's AutoDetect reads of them and of the GPUs."""
     proc, pci = Path("/proc/driver"), Path("/sys/bus")
     with machine.mounted("-t", "tmpfs", "lab", proc), machine.mounted("-t", "tmpfs", "lab", pci):
-        minors = []
-        for gpu in driver.gpus:
+        minors = ["config 1\n", "monitor 2\n"]
+        for gpu, instances in zip(driver.gpus, driver.instances, strict=True):
             bus_id = gpu.bus_id.lower()
             facts = (
                 f"Model: \t {gpu.model}\nGPU UUID: \t {gpu.uuid}\nDevice Minor: \t {gpu.minor}\n"
@@ -46,10 +51,14 @@ def kernel_module(driver):
             _write(
                 pci / "pci/drivers/nvidia" / bus_id / "local_cpulist", f"0-{os.cpu_count() - 1}\n"
             )
-            for instance in range(1, gpu.mig_instances + 1):
-                for part, path in zip(("", "ci0/"), capabilities(gpu, instance), strict=True):
-                    minor = os.minor(os.stat(path).st_rdev)
-                    minors.append(f"gpu{gpu.minor}/gi{instance}/{part}access {minor}\n")
+            # The table is fixed, but only the instances that exist have files.
+            for gi in range(15):
+                parts = enumerate(
+                    ["", *(f"ci{ci}/" for ci in range(8))], _first_capability(gpu, gi)
+                )
+                minors += [f"gpu{gpu.minor}/gi{gi}/{part}access {n}\n" for n, part in parts]
+            for instance in instances:
+                capabilities(gpu, instance)
         _write(proc / "nvidia-caps/mig-minors", "".join(minors))
         yield
 

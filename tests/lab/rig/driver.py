@@ -53,8 +53,8 @@ class SimulatedGpu:
     double_bit_pages: int = 0  # retired or pending
     fabric_state: int = 0  # 0: it is on no NVSwitch board
     fabric_status: int = 0  # the error with which it failed to join the fabric
-    mig: bool = False
-    mig_instances: int = 0
+    mig: bool = False  # Driver.split also makes instances
+    no_totals: bool = False  # as in a container, only its instances show memory and processes
     mig_change_pending: bool = False
     no_memory_figures: bool = False
     no_process_list: bool = False
@@ -66,6 +66,23 @@ class SimulatedGpu:
     @property
     def address(self):
         return [int(part, 16) for part in self.bus_id.removesuffix(".0").split(":")]
+
+
+@dataclasses.dataclass
+class SimulatedInstance:
+    """A MIG device. What is not here, it has from its GPU."""
+
+    place: int
+    profile: str
+    gpu_instance: int
+    compute_instance: int
+    uuid: str
+    total_mib: int
+    reserved_mib: int = 0
+    unlisted_mib: int = 11
+    compute_mode: int = 0
+    ecc_errors: int = 0
+    nvml_uuid: str = ""
 
 
 def mixed_node():
@@ -93,28 +110,33 @@ class Driver:
         self.folder = folder
         self._in_nvml_order = mixed_node() if gpus is None else gpus
         self.gpus = sorted(self._in_nvml_order, key=lambda gpu: gpu.address)
-        for part in ("gpus", "contexts", "dev", "lib"):
+        self.instances = [[] for _ in self.gpus]
+        for part in ("gpus", "contexts", "limits", "dev", "lib"):
             machine.remove(folder / part)
             (folder / part).mkdir(parents=True)
         for index, gpu in enumerate(self.gpus):
-            (folder / "contexts" / gpu.uuid).mkdir()
-            (folder / "contexts" / gpu.uuid).chmod(0o777)
+            self._allow_contexts(gpu)
             (folder / "dev" / f"nvidia{gpu.minor}").touch(0o644)
             self.change(index)
         self._install("libcuda.so.1", "libcuda.so")
         self._install("libnvidia-ml.so.1", "libnvidia-ml.so")
         self.load()
 
+    def _allow_contexts(self, device):
+        (self.folder / "contexts" / device.uuid).mkdir(exist_ok=True)
+        (self.folder / "contexts" / device.uuid).chmod(0o777)
+
     def _install(self, name, built):
         (self.folder / "lib" / name).write_bytes((CACHE / "driver" / built).read_bytes())
 
-    def load(self, error=0, hangs=False, attaches_all=False, counts_all=False):
+    def load(self, error=0, hangs=False, attaches_all=False, counts_all=False, version=580):
         """With `attaches_all`, NVML opens every GPU as it starts, not at its first handle.
 
         With `counts_all`, it also counts those that a cgroup hides, and refuses their handles.
         """
         state = f"error {error}\nhangs {hangs:d}\nattaches_all {attaches_all:d}\n"
-        machine.write_atomically(self.folder / "driver", f"{state}counts_all {counts_all:d}\n")
+        state += f"counts_all {counts_all:d}\nversion {version}\n"
+        machine.write_atomically(self.folder / "driver", state)
 
     def unload(self):
         (self.folder / "driver").unlink()
@@ -136,6 +158,52 @@ class Driver:
         number = self._in_nvml_order.index(gpu)
         machine.write_atomically(self.folder / "gpus" / str(number), "".join(lines))
 
+    def split(self, index, *profiles):
+        """Puts the GPU in MIG mode with just these instances, and returns them.
+
+        None leaves a place empty. Neighbours such as "1c.3g.20gb" share one GPU instance.
+        """
+        gpu, made = self.gpus[index], []
+        for place, profile in enumerate(profiles):
+            if profile:
+                sibling = (
+                    made[-1] if made and "c." in profile and "c." in made[-1].profile else None
+                )
+                ids = (
+                    (sibling.gpu_instance, sibling.compute_instance + 1)
+                    if sibling
+                    else (place + 1, 0)
+                )
+                digest = hashlib.md5(f"{gpu.uuid} {place} {profile}".encode()).digest()
+                mib = 1024 * int(re.search(r"(\d+)gb", profile)[1]) - 256
+                made.append(
+                    SimulatedInstance(place, profile, *ids, f"MIG-{uuid.UUID(bytes=digest)}", mib)
+                )
+        for file in self.folder.glob(f"gpus/{self._in_nvml_order.index(gpu)}.*"):
+            file.unlink()
+        self.instances[index] = made
+        for instance in made:
+            self._allow_contexts(instance)
+            self.change_instance(instance)
+        self.change(index, mig=True)
+        return made
+
+    def change_instance(self, instance, **settings):
+        vars(instance).update(settings)
+        (gpu,) = (
+            gpu for gpu, own in zip(self.gpus, self.instances, strict=True) if instance in own
+        )
+        lines = [f"{key} {value}\n" for key, value in vars(instance).items() if value != ""]
+        name = f"{self._in_nvml_order.index(gpu)}.{instance.place}"
+        machine.write_atomically(self.folder / "gpus" / name, "".join(lines))
+
+    def labels(self, uuids):
+        """What `gpuclaim status` calls the devices in a workload's report, such as "2.0"."""
+        known = {gpu.uuid[4:]: str(index) for index, gpu in enumerate(self.gpus)}
+        for index, instances in enumerate(self.instances):
+            known.update({each.uuid[4:]: f"{index}.{each.place}" for each in instances})
+        return [known[each] for each in uuids]
+
     def indices(self, bus_ids):
         known = [gpu.bus_id for gpu in self.gpus]
         return [known.index(bus_id) for bus_id in bus_ids]
@@ -144,8 +212,9 @@ class Driver:
         return ",".join(self.gpus[index].uuid for index in indices)
 
     def pids(self, index):
-        """The processes that have a context on the GPU."""
-        records = (self.folder / "contexts" / self.gpus[index].uuid).iterdir()
+        """The processes that have a context on the GPU, or on the instance that is given."""
+        device = self.gpus[index] if isinstance(index, int) else index
+        records = (self.folder / "contexts" / device.uuid).iterdir()
         return sorted(pid for record in records if machine.alive(pid := int(record.name)))
 
     def opened_by(self, pid):

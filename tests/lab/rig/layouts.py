@@ -1,6 +1,5 @@
 """Random ways to offer a node's GPUs to Slurm, and a check that claims, holders and jobs agree."""
 
-import contextlib
 import dataclasses
 import random
 from pathlib import Path
@@ -41,8 +40,8 @@ def make(seed, confined):
     places = choose.sample(range(len(gpus)), len(gpus))
     instances = []
     if choose.random() < 0.3:
-        driver.change(parent := places.pop(), mig=True, mig_instances=2)
-        instances = [(gpus[parent], number) for number in (1, 2)]
+        parent = places.pop()
+        instances = [(gpus[parent], each) for each in driver.split(parent, "1g.5gb", "1g.5gb")]
 
     # The draws are the same on every release, so that a seed means one node.
     if autodetect := choose.random() < 0.4 and has_nvml_plugin():
@@ -81,8 +80,8 @@ def _by_hand(choose, gpus, places, instances):
             name, devices, files = "pair", [taken], f"MultipleFiles=/dev/nvidia[{minors}]"
         types.setdefault(name, []).extend(devices)
         lines.append(f"Name=gpu Type={name} {files}")
-    for gpu, number in instances:
-        files = ",".join([f"/dev/nvidia{gpu.minor}", *device_files.capabilities(gpu, number)])
+    for gpu, instance in instances:
+        files = ",".join([f"/dev/nvidia{gpu.minor}", *device_files.capabilities(gpu, instance)])
         lines.append(f"Name=gpu Type=part MultipleFiles={files}")
     if foreign := choose.choice([0, 0, 1]):
         lines.append(f"Name=gpu Type=other File={device_files.render_node(20)}")
@@ -93,8 +92,7 @@ def check(cluster, seed, confined):
     """Runs jobs on a random layout. They are judged by what their CUDA opens, never by Slurm."""
     layout = make(seed, confined)
     print(layout.settings, [gpu.minor for gpu in layout.driver.gpus], layout.types, sep="\n")
-    module = device_files.kernel_module(layout.driver)
-    with module if layout.autodetect else contextlib.nullcontext():
+    with device_files.kernel_module(layout.driver):
         cluster.start(**layout.settings)
         _check_a_full_node(cluster, layout, random.Random(seed))
         if not layout.grants_singly:

@@ -130,7 +130,7 @@ def states():
 
 
 def claim_files(state=STATE):
-    return sorted(state.glob("claims/GPU-*"))
+    return sorted([*state.glob("claims/GPU-*"), *state.glob("claims/MIG-*")])
 
 
 def stat_fields(pid):

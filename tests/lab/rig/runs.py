@@ -13,6 +13,7 @@ class Report(NamedTuple):
     pid: int
     host: str
     bus_ids: list
+    uuids: list
     environment: dict
     began: float
     ended: float | None
@@ -49,6 +50,9 @@ class Workload:
         self.wait_for(lambda: len(list(self.folder.glob("*.json"))) >= count)
         return self.reports()[count - 1]
 
+    def grow(self):
+        (self.folder / "grow").touch()
+
     def let_go(self):
         (self.folder / "go").touch()
 
@@ -69,5 +73,5 @@ def overlaps(reports):
         if first.host == second.host
         and first.began < second.ended
         and second.began < first.ended
-        and set(first.bus_ids) & set(second.bus_ids)
+        and set(first.uuids) & set(second.uuids)
     ]

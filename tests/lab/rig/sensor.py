@@ -1,5 +1,6 @@
 """The load sensor, asked as execd asks it."""
 
+import itertools
 import subprocess
 
 from tests.lab.rig import machine
@@ -10,15 +11,19 @@ class Sensor:
     def __init__(self, folder=BIN):
         self.process = machine.start(folder / "gpuclaim-sensor", stdin=subprocess.PIPE)
 
-    def ask(self):
+    def values(self):
+        """Each line of one report, such as node1:gpu:4."""
         print(file=self.process.stdin, flush=True)
-        begin, value, end = (self.process.stdout.readline().strip() for _ in range(3))
-        assert begin == "begin"
-        assert end == "end"
-        return value
+        assert self.process.stdout.readline() == "begin\n"
+        lines = (line.strip() for line in self.process.stdout)
+        return list(itertools.takewhile(lambda line: line != "end", lines))
+
+    def ask(self):
+        """The line for whole GPUs."""
+        return self.values()[0]
 
     def comes_to_report(self, count, name="gpu"):
-        wait_for(lambda: self.ask() == f"node1:{name}:{count}", explain=self.ask)
+        wait_for(lambda: f"node1:{name}:{count}" in self.values(), explain=self.values)
 
     def quit(self):
         assert machine.finish(self.process, "quit\n").returncode == 0

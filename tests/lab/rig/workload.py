@@ -1,9 +1,10 @@
 """The program that lab jobs run. It reports which GPUs its CUDA really sees.
 
-usage: workload.py FOLDER [open] [hold] [seconds=N]
+usage: workload.py FOLDER [open] [hold] [grow=MIB] [seconds=N]
 
 open       make a context on each of those GPUs
 hold       run until the file FOLDER/go exists
+grow=MIB   once the file FOLDER/grow exists, take that much more memory on the first
 seconds=N  run for N seconds
 
 The report is FOLDER/PID.json. A run that ends by itself also writes the time to FOLDER/PID.end.
@@ -14,22 +15,35 @@ import json
 import os
 import sys
 import time
+import uuid
 
 
 def visible_gpus(make_contexts):
+    """The bus id and the UUID of each. CUDA's UUIDs begin with neither GPU- nor MIG-."""
+    found = {"bus_ids": [], "uuids": []}
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return []
-    count, bus_id, bus_ids = ctypes.c_int(), ctypes.create_string_buffer(32), []
+        return found
+    count, answer = ctypes.c_int(), ctypes.create_string_buffer(32)
     if cuda.cuInit(0) == 0:
         cuda.cuDeviceGetCount(ctypes.byref(count))
     for device in range(count.value):
-        cuda.cuDeviceGetPCIBusId(bus_id, len(bus_id), device)
-        bus_ids.append(bus_id.value.decode())
+        cuda.cuDeviceGetPCIBusId(answer, len(answer), device)
+        found["bus_ids"].append(answer.value.decode())
+        cuda.cuDeviceGetUuid_v2(answer, device)
+        found["uuids"].append(str(uuid.UUID(bytes=answer.raw[:16])))
         if make_contexts and cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device):
-            sys.exit(f"locked out of {bus_ids[-1]}")
-    return bus_ids
+            sys.exit(f"locked out of {found['bus_ids'][-1]}")
+    return found
+
+
+def allocate(mib):
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    cuda.cuCtxSetCurrent(context)
+    if cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(mib << 20)):
+        sys.exit(f"no room for {mib} MiB")
 
 
 def publish(path, content):
@@ -41,11 +55,13 @@ def publish(path, content):
 
 def main(folder, *words):
     options = dict(word.partition("=")[::2] for word in words)
-    report = {"bus_ids": visible_gpus("open" in options), "began": time.monotonic()}
+    report = {**visible_gpus("open" in options), "began": time.monotonic()}
     report.update(pid=os.getpid(), host=os.uname().nodename, environment=dict(os.environ))
     publish(f"{folder}/{os.getpid()}.json", report)
     time.sleep(float(options.get("seconds", 0)))
     while "hold" in options and not os.path.exists(f"{folder}/go"):
+        if "grow" in options and os.path.exists(f"{folder}/grow"):
+            allocate(int(options.pop("grow")))
         time.sleep(0.03)
     publish(f"{folder}/{os.getpid()}.end", time.monotonic())
 

@@ -14,7 +14,7 @@ struct CUctx_st {
 
 typedef struct {
     Gpu gpu;
-    int number, record, contexts;
+    int record, contexts;
     unsigned long long bytes;
     struct CUctx_st primary;
 } Device;
@@ -43,6 +43,8 @@ static unsigned long long address(const Device *device) {
 }
 
 static int by_address(const void *one, const void *other) {
+    if (address(one) == address(other))
+        return ((const Device *)one)->gpu.number - ((const Device *)other)->gpu.number;
     return address(one) < address(other) ? -1 : 1;
 }
 
@@ -53,7 +55,7 @@ static int fastest_first(const void *one, const void *other) {
 
 /* The position that one entry of CUDA_VISIBLE_DEVICES names, or -1. */
 static int resolve(const char *entry, const Device *all, int count) {
-    if (!strncmp(entry, "GPU-", 4)) {
+    if (!strncmp(entry, "GPU-", 4) || !strncmp(entry, "MIG-", 4)) {
         int matches = 0, match = -1;
         for (int i = 0; i < count; i++)
             if (!strncmp(all[i].gpu.uuid, entry, strlen(entry))) matches++, match = i;
@@ -64,13 +66,43 @@ static int resolve(const char *entry, const Device *all, int count) {
     return end != entry && index >= 0 && index < count ? index : -1;
 }
 
+/* Lists the GPUs that work. One in MIG mode is left out, and its instances take its place. */
+static int list_devices(Device *all) {
+    int count = 0;
+    Gpu gpu;
+    for (int number = 0; number < MAX_GPUS && read_gpu(number, &gpu); number++) {
+        if (gpu.error || gpu.hangs || !may_open(&gpu)) continue;
+        if (!gpu.mig) all[count++].gpu = gpu;
+        for (int place = 0; gpu.mig && place < MAX_INSTANCES && count < MAX_GPUS; place++)
+            if (read_gpu(INSTANCE_NUMBER(number, place), &all[count].gpu) && may_open(&all[count].gpu))
+                count++;
+    }
+    return count;
+}
+
+/* From driver 570 on, a process gets one compute instance of each GPU instance, and whole GPUs too.
+ * Before, it gets the first instance and nothing else. */
+static void apply_mig_rules(void) {
+    int kept = 0;
+    for (int i = 0; i < device_count; i++) {
+        const Gpu *gpu = &devices[i].gpu;
+        if (is_instance(gpu) && !has_version(570)) {
+            devices[0] = devices[i];
+            device_count = 1;
+            return;
+        }
+        bool has_sibling = false;
+        for (int j = 0; is_instance(gpu) && j < kept; j++)
+            has_sibling |= devices[j].gpu.minor == gpu->minor &&
+                           devices[j].gpu.gpu_instance == gpu->gpu_instance;
+        if (!has_sibling) devices[kept++] = devices[i];
+    }
+    device_count = kept;
+}
+
 static CUresult enumerate(void) {
     Device all[MAX_GPUS] = {0};
-    int count = 0;
-    for (int number = 0; number < MAX_GPUS && read_gpu(number, &all[count].gpu); number++) {
-        const Gpu *gpu = &all[count].gpu;
-        if (!gpu->error && !gpu->hangs && !gpu->mig && may_open(gpu)) all[count++].number = number;
-    }
+    int count = list_devices(all);
     const char *order = getenv("CUDA_DEVICE_ORDER"), *visible = getenv("CUDA_VISIBLE_DEVICES");
     bool pci_order = order && !strcmp(order, "PCI_BUS_ID");
     qsort(all, count, sizeof *all, pci_order ? by_address : fastest_first);
@@ -96,6 +128,7 @@ CUresult cuInit(unsigned flags) {
     if (access(NODE "/driver", F_OK)) return CUDA_ERROR_NO_DEVICE;
     CUresult status = enumerate();
     if (status) return status;
+    apply_mig_rules();
     if (!device_count) return CUDA_ERROR_NO_DEVICE;
     for (int i = 0; i < device_count; i++) {
         long fabric = devices[i].gpu.fabric_state;
@@ -161,7 +194,7 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice ordinal) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice ordinal) {
     REQUIRE_DEVICE(ordinal);
     Gpu now;
-    if (!read_gpu(devices[ordinal].number, &now)) return CUDA_ERROR_UNKNOWN;
+    if (!read_gpu(devices[ordinal].gpu.number, &now)) return CUDA_ERROR_UNKNOWN;
     *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE ? now.compute_mode : 0;
     return CUDA_SUCCESS;
 }
@@ -172,8 +205,40 @@ static void record_path(const Device *device, char *path) {
     snprintf(path, PATH_MAX, NODE "/contexts/%s/%d", device->gpu.uuid, getpid());
 }
 
+static bool is_in_cgroup(const char *cgroup, unsigned pid) {
+    char path[PATH_MAX + 16];
+    snprintf(path, sizeof path, "%s/cgroup.procs", cgroup);
+    FILE *file = fopen(path, "re");
+    unsigned member = 0;
+    while (file && member != pid && fscanf(file, "%u", &member) == 1) continue;
+    if (file) fclose(file);
+    return member == pid;
+}
+
+/* The memory that this process can have and has left, within any limit on its cgroup. */
+static void measure(const Gpu *gpu, size_t *available, size_t *total) {
+    char path[PATH_MAX], cgroup[PATH_MAX], own[PATH_MAX] = "";
+    unsigned long long limit, own_limit = 0, used = 0;
+    *available = free_bytes(gpu);
+    *total = gpu->total_mib * MIB;
+    snprintf(path, sizeof path, NODE "/limits/%s", gpu->uuid);
+    FILE *file = fopen(path, "re");
+    if (!file) return;
+    while (fscanf(file, "%llu %4095[^\n]", &limit, cgroup) == 2)
+        if (is_in_cgroup(cgroup, getpid())) own_limit = limit, strcpy(own, cgroup);
+    fclose(file);
+    if (!own[0] || own_limit >= *total) return;
+    Process processes[MAX_PROCESSES];
+    for (int i = list_processes(gpu, processes); i--;)
+        if (is_in_cgroup(own, processes[i].pid)) used += processes[i].bytes;
+    *total = own_limit;
+    if (used + *available > own_limit) *available = used < own_limit ? own_limit - used : 0;
+}
+
 static CUresult charge(Device *device, long long bytes) {
-    if (bytes > 0 && (unsigned long long)bytes > free_bytes(&device->gpu))
+    size_t available, total;
+    measure(&device->gpu, &available, &total);
+    if (bytes > 0 && (size_t)bytes > available)
         return CUDA_ERROR_OUT_OF_MEMORY;
     device->bytes += bytes;
     bool written = pwrite(device->record, &device->bytes, sizeof device->bytes, 0) > 0;
@@ -205,7 +270,7 @@ static void close_record(Device *device) {
 }
 
 static CUresult attach(Device *device) {
-    read_gpu(device->number, &device->gpu);
+    if (!read_gpu(device->gpu.number, &device->gpu)) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     usleep(device->gpu.context_ms * 1000);
     if (device->gpu.error) return CUDA_ERROR_UNKNOWN;
     if (device->gpu.retirement_pending && device->gpu.double_bit_pages)
@@ -352,8 +417,6 @@ CUresult cuMemFree(CUdeviceptr pointer) {
 
 CUresult cuMemGetInfo(size_t *available, size_t *total) {
     REQUIRE_CONTEXT;
-    const Gpu *gpu = &devices[stack[depth - 1]->device].gpu;
-    *available = free_bytes(gpu);
-    *total = gpu->total_mib * MIB;
+    measure(&devices[stack[depth - 1]->device].gpu, available, total);
     return CUDA_SUCCESS;
 }

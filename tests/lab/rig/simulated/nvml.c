@@ -8,14 +8,12 @@ static int starts;
 static int visible[MAX_GPUS], visible_count;
 static int attached[MAX_GPUS]; /* By file number: the GPU's descriptor, until the shutdown. */
 
-/* A handle is the GPU's file number plus one. A MIG instance's has its own number, from 1, above that. */
-#define INSTANCE_SHIFT 8
-#define FILE_NUMBER(handle) (((long)(handle) & ((1 << INSTANCE_SHIFT) - 1)) - 1)
-#define INSTANCE(handle) ((int)((long)(handle) >> INSTANCE_SHIFT))
+/* A handle is the device's number plus one. So an instance's is reused by the next at its place. */
+#define NUMBER_OF(handle) ((int)(long)(handle) - 1)
 
 static nvmlReturn_t look_up(nvmlDevice_t handle, Gpu *gpu, const char *call) {
     if (!starts) return NVML_ERROR_UNINITIALIZED;
-    if (!read_gpu(FILE_NUMBER(handle), gpu)) return NVML_ERROR_INVALID_ARGUMENT;
+    if (!read_gpu(NUMBER_OF(handle), gpu)) return NVML_ERROR_INVALID_ARGUMENT;
     while (gpu->hangs) pause();
     return gpu->failing_call[0] && strstr(call, gpu->failing_call) ? gpu->call_error : gpu->error;
 }
@@ -24,6 +22,11 @@ static nvmlReturn_t look_up(nvmlDevice_t handle, Gpu *gpu, const char *call) {
     Gpu gpu;                                                     \
     nvmlReturn_t gpu##_status = look_up(handle, &gpu, __func__); \
     if (gpu##_status) return gpu##_status
+
+/* For the calls that take no instance's handle. */
+#define LOOK_UP_WHOLE(handle, gpu) \
+    LOOK_UP(handle, gpu);          \
+    if (is_instance(&gpu)) return NVML_ERROR_INVALID_ARGUMENT
 
 static void attach(int number, const Gpu *gpu) {
     if (!attached[number]) attached[number] = open_gpu(gpu);
@@ -37,21 +40,16 @@ static nvmlReturn_t copy_text(char *out, unsigned room, const char *text) {
 /* The driver */
 
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
-    int error = 0, hangs = 0, attaches_all = 0, counts_all = 0;
-    FILE *file = fopen(NODE "/driver", "re");
-    if (!file) return NVML_ERROR_DRIVER_NOT_LOADED;
-    const char *format = "error %d hangs %d attaches_all %d counts_all %d";
-    if (fscanf(file, format, &error, &hangs, &attaches_all, &counts_all) != 4)
-        error = NVML_ERROR_UNKNOWN;
-    fclose(file);
-    while (hangs) pause();
-    if (error) return error;
+    Driver driver;
+    if (!read_driver(&driver)) return NVML_ERROR_DRIVER_NOT_LOADED;
+    while (driver.hangs) pause();
+    if (driver.error) return driver.error;
     Gpu gpu;
     visible_count = 0;
     for (int number = 0; number < MAX_GPUS && read_gpu(number, &gpu); number++) {
-        if (!counts_all && !may_open(&gpu)) continue;
+        if (!driver.counts_all && !may_open(&gpu)) continue;
         visible[visible_count++] = number;
-        if (attaches_all) attach(number, &gpu);
+        if (driver.attaches_all) attach(number, &gpu);
     }
     starts++;
     return NVML_SUCCESS;
@@ -71,7 +69,11 @@ nvmlReturn_t nvmlShutdown(void) {
 const char *nvmlErrorString(nvmlReturn_t status) { return "simulated NVML error"; }
 
 nvmlReturn_t nvmlSystemGetDriverVersion(char *out, unsigned room) {
-    return copy_text(out, room, "580.00.00");
+    Driver driver = {0};
+    char text[32];
+    read_driver(&driver);
+    snprintf(text, sizeof text, "%d.00.00", driver.version);
+    return copy_text(out, room, text);
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
@@ -100,18 +102,17 @@ nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, nvmlDevice_t *
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t handle, char *out, unsigned room) {
     LOOK_UP(handle, gpu);
-    if (INSTANCE(handle)) snprintf(gpu.nvml_uuid, sizeof gpu.nvml_uuid, "MIG-%d%.35s", INSTANCE(handle), gpu.uuid + 5);
     return copy_text(out, room, gpu.nvml_uuid[0] ? gpu.nvml_uuid : gpu.uuid);
 }
 
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t handle, char *out, unsigned room) {
     LOOK_UP(handle, gpu);
-    if (INSTANCE(handle)) strcat(gpu.model, " MIG 1g.5gb");
+    if (is_instance(&gpu)) strcat(strcat(gpu.model, " MIG "), gpu.profile);
     return copy_text(out, room, gpu.model);
 }
 
 nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t handle, unsigned *minor) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
     *minor = gpu.minor;
     return NVML_SUCCESS;
 }
@@ -124,7 +125,7 @@ static nvmlReturn_t describe_address(const char *bus_id, nvmlPciInfo_t *pci) {
 }
 
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t handle, nvmlPciInfo_t *pci) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
     return describe_address(gpu.bus_id, pci);
 }
 
@@ -137,13 +138,13 @@ nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t handle, nvmlComputeMode_t *mo
 }
 
 nvmlReturn_t nvmlDeviceGetDisplayActive(nvmlDevice_t handle, nvmlEnableState_t *active) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
     *active = gpu.display;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t handle, unsigned *current, unsigned *pending) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
     *current = gpu.mig;
     *pending = gpu.mig_change_pending ? !gpu.mig : gpu.mig;
     return NVML_SUCCESS;
@@ -152,14 +153,15 @@ nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t handle, unsigned *current, unsign
 nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t handle, nvmlMemoryErrorType_t type,
                                          nvmlEccCounterType_t counter, unsigned long long *count) {
     LOOK_UP(handle, gpu);
-    if (gpu.ecc_errors < 0) return NVML_ERROR_NOT_SUPPORTED;
+    if (gpu.ecc_errors < 0 || (gpu.mig && !is_instance(&gpu))) return NVML_ERROR_NOT_SUPPORTED;
     *count = type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED ? gpu.ecc_errors : 0;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t handle, unsigned *corrected,
                                        unsigned *uncorrected, unsigned *pending, unsigned *failed) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
+    if (gpu.mig) return NVML_ERROR_NOT_SUPPORTED;
     *corrected = *uncorrected = 0;
     *pending = gpu.remap_pending;
     *failed = gpu.remap_failed;
@@ -168,7 +170,7 @@ nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t handle, unsigned *corrected,
 
 nvmlReturn_t nvmlDeviceGetRetiredPagesPendingStatus(nvmlDevice_t handle,
                                                     nvmlEnableState_t *pending) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
     *pending = gpu.retirement_pending;
     return NVML_SUCCESS;
 }
@@ -185,14 +187,14 @@ nvmlReturn_t nvmlDeviceGetRetiredPages(nvmlDevice_t handle, nvmlPageRetirementCa
 
 #ifndef OLD_DRIVER
 nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t handle, nvmlGpuFabricInfo_t *fabric) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
     *fabric = (nvmlGpuFabricInfo_t){.state = gpu.fabric_state, .status = gpu.fabric_status};
     return NVML_SUCCESS;
 }
 #endif
 
 nvmlReturn_t nvmlDeviceGetPersistenceMode(nvmlDevice_t handle, nvmlEnableState_t *mode) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
     *mode = !gpu.no_persistence;
     return NVML_SUCCESS;
 }
@@ -207,7 +209,7 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t handle, nvmlUtilization_
 }
 
 nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t handle, unsigned long long *energy) {
-    LOOK_UP(handle, gpu);
+    LOOK_UP_WHOLE(handle, gpu);
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     *energy = gpu.watts * (now.tv_sec * 1000ULL + now.tv_nsec / 1000000);
@@ -220,6 +222,7 @@ nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t handle, unsigned l
 #define RESERVED_COUNTS_AS_USED 1
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t handle, nvmlMemory_v2_t *memory) {
     LOOK_UP(handle, gpu);
+    if (gpu.no_totals && !is_instance(&gpu)) return NVML_ERROR_NO_PERMISSION;
     if (gpu.no_memory_figures) return NVML_ERROR_NOT_SUPPORTED;
     memory->total = gpu.total_mib * MIB;
     memory->reserved = gpu.reserved_mib * MIB;
@@ -231,6 +234,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t handle, nvmlMemory_v2_t *me
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t *memory) {
     LOOK_UP(handle, gpu);
+    if (gpu.no_totals && !is_instance(&gpu)) return NVML_ERROR_NO_PERMISSION;
     if (gpu.no_memory_figures) return NVML_ERROR_NOT_SUPPORTED;
     memory->total = gpu.total_mib * MIB;
     memory->used = used_bytes(&gpu) + RESERVED_COUNTS_AS_USED * gpu.reserved_mib * MIB;
@@ -240,13 +244,15 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t *memory) 
 
 static nvmlReturn_t copy_processes(const Gpu *gpu, const Process *processes, unsigned found,
                                    unsigned *count, nvmlProcessInfo_t *out) {
+    if (gpu->no_totals && !is_instance(gpu)) return NVML_ERROR_NO_PERMISSION;
     if (gpu->no_process_list) return NVML_ERROR_NOT_SUPPORTED;
     unsigned room = *count;
     *count = found;
     if (found > room) return NVML_ERROR_INSUFFICIENT_SIZE;
     for (unsigned i = 0; i < found; i++) {
         unsigned long long bytes = gpu->no_memory_figures ? ~0ULL : processes[i].bytes;
-        out[i] = (nvmlProcessInfo_t){processes[i].pid + gpu->pid_offset, bytes, ~0u, ~0u};
+        out[i] = (nvmlProcessInfo_t){processes[i].pid + gpu->pid_offset, bytes,
+                                     processes[i].gpu_instance, processes[i].compute_instance};
     }
     return NVML_SUCCESS;
 }
@@ -262,14 +268,14 @@ nvmlReturn_t NEWEST(nvmlDeviceGetComputeRunningProcesses)(nvmlDevice_t handle, u
     LOOK_UP(handle, gpu);
     Process processes[MAX_PROCESSES];
     int found = list_processes(&gpu, processes);
-    if (gpu.phantom_pid) processes[found++] = (Process){gpu.phantom_pid, 0};
+    if (gpu.phantom_pid) processes[found++] = (Process){gpu.phantom_pid, 0, ~0u, ~0u};
     return copy_processes(&gpu, processes, found, count, out);
 }
 
 nvmlReturn_t NEWEST(nvmlDeviceGetGraphicsRunningProcesses)(nvmlDevice_t handle, unsigned *count,
                                                            nvmlProcessInfo_t *out) {
     LOOK_UP(handle, gpu);
-    Process desktop = {gpu.graphics_pid, gpu.graphics_mib * MIB};
+    Process desktop = {gpu.graphics_pid, gpu.graphics_mib * MIB, ~0u, ~0u};
     return copy_processes(&gpu, &desktop, gpu.graphics_pid != 0, count, out);
 }
 
@@ -317,7 +323,67 @@ nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t handle, unsigned l
     return NVML_SUCCESS;
 }
 
-/* What Slurm's AutoDetect=nvml needs besides. CUDA does not know these MIG instances. */
+/* MIG */
+
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t handle, unsigned *count) {
+    LOOK_UP_WHOLE(handle, gpu);
+    *count = gpu.mig ? MAX_INSTANCES : 0;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t handle, unsigned place,
+                                                 nvmlDevice_t *out) {
+    LOOK_UP_WHOLE(handle, gpu);
+    if (place >= MAX_INSTANCES) return NVML_ERROR_INVALID_ARGUMENT;
+    Gpu instance;
+    if (!read_gpu(INSTANCE_NUMBER(gpu.number, place), &instance) || !may_open(&instance))
+        return NVML_ERROR_NOT_FOUND;
+    *out = (nvmlDevice_t)(instance.number + 1L);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t handle, unsigned *id) {
+    LOOK_UP(handle, gpu);
+    *id = gpu.gpu_instance;
+    return is_instance(&gpu) ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t handle, unsigned *id) {
+    LOOK_UP(handle, gpu);
+    *id = gpu.compute_instance;
+    return is_instance(&gpu) ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
+}
+
+nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t handle, nvmlDeviceAttributes_t *attributes) {
+    LOOK_UP(handle, gpu);
+    unsigned own, all;
+    if (!is_instance(&gpu)) return NVML_ERROR_NOT_SUPPORTED;
+    if (sscanf(gpu.profile, "%uc.%ug", &own, &all) != 2) all = own;
+    *attributes = (nvmlDeviceAttributes_t){.gpuInstanceSliceCount = all,
+                                           .computeInstanceSliceCount = own,
+                                           .memorySizeMB = gpu.total_mib};
+    return NVML_SUCCESS;
+}
+
+/* A limit on a cgroup's memory. Only the hard limit has an effect here. */
+
+#ifndef OLD_DRIVER
+nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t handle, nvmlSetMemoryLimits_v1_t *limits) {
+    if (!has_version(615)) return NVML_ERROR_FUNCTION_NOT_FOUND;
+    LOOK_UP_WHOLE(handle, gpu);
+    if (geteuid()) return NVML_ERROR_NO_PERMISSION;
+    if (limits->softLimit > limits->hardLimit) return NVML_ERROR_INVALID_ARGUMENT;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, NODE "/limits/%s", gpu.uuid);
+    FILE *file = access(limits->nameSpace, F_OK) ? NULL : fopen(path, "ae");
+    if (!file) return NVML_ERROR_OPERATING_SYSTEM;
+    fprintf(file, "%llu %s\n", limits->hardLimit, limits->nameSpace);
+    fclose(file);
+    return NVML_SUCCESS;
+}
+#endif
+
+/* What Slurm's AutoDetect=nvml needs besides */
 
 nvmlReturn_t nvmlSystemGetNVMLVersion(char *out, unsigned room) {
     return copy_text(out, room, "13.580.00.00");
@@ -327,36 +393,6 @@ nvmlReturn_t nvmlDeviceGetCpuAffinity(nvmlDevice_t handle, unsigned words, unsig
     LOOK_UP(handle, gpu);
     memset(cpus, 0, words * sizeof *cpus);
     for (long cpu = MIN(sysconf(_SC_NPROCESSORS_ONLN), 64L * words); cpu--;) cpus[cpu / 64] |= 1UL << cpu % 64;
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t handle, unsigned *count) {
-    LOOK_UP(handle, gpu);
-    *count = gpu.mig ? 7 : 0;
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t handle, unsigned index,
-                                                 nvmlDevice_t *instance) {
-    LOOK_UP(handle, gpu);
-    if (index >= gpu.mig_instances) return NVML_ERROR_NOT_FOUND;
-    *instance = (nvmlDevice_t)((long)handle | (index + 1L) << INSTANCE_SHIFT);
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t instance, unsigned *id) {
-    *id = INSTANCE(instance);
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t instance, unsigned *id) {
-    *id = 0;
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t instance, nvmlDeviceAttributes_t *attributes) {
-    *attributes = (nvmlDeviceAttributes_t){
-        .gpuInstanceSliceCount = 1, .computeInstanceSliceCount = 1, .memorySizeMB = 4864};
     return NVML_SUCCESS;
 }
 

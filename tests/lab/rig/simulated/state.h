@@ -2,7 +2,9 @@
  *
  *   /run/lab/node/driver             "key value" lines for the whole driver; absent: not loaded
  *   /run/lab/node/gpus/N             "key value" lines for the GPU that NVML counts as N
- *   /run/lab/node/contexts/UUID/PID  the bytes that process PID uses on that GPU
+ *   /run/lab/node/gpus/N.P           the same for its MIG instance at place P
+ *   /run/lab/node/contexts/UUID/PID  the bytes that process PID uses on that GPU or instance
+ *   /run/lab/node/limits/UUID        lines of "BYTES CGROUP": the memory that a cgroup may use there
  *   /run/lab/node/dev/nvidiaMINOR    open in each process that NVML or CUDA has attached to it
  *
  * Files are read on every call, so a test can inject a fault at any time. A context file counts
@@ -24,10 +26,17 @@
 
 #define NODE "/run/lab/node"
 #define MAX_GPUS 64
+#define MAX_INSTANCES 7
 #define MAX_PROCESSES 256
 #define MIB (1ULL << 20)
 
-/* Each field is explained on SimulatedGpu in driver.py. */
+/* A device's number is its GPU's N. An instance's has its place, plus one, above that. */
+#define PLACE_SHIFT 8
+#define INSTANCE_NUMBER(number, place) ((number) | ((place) + 1) << PLACE_SHIFT)
+#define GPU_NUMBER(number) ((number) & ((1 << PLACE_SHIFT) - 1))
+#define PLACE(number) (((number) >> PLACE_SHIFT) - 1)
+
+/* Each field is explained on SimulatedGpu or SimulatedInstance in driver.py. */
 typedef struct {
     char uuid[48], nvml_uuid[48], cuda_uuid[48], bus_id[24], cuda_bus_id[24], model[64];
     char nvlinks[512], failing_call[64];
@@ -36,20 +45,48 @@ typedef struct {
     long error, hangs, ecc_errors, remap_failed, mig, no_memory_figures, no_process_list;
     long call_error, no_persistence, wake_ms, mig_change_pending, remap_pending;
     long retirement_pending, double_bit_pages, fabric_state, fabric_status, pid_offset;
-    long mig_instances;
+    long gpu_instance, compute_instance, no_totals;
+    char profile[32];
+    int number;
 } Gpu;
+
+typedef struct {
+    int error, hangs, attaches_all, counts_all, version;
+} Driver;
 
 typedef struct {
     unsigned pid;
     unsigned long long bytes;
+    unsigned gpu_instance, compute_instance;
 } Process;
 
+static bool read_driver(Driver *driver) {
+    FILE *file = fopen(NODE "/driver", "re");
+    if (!file) return false;
+    int read = fscanf(file, "error %d hangs %d attaches_all %d counts_all %d version %d",
+                      &driver->error, &driver->hangs, &driver->attaches_all, &driver->counts_all,
+                      &driver->version);
+    fclose(file);
+    return read == 5;
+}
+
+static bool has_version(int least) {
+    Driver driver;
+    return read_driver(&driver) && driver.version >= least;
+}
+
+static bool is_instance(const Gpu *gpu) { return gpu->profile[0]; }
+
+/* Reads a GPU or an instance. An instance is its GPU, with its own lines on top. */
 static bool read_gpu(int number, Gpu *gpu) {
     char path[PATH_MAX], key[32], value[512];
-    snprintf(path, sizeof path, NODE "/gpus/%d", number);
+    memset(gpu, 0, sizeof *gpu);
+    if (PLACE(number) < 0) snprintf(path, sizeof path, NODE "/gpus/%d", number);
+    else if (!read_gpu(GPU_NUMBER(number), gpu) || !gpu->mig) return false;
+    else snprintf(path, sizeof path, NODE "/gpus/%d.%d", GPU_NUMBER(number), PLACE(number));
     FILE *file = fopen(path, "re");
     if (!file) return false;
-    memset(gpu, 0, sizeof *gpu);
+    gpu->number = number;
     while (fscanf(file, "%31s %511[^\n]", key, value) == 2) {
 #define TEXT(field) if (!strcmp(key, #field)) strncpy(gpu->field, value, sizeof gpu->field - 1)
 #define NUMBER(field) if (!strcmp(key, #field)) gpu->field = atol(value)
@@ -63,20 +100,31 @@ static bool read_gpu(int number, Gpu *gpu) {
         TEXT(nvml_uuid); TEXT(cuda_uuid); TEXT(failing_call); NUMBER(call_error);
         NUMBER(no_persistence); NUMBER(wake_ms); NUMBER(mig_change_pending); NUMBER(remap_pending);
         NUMBER(retirement_pending); NUMBER(double_bit_pages); NUMBER(fabric_state);
-        NUMBER(fabric_status); NUMBER(pid_offset); NUMBER(mig_instances);
+        NUMBER(fabric_status); NUMBER(pid_offset); NUMBER(no_totals);
+        TEXT(profile); NUMBER(gpu_instance); NUMBER(compute_instance);
     }
     fclose(file);
     return true;
 }
 
 /* The lab's device nodes have no driver behind them: only a refusal means anything. */
-static bool may_open(const Gpu *gpu) {
-    char path[32];
-    snprintf(path, sizeof path, "/dev/nvidia%ld", gpu->minor);
-    int fd = open(path, O_RDWR | O_CLOEXEC);
+static bool may_open_file(const char *stem, long number, int flags) {
+    char path[64];
+    snprintf(path, sizeof path, "%s%ld", stem, number);
+    int fd = open(path, flags | O_CLOEXEC);
     if (fd < 0) return errno != EPERM && errno != EACCES;
     close(fd);
     return true;
+}
+
+/* An instance also needs the capability files of its GPU instance and of its compute instance. */
+static bool may_open(const Gpu *gpu) {
+    if (!may_open_file("/dev/nvidia", gpu->minor, O_RDWR)) return false;
+    if (!is_instance(gpu)) return true;
+    const char *stem = "/dev/nvidia-caps/nvidia-cap";
+    long first = 3 + 135 * gpu->minor + 9 * gpu->gpu_instance;
+    return may_open_file(stem, first, O_RDONLY) &&
+           may_open_file(stem, first + 1 + gpu->compute_instance, O_RDONLY);
 }
 
 static bool is_locked(int fd) {
@@ -99,12 +147,12 @@ static int open_gpu(const Gpu *gpu) {
     return fd;
 }
 
-static int list_processes(const Gpu *gpu, Process *processes) {
+/* Adds the device's own processes to the first `count`, and returns the new count. */
+static int add_processes(const Gpu *gpu, Process *processes, int count) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, NODE "/contexts/%s", gpu->uuid);
     DIR *folder = opendir(path);
-    if (!folder) return 0;
-    int count = 0;
+    if (!folder) return count;
     for (struct dirent *entry; count < MAX_PROCESSES - 1 && (entry = readdir(folder));) {
         if (entry->d_name[0] == '.') continue;
         int fd = openat(dirfd(folder), entry->d_name, O_RDONLY | O_CLOEXEC);
@@ -112,6 +160,8 @@ static int list_processes(const Gpu *gpu, Process *processes) {
         if (is_locked(fd)) {
             Process *process = &processes[count++];
             process->pid = atol(entry->d_name);
+            process->gpu_instance = is_instance(gpu) ? gpu->gpu_instance : ~0u;
+            process->compute_instance = is_instance(gpu) ? gpu->compute_instance : ~0u;
             if (pread(fd, &process->bytes, sizeof process->bytes, 0) <= 0) process->bytes = 0;
         }
         close(fd);
@@ -120,10 +170,25 @@ static int list_processes(const Gpu *gpu, Process *processes) {
     return count;
 }
 
+/* A GPU's processes include those of its instances. */
+static int list_processes(const Gpu *gpu, Process *processes) {
+    int count = add_processes(gpu, processes, 0);
+    Gpu instance;
+    for (int place = 0; gpu->mig && !is_instance(gpu) && place < MAX_INSTANCES; place++)
+        if (read_gpu(INSTANCE_NUMBER(gpu->number, place), &instance))
+            count = add_processes(&instance, processes, count);
+    return count;
+}
+
+/* Memory belongs to a GPU instance, so its compute instances all show the same figure. */
 static unsigned long long used_bytes(const Gpu *gpu) {
     Process processes[MAX_PROCESSES];
+    Gpu whole = *gpu;
+    if (is_instance(gpu)) read_gpu(GPU_NUMBER(gpu->number), &whole);
     unsigned long long sum = (gpu->unlisted_mib + gpu->graphics_mib) * MIB;
-    for (int i = list_processes(gpu, processes); i--;) sum += processes[i].bytes;
+    for (int i = list_processes(&whole, processes); i--;)
+        if (!is_instance(gpu) || processes[i].gpu_instance == gpu->gpu_instance)
+            sum += processes[i].bytes;
     return sum;
 }
 

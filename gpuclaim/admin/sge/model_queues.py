@@ -1,0 +1,109 @@
+"""A queue for each model on a mixed host. Only so does Grid Engine count each model exactly."""
+
+import re
+from collections.abc import Sequence
+
+from gpuclaim.admin.sge import cell_settings
+from gpuclaim.admin.sge.cell_settings import (
+    Capacity,
+    ModelQueue,
+    QueueMember,
+    QueueValue,
+    Setting,
+    unless_none,
+)
+from gpuclaim.claims.availability import WHOLE
+from gpuclaim.config import Config
+from gpuclaim.node import models
+from gpuclaim.schedulers.sge import qconf, resources
+from gpuclaim.schedulers.sge.resources import Offer
+
+COST = (
+    "A job then gets GPUs of one model, so none can have all of that host's. Only a parallel job "
+    "that counts GPUs per slot can span the queues. Jobs that name their queue need -q '{queue}*' "
+    "to get GPUs there, and quotas that name it do not cover the new queues."
+)
+
+
+def names(queue: str, devices: Sequence[Offer]) -> dict[str, str]:
+    """Returns the model of each queue. The one with the least memory comes first."""
+    by_size = sorted(devices, key=lambda device: (device.form != WHOLE, device.mib or 0))
+    return {f"{queue}.{device.model}": device.model for device in by_size if device.model}
+
+
+def values(model: str | None, devices: Sequence[Offer], config: Config) -> dict[str, str]:
+    """Returns what a model's queue offers. The queue that was copied has no model, and no GPU.
+
+    A consumable that a queue does not name would be unlimited there, so each is named.
+    """
+    own = [device for device in devices if model and device.model == model]
+    offered = {each.name: each.value(own) for each in resources.consumables(devices, config)}
+    traits = ((name, trait.value(own)) for name, trait in resources.TRAITS.items())
+    return {**offered, **{name: value for name, value in traits if value}}
+
+
+def wanted(
+    queue: str, host: str, devices: Sequence[Offer], config: Config
+) -> list[tuple[Setting, str]]:
+    """Returns the settings that move the host's GPUs from the queue to a copy for each model."""
+    base, queues = qconf.show("-sq", f"{queue}@{host}"), names(queue, devices)
+    sites_own = {
+        name: value
+        for name, value in pairs(base["complex_values"]).items()
+        if name not in resources.TRAITS and not resources.consumable(name, config)
+    }
+    settings: list[tuple[Setting, str]] = [
+        (Capacity("slots", host), Capacity("slots", host).read() or _slots(host, queues)),
+        (
+            QueueValue(queue, host, "complex_values"),
+            _text(sites_own, values(None, devices, config)),
+        ),
+    ]
+    for rank, (name, model) in enumerate(queues.items(), start=1):
+        offered = _text(sites_own, _other_models(model, config), values(model, devices, config))
+        thresholds = _text(pairs(base["load_thresholds"]), {resources.for_model(model).name: "0"})
+        settings += [
+            (ModelQueue(name, queue), "present"),
+            (QueueValue(name, host, "complex_values"), offered),
+            (QueueValue(name, host, "load_thresholds"), thresholds),
+            (QueueValue(name, host, "seq_no"), str(int(base["seq_no"]) + rank)),
+        ]
+    return settings
+
+
+def members(queue: str, host: str, devices: Sequence[Offer]) -> list[tuple[Setting, str]]:
+    """Returns the settings that open the queues to jobs on this host."""
+    return [(QueueMember(name, host), "yes") for name in names(queue, devices)]
+
+
+def uncounted(host: str, ours: Sequence[str], config: Config) -> list[str]:
+    """Returns the host's other queues that give out GPUs. Their jobs are debited to no model."""
+    others = [queue for queue, _ in cell_settings.instances(f"*@{host}") if queue not in ours]
+    return [queue for queue in others if offered_by(queue, host).get(config.complex) != "0"]
+
+
+def offered_by(queue: str, host: str) -> dict[str, str]:
+    return pairs(qconf.show("-sq", f"{queue}@{host}")["complex_values"])
+
+
+def pairs(text: str) -> dict[str, str]:
+    """Reads a list of NAME=VALUE, as qconf shows it for a queue on one host."""
+    return dict(re.findall(r"([^\s,=]+)=([^\s,]+)", unless_none(text) or ""))
+
+
+def _text(*settings: dict[str, str]) -> str:
+    merged = {name: value for each in settings for name, value in each.items()}
+    return ",".join(f"{name}={value}" for name, value in merged.items())
+
+
+def _slots(host: str, new_queues: dict[str, str]) -> str:
+    """Returns the slots of the host's present queues. Each copy would otherwise add as many."""
+    queues = [name for name, _ in cell_settings.instances(f"*@{host}") if name not in new_queues]
+    return str(sum(int(qconf.show("-sq", f"{name}@{host}")["slots"]) for name in queues))
+
+
+def _other_models(model: str, config: Config) -> dict[str, str]:
+    """Returns 0 for each of the site's own resources that is tied to other models."""
+    defined = qconf.complexes() if config.model_resources else {}
+    tied = config.model_resources.items()
+    return {name: "0" for name, fit in tied if name in defined and not models.matches(fit, model)}

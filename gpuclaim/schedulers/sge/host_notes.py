@@ -1,0 +1,52 @@
+"""What the installer has told Grid Engine about this host, for the hooks and the sensor."""
+
+import json
+import os
+from typing import NamedTuple
+
+from gpuclaim.base import files
+from gpuclaim.base.errors import StateError
+from gpuclaim.claims.paths import LAUNCHERS_FOLDER
+
+VERSION = 1
+STEM = f"{LAUNCHERS_FOLDER}/gpuclaim-notes"
+
+
+class HostNotes(NamedTuple):
+    """Each field is text, in words with spaces between them."""
+
+    resources: str = ""
+    """Those that mean what `resources.py` says. A site may have its own of the same names."""
+    queues: str = ""
+    """QUEUE=MODEL, for each queue that counts one model of this host's."""
+
+    @property
+    def queue_models(self) -> dict[str, str]:
+        return {word.partition("=")[0]: word.partition("=")[2] for word in self.queues.split()}
+
+
+def read() -> HostNotes:
+    try:
+        stored = json.loads(files.read_bytes(_path()))
+        return HostNotes(str(stored["resources"]), str(stored["queues"]))
+    except FileNotFoundError:
+        return HostNotes()
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise StateError(
+            f"cannot read {_path()} ({error}); delete it, and run `gpuclaim install sge` again"
+        ) from None
+
+
+def write(field: str, text: str) -> None:
+    """Sets one field. The file goes once all are empty."""
+    notes = read()._replace(**{field: text})
+    with files.explained("change", _path(), "are you root?"):
+        if any(notes):
+            content = json.dumps({"version": VERSION, **notes._asdict()})
+            files.replace(_path(), f"{content}\n", durably=True)
+        elif os.path.exists(_path()):
+            os.unlink(_path())
+
+
+def _path() -> str:
+    return f"{STEM}.{os.uname().nodename}"  # Hosts may share their /etc.

@@ -1,0 +1,138 @@
+"""The resources by which jobs ask Grid Engine for GPUs.
+
+The hook, the sensor, the installer, the doctor and `submit` all go by this table. Each resource is
+defined so that the scheduler's count is exact.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from gpuclaim.base.errors import RequestError
+from gpuclaim.base.units import MIB
+from gpuclaim.claims.availability import SHARE, WHOLE, GpuStatus
+from gpuclaim.claims.need import Need
+from gpuclaim.config import Config
+from gpuclaim.node import models
+from gpuclaim.node.names import PROFILE
+from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.sge.request import HardRequest
+
+
+class Offer(NamedTuple):
+    """One GPU or MIG instance that a host offers. The installer gets these over ssh."""
+
+    model: str | None
+    form: str
+    seats: int
+    mib: int | None
+
+    @staticmethod
+    def of(status: GpuStatus) -> "Offer":
+        return Offer(status.model, status.form, status.seats, status.size and status.size // MIB)
+
+
+def offers(statuses: Iterable[GpuStatus]) -> list[Offer]:
+    return [Offer.of(status) for status in statuses if status.is_offered]
+
+
+class Counter(NamedTuple):
+    """A resource that is a number of devices. The sensor reports it."""
+
+    name: str
+    form: str | None = None
+    """What a job gets for each one that it requests. None if jobs cannot request it."""
+    model: str | None = None
+
+    @property
+    def columns(self) -> str:
+        """Its row in `qconf -mc`, after the name and the shortcut."""
+        return "INT <= YES JOB 0 0" if self.form else "INT <= NO NO 0 0"
+
+    def counts(self, device: Offer | GpuStatus) -> bool:
+        return self.form in (None, device.form) and self.model in (None, device.model)
+
+    def value(self, devices: Sequence[Offer]) -> str:
+        return str(sum(device.seats for device in devices if self.counts(device)))
+
+
+class Trait(NamedTuple):
+    """A resource that says what a host's or a queue's GPUs are like. Jobs do not use it up."""
+
+    name: str
+    columns: str
+    value: Callable[[Sequence[Offer]], str | None]
+    """Returns what holds for all these devices, if anything does."""
+    request: Callable[[JobSpec], str | None]
+    """Returns what `submit` asks of it, if anything."""
+    narrow: Callable[[Need, HardRequest], Need]
+    """Adds a job's request for it to the job's need."""
+
+
+def _one_model(devices: Sequence[Offer]) -> str | None:
+    names = {device.model for device in devices}
+    return names.pop() if len(names) == 1 else None
+
+
+def _least_memory(devices: Sequence[Offer]) -> str | None:
+    sizes = [device.mib or 0 for device in devices if device.form == WHOLE]
+    return f"{min(sizes)}M" if sizes and all(sizes) else None
+
+
+def _model_asked(job: JobSpec) -> str | None:
+    return job.model
+
+
+def _memory_asked(job: JobSpec) -> str | None:
+    return f"{job.min_memory}M" if job.min_memory else None
+
+
+def _with_model(need: Need, request: HardRequest) -> Need:
+    try:
+        return need._replace(patterns=(*need.patterns, models.parse_pattern(request.text)))
+    except ValueError as error:
+        raise RequestError(f"{request.name}: {error}") from None
+
+
+def _with_memory(need: Need, request: HardRequest) -> Need:
+    if not re.fullmatch(r"[0-9]{1,18}(\.[0-9]*)?", request.amount):
+        raise RequestError(f"{request.name}={request.text} is not the size of a GPU's memory")
+    return need._replace(min_size=max(need.min_size, int(float(request.amount))))
+
+
+MODEL = Trait("gpu_model", "CSTRING == YES NO NONE 0", _one_model, _model_asked, _with_model)
+MEMORY = Trait("gpu_mem", "MEMORY <= YES NO 0 0", _least_memory, _memory_asked, _with_memory)
+TRAITS = {trait.name: trait for trait in (MODEL, MEMORY)}
+
+
+def for_form(form: str, config: Config) -> Counter:
+    """Returns the consumable for whole GPUs, for shares, or for a MIG profile."""
+    # A resource's name cannot have the plus sign of 1g.10gb+me.
+    return Counter(config.complex if form == WHOLE else f"gpu_{form.replace('+', '_')}", form)
+
+
+def for_model(model: str) -> Counter:
+    """Returns the load value that closes a model's queue while none of its GPUs can be had."""
+    return Counter(f"gpu_free_{model}", model=model)
+
+
+def consumable(name: str, config: Config) -> Counter | None:
+    """Returns the consumable of this name, if it is one of ours."""
+    form = WHOLE if name == config.complex else name.removeprefix("gpu_").replace("_", "+")
+    if form in (WHOLE, SHARE) or re.fullmatch(PROFILE, form):
+        return counter if (counter := for_form(form, config)).name == name else None
+    return None
+
+
+def consumables(devices: Iterable[Offer], config: Config) -> list[Counter]:
+    """Returns the consumables that these devices need. That of whole GPUs is always the first."""
+    forms = sorted({device.form for device in devices} - {WHOLE})
+    return [for_form(form, config) for form in (WHOLE, *forms)]
+
+
+def requests(job: JobSpec, config: Config) -> dict[str, str]:
+    """Returns what `submit` asks for besides a number of whole GPUs."""
+    form = SHARE if job.share else job.slice
+    traits = ((name, trait.request(job)) for name, trait in TRAITS.items())
+    part = {for_form(form, config).name: "1"} if form else {}
+    return {**part, **{name: value for name, value in traits if value}}

@@ -1,0 +1,151 @@
+"""Words a job's model, memory, slice or share in the types and features that the site has."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuclaim.base.errors import RequestError
+from gpuclaim.base.text import comma_list
+from gpuclaim.config import Config
+from gpuclaim.node import models
+from gpuclaim.node.names import PROFILE
+from gpuclaim.schedulers.job_spec import JobSpec
+
+SINFO = ("sinfo", "--noheader", "--all", "--Node", "--format=%N %G %f")
+
+_GRES = r"(?:^|,)([^:,]+)(?::([^:,]+))??:([0-9]+)(?=,|$)"
+# Slurm knows no GPU's memory, but sites put it in names: a100_80gb, or vram40 and gpu_mem:32GB.
+_SIZE_IN_TYPE = r"(?<![0-9a-z])([0-9]{1,4})gb?(?![0-9a-z.])"
+_SIZE_IN_FEATURE = r"(?:vram|gpu_?mem)[:_-]?([0-9]{1,4})(?:gb?)?$"
+
+
+class Stock(NamedTuple):
+    """So many of one type of GRES on one node."""
+
+    node: str
+    gres: str
+    type: str
+    amount: int
+    features: tuple[str, ...]
+    """The node's."""
+    is_alone: bool
+    """The node has no other type, so its features describe this one."""
+
+    @property
+    def own_features(self) -> tuple[str, ...]:
+        return self.features if self.is_alone else ()
+
+    @property
+    def profile(self) -> str | None:
+        found = re.search(rf"(?:^|_)({PROFILE})$", self.type.lower())
+        return found[1] if found else None
+
+
+def parse(listed: str) -> list[Stock]:
+    """Reads what the SINFO command prints. A node is listed once for each of its partitions."""
+    stocks = []
+    for node, gres, features in dict.fromkeys(re.findall(r"(?m)^(\S+) (\S+) (\S+)", listed)):
+        entries = re.findall(_GRES, re.sub(r"\(.*?\)", "", gres))
+        is_alone = len({kind for _, kind, _ in entries if kind}) <= 1
+        own = tuple(features.split(",")) if features != "(null)" else ()
+        stocks += [Stock(node, name, kind, int(n), own, is_alone) for name, kind, n in entries]
+    return stocks
+
+
+def options(job: JobSpec, site: Config, stocks: Sequence[Stock]) -> list[str]:
+    """Returns sbatch's options for the job's GPUs, or raises a RequestError that says why not."""
+    gres = gres_of(job, site)
+    offered = [stock for stock in stocks if stock.gres == gres]
+    fitting = [stock for stock in offered if _fits(job, stock, site, stocks)]
+    if not fitting:
+        raise RequestError(_why_not(job, gres, offered))
+    # A request names one type at most. For several, it has to keep off the nodes with any other.
+    amounts = Counter(stock.type for stock in fitting)
+    for kind in [*([""] if len(amounts) > 1 else []), amounts.most_common(1)[0][0]]:
+        reach = [stock for stock in offered if kind in ("", stock.type)]
+        wrong = {stock.node for stock in reach if stock not in fitting}
+        if right := [stock for stock in reach if stock.node not in wrong]:
+            request = ":".join(filter(None, [gres, kind, str(job.gpus)]))
+            return [f"--gres={request}", *_keep_off(job, site, wrong, right, stocks)]
+    raise RequestError(f"the {gres} that fits has no type, and its nodes have others too")
+
+
+def gres_of(job: JobSpec, site: Config) -> str:
+    return "shard" if job.share else "gpu" if job.slice else site.slurm_gres or "gpu"
+
+
+def _fits(job: JobSpec, stock: Stock, site: Config, stocks: Sequence[Stock]) -> bool:
+    # Shards often have no type, and then go by their node's GPUs.
+    kinds = {s.type for s in stocks if s.node == stock.node and s.gres == "gpu"}
+    kind = stock.type or (kinds.pop() if job.share and len(kinds) == 1 else "")
+    if stock.profile != job.slice or stock.amount < job.gpus:
+        return False
+    if job.model and not any(_names_model(job.model, w, site) for w in (kind, *stock.own_features)):
+        return False
+    return not job.min_memory or (not job.share and 1024 * _gib(stock) >= job.min_memory)
+
+
+def _names_model(pattern: str, word: str, site: Config) -> bool:
+    """Whether a type or a feature, such as tesla_v100-sxm2, stands for a model that fits."""
+    name = model_of(word, site)
+    # Any word would fit a pattern like !v100, so the word has to look like a model too.
+    is_model = bool(name) and (not models.matches(pattern, "") or re.search(r"\d\d", name))
+    return bool(is_model) and (models.matches(pattern, name) or pattern == word.lower())
+
+
+def model_of(word: str, site: Config) -> str:
+    """Returns the short name of the model that a type or a feature stands for."""
+    if (word := re.sub(rf"_?{PROFILE}$", "", word.lower())) in site.model_names.values():
+        return word
+    return models.short_name(word, site.model_names) or ""
+
+
+def _gib(stock: Stock) -> int:
+    """Returns the memory that the type or a feature tells of, or 0."""
+    if profile := stock.profile:
+        return int(re.findall(r"([0-9]+)gb", profile)[0])
+    sizes = re.findall(_SIZE_IN_TYPE, stock.type.lower())
+    sizes += [size for f in stock.own_features for size in re.findall(_SIZE_IN_FEATURE, f.lower())]
+    return int(sizes[0]) if sizes else 0
+
+
+def _keep_off(
+    job: JobSpec, site: Config, wrong: set[str], right: Sequence[Stock], stocks: Sequence[Stock]
+) -> list[str]:
+    """Returns the option that keeps the job off the wrong nodes: by features, or else by name."""
+    if not wrong:
+        return []
+
+    def is_telling(feature: str) -> bool:
+        if job.min_memory and re.search(_SIZE_IN_FEATURE, feature.lower()):
+            return True
+        return bool(job.model) and _names_model(job.model or "", feature, site)
+
+    taken = {feature for stock in stocks if stock.node in wrong for feature in stock.features}
+    useful = [set(filter(is_telling, stock.features)) - taken for stock in right]
+    option = f"--exclude={comma_list(sorted(wrong))}"
+    if all(useful):
+        option = f"--constraint={'|'.join(sorted(set().union(*useful)))}"
+    flags = r"(?:^|\s)(--constraint|-C)" if "constraint" in option else r"(?:^|\s)(--exclude\b|-x)"
+    if any(re.search(flags, directive) for directive in job.directives):
+        raise RequestError(f"directives: one would replace {option}, which the job's GPUs need")
+    return [option]
+
+
+def _why_not(job: JobSpec, gres: str, offered: Sequence[Stock]) -> str:
+    place = f"partition {job.queue}" if job.queue else "this cluster"
+    if not offered:
+        return f"{'share: ' if job.share else ''}{place} has no GRES {gres}"
+    if job.min_memory and job.share:
+        return "min_memory: Slurm's shards have no size, so leave it out"
+    if job.min_memory and not any(map(_gib, offered)):
+        return (
+            "min_memory: Slurm does not know the GPUs' memory. Ask for a model, or have an admin "
+            "give the nodes features such as vram40"
+        )
+    words = sorted({word for stock in offered for word in (stock.type, *stock.features) if word})
+    return (
+        f"no node of {place} has {job.describe_gpus()}; "
+        f"its types and features are {', '.join(words) or 'none'}"
+    )
