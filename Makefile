@@ -12,7 +12,8 @@ SHELL_SCRIPTS := $(filter-out %.csh,$(wildcard hooks/*)) tests/lab/enter tests/l
 	tests/wide/guest .ci/run
 SLURM_TESTS := $(wildcard tests/lab/test_slurm_*.py)
 
-.PHONY: test test-wide test-slurm test-guest lint unit lab lab-tests demo soak bench wheels hardware clean
+.PHONY: test test-wide test-slurm test-guest lint unit lab lab-tests demo soak soak-kinds bench \
+	wheels hardware clean
 
 test: lint unit lab-tests
 
@@ -72,6 +73,9 @@ demo: $(READY)
 
 soak: lab
 	tests/lab/python -m tests.benchmarks.soak $(ARGS)
+
+soak-kinds: lab
+	tests/lab/python -m tests.benchmarks.mixed_soak $(ARGS)
 
 bench: lab
 	tests/lab/python -m tests.benchmarks.bench $(ARGS)

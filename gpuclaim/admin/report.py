@@ -86,8 +86,8 @@ class UsageReport:
                 # The job was over when its holder stopped sampling, long before anyone noticed.
                 measured = max(0.0, min(seconds, began + (gpu.get("sampled_seconds") or 0) - start))
             if (percent := gpu.get("utilization_percent")) is not None:
-                total.measured += measured
-                total.busy += measured * percent / 100
+                total.measured += fraction * measured
+                total.busy += fraction * measured * percent / 100
 
     def _key(self, line: Line, gpu: GpuUse) -> tuple[str | None, ...]:
         if self._by == "gpu":

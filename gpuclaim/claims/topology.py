@@ -13,6 +13,8 @@ Group = tuple[int, ...]
 
 # 8 GPUs can be paired in 105 ways, and 16 in two million.
 _MOST_FOR_FULL_SEARCH = 8
+# For a single GPU, the others are divided once for each choice and each of these sizes.
+_MOST_FOR_LOOKING_AHEAD, _USUAL_SIZES = 16, (2, 4, 8)
 
 
 def best_group(scores: Scores, size: int) -> Group:
@@ -20,14 +22,32 @@ def best_group(scores: Scores, size: int) -> Group:
 
     `scores` is a symmetric table of how well each two GPUs are linked.
     """
-    everyone = tuple(range(len(scores)))
     if size == 1:
-        # The GPU that would be missed least. That is one whose group is broken already, since
-        # it has lost some of its links. Squaring lets one good link outweigh several poor ones.
-        return (min(everyone, key=lambda one: sum(score**2 for score in scores[one])),)
+        return (_least_missed(scores),)
+    return max(_full_groups(scores, size), key=lambda group: _worth(scores, group))
+
+
+def _least_missed(scores: Scores) -> int:
+    """Returns the GPU without which the others still make the best groups.
+
+    So single GPUs use up a group that is broken already, before they break another.
+    """
+    everyone = range(len(scores))
+    if len(scores) > _MOST_FOR_LOOKING_AHEAD:
+        return min(everyone, key=lambda one: sorted(scores[one], reverse=True))
+
+    def worth_without(one: int) -> int:
+        others = [other for other in everyone if other != one]
+        rest = [[scores[row][column] for column in others] for row in others]
+        sizes = (size for size in _USUAL_SIZES if size <= len(rest))
+        return sum(_worth(rest, group) for size in sizes for group in _full_groups(rest, size))
+
+    return max(everyone, key=worth_without)
+
+
+def _full_groups(scores: Scores, size: int) -> list[Group]:
     divide = _divide_exactly if len(scores) <= _MOST_FOR_FULL_SEARCH else _divide_roughly
-    full = sorted(group for group in divide(scores, size) if len(group) == size)
-    return max(full, key=lambda group: _worth(scores, group))
+    return sorted(group for group in divide(scores, size) if len(group) == size)
 
 
 def _worth(scores: Scores, group: Group) -> int:

@@ -8,10 +8,11 @@ import pytest
 from tests.lab.rig import machine
 from tests.lab.rig.build import CHECKOUT
 from tests.lab.rig.hosts import second_host, start_ssh
+from tests.lab.rig.kinds import varied_node
 from tests.lab.rig.machine import ALICE, BIN, WORK, run, text_of
 
 TRAIN = "import os; print('training on', os.environ['CUDA_VISIBLE_DEVICES'])"
-FREE_GPU = r"3 +Simulated A100 .* free .*"
+FREE_GPU = r"3 +a100 .* free .*"
 
 # Patterns of whole lines that each page's examples must print. GPUs 2 and 3 are the large ones.
 RESEARCHERS_PAGES = {
@@ -108,6 +109,16 @@ def test_an_admins_pages(root_cell, page):
     assert machine.states() == ["free"] * 4
     if page == "docs/admin.md":
         assert_has_lines(text_of(WORK / "gpuclaim.prom"), [r"gpuclaim_up 1\.0"])
+
+
+def test_the_page_on_kinds_of_gpu(driver):
+    varied_node()
+    machine.configure()
+    machine.CONFIG.write_text(blocks("docs/kinds.md", "toml")[0])
+    output = run_examples("docs/kinds.md", ALICE)
+    assert len(re.findall("(?m)^training on (GPU|MIG)-", output)) == 4
+    table = run("gpuclaim", "status").stdout
+    assert table.split() == blocks("docs/kinds.md", "text")[0].split()
 
 
 def test_the_example_settings_are_valid(driver):

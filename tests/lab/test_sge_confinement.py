@@ -356,3 +356,26 @@ def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
 def test_a_host_that_cannot_confine_puts_off_even_a_job_without_gpus(cell, node2):
     cell.use_task_hook(machine.hooks_with_interpreter("exit 1"))
     assert "on node2, the task hook failed" in put_off(cell.submit(*SPREAD))
+
+
+def test_a_job_opens_its_own_instance_and_none_of_the_others(cell, driver):
+    driver.split(2, "1c.3g.20gb", "1c.3g.20gb", "1g.5gb")
+    cell.define_consumables(gpu="JOB", **{"gpu_1c.3g.20gb": "JOB"})
+    status = f'{BIN}/gpuclaim status --json >status; env -i {BIN}/gpuclaim run -- "$@"'
+    with device_files.kernel_module(driver):
+        cell.submit("-l", "gpu_1c.3g.20gb=1", hold=True, user=BOB).started()
+        job = cell.submit("-l", "gpu_1c.3g.20gb=1", script=f'"$@"; {GREEDY}; {status}', open=True)
+        job.finish()
+        whole = cell.submit("-l", "gpu=1", script=GREEDY).finish()
+    assert [driver.labels(report.uuids) for report in job.reports()] == 3 * [["2.1"]]
+    assert driver.labels(whole.uuids) == ["0"]
+    inside = json.loads(text_of(job.folder / "status"))
+    assert inside["confined"]
+    assert [[each["name"] for each in gpu["instances"]] for gpu in inside["gpus"]] == [["0.1"]]
+
+
+def test_an_instance_without_its_files_is_not_taken_for_confined(cell, driver):
+    configure(confine=True, wait=0)
+    driver.split(2, "1g.5gb")
+    cell.define_consumables(gpu="JOB", **{"gpu_1g.5gb": "JOB"})
+    assert "GPU 2.0 has no files in /dev/nvidia-caps" in put_off(cell.submit("-l", "gpu_1g.5gb=1"))

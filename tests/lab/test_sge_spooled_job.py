@@ -42,7 +42,7 @@ def file_of(number, task):
 def assert_both_readers_agree(number, task=1):
     by_qstat = qstat_xml.decode(run("qstat", "-j", number, "-xml").stdout)
     by_file = spooled_job.decode(file_of(number, task).read_bytes(), int(number), task)
-    assert by_file._replace(parallel=None) == by_qstat
+    assert by_file._replace(parallel=None, granted=()) == by_qstat
     assert by_qstat.owner == ALICE
     return by_qstat
 

@@ -42,6 +42,15 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
         ('complex = "a b"', "not a resource's name"),
         ('exclude = "0,1"', "is not a list"),
         ("exclude = [-1]", "-1 is not a GPU's index"),
+        ('exclude = ["3-1"]', "the range 3-1 runs backwards"),
+        ('exclude = ["0-99999"]', "not a GPU's index"),
+        ('shared_gpus = ["2.0"]', "only a whole GPU can be shared"),
+        ("shares_per_gpu = 0", "not a whole number from 1 to 64"),
+        ('model_names = { a100 = "big one" }', "'big one' is not a name"),
+        ('[model_name]\na100 = "x"', "did you mean 'model_names'?"),
+        ('[model_names]\na100 = "x"\npolicy = "pci"', "policy is a setting of its own; move it"),
+        ('model_resources = ["a100"]', "is not a table"),
+        ('model_resources = { big = "a100|" }', "lacks a name"),
         ('exclude = ["GPU-"]', "not a GPU's index"),
         ('ignore_processes = "sunshine"', "is not a list"),
         ("ignore_processes = [4242]", "4242 is not a program's name"),
@@ -57,6 +66,12 @@ def test_mistakes_are_named_with_the_file(tmp_path, content, complaint):
     with pytest.raises(ConfigError, match=re.escape(complaint)) as caught:
         load(tmp_path, content)
     assert str(caught.value).startswith(f"{tmp_path}/config.toml: ")
+
+
+def test_a_list_of_gpus_takes_ranges(tmp_path):
+    loaded = load(tmp_path, 'exclude = ["0-2", "4, 6 - 7", 9, "10.1"]\nshared_gpus = ["3-3"]')
+    assert loaded.exclude == ("0", "1", "2", "4", "6", "7", "9", "10.1")
+    assert loaded.shared_gpus == ("3",)
 
 
 def test_a_dangling_link_is_not_taken_for_no_file(tmp_path):

@@ -132,3 +132,47 @@ def test_a_mistake_in_a_template_has_its_file_and_line(tmp_path, text, complaint
         gpuclaim.ConfigError, match=re.escape(f"{tmp_path}/slurm.sh.j2, {complaint}")
     ):
         render_with(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "wishes", "expected"),
+    [
+        (
+            "sge",
+            {"model": "H100|a100", "min_memory": "30G"},
+            "#$ -l gpu=1\n#$ -l gpu_model=h100|a100\n#$ -l gpu_mem=30720M\n",
+        ),
+        ("sge", {"slice": "1g.10gb+me"}, ".log\n#$ -l gpu_1g.10gb_me=1\n"),
+        ("sge", {"share": True}, ".log\n#$ -l gpu_share=1\n"),
+        ("slurm", {"model": "a100", "gpus": 2}, "=1\n#SBATCH --gres=gpu:a100:2\n\n"),
+        ("slurm", {"share": True}, "=1\n#SBATCH --gres=shard:1\n\n"),
+        ("local", {"model": "h100|a100", "share": True}, "--model 'h100|a100' --share --wait"),
+    ],
+)
+def test_a_kind_of_gpu_away_from_any_cluster(monkeypatch, scheduler, wishes, expected):
+    monkeypatch.setenv("PATH", "")
+    assert expected in gpuclaim.render(["true"], scheduler=scheduler, **wishes)
+
+
+@pytest.mark.parametrize(
+    ("wishes", "reason"),
+    [
+        ({"model": "a100\n#$ -l gpu=8"}, "model: .* is not a model"),
+        ({"slice": "1g.10gb", "gpus": 2}, "only one slice"),
+        ({"slice": "1g.10gb", "share": True}, "a slice cannot be shared"),
+        ({"model": "a100", "gpus": 0}, "needs at least one"),
+        ({"share": "no"}, "share: 'no' is not true or false"),
+        ({"min_memory": "30G"}, "sinfo cannot list them"),
+    ],
+)
+def test_a_kind_that_cannot_be_asked_for(monkeypatch, wishes, reason):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(gpuclaim.RequestError, match=reason):
+        gpuclaim.render(["true"], scheduler="slurm", **wishes)
+
+
+def test_a_template_that_ignores_the_kind_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", "")
+    (tmp_path / "sge.sh.j2").write_text("#!/bin/sh\n#$ -l gpu={{ job.gpus }}\n")
+    with pytest.raises(gpuclaim.ConfigError, match="ignores -l gpu_share=1"):
+        gpuclaim.render(["true"], scheduler="sge", share=True, templates=tmp_path)

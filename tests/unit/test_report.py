@@ -138,3 +138,11 @@ def test_a_damaged_archive_is_named(tmp_path):
         f"cannot read {tmp_path}/old.gz"
         in runner().invoke(main, ["report", f"{tmp_path}/old.gz"]).stderr
     )
+
+
+def test_a_slice_or_a_share_counts_as_its_part_of_the_gpu(tmp_path):
+    entry = json.loads(line())
+    entry["gpus"][0]["fraction"] = 0.25
+    (tmp_path / "history").write_text(json.dumps(entry))
+    said = runner().invoke(main, ["report", "--json", f"{tmp_path}/history"]).stdout
+    assert '"gpu_hours": 0.5,' in said

@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,3 +52,20 @@ def test_any_table_gives_a_full_group(count, data):
     for one, other in itertools.combinations(range(count), 2):
         scores[one][other] = scores[other][one] = data.draw(st.integers(0, 300))
     assert len(set(best_group(scores, size)) & set(range(count))) == size
+
+
+@pytest.mark.parametrize("first", range(8))
+def test_single_gpus_use_up_one_half_of_a_dgx_before_the_other(first):
+    def score(one, other):  # Neighbours share a PCIe switch.
+        return v100_score(one, other) + 30 * (one != other and one // 2 == other // 2)
+
+    free = [number for number in range(8) if number != first]
+    assert {take(free, 1, score)[0] // 4 for _ in range(3)} == {first // 4}
+
+
+def test_a_single_gpu_is_one_that_has_lost_its_partner():
+    def score(one, other):
+        same_socket = (one < 2) == (other < 2)
+        return (one != other) * (50 if one // 2 == other // 2 else 20 if same_socket else 10)
+
+    assert take(list(range(9)), 1, score) == [8]

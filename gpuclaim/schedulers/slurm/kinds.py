@@ -15,6 +15,7 @@ from gpuclaim.schedulers.job_spec import JobSpec
 SINFO = ("sinfo", "--noheader", "--all", "--Node", "--format=%N %G %f")
 
 _GRES = r"(?:^|,)([^:,]+)(?::([^:,]+))??:([0-9]+)(?=,|$)"
+_LIKE_A_MODEL = r"([abhklmptv]|g[bh]|[gr]tx|rtxpro)[0-9]+[a-z]*|titan.*"
 # Slurm knows no GPU's memory, but sites put it in names: a100_80gb, or vram40 and gpu_mem:32GB.
 _SIZE_IN_TYPE = r"(?<![0-9a-z])([0-9]{1,4})gb?(?![0-9a-z.])"
 _SIZE_IN_FEATURE = r"(?:vram|gpu_?mem)[:_-]?([0-9]{1,4})(?:gb?)?$"
@@ -89,9 +90,10 @@ def _fits(job: JobSpec, stock: Stock, site: Config, stocks: Sequence[Stock]) -> 
 def _names_model(pattern: str, word: str, site: Config) -> bool:
     """Whether a type or a feature, such as tesla_v100-sxm2, stands for a model that fits."""
     name = model_of(word, site)
-    # Any word would fit a pattern like !v100, so the word has to look like a model too.
-    is_model = bool(name) and (not models.matches(pattern, "") or re.search(r"\d\d", name))
-    return bool(is_model) and (models.matches(pattern, name) or pattern == word.lower())
+    if not name or not (models.matches(pattern, name) or pattern == word.lower()):
+        return False
+    # Any word would fit a pattern like !v100, so it has to look like a model too.
+    return not models.matches(pattern, "") or bool(re.fullmatch(_LIKE_A_MODEL, name))
 
 
 def model_of(word: str, site: Config) -> str:

@@ -11,31 +11,37 @@ The report is FOLDER/PID.json. A run that ends by itself also writes the time to
 """
 
 import ctypes
+import itertools
 import json
 import os
 import sys
 import time
-import uuid
 
 
 def visible_gpus(make_contexts):
-    """The bus id and the UUID of each. CUDA's UUIDs begin with neither GPU- nor MIG-."""
-    found = {"bus_ids": [], "uuids": []}
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return found
-    count, answer = ctypes.c_int(), ctypes.create_string_buffer(32)
+        return []
+    count, bus_id, bus_ids = ctypes.c_int(), ctypes.create_string_buffer(32), []
     if cuda.cuInit(0) == 0:
         cuda.cuDeviceGetCount(ctypes.byref(count))
     for device in range(count.value):
-        cuda.cuDeviceGetPCIBusId(answer, len(answer), device)
-        found["bus_ids"].append(answer.value.decode())
-        cuda.cuDeviceGetUuid_v2(answer, device)
-        found["uuids"].append(str(uuid.UUID(bytes=answer.raw[:16])))
+        cuda.cuDeviceGetPCIBusId(bus_id, len(bus_id), device)
+        bus_ids.append(bus_id.value.decode())
         if make_contexts and cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device):
-            sys.exit(f"locked out of {found['bus_ids'][-1]}")
-    return found
+            sys.exit(f"locked out of {bus_ids[-1]}")
+    return bus_ids
+
+
+def visible_uuids():
+    """Unlike bus ids, these tell MIG instances apart. They begin with neither GPU- nor MIG-."""
+    answer, uuids = ctypes.create_string_buffer(16), []
+    for device in range(len(visible_gpus(False))):
+        ctypes.CDLL("libcuda.so.1").cuDeviceGetUuid_v2(answer, device)
+        digits = answer.raw.hex()
+        uuids.append("-".join(digits[a:b] for a, b in itertools.pairwise((0, 8, 12, 16, 20, 32))))
+    return uuids
 
 
 def allocate(mib):
@@ -55,7 +61,11 @@ def publish(path, content):
 
 def main(folder, *words):
     options = dict(word.partition("=")[::2] for word in words)
-    report = {**visible_gpus("open" in options), "began": time.monotonic()}
+    report = {
+        "bus_ids": visible_gpus("open" in options),
+        "uuids": visible_uuids(),
+        "began": time.monotonic(),
+    }
     report.update(pid=os.getpid(), host=os.uname().nodename, environment=dict(os.environ))
     publish(f"{folder}/{os.getpid()}.json", report)
     time.sleep(float(options.get("seconds", 0)))

@@ -1,0 +1,119 @@
+"""`submit` and array sweeps ask each scheduler for a model, memory, a slice or a share."""
+
+import re
+
+import pytest
+
+from tests.lab.rig import device_files, machine
+from tests.lab.rig.cell import qconf
+from tests.lab.rig.kinds import SHARES, bare_cell, install, varied_node, wait_for_load_value
+from tests.lab.rig.machine import ALICE, WORK, configure, run
+from tests.lab.rig.runs import Workload
+
+pytestmark = pytest.mark.root
+GRES = "gpu:tesla_v100:2,gpu:a100_40gb:3,gpu:a100_3g.20gb:1,gpu:a100_1g.5gb:2,shard:3"
+
+
+def gres_conf(driver):
+    gpus, split = driver.gpus, driver.gpus[4]
+    lines = [f"Name=gpu Type=tesla_v100 File=/dev/nvidia{gpus[n].minor}" for n in (0, 1)]
+    lines += [f"Name=gpu Type=a100_40gb File=/dev/nvidia{gpus[n].minor}" for n in (2, 3, 5)]
+    for each in driver.instances[4]:
+        files = ",".join([f"/dev/nvidia{split.minor}", *device_files.capabilities(split, each)])
+        lines.append(f"Name=gpu Type=a100_{each.profile} MultipleFiles={files}")
+    return "\n".join([*lines, f"Name=shard Count=3 File=/dev/nvidia{gpus[5].minor}"])
+
+
+@pytest.fixture(params=["sge", "slurm", "local"])
+def site(request, driver):
+    """Each scheduler's name, on a node with every kind of device, and that node's driver."""
+    if request.param == "sge":
+        cell = request.getfixturevalue("root_cell")
+        driver = varied_node()
+        configure(**SHARES)
+        with bare_cell(cell):
+            install("--queue-per-model")
+            wait_for_load_value("gpu_free_a100")
+            yield "sge", driver
+    elif request.param == "slurm":
+        cluster, driver = request.getfixturevalue("cluster"), varied_node()
+        with device_files.kernel_module(driver):
+            cluster.start(GRES, gres_conf(driver), GresTypes="gpu,shard")
+            yield "slurm", driver
+    else:
+        configure(**SHARES)
+        yield "local", varied_node()
+
+
+def submit(scheduler, *arguments, **options):
+    command = ["gpuclaim", "submit", "--scheduler", scheduler, *arguments]
+    return run(*command, user=ALICE, check=False, **options)
+
+
+def test_each_kind_is_served_and_an_impossible_one_refused(site):
+    scheduler, driver = site
+    allowed = {
+        "--model A100 --gpus 2": {"2", "3", "5"},
+        "--model !(a100|h100)&v*": {"0", "1"},
+        "--min-memory 30G": {"2", "3", "5"},
+        "--slice 1g.5gb --model a100": {"4.2", "4.3"},
+        "--share --cpus 2": {"5"},
+    }
+    for options, devices in allowed.items():
+        workload = Workload()
+        done = submit(scheduler, "--wait", *options.split(), "--", *workload.command)
+        assert done.returncode == 0, done
+        opened = driver.labels(workload.started().uuids)
+        assert len(opened) == (2 if "--gpus" in options else 1)
+        assert set(opened) <= devices, options
+
+    logs = set(WORK.glob("*.log"))
+    impossible = ["--model h100", "--model v100 --gpus 3", "--min-memory 50G", "--slice 2g.10gb"]
+    for options in [*impossible, "--gpus 9"]:
+        done = submit(scheduler, *options.split(), "true")
+        assert (done.returncode, done.stdout) == (1, ""), options
+        assert re.search(
+            "can never be met|can ever give|cannot give|no node of|not available|Invalid",
+            done.stderr,
+        )
+    assert set(WORK.glob("*.log")) == logs
+
+
+def test_a_sweep_takes_the_same_options(site):
+    scheduler, driver = site
+    workload = Workload()
+    options = ["--scheduler", scheduler, "--wait", "--out", "out", "--slice", "1g.5gb"]
+    run("gpuclaim", "sweep", *options, "-p", "n=1,2,3", *workload.command, "{n}", user=ALICE)
+    opened = [label for report in workload.reports() for label in driver.labels(report.uuids)]
+    assert len(opened) == 3
+    assert set(opened) <= {"4.2", "4.3"}
+
+
+def test_a_cell_says_what_it_lacks_and_load_values_refuse_nothing(cell):
+    done = submit("sge", "--share", "true")
+    assert "cannot give 1 share, since it has no gpu_share. It offers gpu;" in done.stderr
+    assert "offers only hc:gpu=4" in submit("sge", "--gpus=5", "--memory=1M", "true").stderr
+    loads = ["--memory=1M", "--directive=-l swap_used=9000G,mem_total=1M"]
+    assert submit("sge", *loads, "true").returncode == 0
+    qconf("-rattr", "exechost", "complex_values", "NONE", "node1")  # As if a sensor counted.
+    assert submit("sge", "true").returncode == 0
+
+
+def test_a_jsv_that_undoes_the_check_runs_no_second_job(cell):
+    verifier = machine.script(
+        "while read -r word _; do case $word in START) echo STARTED;; QUIT) exit;;\n"
+        'BEGIN) echo "PARAM w n"; echo "RESULT STATE CORRECT";; esac; done'
+    )
+    workload = Workload()
+    done = submit("sge", "--wait", f"--directive=-jsv {verifier}", "--", *workload.command)
+    assert done.returncode == 0, done
+    machine.wait_for(lambda: not cell.has_jobs())
+    assert len(workload.reports()) == 1
+
+
+def test_a_count_only_gres_gives_the_model_that_its_type_names(cluster, driver):
+    configure(slurm_gres="claim")
+    cluster.start("claim:v100:2,claim:a100:2", "", GresTypes="claim")
+    workload = Workload()
+    assert submit("slurm", "--wait", "--model=a100", "--", *workload.command).returncode == 0
+    assert driver.indices(workload.started().bus_ids) == [2]

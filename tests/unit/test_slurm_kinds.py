@@ -1,0 +1,60 @@
+"""The options by which `submit` asks Slurm for a kind of GPU, from what sinfo lists."""
+
+import pytest
+
+from gpuclaim.base.errors import RequestError
+from gpuclaim.config import Config
+from gpuclaim.jobs import spec
+from gpuclaim.schedulers.slurm import kinds
+
+TYPED = """\
+a gpu:nvidia_a100-sxm4-40gb:4(S:0-1),shard:16(S:0-1) (null)
+a gpu:nvidia_a100-sxm4-40gb:4(S:0-1),shard:16(S:0-1) (null)
+h gpu:h100_80gb:8(S:0,1) ib100
+v gpu:tesla_v100:2,shard:4 (null)
+m gpu:a100_1g.10gb:7,gpu:a100_3g.40gb:2 (null)
+c (null) (null)
+"""
+FEATURES = "a gpu:4 intel,a100,vram40\nh gpu:4 h100,gpu_mem:80GB\nv gpu:4 intel,v100,vram16\n"
+MIXED_NODE = "x gpu:a100:1,gpu:h100:1,gpu:v100:1 a100,h100,v100\n"
+
+
+def options(listed, **wishes):
+    return " ".join(kinds.options(spec.parse(["true"], wishes), Config(), kinds.parse(listed)))
+
+
+@pytest.mark.parametrize(
+    ("listed", "wishes", "expected"),
+    [
+        (TYPED, {"model": "a100", "gpus": 2}, "--gres=gpu:nvidia_a100-sxm4-40gb:2"),
+        (TYPED, {"model": "h100|a100"}, "--gres=gpu:1 --exclude=m,v"),
+        (TYPED, {"model": "h100|a100", "gpus": 8}, "--gres=gpu:h100_80gb:8"),
+        (TYPED, {"min_memory": "41G"}, "--gres=gpu:h100_80gb:1"),
+        (TYPED, {"slice": "1g.10gb"}, "--gres=gpu:a100_1g.10gb:1"),
+        (TYPED, {"share": True}, "--gres=shard:1"),
+        (TYPED, {"share": True, "model": "v100"}, "--gres=shard:1 --exclude=a"),
+        (FEATURES, {"model": "h100|a100"}, "--gres=gpu:1 --constraint=a100|h100"),
+        (FEATURES, {"model": "!v100"}, "--gres=gpu:1 --constraint=a100|h100"),
+        (FEATURES, {"min_memory": "30G"}, "--gres=gpu:1 --constraint=gpu_mem:80GB|vram40"),
+        (MIXED_NODE, {"model": "h100|a100"}, "--gres=gpu:a100:1"),
+        (MIXED_NODE, {"model": "v100"}, "--gres=gpu:v100:1"),
+    ],
+)
+def test_the_request_reaches_only_what_fits(listed, wishes, expected):
+    assert options(listed, **wishes) == expected
+
+
+@pytest.mark.parametrize(
+    ("listed", "wishes", "reason"),
+    [
+        (TYPED, {"model": "l40"}, "has 1 GPU of model l40; its types and features are a100_1g"),
+        (FEATURES, {"share": True}, "share: this cluster has no GRES shard"),
+        (FEATURES, {"slice": "1g.10gb"}, "has 1 1g.10gb slice"),
+        (MIXED_NODE, {"min_memory": "8G"}, "Slurm does not know the GPUs' memory"),
+        (TYPED, {"share": True, "min_memory": "8G"}, "shards have no size"),
+        (FEATURES, {"model": "a100", "directives": ["-C intel"]}, "would replace --constraint"),
+    ],
+)
+def test_the_reason_is_given_if_nothing_fits(listed, wishes, reason):
+    with pytest.raises(RequestError, match=reason):
+        options(listed, **wishes)
