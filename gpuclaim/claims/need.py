@@ -41,9 +41,14 @@ class Need(NamedTuple):
 
     def as_meant_on(self, node: Sequence[GpuStatus]) -> "Need":
         """Returns the guess, if it makes sense on this node. The site's words may mean anything."""
-        guess = self.guess
-        fitting = sum(s.is_offered and not guess.mismatch(s) for s in node) if guess else 0
-        return guess if guess and fitting >= self.gpu_count else self
+        if not (guess := self.guess):
+            return self
+        offered = [status for status in node if status.is_offered]
+        fitting = sum(not guess.mismatch(status) for status in offered)
+        words = [word for pattern in guess.patterns for word in models.words_of(pattern)]
+        if all(map(models.is_usual_name, words)):
+            fitting += sum(not status.model for status in offered)  # A lost GPU may be the one.
+        return guess if fitting >= self.gpu_count else self
 
     def mismatch(self, status: GpuStatus) -> str | None:
         """Says why the GPU would not do even if nobody were using it, or returns None."""

@@ -19,7 +19,7 @@ from gpuclaim.base.checks import (
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.units import MIB, parse_duration, parse_memory
 from gpuclaim.node import models
-from gpuclaim.node.names import parse_profile
+from gpuclaim.node.names import gib_of_profile, parse_profile
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.workloads import parse_workload
 
@@ -105,6 +105,8 @@ def _check_kind(spec: JobSpec) -> None:
         raise RequestError("share: a slice cannot be shared, so ask for one or the other")
     if (spec.slice or spec.share) and spec.gpus != 1:
         raise RequestError(f"gpus: a job can have only one {'share' if spec.share else 'slice'}")
+    if spec.slice and (spec.min_memory or 0) > 1024 * gib_of_profile(spec.slice):
+        raise RequestError(f"min_memory: a {spec.slice} slice has less than that")
     if spec.asks_for_kind and not spec.gpus:
         raise RequestError("gpus: a job with a model or min_memory needs at least one")
 

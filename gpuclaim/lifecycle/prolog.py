@@ -39,8 +39,8 @@ _RETRY_INTERVAL, _SCHEDULER_RETRY_INTERVAL = 0.25, 1.0
 _NOT_OURS = "was granted no NVIDIA GPU"
 
 
-class _TakenByJobsError(NotEnoughGpusError):
-    """The node will have enough GPUs once other jobs have ended."""
+class _WorthWaitingError(NotEnoughGpusError):
+    """A shortage that the scheduler could not know of. The job is never failed for it."""
 
 
 class Prolog:
@@ -124,7 +124,9 @@ class Prolog:
 
     def _keeps_waiting(self, error: GpuClaimError) -> bool:
         """Whether `max_rounds` does not apply. An array's next task would only meet the same."""
-        return isinstance(error, _TakenByJobsError) or self._adapter.is_array_task(self._budget.end)
+        return isinstance(error, _WorthWaitingError) or self._adapter.is_array_task(
+            self._budget.end
+        )
 
     def _ask_scheduler(self) -> Demand:
         """Returns what the job gets. A silent scheduler is asked again for a while."""
@@ -155,7 +157,11 @@ class Prolog:
         if not sick and shortage.matching and all(s.state != BUSY for s in shortage.statuses):
             rounds.note_overbooking(self._ledger.folder.root)
         if sum(s.state in (FREE, CLAIMED) for s in shortage.matching) >= need.gpu_count:
-            raise _TakenByJobsError(shortage.explain())
+            raise _WorthWaitingError(shortage.explain())  # Other jobs have them.
+        if need.debited_models and (sick or any(s.state == BUSY for s in shortage.matching)):
+            # A model's queue stays open while it has anything left, so the sensor cannot hold the
+            # job back as it would a plain one.
+            raise _WorthWaitingError(shortage.explain())
         raise NotEnoughGpusError(shortage.explain())
 
     def _claim_free(self, job: JobClaim, need: Need) -> Choice | None:

@@ -11,6 +11,9 @@ MAX_PATTERN = 200
 _BRANDS = {"nvidia", "tesla", "geforce", "quadro", "grid", "nvgpu"}
 _SERIES = {"gt", "gtx", "rtx", "pro", "titan"}
 _EDITIONS = {"ti", "super", "ada"}
+_USUAL_NAME = (
+    r"([abhklmptv][0-9]{2,}|g[bh][0-9]+|([gr]tx|rtxpro)[0-9]+)[a-z]*|[al]2|[lmpt]4|titan.*"
+)
 
 
 def short_name(model: str | None, site_names: Mapping[str, str]) -> str | None:
@@ -34,6 +37,16 @@ def _shorten(model: str) -> str:
     series = [word for word in words[:place] if word in _SERIES] if number[0].isdigit() else []
     editions = [word for word in words[place + 1 :] if word in _EDITIONS]
     return "".join([*series, number, *editions])[:40]
+
+
+def is_usual_name(word: str) -> bool:
+    """Whether the word looks like one of NVIDIA's models, and not like "haswell" or "k8s"."""
+    return bool(re.fullmatch(_USUAL_NAME, word))
+
+
+def words_of(pattern: str) -> list[str]:
+    """Returns the names and wildcards that a pattern joins."""
+    return re.findall(r"[^|&!()]+", pattern)
 
 
 def parse_pattern(value: object) -> str:

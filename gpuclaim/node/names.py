@@ -90,3 +90,8 @@ def visibility(
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUCLAIM_UUIDS": uuids,
     }
+
+
+def gib_of_profile(profile: str) -> int:
+    """Returns 10 for 1g.10gb."""
+    return int(re.findall(r"([0-9]+)gb", profile)[0])

@@ -1,6 +1,8 @@
 """gpuclaim run: claims GPUs, then becomes the command, so that nothing stands between the two."""
 
+import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -10,6 +12,7 @@ from typing import NoReturn
 
 from gpuclaim.base import processes
 from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.claims import shares
 from gpuclaim.config import Config
 from gpuclaim.node import containers
 from gpuclaim.node.names import NO_GPUS
@@ -26,6 +29,8 @@ def exec_with_gpus(command: Sequence[str], request: Request, holder: str | None)
             config = claimant.config._replace(holder=holder or claimant.config.holder)
             held = claimant.acquire(lambda held: _start_holder(held, config))
         variables = held.variables
+        if shares.of(held.claim):
+            _append_to_errors()
         for fd in held.descriptors:
             os.set_inheritable(fd, True)
     # Undo what Python did at its own start.
@@ -41,6 +46,12 @@ def exec_with_gpus(command: Sequence[str], request: Request, holder: str | None)
             raise
     # As in a shell, a script needs no #! line.
     os.execve("/bin/sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]], environment)
+
+
+def _append_to_errors() -> None:
+    """Keeps the command from writing over the holder's warning, if standard error is a file."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(2, fcntl.F_SETFL, fcntl.fcntl(2, fcntl.F_GETFL) | os.O_APPEND)
 
 
 def _start_holder(held: HeldClaim, config: Config) -> None:

@@ -75,10 +75,11 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     assert set(faults("sge")) == {"complex", "capacity", "hooks"}
     planned = run(*INSTALL, "--dry-run").stdout.splitlines()
     assert everything() == before
-    assert [line for line in run(*INSTALL).stdout.splitlines() if " -> " in line] == planned[:-1]
+    made = [line for line in run(*INSTALL).stdout.splitlines() if " -> " in line]
+    assert made == [line for line in planned if " -> " in line]
     assert "node1: capacity of gpu: (unset) -> 4" in planned
     installed = everything()
-    assert run(*INSTALL).stdout == "Nothing to change.\n"
+    assert run(*INSTALL).stdout.endswith("Nothing to change.\n")
     assert everything() == installed
 
     findings = doctor("sge", "--submit")
@@ -117,7 +118,7 @@ def test_existing_hooks_keep_their_arguments_and_users(bare, driver):
     bare.set_queue(epilog=f"NONE,[node1=bob@{own} one two]")
     before = everything()
     run(*INSTALL)
-    assert run(*INSTALL).stdout == "Nothing to change.\n"
+    assert run(*INSTALL).stdout.endswith("Nothing to change.\n")
 
     job = bare.submit("-l", "gpu=2", "-v", "MINE=x")
     assert driver.indices(job.finish().bus_ids) == [0, 1]
@@ -203,7 +204,7 @@ def test_the_sites_own_shepherd_cmd_goes_on_running(bare, scope):
             undo.enter_context(bare.host_setting("node1", shepherd_cmd=own))
         before = everything(), run("qconf", "-sconf", "node1", check=False).stdout
         run(*INSTALL)
-        assert run(*INSTALL).stdout == "Nothing to change.\n"
+        assert run(*INSTALL).stdout.endswith("Nothing to change.\n")
         job = bare.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit node1 "$@"')
         assert len(job.finish().bus_ids) == 1
         assert text_of(WORK / "ran") == "\n\n"

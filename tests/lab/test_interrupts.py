@@ -18,6 +18,11 @@ CTRL_C_FIRST = 'kill -INT $PPID; exec "$@"'
 on_a_scheduler = pytest.mark.parametrize("system", CLIENTS, indirect=True)
 
 
+def at_handover(program, body):
+    """Variables under which `body` stands in for the program, unless that only checks a job."""
+    return wrapped(program, f'case "$*" in *"-w v"*) exec "$@" ;; esac\n{body}')
+
+
 def submit_and_wait(system, workload, **start):
     command = ["gpuclaim", "submit", "--scheduler", system, "--wait", "--", *workload.command]
     return machine.start(*command, user=ALICE, **start)
@@ -42,21 +47,22 @@ def test_ctrl_c_stops_following_but_not_the_job(system):
 @on_a_scheduler
 def test_ctrl_c_during_the_handover_still_names_the_job(system):
     workload = Workload("hold")
-    env = wrapped(CLIENTS[system], CTRL_C_FIRST)
+    env = at_handover(CLIENTS[system], CTRL_C_FIRST)
     done = machine.finish(submit_and_wait(system, workload, env=env))
     assert_goes_on(workload, done.stdout, done)
 
 
 def test_ctrl_c_during_a_submit_from_python_still_names_the_job(cell):
     program = Program(
-        "gpuclaim.submit(['true'], scheduler='sge', wait=True)", env=wrapped("qsub", CTRL_C_FIRST)
+        "gpuclaim.submit(['true'], scheduler='sge', wait=True)",
+        env=at_handover("qsub", CTRL_C_FIRST),
     )
     assert machine.finish(program.process).returncode == -signal.SIGINT
     assert " goes on; its output is in " in program.errors
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_scheduler_that_hangs(driver):
-    env = wrapped("qsub", ": >asked; exec sleep infinity")
+    env = at_handover("qsub", ": >asked; exec sleep infinity")
     client = submit_and_wait("sge", Workload(), env=env)
     wait_for((machine.WORK / "asked").exists)
 
@@ -78,19 +84,19 @@ def test_a_sweep_stopped_during_the_handover_does_not_send_its_trials_again(
     workload = Workload("hold")
     sweep = ["gpuclaim", "sweep", "--scheduler", system, "--json", "--out", "runs", "--repeats=2"]
     sweep += workload.command
-    stopped = run(*sweep, user=ALICE, env=wrapped(CLIENTS[system], interruption), check=False)
+    stopped = run(*sweep, user=ALICE, env=at_handover(CLIENTS[system], interruption), check=False)
     assert stopped.returncode == status
     if interruption == CTRL_C_FIRST:
         assert "submitted jobs go on" in stopped.stderr
 
-    resumed = run(*sweep, user=ALICE, env=wrapped(CLIENTS[system], "exit 1"))
+    resumed = run(*sweep, user=ALICE, env=at_handover(CLIENTS[system], "exit 1"))
     environment = workload.started().environment
     job = environment["JOB_ID" if system == "sge" else "SLURM_ARRAY_JOB_ID"]
     assert json.loads(resumed.stdout)["jobs"] == [job]
 
 
 def test_an_interrupted_doctor_takes_its_job_back(cell):
-    env = wrapped("qsub", 'job=$("$@" -h); kill -INT $PPID; echo "$job"')
+    env = at_handover("qsub", 'job=$("$@" -h); kill -INT $PPID; echo "$job"')
     command = ["gpuclaim", "doctor", "--scheduler", "sge", "--submit"]
     assert "Aborted" in run(*command, user=ALICE, env=env, check=False).stderr
     assert not cell.has_jobs()

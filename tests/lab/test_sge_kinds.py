@@ -17,6 +17,7 @@ from tests.lab.rig.runs import Workload, outsider
 from tests.lab.rig.sensor import Sensor
 
 pytestmark = pytest.mark.root
+UNINSTALL = ("gpuclaim", "uninstall", "sge", "--queue", "all.q")
 HISTORY = Path("/var/lib/gpuclaim/history.jsonl")
 
 
@@ -106,6 +107,44 @@ def test_a_mixed_host_offers_no_model_and_its_smallest_memory(bare, driver):
     qconf("-mattr", "exechost", "complex_values", "gpu_model=a100", "node1")
     assert findings("models")[0][0] == "fault"
     assert driver.indices(bare.submit("-l", "gpu=1,gpu_model=a100").finish().bus_ids) == [2]
+    assert "remove it yourself" in run(*UNINSTALL, check=False).stderr
+    qconf("-dattr", "exechost", "complex_values", "gpu_model=a100", "node1")
+
+
+def test_a_lost_gpu_changes_nothing_that_the_host_offers(bare):
+    driver = Driver(uniform_node(3, **A100))
+    install()
+    driver.change(0, error=GPU_IS_LOST)
+    assert findings("models") == [("warning", "not checked, since a GPU's model cannot be read")]
+    assert "Note: node1 has a GPU whose model cannot be read" in install().stdout
+    assert driver.indices(bare.submit("-l", "gpu=1,gpu_model=a100").finish().bus_ids) == [1]
+
+
+def test_one_model_in_two_sizes_is_pointed_out(bare):
+    Driver(uniform_node(2, **A100)).change(1, total_mib=81920)
+    assert "node1 has a100 in several sizes" in install("--queue-per-model").stdout
+    assert findings("models")[-1][1].startswith("this host has a100 in several sizes")
+
+
+def test_the_copies_of_a_disabled_queue_are_disabled(bare):
+    run("qmod", "-d", "all.q@node1")
+    try:
+        assert "all.q.a100@node1 is disabled, as all.q is there" in per_model()
+        assert len(run("qselect", "-qs", "d").stdout.split()) == 3
+    finally:
+        run("qmod", "-e", "all.q@node1")
+
+
+@pytest.mark.parametrize("installs_again", [False, True])
+def test_the_uninstall_keeps_what_an_admin_has_added_to_the_queue(bare, installs_again):
+    per_model()
+    qconf("-aattr", "queue", "complex_values", "h_vmem=100G", "all.q@node1")
+    if installs_again:
+        install()
+    bare.uninstall()
+    left = qconf("-sq", "all.q@node1")
+    qconf("-purge", "queue", "complex_values", "all.q@node1")
+    assert re.search(r"complex_values +(\S+)", left)[1] == "h_vmem=100G"
 
 
 def test_a_queue_for_each_model_keeps_the_count_exact(bare, driver):
@@ -171,6 +210,16 @@ def test_a_model_whose_gpus_are_sick_swallows_no_job(bare, driver):
     assert "put off" not in text_of(LOG)
 
 
+def test_a_job_outlasts_a_drained_gpu_of_its_model(bare, driver):
+    configure(max_rounds=1, wait=0)
+    per_model()
+    run("gpuclaim", "drain", "2", "--reason", "fan")
+    job = bare.submit("-l", "gpu=2,gpu_model=a100")
+    wait_for(lambda: "(round 2)" in text_of(LOG), explain=lambda: text_of(LOG))
+    run("gpuclaim", "resume", "2")
+    assert driver.indices(job.finish().bus_ids) == [2, 3]
+
+
 def test_the_copies_add_no_slots_and_other_queues_are_pointed_out(bare):
     load("-Aq", edited(qconf("-sq", "all.q"), qname="other.q", slots=2))
     try:
@@ -196,6 +245,13 @@ def test_a_sites_own_resources_keep_their_meaning(bare, driver):
     assert "gpu_model=a100" in qconf("-se", "node1")
 
 
+def test_a_sites_own_gpu_share_is_left_to_the_site(bare):
+    add_complex("gpu_share gpu_share INT <= YES JOB 0 0")
+    qconf("-mattr", "exechost", "complex_values", "gpu_share=100", "node1")
+    install()
+    assert bare.submit("-l", "gpu_share=50").finish().bus_ids == []
+
+
 def test_a_sites_resource_can_be_tied_to_a_model_that_it_has_renamed(bare, driver):
     configure()
     machine.CONFIG.write_text(
@@ -203,6 +259,8 @@ def test_a_sites_resource_can_be_tied_to_a_model_that_it_has_renamed(bare, drive
     )
     add_complex("ampere ampere INT <= YES JOB 0 0")
     qconf("-mattr", "exechost", "complex_values", "ampere=2", "node1")
+    install()
+    assert "typed jobs may be put off" in findings("models")[-1][1]
     install("--queue-per-model")
     report = bare.submit("-l", "gpu=1,ampere=1").finish()
     assert driver.indices(report.bus_ids) == [2]

@@ -220,3 +220,20 @@ def test_a_command_over_its_share_is_told_and_can_be_ended(driver):
     job.grow()
     assert machine.finish(job.process).returncode == -9
     assert "more than its share of 1000 MiB. It is being ended" in errors.read_text()
+
+
+def test_a_command_does_not_write_over_its_warning(driver):
+    Driver(uniform_node(1, total_mib=2480))
+    configure(shared_gpus=[0], shares_per_gpu=2)
+    job = Workload("hold", "grow=900")
+    then_write = ("sh", "-c", '"$@"; seq 100 >&2', "-")
+    with (errors := machine.WORK / "errors").open("w") as file:
+        process = machine.start(
+            "gpuclaim", "run", "--share", *then_write, *job.command, stderr=file
+        )
+    job.grow()
+    machine.wait_for(errors.read_text)
+    job.let_go()
+    machine.finish(process)
+    assert errors.read_text().startswith("gpuclaim: this job uses 1200 MiB")
+    assert errors.read_text().endswith("99\n100\n")

@@ -6,12 +6,13 @@ import pytest
 
 from tests.lab.rig import device_files, machine
 from tests.lab.rig.cell import qconf
-from tests.lab.rig.kinds import SHARES, bare_cell, install, varied_node, wait_for_load_value
+from tests.lab.rig.driver import Driver, uniform_node
+from tests.lab.rig.kinds import A100, SHARES, bare_cell, install, varied_node, wait_for_load_value
 from tests.lab.rig.machine import ALICE, WORK, configure, run
 from tests.lab.rig.runs import Workload
 
 pytestmark = pytest.mark.root
-GRES = "gpu:tesla_v100:2,gpu:a100_40gb:3,gpu:a100_3g.20gb:1,gpu:a100_1g.5gb:2,shard:3"
+GRES = "gpu:tesla_v100:2,gpu:a100_40gb:3,gpu:a100_3g.20gb:1,gpu:a100_1g.5gb:2"
 
 
 def gres_conf(driver):
@@ -21,7 +22,7 @@ def gres_conf(driver):
     for each in driver.instances[4]:
         files = ",".join([f"/dev/nvidia{split.minor}", *device_files.capabilities(split, each)])
         lines.append(f"Name=gpu Type=a100_{each.profile} MultipleFiles={files}")
-    return "\n".join([*lines, f"Name=shard Count=3 File=/dev/nvidia{gpus[5].minor}"])
+    return "\n".join(lines)
 
 
 @pytest.fixture(params=["sge", "slurm", "local"])
@@ -38,7 +39,7 @@ def site(request, driver):
     elif request.param == "slurm":
         cluster, driver = request.getfixturevalue("cluster"), varied_node()
         with device_files.kernel_module(driver):
-            cluster.start(GRES, gres_conf(driver), GresTypes="gpu,shard")
+            cluster.start(GRES, gres_conf(driver))
             yield "slurm", driver
     else:
         configure(**SHARES)
@@ -59,6 +60,8 @@ def test_each_kind_is_served_and_an_impossible_one_refused(site):
         "--slice 1g.5gb --model a100": {"4.2", "4.3"},
         "--share --cpus 2": {"5"},
     }
+    if scheduler == "slurm":  # 22.05 miscounts MultipleFiles on a node that has shards too.
+        del allowed["--share --cpus 2"]
     for options, devices in allowed.items():
         workload = Workload()
         done = submit(scheduler, "--wait", *options.split(), "--", *workload.command)
@@ -79,6 +82,14 @@ def test_each_kind_is_served_and_an_impossible_one_refused(site):
     assert set(WORK.glob("*.log")) == logs
 
 
+def test_a_share_is_one_of_slurms_shards(cluster, driver):
+    files = f"File=/dev/nvidia[0-3]\nName=shard Count=3 File=/dev/nvidia{driver.gpus[1].minor}"
+    cluster.start("gpu:4,shard:3", f"Name=gpu {files}", GresTypes="gpu,shard")
+    workload = Workload()
+    assert submit("slurm", "--wait", "--share", "--", *workload.command).returncode == 0
+    assert driver.labels(workload.started().uuids) == ["1"]
+
+
 def test_a_sweep_takes_the_same_options(site):
     scheduler, driver = site
     workload = Workload()
@@ -92,6 +103,9 @@ def test_a_sweep_takes_the_same_options(site):
 def test_a_cell_says_what_it_lacks_and_load_values_refuse_nothing(cell):
     done = submit("sge", "--share", "true")
     assert "cannot give 1 share, since it has no gpu_share. It offers gpu;" in done.stderr
+    done = submit("sge", "--share", "--min-memory=2G", "true")
+    assert "does not know the size of a share" in done.stderr
+    assert "slice has less" in submit("sge", "--slice=1g.5gb", "--min-memory=6G", "true").stderr
     assert "offers only hc:gpu=4" in submit("sge", "--gpus=5", "--memory=1M", "true").stderr
     loads = ["--memory=1M", "--directive=-l swap_used=9000G,mem_total=1M"]
     assert submit("sge", *loads, "true").returncode == 0
@@ -117,3 +131,13 @@ def test_a_count_only_gres_gives_the_model_that_its_type_names(cluster, driver):
     workload = Workload()
     assert submit("slurm", "--wait", "--model=a100", "--", *workload.command).returncode == 0
     assert driver.indices(workload.started().bus_ids) == [2]
+
+
+def test_a_count_only_gres_gives_the_size_that_its_type_names(cluster):
+    driver = Driver(uniform_node(2, **A100))
+    driver.change(1, total_mib=81920)
+    configure(slurm_gres="claim")
+    cluster.start("claim:a100_40gb:1,claim:a100_80gb:1", "", GresTypes="claim")
+    workload = Workload()
+    assert submit("slurm", "--wait", "--min-memory=60G", "--", *workload.command).returncode == 0
+    assert driver.indices(workload.started().bus_ids) == [1]

@@ -80,3 +80,11 @@ def test_another_model_stands_in_for_a_sick_one_unless_the_job_named_it():
     gpus = [*MIXED[:2], *(each._replace(fault="sick") for each in MIXED[2:])]
     assert chosen(Need(1, debited_models=("a100",)), gpus) == [0]
     assert chosen(Need(1, debited_models=("a100",), patterns=("a100",)), gpus) == []
+
+
+def test_a_guess_at_a_model_holds_while_a_lost_gpu_may_be_that_one():
+    statuses = assess([*MIXED[:2], gpu(2, fault="it is lost")], [], Rules(0))
+    typed, sites_word = Need(1, patterns=("a100",)), Need(1, patterns=("volta",))
+    assert Need(1, guess=typed).as_meant_on(statuses) == typed
+    assert not Need(1, guess=sites_word).as_meant_on(statuses).patterns
+    assert not Need(1, guess=typed).as_meant_on(statuses[:2]).patterns

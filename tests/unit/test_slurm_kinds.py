@@ -16,6 +16,7 @@ m gpu:a100_1g.10gb:7,gpu:a100_3g.40gb:2 (null)
 c (null) (null)
 """
 FEATURES = "a gpu:4 intel,a100,vram40\nh gpu:4 h100,gpu_mem:80GB\nv gpu:4 intel,v100,vram16\n"
+OTHER_WORDS = "v gpu:v100:4 avx512,a100\na gpu:a100:4 (null)\nu gpu:4 haswell,k8s,v4,ampere\n"
 MIXED_NODE = "x gpu:a100:1,gpu:h100:1,gpu:v100:1 a100,h100,v100\n"
 
 
@@ -37,6 +38,9 @@ def options(listed, **wishes):
         (FEATURES, {"model": "!v100"}, "--gres=gpu:1 --constraint=a100|h100"),
         (FEATURES, {"min_memory": "30G"}, "--gres=gpu:1 --constraint=gpu_mem:80GB|vram40"),
         (MIXED_NODE, {"model": "h100|a100"}, "--gres=gpu:a100:1"),
+        (OTHER_WORDS, {"model": "a*"}, "--gres=gpu:a100:1"),
+        (OTHER_WORDS, {"model": "!v100"}, "--gres=gpu:a100:1"),
+        (OTHER_WORDS, {"model": "ampere"}, "--gres=gpu:1 --constraint=ampere"),
         (MIXED_NODE, {"model": "v100"}, "--gres=gpu:v100:1"),
     ],
 )
@@ -48,6 +52,7 @@ def test_the_request_reaches_only_what_fits(listed, wishes, expected):
     ("listed", "wishes", "reason"),
     [
         (TYPED, {"model": "l40"}, "has 1 GPU of model l40; its types and features are a100_1g"),
+        (OTHER_WORDS, {"model": "h*"}, "no node of this cluster has"),
         (FEATURES, {"share": True}, "share: this cluster has no GRES shard"),
         (FEATURES, {"slice": "1g.10gb"}, "has 1 1g.10gb slice"),
         (MIXED_NODE, {"min_memory": "8G"}, "Slurm does not know the GPUs' memory"),

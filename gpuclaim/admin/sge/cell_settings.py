@@ -40,6 +40,17 @@ def unless_none(value: str | None) -> str | None:
     return None if value is None or value.lower() == "none" else value
 
 
+def pairs(text: str | None) -> dict[str, str]:
+    """Reads a list of NAME=VALUE, as qconf shows it for a host, or for a queue on one host."""
+    return dict(re.findall(r"([^\s,=]+)=([^\s,]+)", unless_none(text) or ""))
+
+
+def pairs_text(*settings: dict[str, str]) -> str:
+    """Writes a list of NAME=VALUE. Later settings outrank earlier ones."""
+    merged = {name: value for each in settings for name, value in each.items()}
+    return ",".join(f"{name}={value}" for name, value in merged.items())
+
+
 def admin_user() -> str | None:
     """Returns the user as whom the daemons run, or None if that is root."""
     try:
@@ -89,9 +100,9 @@ def effective_hook(queue: str, host: str, hook: str) -> str | None:
     return unless_none(qconf.show("-sq", f"{queue}@{host}").get(hook)) or configured(host, hook)
 
 
-def instances(pattern: str) -> list[tuple[str, str]]:
-    """Returns each matching queue instance's queue and host."""
-    names = commands.run(["qselect", "-q", pattern]).stdout.split()
+def instances(pattern: str, *filters: str) -> list[tuple[str, str]]:
+    """Returns each matching queue instance's queue and host. `filters` are options of qselect."""
+    names = commands.run(["qselect", "-q", pattern, *filters]).stdout.split()
     return [(name.partition("@")[0], name.partition("@")[2]) for name in names if "@" in name]
 
 
@@ -228,6 +239,18 @@ class QueueHook(NamedTuple):
 
 class QueueValue(QueueHook):
     """Any other setting of a queue's, for one host alone."""
+
+    def without_ours(self, now: str | None, ours: str | None, before: str | None) -> str | None:
+        """Takes gpuclaim's entries out of a list that someone has edited, and keeps theirs."""
+        if self.hook != "complex_values" or not now:
+            return now
+        for_all_hosts = qconf.show("-sq", self.queue)[self.hook].partition(",[")[0]
+        earlier, written = pairs(before or for_all_hosts), pairs(ours)
+        kept = {
+            name: earlier.get(name, "") if written.get(name) == value else value
+            for name, value in pairs(now).items()
+        }
+        return pairs_text({name: value for name, value in kept.items() if value}) or "NONE"
 
 
 class ModelQueue(NamedTuple):

@@ -4,6 +4,7 @@ A value outlasts its sensor by a few load reports. qmaster can also keep it for 
 down, or if the sensor took about as long as the load interval.
 """
 
+import re
 from collections.abc import Callable
 
 from gpuclaim.admin.sge.cell_settings import ComplexEntry
@@ -33,6 +34,8 @@ def remove(entry: ComplexEntry, say: Callable[[str], None]) -> None:
             # A new sensor's first report may have arrived meanwhile.
             if not _hosts_reporting(entry.name):
                 remedy = f"Wait until no job requests {entry.name}."
+                if re.search("referenced in (host|queue)", str(error)):
+                    remedy = "gpuclaim did not set that value, so remove it yourself."
                 raise SchedulerError(f"{str(error).rstrip('.')}. {remedy} {_AGAIN}") from None
 
 

@@ -34,6 +34,7 @@ def install(
                 journal.note(change, queue)
                 if change.is_needed:
                     change.setting.write(change.new)
+                    kinds.follow_up(change, say)
 
     settings, journal = config.load(), Journal()
     nodes = {host: exec_hosts.inspect(host) for host in cell_settings.hosts_of(queue, hosts)}

@@ -64,7 +64,7 @@ class Journal:
             entry = {"kind": kind, "where": where, "before": change.old, "queues": []}
             self.entries.append(entry)
         elif entry and change.old != entry["ours"]:
-            entry["before"] = _sites_own(change, entry["before"])
+            entry["before"] = _sites_own(change, entry["ours"], entry["before"])
         if entry:
             entry.update(ours=change.new, queues=sorted({*entry["queues"], queue}))
             self.save()
@@ -100,11 +100,13 @@ class Journal:
                 os.unlink(self._path)
 
 
-def _sites_own(change: Change, earlier: str | None) -> str | None:
+def _sites_own(change: Change, ours: str | None, earlier: str | None) -> str | None:
     """Returns what to restore in a setting that someone has changed since an earlier install."""
     setting, old = change.setting, change.old
     if isinstance(setting, cell_settings.LoadSensors):
         return ",".join(cell_settings.other_sensors(old)) or None
+    if isinstance(setting, cell_settings.QueueValue):
+        return setting.without_ours(old, ours, earlier)
     is_hook = type(setting) in (cell_settings.QueueHook, cell_settings.ShepherdCommand)
     if is_hook and "/gpuclaim-" not in (old or ""):
         return old

@@ -1,6 +1,6 @@
 """The installer's part for models, memory, MIG slices and shares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge import model_queues
@@ -18,6 +18,9 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.config import Config
 from gpuclaim.schedulers.sge import qconf, resources
 from gpuclaim.schedulers.sge.resources import Counter, Offer, Trait
+
+# ECC takes up to an eighth of a GPU's memory.
+_SIZES_DIFFER = 1.2
 
 
 class Kinds:
@@ -97,6 +100,14 @@ class Kinds:
         wanted.update((str(setting), (setting, value)) for setting, value in settings)
         return list(wanted.values())
 
+    def follow_up(self, change: Change, say: Callable[[str], None]) -> None:
+        """Keeps a host that is closed for maintenance from getting jobs through a new queue."""
+        member = change.setting
+        if not (isinstance(member, QueueMember) and change.new):
+            return
+        if model_queues.disable_like_original(self._queue, member):
+            say(f"Note: {member.queue}@{member.host} is disabled, as {self._queue} is there.")
+
     def explain(self, say: Callable[[str], None]) -> None:
         """Says what is not offered, and what the queues cost."""
         for name in resources.TRAITS.keys() - {trait.name for trait in self._traits}:
@@ -104,6 +115,9 @@ class Kinds:
         for host in filter(self._is_mixed, self._nodes):
             if host not in self._split and not self._has_other_split(host):
                 say(f"Note: {host} offers no model, since it has several. See --queue-per-model.")
+        for host in self._nodes:
+            for remark in remarks(self._devices(host)):
+                say(f"Note: {host} {remark}.")
         for host in self._split:
             say(f"Note: {host} has a queue for each model: {', '.join(self.queues(host))}.")
         if self._split:
@@ -161,6 +175,20 @@ class Kinds:
             if name in qconf.lines("-sql") and not self._journal.has(ModelQueue(name, self._queue)):
                 raise RequestError(f"--queue-per-model: the site has a queue {name} of its own")
         return True
+
+
+def remarks(devices: Sequence[Offer]) -> Iterator[str]:
+    """Says in which ways a host offers less than it has, and what would help."""
+    known = resources.identified(devices)
+    if len(known) < len(devices):
+        yield "has a GPU whose model cannot be read; run the install again once it works"
+    for model in sorted({device.model or "" for device in known}):
+        sizes = resources.whole_sizes(device for device in known if device.model == model)
+        if sizes and max(sizes) > _SIZES_DIFFER * min(sizes):
+            yield (
+                f"has {model} in several sizes, and offers the smallest; "
+                "give each a name of its own in model_names"
+            )
 
 
 def uncounted_queue(queue: str, host: str, config: Config) -> str:

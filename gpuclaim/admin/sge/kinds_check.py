@@ -23,10 +23,20 @@ def examine(host: str, devices: Sequence[Offer], config: Config, install: str) -
             return
     if config.complex_type == "count":
         yield from _capacities(host, devices, config, install)
-    if queues := notes.queue_models:
-        yield from _model_queues(host, queues, devices, config, install)
+    queues, known = notes.queue_models, resources.identified(devices)
+    if len(known) < len(devices):
+        message = "not checked, since a GPU's model cannot be read"
+        yield Finding("models", WARNING, message, "mend that GPU first")
     else:
-        yield _host_traits(host, devices, notes.resources.split(), install)
+        if queues:
+            yield from _model_queues(host, queues, devices, config, install)
+        else:
+            yield _host_traits(host, devices, notes.resources.split(), install)
+        for message, _, remedy in (remark.partition("; ") for remark in kinds.remarks(devices)):
+            yield Finding("models", OK, f"this host {message}", remedy)
+    if config.model_resources and not queues and len({device.model for device in known}) > 1:
+        message = "plain jobs use up no resource of model_resources, so typed jobs may be put off"
+        yield Finding("models", WARNING, message, f"{install} --queue-per-model")
     defined = qconf.complexes() if config.model_resources else {}
     for name in sorted(config.model_resources.keys() - defined.keys()):
         message = f"model_resources names {name}, but there is no such complex"
@@ -37,7 +47,7 @@ def _capacities(
     host: str, devices: Sequence[Offer], config: Config, install: str
 ) -> Iterator[Finding]:
     """Checks each consumable that the node needs, or that Grid Engine thinks it has."""
-    stated = model_queues.pairs(qconf.show("-se", host).get("complex_values", ""))
+    stated = cell_settings.pairs(qconf.show("-se", host).get("complex_values", ""))
     offered = filter(None, (resources.consumable(name, config) for name in stated))
     for counter in dict.fromkeys([*resources.consumables(devices, config), *offered]):
         is_whole, real = counter.name == config.complex, int(counter.value(devices))

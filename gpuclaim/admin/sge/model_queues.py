@@ -1,6 +1,5 @@
 """A queue for each model on a mixed host. Only so does Grid Engine count each model exactly."""
 
-import re
 from collections.abc import Sequence
 
 from gpuclaim.admin.sge import cell_settings
@@ -10,8 +9,10 @@ from gpuclaim.admin.sge.cell_settings import (
     QueueMember,
     QueueValue,
     Setting,
-    unless_none,
+    pairs,
+    pairs_text,
 )
+from gpuclaim.base import commands
 from gpuclaim.claims.availability import WHOLE
 from gpuclaim.config import Config
 from gpuclaim.node import models
@@ -21,7 +22,7 @@ from gpuclaim.schedulers.sge.resources import Offer
 COST = (
     "A job then gets GPUs of one model, so none can have all of that host's. Only a parallel job "
     "that counts GPUs per slot can span the queues. Jobs that name their queue need -q '{queue}*' "
-    "to get GPUs there, and quotas that name it do not cover the new queues."
+    "to get GPUs there, and so does `qmod -d`. Quotas that name it do not cover the new queues."
 )
 
 
@@ -56,12 +57,16 @@ def wanted(
         (Capacity("slots", host), Capacity("slots", host).read() or _slots(host, queues)),
         (
             QueueValue(queue, host, "complex_values"),
-            _text(sites_own, values(None, devices, config)),
+            pairs_text(sites_own, values(None, devices, config)),
         ),
     ]
     for rank, (name, model) in enumerate(queues.items(), start=1):
-        offered = _text(sites_own, _other_models(model, config), values(model, devices, config))
-        thresholds = _text(pairs(base["load_thresholds"]), {resources.for_model(model).name: "0"})
+        offered = pairs_text(
+            sites_own, _other_models(model, config), values(model, devices, config)
+        )
+        thresholds = pairs_text(
+            pairs(base["load_thresholds"]), {resources.for_model(model).name: "0"}
+        )
         settings += [
             (ModelQueue(name, queue), "present"),
             (QueueValue(name, host, "complex_values"), offered),
@@ -76,6 +81,14 @@ def members(queue: str, host: str, devices: Sequence[Offer]) -> list[tuple[Setti
     return [(QueueMember(name, host), "yes") for name in names(queue, devices)]
 
 
+def disable_like_original(queue: str, member: QueueMember) -> bool:
+    """Disables a new copy if the original is disabled on that host. Returns whether it was."""
+    is_disabled = bool(cell_settings.instances(f"{queue}@{member.host}", "-qs", "d"))
+    if is_disabled:
+        commands.output("qmod", "-d", f"{member.queue}@{member.host}")
+    return is_disabled
+
+
 def uncounted(host: str, ours: Sequence[str], config: Config) -> list[str]:
     """Returns the host's other queues that give out GPUs. Their jobs are debited to no model."""
     others = [queue for queue, _ in cell_settings.instances(f"*@{host}") if queue not in ours]
@@ -84,16 +97,6 @@ def uncounted(host: str, ours: Sequence[str], config: Config) -> list[str]:
 
 def offered_by(queue: str, host: str) -> dict[str, str]:
     return pairs(qconf.show("-sq", f"{queue}@{host}")["complex_values"])
-
-
-def pairs(text: str) -> dict[str, str]:
-    """Reads a list of NAME=VALUE, as qconf shows it for a queue on one host."""
-    return dict(re.findall(r"([^\s,=]+)=([^\s,]+)", unless_none(text) or ""))
-
-
-def _text(*settings: dict[str, str]) -> str:
-    merged = {name: value for each in settings for name, value in each.items()}
-    return ",".join(f"{name}={value}" for name, value in merged.items())
 
 
 def _slots(host: str, new_queues: dict[str, str]) -> str:

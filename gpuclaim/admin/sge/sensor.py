@@ -69,7 +69,8 @@ def _look(
         rounds.forget_failure_to_confine(ledger.folder.root)
     after = ledger.drop_dead(Deadline(settings.driver_wait))
     # The snapshot may show the work of a job that has begun or ended meanwhile.
-    statuses = assess(node, [*before, *after], Rules.of_site(settings))
+    claims = {claim.id: claim for claim in (*before, *after)}
+    statuses = assess(node, list(claims.values()), Rules.of_site(settings))
     orphaned = any(_is_uncounted(claim) for claim in after if claim in before)
     is_wrong = orphaned or rounds.was_overbooked(ledger.folder.root)
     return {each.name: amount_to_report(each, statuses, is_wrong) for each in _counters(settings)}

@@ -52,15 +52,19 @@ def _undo(entry: dict[str, Any], dry_run: bool, say: Callable[[str], None]) -> b
     """Restores one setting, and returns whether that was a change."""
     setting = setting_of(entry)
     now = entry["ours"] if isinstance(setting, NodeFiles | NextShepherd) else setting.read()
-    if now == entry["before"]:
-        return False
-    if now == entry["ours"]:
-        say(str(Change(setting, now, entry["before"])))
+    restored = entry["before"] if now == entry["ours"] else now
+    if isinstance(setting, cell_settings.QueueValue) and now not in (
+        entry["ours"],
+        entry["before"],
+    ):
+        restored = setting.without_ours(now, entry["ours"], entry["before"])
+    if restored != now:
+        say(str(Change(setting, now, restored)))
         if not dry_run:
-            _restore(setting, entry["before"], say)
-    else:
+            _restore(setting, restored, say)
+    elif now != entry["before"]:
         say(f"{setting}: left as it is, since someone has changed it to {now}")
-    return bool(now == entry["ours"])
+    return bool(restored != now)
 
 
 def _restore(setting: Setting, value: str | None, say: Callable[[str], None]) -> None:

@@ -102,8 +102,7 @@ class SgeAdapter(Adapter):
     def _queues(self, submission: Submission, share: HostShare) -> list[tuple[str, HostShare]]:
         """Returns the job's share of each of its queues on this host, as far as that is known."""
         if granted := submission.granted or self._spool.granted:
-            host = granted[0].host if share.is_master else self._spool.own_queue.host
-            return request.queue_shares(granted, host)
+            return request.queue_shares(granted, granted[0].host)
         return [(self._spool.own_queue.queue, share)]
 
     def _reaches_other_hosts(self, submission: Submission) -> bool:
@@ -130,7 +129,9 @@ class SgeAdapter(Adapter):
             from gpuclaim.schedulers.sge import other_hosts
 
             optional = hosts if config.allow_multi_host else self._hosts_to_confine
-            other_hosts.claim(self.job, hosts, self._programs, deadline, optional)
+            other_hosts.claim(
+                self.job, hosts, self._spool.granted, self._programs, deadline, optional
+            )
 
     def _read_rsmap(self, config: Config, need: Need) -> SchedulerChoice:
         """Returns the GPUs whose ids Grid Engine has granted from a resource map."""

@@ -37,10 +37,12 @@ def _amount(submission: Submission, share: HostShare, config: Config) -> Need:
     whole = request.gpus(submission, share, config)
     # The complex's default is not a request, and gives way to one for a slice or a share.
     asks_for_whole = bool(whole and submission.requests_for(config.complex))
-    parts = {}
+    parts, has_shares = {}, bool(config.shared_gpus)
     for name in {each.name for each in submission.requests} - {config.complex}:
         counter = resources.consumable(name, config)
-        if counter and (not asks_for_whole or name in host_notes.read().resources.split()):
+        # The site may have a resource of the same name, which the installer would not have noted.
+        is_plausible = counter and not asks_for_whole and (counter.form != SHARE or has_shares)
+        if counter and (is_plausible or name in host_notes.read().resources.split()):
             debit = request.debited(submission.requests_for(name), share, submission.parallel)
             parts.update({counter: debit} if debit else {})
     if not parts:

@@ -10,6 +10,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, OtherHostError, RequestError, SchedulerError
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.sge.programs import Programs
+from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, Granted
 
 _MOST_AT_ONCE, _MOST_NAMED = 128, 3
 _SHOW_CLAIM = 'echo "gpuclaim-claim=$GPUCLAIM_CLAIM fault=$GPUCLAIM_FAULT"'
@@ -28,6 +29,7 @@ class NoTaskHookError(RequestError):
 def claim(
     job: JobClaim,
     hosts: Sequence[str],
+    granted: Sequence[Granted],
     programs: Programs,
     deadline: Deadline,
     optional: Sequence[str],
@@ -39,7 +41,7 @@ def claim(
 
     def try_host(host: str) -> GpuClaimError | None:
         try:
-            _run_first_task(job, host, programs, deadline)
+            _run_first_task(job, host, granted, programs, deadline)
         except GpuClaimError as error:
             return None if host in optional and isinstance(error, NoTaskHookError) else error
         return None
@@ -53,10 +55,14 @@ def claim(
         raise OtherHostError("; ".join([*map(str, errors[:_MOST_NAMED]), *more]))
 
 
-def _run_first_task(job: JobClaim, host: str, programs: Programs, deadline: Deadline) -> None:
+def _run_first_task(
+    job: JobClaim, host: str, granted: Sequence[Granted], programs: Programs, deadline: Deadline
+) -> None:
     number, _, task = job.job.partition(".")
     prefix = [*_as_user(job.user or ""), "env", f"JOB_ID={number}", f"SGE_TASK_ID={task}"]
-    qrsh = ["qrsh", "-inherit", "-nostdin", "-noshell", "-cwd", host, "/bin/sh", "-c", _SHOW_CLAIM]
+    queues = "/".join(f"{row.queue}:{row.slots}" for row in granted if row.host == host)
+    qrsh = ["qrsh", "-inherit", "-nostdin", "-noshell", "-cwd", "-v", f"{QUEUES_VARIABLE}={queues}"]
+    qrsh += [host, "/bin/sh", "-c", _SHOW_CLAIM]
     try:
         done = programs.run(qrsh, deadline, prefix)
     except SchedulerError as error:

@@ -69,13 +69,23 @@ class Trait(NamedTuple):
     """Adds a job's request for it to the job's need."""
 
 
+def identified(devices: Iterable[Offer]) -> list[Offer]:
+    """Leaves out the GPUs that do not tell their model, as a lost one does not."""
+    return [device for device in devices if device.model]
+
+
+def whole_sizes(devices: Iterable[Offer]) -> list[int]:
+    """Returns the MiB of each whole GPU, and 0 where that is unknown."""
+    return [device.mib or 0 for device in identified(devices) if device.form == WHOLE]
+
+
 def _one_model(devices: Sequence[Offer]) -> str | None:
-    names = {device.model for device in devices}
+    names = {device.model for device in identified(devices)}
     return names.pop() if len(names) == 1 else None
 
 
 def _least_memory(devices: Sequence[Offer]) -> str | None:
-    sizes = [device.mib or 0 for device in devices if device.form == WHOLE]
+    sizes = whole_sizes(devices)
     return f"{min(sizes)}M" if sizes and all(sizes) else None
 
 
@@ -84,7 +94,12 @@ def _model_asked(job: JobSpec) -> str | None:
 
 
 def _memory_asked(job: JobSpec) -> str | None:
-    return f"{job.min_memory}M" if job.min_memory else None
+    if job.min_memory and job.share:
+        raise RequestError(
+            "min_memory: Grid Engine does not know the size of a share; ask for a model instead"
+        )
+    # A slice's size follows from its profile.
+    return f"{job.min_memory}M" if job.min_memory and not job.slice else None
 
 
 def _with_model(need: Need, request: HardRequest) -> Need:

@@ -112,7 +112,7 @@ class Spool:
 
     @property
     def own_queue(self) -> Granted:
-        """The queue of this job or task, with all the job's slots on this host."""
+        """The queue of this job or task, with the slots that execd knows of on this host."""
         return Granted(self._only("host"), self.slots_here, self._only("queue"))
 
     @functools.cached_property

@@ -4,6 +4,7 @@ Grid Engine runs no prolog there. So the job's first task makes the claim, for a
 """
 
 import os
+import re
 from collections.abc import Mapping
 
 from gpuclaim.base.deadline import Deadline
@@ -11,7 +12,7 @@ from gpuclaim.config import Config
 from gpuclaim.schedulers.adapter import Demand, Limits
 from gpuclaim.schedulers.sge import job_files, spooled_job, task_variables
 from gpuclaim.schedulers.sge.adapter import JOB_ERROR, SgeAdapter
-from gpuclaim.schedulers.sge.request import HostShare
+from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, HostShare, Submission
 from gpuclaim.schedulers.sge.witness import JOB_FILE, JOB_FOLDER
 
 
@@ -30,8 +31,17 @@ class TaskAdapter(SgeAdapter):
             JOB_FILE: job_file if os.path.exists(job_file) else None,
         }
         job = self.job._replace(user=submission.owner, marks=marks)
-        share = HostShare(self._spool.slots_here, is_master=False)
+        share = HostShare(sum(self._slots_by_queue().values()), is_master=False)
         return Demand(job, self._gpus(submission, share, config))
+
+    def _slots_by_queue(self) -> dict[str, int]:
+        """Returns the job's slots on this host. Of several queues, execd knows only the first."""
+        told = re.findall(r"([^/:]+):([0-9]{1,6})", self._spool.variable(QUEUES_VARIABLE) or "")
+        own = self._spool.own_queue
+        return {**{queue: int(slots) for queue, slots in told}, own.queue: own.slots}
+
+    def _queues(self, submission: Submission, share: HostShare) -> list[tuple[str, HostShare]]:
+        return [(queue, HostShare(n, False)) for queue, n in self._slots_by_queue().items()]
 
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         job_files.remove_stale()

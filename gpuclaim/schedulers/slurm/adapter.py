@@ -169,12 +169,15 @@ def _need(types: Sequence[str], config: Config) -> Need:
     need = Need(len(types))
     if not (types and all(types)):
         return need
-    from gpuclaim.schedulers.slurm.kinds import model_of
+    from gpuclaim.schedulers.slurm.kinds import gib_in_type, model_of
 
     names = tuple(model_of(kind, config) for kind in types)
     if not all(names):
         return need
-    return need._replace(guess=need._replace(patterns=("|".join(names),), debited_models=names))
+    # A GPU has somewhat less memory than its name says.
+    size = int(0.85 * (min(map(gib_in_type, types)) << 30))
+    guess = need._replace(patterns=("|".join(names),), debited_models=names, min_size=size)
+    return need._replace(guess=guess)
 
 
 def _search_path(daemon: Process) -> str:

@@ -9,13 +9,12 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.node import models
-from gpuclaim.node.names import PROFILE
+from gpuclaim.node.names import PROFILE, gib_of_profile
 from gpuclaim.schedulers.job_spec import JobSpec
 
 SINFO = ("sinfo", "--noheader", "--all", "--Node", "--format=%N %G %f")
 
 _GRES = r"(?:^|,)([^:,]+)(?::([^:,]+))??:([0-9]+)(?=,|$)"
-_LIKE_A_MODEL = r"([abhklmptv]|g[bh]|[gr]tx|rtxpro)[0-9]+[a-z]*|titan.*"
 # Slurm knows no GPU's memory, but sites put it in names: a100_80gb, or vram40 and gpu_mem:32GB.
 _SIZE_IN_TYPE = r"(?<![0-9a-z])([0-9]{1,4})gb?(?![0-9a-z.])"
 _SIZE_IN_FEATURE = r"(?:vram|gpu_?mem)[:_-]?([0-9]{1,4})(?:gb?)?$"
@@ -82,7 +81,8 @@ def _fits(job: JobSpec, stock: Stock, site: Config, stocks: Sequence[Stock]) -> 
     kind = stock.type or (kinds.pop() if job.share and len(kinds) == 1 else "")
     if stock.profile != job.slice or stock.amount < job.gpus:
         return False
-    if job.model and not any(_names_model(job.model, w, site) for w in (kind, *stock.own_features)):
+    words = [kind] if _is_model(model_of(kind, site), site) else [kind, *stock.own_features]
+    if job.model and not any(_names_model(job.model, word, site) for word in words):
         return False
     return not job.min_memory or (not job.share and 1024 * _gib(stock) >= job.min_memory)
 
@@ -92,8 +92,12 @@ def _names_model(pattern: str, word: str, site: Config) -> bool:
     name = model_of(word, site)
     if not name or not (models.matches(pattern, name) or pattern == word.lower()):
         return False
-    # Any word would fit a pattern like !v100, so it has to look like a model too.
-    return not models.matches(pattern, "") or bool(re.fullmatch(_LIKE_A_MODEL, name))
+    # A wildcard or a pattern like !v100 also fits words that are no model, such as avx512.
+    return _is_model(name, site) or not {name, word.lower()}.isdisjoint(models.words_of(pattern))
+
+
+def _is_model(name: str, site: Config) -> bool:
+    return models.is_usual_name(name) or name in site.model_names.values()
 
 
 def model_of(word: str, site: Config) -> str:
@@ -106,10 +110,15 @@ def model_of(word: str, site: Config) -> str:
 def _gib(stock: Stock) -> int:
     """Returns the memory that the type or a feature tells of, or 0."""
     if profile := stock.profile:
-        return int(re.findall(r"([0-9]+)gb", profile)[0])
-    sizes = re.findall(_SIZE_IN_TYPE, stock.type.lower())
-    sizes += [size for f in stock.own_features for size in re.findall(_SIZE_IN_FEATURE, f.lower())]
-    return int(sizes[0]) if sizes else 0
+        return gib_of_profile(profile)
+    sizes = [size for f in stock.own_features for size in re.findall(_SIZE_IN_FEATURE, f.lower())]
+    return gib_in_type(stock.type) or (int(sizes[0]) if sizes else 0)
+
+
+def gib_in_type(kind: str) -> int:
+    """Returns 80 for a100_80gb, and 0 for a type that names no size."""
+    found = re.search(_SIZE_IN_TYPE, kind.lower())
+    return int(found[1]) if found else 0
 
 
 def _keep_off(
