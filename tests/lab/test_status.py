@@ -32,7 +32,7 @@ def test_each_state_with_its_reason(cell, driver):
     assert header.split() == "GPU Model Memory Util State Job User Age Reason".split()
     assert re.fullmatch(rf"0 +v100 .* claimed +{job.id}\.1 +{ALICE} +\d+s", rows[0])
     assert rows[1].endswith(busy["reason"])
-    assert re.fullmatch(r"3 +Simulated A100 +0.0/40G +7% +free +- +- +-", rows[3])
+    assert re.fullmatch(r"3 +a100 +0.0/40G +7% +free +- +- +-", rows[3])
 
 
 def test_a_claims_age_counts_the_seconds_since_it_was_made(driver):

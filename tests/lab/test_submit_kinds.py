@@ -83,11 +83,12 @@ def test_each_kind_is_served_and_an_impossible_one_refused(site):
 
 
 def test_a_share_is_one_of_slurms_shards(cluster, driver):
-    files = f"File=/dev/nvidia[0-3]\nName=shard Count=3 File=/dev/nvidia{driver.gpus[1].minor}"
-    cluster.start("gpu:4,shard:3", f"Name=gpu {files}", GresTypes="gpu,shard")
-    workload = Workload()
-    assert submit("slurm", "--wait", "--share", "--", *workload.command).returncode == 0
-    assert driver.labels(workload.started().uuids) == ["1"]
+    files = "File=/dev/nvidia[0-3]\nName=shard Count=8"
+    cluster.start("gpu:4,shard:8", f"Name=gpu {files}", GresTypes="gpu,shard")
+    workload = Workload("hold")
+    assert submit("slurm", "--share", "--", *workload.command).returncode == 0
+    assert len(workload.started().uuids) == 1
+    assert "JOB_GRES=shard:1" in run("scontrol", "-d", "show", "job").stdout
 
 
 def test_a_sweep_takes_the_same_options(site):
