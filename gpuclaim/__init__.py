@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from gpuclaim.jobs.rendering import render
     from gpuclaim.jobs.submitting import Job, submit
-    from gpuclaim.user_claims.in_process import Claim, claim
+    from gpuclaim.user_claims.in_process import Claim, claim, current, release
 
 __all__ = [
     "Claim",
@@ -30,6 +30,8 @@ __all__ = [
     "SchedulerError",
     "StateError",
     "claim",
+    "current",
+    "release",
     "render",
     "submit",
 ]
@@ -37,6 +39,8 @@ __all__ = [
 _HOMES = {
     "Claim": "gpuclaim.user_claims.in_process",
     "claim": "gpuclaim.user_claims.in_process",
+    "current": "gpuclaim.user_claims.in_process",
+    "release": "gpuclaim.user_claims.in_process",
     "render": "gpuclaim.jobs.rendering",
     "Job": "gpuclaim.jobs.submitting",
     "submit": "gpuclaim.jobs.submitting",

@@ -4,6 +4,7 @@ Earlier releases read these files too. So keep each stored key, and add new ones
 VERSION: a reader drops all the details of a version that it does not know.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from gpuclaim.base import processes
 from gpuclaim.base.processes import ProcessId
+from gpuclaim.claims.paths import USERS_FOLDER
 
 VERSION = 1
 USERS_KIND = "local"
@@ -74,7 +76,10 @@ class UserClaim(NamedTuple):
     """A claim that a process made for itself, with `claim()`, `gpuclaim run` or a sweep."""
 
     token: str
-    """The user's uid, a dot and a random part. The uid shows up a file in another's name."""
+    """The user's uid, a random part and the ledger's tag, with dots between them.
+
+    The uid shows up a file in another's name. Release 0.1.0 writes no tag.
+    """
     owner: ProcessId
     uuids: tuple[str, ...] = ()
     created: float | None = None
@@ -87,7 +92,8 @@ class UserClaim(NamedTuple):
     @staticmethod
     def new(**details: Any) -> "UserClaim":
         """Returns a claim of this process's, with a new id."""
-        return UserClaim(f"{os.geteuid()}.{os.urandom(6).hex()}", processes.current().id, **details)
+        token = f"{os.geteuid()}.{os.urandom(6).hex()}.{_ledger_tag()}"
+        return UserClaim(token, processes.current().id, **details)
 
     @property
     def id(self) -> str:
@@ -133,6 +139,20 @@ def share_of(claim: AnyClaim, uuid: str) -> Part | None:
 
 def is_users(claim_id: str) -> bool:
     return claim_id.startswith(f"{USERS_KIND}-")
+
+
+def is_from_another_ledger(claim_id: str) -> bool:
+    """Whether a user's claim was made with another /tmp than this process has."""
+    tag = re.search(r"\.[0-9a-f]+\.([0-9a-z]+)-", claim_id)
+    return bool(tag and tag[1] != _ledger_tag())
+
+
+def _ledger_tag() -> str:
+    """Tells one /tmp from another. The ledger's own folder would not do: it may be deleted."""
+    with contextlib.suppress(OSError):
+        place = os.stat(os.path.dirname(USERS_FOLDER))
+        return f"{place.st_dev:x}x{place.st_ino:x}"
+    return "0"
 
 
 def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> JobClaim | None:

@@ -1,5 +1,7 @@
 """gpu_allocator's interface: `from gpuclaim.compat import gpu_allocator`."""
 
+import os
+
 from gpuclaim.base.checks import checked
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.units import MIB
@@ -13,6 +15,7 @@ __all__ = ["allocate", "get_free_gpus", "get_memory_usage", "use_gpu"]
 
 def allocate(n: int = 1) -> None:
     """Claims `n` GPUs until this process ends."""
+    _count_in_pci_order()
     claim(n)
 
 
@@ -25,11 +28,13 @@ def use_gpu(gpu: str = "auto", n_autoalloc: int = 1) -> None:
         allocate(0)
     else:
         names = checked("gpu", parse_names, [wish])
+        _count_in_pci_order()
         claim(len(names), include=names)
 
 
 def get_free_gpus() -> list[int] | None:
     """Returns the indices of the free GPUs, or None if the driver does not work."""
+    _count_in_pci_order()
     try:
         return safe_gpu.get_free_gpus()
     except DriverError:
@@ -41,8 +46,14 @@ def get_memory_usage() -> dict[int, int] | None:
 
     A GPU whose memory is unknown is left out.
     """
+    _count_in_pci_order()
     try:
         gpus = [status.gpu for status in within_reach()]
     except DriverError:
         return None
     return {gpu.number: gpu.memory_used // MIB for gpu in gpus if gpu.memory_used is not None}
+
+
+def _count_in_pci_order() -> None:
+    """Makes an inherited CUDA_VISIBLE_DEVICES mean what it means to the original."""
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")

@@ -66,7 +66,7 @@ class PyCudaPlaceholder(_Placeholder):
 
 
 class GPUOwner:
-    """Claims `nb_gpus` GPUs when it is made, and calls `placeholder_fn` for each CUDA device."""
+    """Claims `nb_gpus` GPUs, calls `placeholder_fn` for each, and becomes `gpu_owner`."""
 
     def __init__(
         self,
@@ -75,6 +75,7 @@ class GPUOwner:
         logger: Any = None,
         debug_sleep: float = 0.0,
     ) -> None:
+        global gpu_owner
         self.logger = logger or logging.getLogger("gpuclaim")
         self.placeholder_fn = placeholder_fn or PytorchPlaceholder()
         self.placeholders: list[Any] = []
@@ -93,6 +94,7 @@ class GPUOwner:
             raise
         self.devices_taken = list(self._claim.indices)
         self.logger.info(f"Claimed GPUs {self.devices_taken}")
+        gpu_owner = self
 
     def release_gpus(self) -> None:
         try:
@@ -117,12 +119,11 @@ def claim_gpus(
     debug_sleep: float = 0.0,
 ) -> None:
     """Claims GPUs for this process, and keeps their owner in `gpu_owner`."""
-    global gpu_owner
-    gpu_owner = GPUOwner(nb_gpus, placeholder_fn, logger, debug_sleep)
+    GPUOwner(nb_gpus, placeholder_fn, logger, debug_sleep)
 
 
 def release_gpus() -> None:
-    """Releases what `claim_gpus` claimed, if anything."""
+    """Releases what `gpu_owner` has, if anything."""
     global gpu_owner
     if gpu_owner:
         gpu_owner.release_gpus()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sized
+from concurrent.futures import Future
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from gpuclaim.pool._choice import choose
 from gpuclaim.pool._crew import Crew, Lane
 from gpuclaim.pool._devices import Array
 from gpuclaim.pool._shapes import check_axis, even_spans
+from gpuclaim.pool._tasks import Tasks
 from gpuclaim.pool._traffic import Traffic
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class ThreadPool:
         self.device_count: int = devices.count
         self.xp: Any = devices.xp
         self._crew = Crew(devices, ids)
+        self._tasks = Tasks(self._crew)
         if self.xp is not np:
             libraries.warn_if_missing(self.xp)
 
@@ -54,7 +57,15 @@ class ThreadPool:
 
     def close(self) -> None:
         """Ends the threads and gives up the pinned buffers. Results stay valid."""
-        self._crew.close()
+        self.shutdown()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more tasks, and closes the pool once those that were submitted have ended."""
+        self._tasks.shutdown(wait, cancel_futures)
+
+    def submit(self, func: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
+        """Calls `func` in the background, on the first worker's device. It may use the pool."""
+        return self._tasks.submit(lambda: func(*args, **kwargs))
 
     def map(self, func: Callable[..., T], /, *iterables: Iterable[Any], **kwargs: Any) -> list[T]:
         """Calls `func` once on each worker, with its item of each iterable and all of `kwargs`."""

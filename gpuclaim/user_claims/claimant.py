@@ -107,9 +107,13 @@ class Claimant:
             served = {claim.id for claim in claims}
             unserved = [waiter for waiter in earlier if waiter.claim.id not in served]
             waiters = fairness.servable(unserved, here.whole_node(node, claims))
-            statuses = here.statuses(node, claims)
+            statuses = sorted(here.statuses(node, claims), key=lambda s: self._rank(s.gpu))
             choice = choose(self.need, statuses, self._policy, waiters, here.parents)
-            return choice._replace(gpus=[]) if here.has_lost_its_parent(claims) else choice
+            if here.has_lost_its_parent(claims):
+                return choice._replace(gpus=[])
+            if "CUDA_VISIBLE_DEVICES" in self._environment and not self.need.include:
+                return choice._replace(gpus=sorted(choice.gpus, key=self._rank))
+            return choice
 
         with legacy_locks.held() as legacy_lock_held, self._undone_on_error():
             self._refresh_scope()
@@ -154,6 +158,10 @@ class Claimant:
     def earlier_waiters(self) -> list[Waiter]:
         """Returns those that came first, and can still be served."""
         return fairness.servable(self._turn.earlier_waiters(self._scope.parents), self._node)
+
+    def _rank(self, gpu: Gpu) -> int:
+        """Returns the GPU's place in the inherited list, or in PCI order if there is no list."""
+        return [each.uuid for each in self._inherited].index(gpu.uuid)
 
     def _give_up_or_say_why(self, shortage: Choice, patience: Deadline) -> None:
         if self._request.wait and not patience.left:

@@ -14,6 +14,7 @@ from gpuclaim.node import containers, cuda
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS
 from gpuclaim.user_claims import request as requests
+from gpuclaim.user_claims import workers
 from gpuclaim.user_claims.claimant import Claimant
 from gpuclaim.user_claims.held import HeldClaim
 from gpuclaim.user_claims.request import Names, Request
@@ -27,8 +28,8 @@ class _ThisProcess:
     def __init__(self) -> None:
         self.one_at_a_time = threading.Lock()
         self.last_uuids: tuple[str, ...] = ()
-        self.claim: Claim | None = None
-        """Keeps the placeholders alive, even if the caller does not keep the claim."""
+        self.claims: list[Claim] = []
+        """Keeps the placeholders alive. A worker may have its parent's claim before its own."""
 
 
 _process = _ThisProcess()
@@ -112,22 +113,37 @@ def claim(
     )
     if isinstance(placeholder, str) or not (placeholder is None or callable(placeholder)):
         placeholder = checked("placeholder", one_of(*BACKENDS, "none"), placeholder)
-    process = _process
-    if not process.one_at_a_time.acquire(blocking=False):
+    process, undo = _process, contextlib.ExitStack()
+    made, note = Claim(undo), workers.note_of_parent()
+    if not note and not process.one_at_a_time.acquire(blocking=False):
         raise RequestError(
-            "this process already has a claim, or is making one; release it first, "
-            "or ask for all the GPUs at once"
+            "this process already has a claim, or is making one; gpuclaim.current() returns it, "
+            "and gpuclaim.release() ends it"
         )
-    undo = contextlib.ExitStack()
     try:
-        undo.callback(process.one_at_a_time.release)
-        undo.callback(setattr, process, "claim", None)
-        process.claim = made = Claim(undo)
-        _fill(made, undo, request, None if placeholder == "none" else placeholder)
+        if note:
+            made.indices, made.uuids = tuple(note.indices), tuple(note.uuids)
+        else:
+            undo.callback(process.one_at_a_time.release)
+            _fill(made, undo, request, None if placeholder == "none" else placeholder)
+            _set_environment(workers.variables(made.indices, made.uuids), undo)
+        process.claims.append(made)
+        undo.callback(process.claims.remove, made)
     except BaseException:
         undo.close()
         raise
     return made
+
+
+def current() -> Claim | None:
+    """Returns the claim that this process has made and not yet released, if there is one."""
+    return next(reversed(_process.claims), None)
+
+
+def release() -> None:
+    """Releases this process's claim, if it has one."""
+    if made := current():
+        made.release()
 
 
 def _fill(
@@ -136,12 +152,12 @@ def _fill(
     """Claims the GPUs and enters them in `made`. `undo` learns how to take back each step."""
     cuda_sees = _gpus_fixed_by_cuda(request.need.gpu_count)
     if request.need.gpu_count == 0:
-        _set_environment(NO_GPUS, undo)
+        _set_environment(containers.within(os.environ, NO_GPUS), undo)
         return
 
     def on_granted(held: HeldClaim) -> None:
         undo.callback(held.release)
-        _set_environment(held.variables, undo)
+        _set_environment(containers.within(os.environ, held.variables), undo)
         gpus = held.gpus
         if cuda_sees:
             gpus = sorted(gpus, key=lambda gpu: cuda_sees.index(gpu.uuid))
@@ -171,7 +187,7 @@ def _gpus_fixed_by_cuda(count: int) -> tuple[str, ...]:
 
 
 def _set_environment(variables: dict[str, str], undo: contextlib.ExitStack) -> None:
-    for name, value in containers.within(os.environ, variables).items():
+    for name, value in variables.items():
         if name in os.environ:
             undo.callback(os.environ.__setitem__, name, os.environ[name])
         else:

@@ -2,23 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuclaim import schedulers
-from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError
 from gpuclaim.claims import record
 from gpuclaim.claims.availability import GpuStatus, Rules, assess
-from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
-from gpuclaim.claims.record import AnyClaim, UserClaim
-from gpuclaim.claims.user_ledger import UserLedger
+from gpuclaim.claims.record import UserClaim
 from gpuclaim.config import Config
-from gpuclaim.confinement import cgroups
 from gpuclaim.node import visible
 from gpuclaim.node.gpus import Gpu, instances_of
 from gpuclaim.node.names import is_named
+from gpuclaim.user_claims import lineage
 
 
 class Scope(NamedTuple):
@@ -33,7 +30,7 @@ class Scope(NamedTuple):
     own_pids: frozenset[int] = frozenset()
     """Processes whose contexts are only placeholders for this claim or an enclosing one."""
     ignore_other_processes: bool = False
-    """An enclosing claim is shared, so others' work on its GPUs is to be expected."""
+    parent_is_hidden: bool = False
 
     def statuses(self, node: Sequence[Gpu], claims: Sequence[UserClaim]) -> list[GpuStatus]:
         """Returns how the GPUs within reach look from here."""
@@ -46,7 +43,7 @@ class Scope(NamedTuple):
 
     def has_lost_its_parent(self, claims: Sequence[UserClaim]) -> bool:
         """Whether the enclosing user's claim has ended, so that anyone may have its GPUs now."""
-        parent = self.parents[-1] if self.parents else ""
+        parent = self.parents[-1] if self.parents and not self.parent_is_hidden else ""
         return record.is_users(parent) and all(claim.id != parent for claim in claims)
 
     def _as_seen(self, gpu: Gpu) -> Gpu:
@@ -59,7 +56,7 @@ class Scope(NamedTuple):
 def inherited_gpus(
     environment: Mapping[str, str], node: Sequence[Gpu], deadline: Deadline
 ) -> list[Gpu]:
-    """Returns the GPUs that CUDA_VISIBLE_DEVICES leaves to this process, with their instances."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES names, in its order, with their instances."""
     if "CUDA_VISIBLE_DEVICES" not in environment:
         return list(node)
     named = visible.gpus(environment, node, deadline)
@@ -75,14 +72,15 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
     if (inherited := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         limits.append(f"CUDA_VISIBLE_DEVICES={inherited!r}")
     scope = Scope(frozenset(), "", Rules.within_claim(config), (), frozenset({os.getpid()}))
-    if lineage := _lineage(environment):
-        parent = lineage[-1][0]
+    if enclosing := lineage.find(environment):
+        parent = enclosing.parent
         reach = [gpu for gpu in reach if gpu.uuid in parent.uuids]
         limits.append(f"the claim of {parent.describe()}")
         scope = scope._replace(
             parents=(*parent.parents, parent.id),
-            own_pids=scope.own_pids | {pid for _, pids in lineage for pid in pids},
-            ignore_other_processes=any(claim.shared for claim, _ in lineage),
+            own_pids=scope.own_pids | enclosing.placeholder_pids,
+            ignore_other_processes=enclosing.expects_others,
+            parent_is_hidden=lineage.is_hidden(parent.id),
         )
     elif not _has_hooks():
         scope = scope._replace(rules=Rules.of_site(config))
@@ -103,34 +101,3 @@ def _has_hooks() -> bool:
     """Whether this node's GPUs are a scheduler's, even if the hooks' folder has been deleted."""
     folders = (HOOKS_FOLDER, LAUNCHERS_FOLDER)
     return any(map(os.path.isdir, folders)) or bool(schedulers.job_ledger().live())
-
-
-def _confining_claim() -> str | None:
-    """Returns the id of the claim in whose cgroup this process is. That needs no variable."""
-    if not (claim_id := cgroups.claim_id_of(processes.current())):
-        return None
-    return claim_id if any(c.id == claim_id for c in schedulers.job_ledger().read()) else None
-
-
-def _lineage(environment: Mapping[str, str]) -> list[tuple[AnyClaim, list[int]]]:
-    """Returns the enclosing claims that live, outermost first, with their placeholders' pids."""
-    if not (parent_id := environment.get("GPUCLAIM_CLAIM") or _confining_claim()):
-        return []
-    me, jobs, users = processes.user_name(os.geteuid()), schedulers.job_ledger(), UserLedger()
-    known: dict[str, tuple[AnyClaim, Ledger[Any]]] = {c.id: (c, jobs) for c in jobs.read()}
-    known.update({claim.id: (claim, users) for claim in users.live()})
-    if parent_id not in known or known[parent_id][0].user not in (me, None):
-        if record.is_users(parent_id) or os.path.isdir(HOOKS_FOLDER):
-            return []
-        # A container hides the hooks' ledger, and with it which process is the job's holder.
-        job = record.decode_job_claim(
-            parent_id, environment.get("GPUCLAIM_UUIDS", "").split(","), b""
-        )
-        return [(job._replace(user=me, shared=True), [])] if job else []
-    lineage = []
-    for claim_id in (*known[parent_id][0].parents, parent_id):
-        if claim_id in known:
-            claim, ledger = known[claim_id]
-            holder = ledger.holder_of(claim)
-            lineage.append((claim, [claim.owner.pid, *([holder.pid] if holder else [])]))
-    return lineage
