@@ -132,6 +132,11 @@ def current() -> Process:
     return process
 
 
+def is_descendant(pid: int) -> bool:
+    process = Process.find(pid)
+    return bool(process and any(parent.id.pid == os.getpid() for parent in process.ancestors()))
+
+
 def kill_all(doomed: Sequence[ProcessId], deadline: Deadline) -> None:
     """Kills the processes, and waits until they have gone or the deadline has passed."""
     for process in doomed:

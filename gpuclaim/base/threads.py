@@ -7,6 +7,12 @@ from collections.abc import Callable, Iterable
 _STACK_SIZE = 1 << 20
 
 
+def start(task: Callable[[], object]) -> None:
+    """Runs the task in the background, for no longer than the process lives."""
+    threading.stack_size(_STACK_SIZE)
+    threading.Thread(target=task, daemon=True).start()
+
+
 def run_each(task: Callable[[int], None], numbers: Iterable[int]) -> None:
     """Runs `task(number)` for all the numbers at once, and waits for them."""
     threading.stack_size(_STACK_SIZE)

@@ -30,7 +30,8 @@ def parse_memory(value: object) -> int:
 
 def parse_duration(value: object) -> float:
     """Returns the seconds in a duration such as 90, "90s", "1h30m" or "1:30:00"."""
-    text = str(value).lower().replace(" ", "")
+    # A space between two digits stays, so that "1 30m" is not taken for 130 minutes.
+    text = re.sub(r"(?<![0-9.]) +| +(?![0-9. ])", "", str(value).lower())
     seconds = math.nan
     if re.fullmatch(_NUMBER, text) or type(value) is float:
         seconds = float(text)
@@ -38,9 +39,19 @@ def parse_duration(value: object) -> float:
         seconds = float(clock[1]) * 3600 + float(clock[2]) * 60 + float(clock[3])
     elif re.fullmatch(rf"(?:{_NUMBER}[dhms])+", text):
         parts = re.findall(rf"{_NUMBER}([dhms])", text)
-        seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+        if len({unit for _, unit in parts}) == len(parts):
+            seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
     if not 0 <= seconds < math.inf:
         raise ValueError(f"{value!r} is not a duration such as '30s', '1h30m' or '1:30:00'")
+    return seconds
+
+
+def parse_time_limit(value: object) -> float:
+    """Returns the seconds in a limit. Slurm reads a bare "30" as minutes, and others as seconds."""
+    if isinstance(value, str) and re.fullmatch(r"[0-9. ]+", value):
+        raise ValueError(f"{value!r} needs a unit, as in '30m' or '2h'")
+    if not (seconds := parse_duration(value)):
+        raise ValueError("it must be more than zero")
     return seconds
 
 

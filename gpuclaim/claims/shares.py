@@ -29,6 +29,12 @@ def variables(claim: AnyClaim, is_set: Callable[[str], bool]) -> dict[str, str]:
     return {VARIABLE: str(mib or ""), **asked}
 
 
+def set_for_frameworks(environment: Mapping[str, str]) -> list[str]:
+    """Returns the names of the frameworks' variables that a share has set there."""
+    same = [n for n, value in _TAKE_MEMORY_AS_NEEDED.items() if environment.get(n) == value]
+    return same if environment.get(VARIABLE) else []
+
+
 def is_over(share: Part, used_mib: float | None) -> bool | None:
     """Whether so much memory is more than the share. None if either is unknown."""
     return None if share.memory is None or used_mib is None else used_mib > share.memory // MIB

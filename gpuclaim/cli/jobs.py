@@ -12,6 +12,7 @@ from gpuclaim.cli.options import (
     job_resources,
     scheduler_found_here,
     share,
+    summary,
     together,
 )
 
@@ -40,6 +41,7 @@ _job_options = together(
     click.option("--array", metavar="TASKS", help="N, FIRST-LAST or FIRST-LAST:STEP."),
     click.option("--max-parallel", type=int, help="How many of an array's tasks run at once."),
     click.option("--log", metavar="FILE", help="The output file. It may hold {job} and {task}."),
+    summary,
     job_resources,
     click.argument("command", nargs=-1, type=click.UNPROCESSED),
 )

@@ -35,6 +35,9 @@ gpu_kind = together(
     click.option("--slice", metavar="PROFILE", help="One MIG instance, such as 1g.10gb."),
 )
 share = click.option("--share", is_flag=True, default=None, help="One share of a GPU.")
+summary = click.option(
+    "--summary", is_flag=True, default=None, help="End with two lines on how the GPUs were used."
+)
 gpu_filters = together(
     gpu_kind,
     click.option("--include", metavar="GPUS", help="Only these: 0,2-3, UUIDs or bus ids."),

@@ -1,16 +1,19 @@
 """gpuclaim run"""
 
+import contextlib
 import os
 import shutil
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.text import printable
-from gpuclaim.cli.options import gpu_filters
+from gpuclaim.cli.options import gpu_filters, summary
+from gpuclaim.cli.wording import as_typed
 from gpuclaim.config import HOLDERS
 
 # As with env and timeout, so that they are not taken for the command's own.
@@ -25,8 +28,9 @@ _NO_CLAIM, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
     "--share", is_flag=True, help="Share GPUs: those set aside, or else the least loaded."
 )
 @click.option("--holder", type=click.Choice(HOLDERS), help="What keeps a context on each GPU.")
+@summary
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...], holder: str | None, **wishes: Any) -> None:
+def run(command: tuple[str, ...], holder: str | None, summary: bool | None, **wishes: Any) -> None:
     """Run COMMAND on GPUs of its own.
 
     The exit status is the command's, or 125 if it got no GPUs.
@@ -34,17 +38,33 @@ def run(command: tuple[str, ...], holder: str | None, **wishes: Any) -> None:
     from gpuclaim.user_claims import request
     from gpuclaim.user_claims.run import exec_with_gpus
 
+    with _exiting_as_a_shell_would(command[0]):
+        exec_with_gpus(command, request.parse(**wishes), holder, bool(summary))
+
+
+@click.command(hidden=True, context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def summarise(command: tuple[str, ...]) -> None:
+    """Run COMMAND on the job's GPUs, and say how it used them. Job scripts call this."""
+    from gpuclaim.user_claims.run import become
+
+    with _exiting_as_a_shell_would(command[0]):
+        become(command, {}, summary=True)
+
+
+@contextlib.contextmanager
+def _exiting_as_a_shell_would(program: str) -> Iterator[None]:
     try:
         # Better now than after two hours in the queue.
-        if not shutil.which(command[0]):
-            there = "/" in command[0] and os.path.exists(command[0])
+        if not shutil.which(program):
+            there = "/" in program and os.path.exists(program)
             raise PermissionError("not executable") if there else FileNotFoundError("not found")
-        exec_with_gpus(command, request.parse(**wishes), holder)
+        yield
     except GpuClaimError as error:
-        click.echo(f"gpuclaim: {error}", err=True)
+        click.echo(f"gpuclaim: {as_typed(error)}", err=True)
         sys.exit(_NO_CLAIM)
     except OSError as error:
-        click.echo(f"gpuclaim: {printable(command[0])}: {error.strerror or error}", err=True)
+        click.echo(f"gpuclaim: {printable(program)}: {error.strerror or error}", err=True)
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
     except KeyboardInterrupt:
         # A shell stops its loop only if the signal is what ended us.

@@ -4,10 +4,12 @@ import codecs
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 
 from gpuclaim.base import files
 
-_LONGEST_UNFINISHED_LINE = 4096
+BLOCK = 1 << 20
+"""The most that is read at once. Only a longer line comes in pieces."""
 
 
 class Follower:
@@ -18,13 +20,15 @@ class Follower:
         self._folder, self._name = os.path.split(pattern)
         self._logs = {path: _Log(path, os.path.getsize(path)) for path in self._paths("{job}")}
 
-    def read(self, job: str, last: bool = False) -> str:
-        """Returns what is new, in whole lines until the `last` call."""
-        news = ""
+    def read(self, job: str, last: bool = False) -> Iterator[str]:
+        """Yields what is new, in whole lines until the `last` call."""
         for path in self._paths(job):
+            text = "\n"
             with contextlib.suppress(OSError):
-                news += self._logs.setdefault(path, _Log(path, 0)).read(last)
-        return news
+                for text in self._logs.setdefault(path, _Log(path, 0)).read(last):
+                    yield text
+            if last and "{task}" in self._name and not text.endswith("\n"):
+                yield "\n"  # The next task's first line must not run on from this one's last.
 
     def _paths(self, job: str) -> list[str]:
         parts = self._name.replace("{job}", job).split("{task}")
@@ -34,19 +38,27 @@ class Follower:
 
 
 class _Log:
-    """One log. It is opened for each read: an array has thousands, and NFS caches open files."""
+    """One log. It is opened for each read: an array has thousands, and NFS caches open files.
+
+    An unfinished line stays in the file, and is read again next time.
+    """
 
     def __init__(self, path: str, offset: int) -> None:
-        self._path, self._offset, self._unfinished = path, offset, ""
+        self._path, self._offset = path, offset
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
 
-    def read(self, last: bool) -> str:
+    def read(self, last: bool) -> Iterator[str]:
         with open(self._path, "rb") as file:
-            file.seek(self._offset)
-            text = self._unfinished + self._decode(file.read(), last)
-            self._offset = file.tell()
-        end = max(text.rfind("\n"), text.rfind("\r")) + 1
-        if last or len(text) - end >= _LONGEST_UNFINISHED_LINE:
-            end = len(text)
-        self._unfinished = text[end:]
-        return text[:end]
+            size = os.fstat(file.fileno()).st_size
+            if size < self._offset:  # The job has emptied it.
+                self._offset = 0
+            while self._offset < size:
+                block = os.pread(file.fileno(), BLOCK, self._offset)
+                is_end = last and self._offset + len(block) >= size
+                whole_lines = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
+                if not is_end and (whole_lines or len(block) < BLOCK):
+                    block = block[:whole_lines]
+                if not block:
+                    return
+                self._offset += len(block)
+                yield self._decode(block, is_end)

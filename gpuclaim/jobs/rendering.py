@@ -1,6 +1,8 @@
 """gpuclaim.render(): a job script from the templates."""
 
 import os
+import re
+import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from gpuclaim import config, schedulers
-from gpuclaim.base import quoting
+from gpuclaim.base import children, quoting
 from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import ConfigError, GpuClaimError
 from gpuclaim.jobs import spec
@@ -36,7 +38,7 @@ def render(
 def script(job: JobSpec, client: Client) -> str:
     """Renders the job with the scheduler's template."""
     site = config.load()
-    variables = client.template_variables(job, site)
+    variables = {"gpuclaim": _own_command(), **client.template_variables(job, site)}
     gpu_options = client.gpu_options(job, site) if job.asks_for_kind else []
     folders = _folders(job.templates)
     if job.launcher:
@@ -54,12 +56,20 @@ def script(job: JobSpec, client: Client) -> str:
     ignored = [option for option in gpu_options if option not in text]
     if (job.launcher or job.nodes > 1) and "GPUCLAIM_NODES" not in text:
         ignored.append("nodes and launchers")
+    if job.summary and not re.search(r" (--summary|summarise) ", text):
+        ignored.append("summary")
     if ignored:
         raise ConfigError(
             f"{template.filename} or its base.sh.j2 ignores {' and '.join(ignored)}; "
             "have it extend the built-in template, or copy that again"
         )
     return text
+
+
+def _own_command() -> list[str]:
+    # Under -m, a file in the job's folder could shadow a standard module.
+    program = os.path.join(os.path.dirname(sys.executable), "gpuclaim")
+    return [program] if os.path.exists(program) else children.module_command("gpuclaim")
 
 
 def _folders(own_folder: str | None) -> dict[str, str]:

@@ -17,7 +17,7 @@ from gpuclaim.base.checks import (
     words,
 )
 from gpuclaim.base.errors import RequestError
-from gpuclaim.base.units import MIB, parse_duration, parse_memory
+from gpuclaim.base.units import MIB, parse_memory, parse_time_limit
 from gpuclaim.node import models
 from gpuclaim.node.names import gib_of_profile, parse_profile
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
@@ -34,6 +34,7 @@ class JobOptions(TypedDict, total=False):
     min_memory: int | str | None
     slice: str | None
     share: bool
+    summary: bool
     nodes: int
     launcher: str | None
     workload: str | None
@@ -89,6 +90,7 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
         min_memory=optional("min_memory", _mib, options.get("min_memory")) or None,
         slice=optional("slice", parse_profile, options.get("slice")),
         share=checked("share", switch, options.get("share", False)),
+        summary=checked("summary", switch, options.get("summary", False)),
     )
     _check_kind(spec)
     if options.get("workload") and launcher in _START_A_RANK_FOR_EACH_GPU:
@@ -155,12 +157,7 @@ _launcher = _matching(r"\w[\w.-]*", "is not a launcher's name, such as torchrun,
 
 
 def _seconds(value: Any) -> int:
-    # Slurm would take a bare number for minutes, and Grid Engine for seconds.
-    if isinstance(value, str) and re.fullmatch(r"[0-9. ]+", value):
-        raise ValueError(f"{value!r} needs a unit, as in '30m' or '2h'")
-    if not (seconds := math.ceil(parse_duration(value))):
-        raise ValueError("it must be more than zero")
-    return seconds
+    return math.ceil(parse_time_limit(value))
 
 
 def _mib(value: Any) -> int:

@@ -2,29 +2,32 @@
 
 import contextlib
 import logging
+import math
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuclaim import schedulers
 from gpuclaim.base import files, interrupts
+from gpuclaim.base.checks import checked
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.jobs import feasibility, rendering, spec
+from gpuclaim.base.errors import RequestError
+from gpuclaim.base.units import parse_duration
+from gpuclaim.jobs import feasibility, rendering, spec, waiting
 from gpuclaim.jobs.following import Follower
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.schedulers.client import Client
 from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.watch import Watch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 log = logging.getLogger("gpuclaim")
 
-_OUTPUT_INTERVAL, _STUCK_INTERVAL = 0.2, 10.0
+_watches: dict[tuple[str, str], Watch] = {}
+"""By scheduler and id. They are kept here so that a Job stays a tuple of four plain values."""
 
 
 class Job(NamedTuple):
@@ -36,7 +39,27 @@ class Job(NamedTuple):
     log: str
     """The file with the job's output. An array's still holds {task}."""
     status: int | None = None
-    """The exit status, if the job was waited for."""
+    """The exit status, if `submit` has waited for the job."""
+
+    def wait(self, timeout: float | str | None = None) -> int:
+        """Waits for the job's end. Returns its exit status, which is 0 only if it succeeded.
+
+        Raises TimeoutError after `timeout`, and SchedulerError if the job will never start.
+        """
+        if self.status is not None:
+            return self.status
+        seconds = math.inf if timeout is None else checked("timeout", parse_duration, timeout)
+        return waiting.wait(self._watch(), schedulers.client_for(self.scheduler), Deadline(seconds))
+
+    def cancel(self) -> None:
+        """Ends the job, whether it is queued or running. For one that has ended it does nothing."""
+        if self.status is None:
+            self._watch().cancel()
+
+    def _watch(self) -> Watch:
+        if (key := (self.scheduler, self.id)) not in _watches:
+            _watches[key] = schedulers.client_for(self.scheduler).watch(self.id)
+        return _watches[key]
 
 
 def submit(
@@ -84,10 +107,13 @@ def send(
         script_file.write(os.fsencode(script))
         script_file.seek(0)
         with interrupts.postponed():
-            process, job_id = client.submit(script_file, wait, cleanup)
-            job = Job(job_id, client.name, pattern.replace("{job}", job_id))
+            watch = client.submit(script_file, job_spec, wait, cleanup)
+            job = Job(watch.job, client.name, pattern.replace("{job}", watch.job))
             announce(job)
-        return job._replace(status=_follow(job, client, process, follower)) if follower else job
+        if wait:
+            return job._replace(status=waiting.wait(watch, client, Deadline(math.inf), follower))
+        _watches[client.name, job.id] = watch
+        return job
 
 
 def _make_log_folder(pattern: str) -> None:
@@ -101,26 +127,3 @@ def _make_log_folder(pattern: str) -> None:
         raise RequestError(f"log: cannot make {folder}: {error.strerror}") from None
     if not os.access(folder, os.W_OK):
         raise RequestError(f"log: cannot write in {folder}")
-
-
-def _follow(job: Job, client: Client, process: subprocess.Popen[bytes], follower: Follower) -> int:
-    """Copies the job's output until `process` ends with it, and returns the job's exit status."""
-    next_check = Deadline(_STUCK_INTERVAL / 2)
-    while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_OUTPUT_INTERVAL)
-        status, stuck = process.returncode, None
-        if status is None and not next_check.left:
-            next_check = Deadline(_STUCK_INTERVAL)
-            with contextlib.suppress(SchedulerError):
-                stuck = client.why_stuck(job.id)
-        # Read after asking, or the job's last words could be missed.
-        sys.stdout.write(follower.read(job.id, last=bool(stuck) or status is not None))
-        sys.stdout.flush()
-        if stuck:
-            raise SchedulerError(stuck)
-        if status == 0 and client.was_aborted():
-            log.warning("gpuclaim: job %s was deleted, or one of its tasks was killed", job.id)
-            return 1
-        if status is not None:
-            return status if status >= 0 else 128 - status

@@ -7,11 +7,9 @@ from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.processes import Process, ProcessId, describe, kill_all
-from gpuclaim.base.text import counted
-from gpuclaim.base.units import MIB, format_duration, format_size
-from gpuclaim.claims import log, shares
+from gpuclaim.claims import log, shares, usage
 from gpuclaim.claims.availability import describe_processes
-from gpuclaim.claims.ledger import Ending, Ledger
+from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.lifecycle import confining
@@ -39,7 +37,8 @@ def run(
                 for overrun in shares.overruns(claim, ending.usage):
                     print(f"gpuclaim: job {claim.job} used up to {overrun}", file=sys.stderr)
                 if config.print_summary:
-                    print(_summary(claim, ending), flush=True)
+                    held = ending.time - (claim.created or ending.time)
+                    print(usage.summary(f"job {claim.job}", ending.usage.values(), held), flush=True)
         look_for_leftovers(claim, ledger, probe, config, deadline)
     confining.remove_abandoned()
 
@@ -51,22 +50,6 @@ def look_for_leftovers(
         _handle_leftovers(claim, ledger.drop_dead(deadline), probe, config, deadline)
     except DriverError as error:
         log.write(claim, f"could not look for leftover processes: {error}")
-
-
-def _summary(claim: JobClaim, ending: Ending) -> str:
-    """Returns two lines for the job's owner, on how it used its GPUs."""
-    usages = ending.usage.values()
-    rates = [u.utilization_percent for u in usages if u.utilization_percent is not None]
-    peaks = [u.peak_memory_mib for u in usages if u.peak_memory_mib is not None]
-    energies = [u.energy_joules for u in usages if u.energy_joules is not None]
-    rate = f"{sum(rates) / len(rates):.0f}%" if rates else "unknown"
-    peak = format_size(int(max(peaks)) * MIB) if peaks else "unknown"
-    energy = f"{sum(energies) / 3600:.1f} Wh" if energies else "unknown"
-    held = format_duration(ending.time - (claim.created or ending.time))
-    return (
-        f"gpuclaim: job {claim.job} had {counted(len(usages), 'GPU')} for {held}\n"
-        f"gpuclaim: mean utilisation {rate}, peak memory {peak}, energy {energy}"
-    )
 
 
 def _handle_leftovers(

@@ -5,18 +5,27 @@ import logging
 import os
 import re
 import subprocess
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from typing import IO
+from typing import IO, NamedTuple
 
+from gpuclaim import schedulers
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.config import Config
+from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.watch import Watch
 
-Submitted = tuple[subprocess.Popen[bytes], str]
-"""The process that ends with the job's status, if the job is waited for, and the job's id."""
+
+class Submission(NamedTuple):
+    """A run of qsub or sbatch that has printed the job's id."""
+
+    job: str
+    cluster: str
+    """Empty unless the job went to another cluster."""
+    process: subprocess.Popen[bytes]
+    lines: Iterator[str]
+    """What it goes on to print."""
 
 
 class Client(ABC):
@@ -45,8 +54,14 @@ class Client(ABC):
         """
 
     @abstractmethod
-    def submit(self, script: IO[bytes], wait: bool, cleanup: contextlib.ExitStack) -> Submitted:
-        """Hands the script over. The job goes on after `cleanup` has been closed."""
+    def submit(
+        self, script: IO[bytes], spec: JobSpec, wait: bool, cleanup: contextlib.ExitStack
+    ) -> Watch:
+        """Hands the script over. With `wait`, the watch lasts only until `cleanup` is closed."""
+
+    @abstractmethod
+    def watch(self, job: str) -> Watch:
+        """Returns a watch on a job of which only the id is known."""
 
     @abstractmethod
     def cancel(self, job: str) -> None: ...
@@ -59,10 +74,6 @@ class Client(ABC):
         """Says so if the job has not ended, but will go no further by itself."""
         return None
 
-    def was_aborted(self) -> bool:
-        """Whether the job that was waited for was cut short, although its status may be 0."""
-        return False
-
     def on_this_host(self) -> list[str]:
         """Returns the directives that send a job to this machine."""
         return []
@@ -73,13 +84,17 @@ class BatchClient(Client):
 
     example: str
     """How a user asks it for GPUs, for messages."""
-    abort_notice: str | None = None
-    """What the submitting program prints for a job that was cut short."""
-    _aborted: Future[bool]
 
     @abstractmethod
     def submit_command(self, wait: bool) -> list[str]:
         """Returns the command that reads a script on standard input, and prints the job's id."""
+
+    @abstractmethod
+    def follow(self, submission: Submission, spec: JobSpec, wait: bool) -> Watch: ...
+
+    @abstractmethod
+    def variables_of_enclosing_job(self) -> set[str]:
+        """Returns the names of the variables that it has set, if this process is in its job."""
 
     def why_never(self, spec: JobSpec, render: Callable[[JobSpec], str]) -> str | None:
         """Says why no host can ever give the job's GPUs, if the scheduler would let it wait."""
@@ -97,13 +112,20 @@ class BatchClient(Client):
     def after(self, job: str) -> str:
         """Returns the directive that holds a job until `job` has ended."""
 
-    def submit(self, script: IO[bytes], wait: bool, cleanup: contextlib.ExitStack) -> Submitted:
+    def submit(
+        self, script: IO[bytes], spec: JobSpec, wait: bool, cleanup: contextlib.ExitStack
+    ) -> Watch:
         command = self.submit_command(wait)
         # Into a pipe, a waiting qsub would not print the job's id until the job had ended.
         reader, terminal = os.openpty()
         try:
             process = subprocess.Popen(
-                command, stdin=script, stdout=terminal, stderr=terminal, start_new_session=True
+                command,
+                env=_environment_for_job(),
+                stdin=script,
+                stdout=terminal,
+                stderr=terminal,
+                start_new_session=True,
             )
         except OSError as error:
             os.close(reader)
@@ -115,29 +137,28 @@ class BatchClient(Client):
         cleanup.callback(process.kill)
         lines = _lines(reader)
         try:
-            job = _read_job_id(lines, command[0])
+            job, cluster = _read_job_id(lines, command[0])
         except KeyboardInterrupt:
             message = "gpuclaim: %s was cut short, and may have submitted the job"
             logging.getLogger("gpuclaim").warning(message, command[0])
             raise
-        self._aborted = Future()
-        threading.Thread(target=self._read_to_end, args=(lines,), daemon=True).start()
-        return process, job
-
-    def _read_to_end(self, lines: Iterator[str]) -> None:
-        # qsub reports on each task of an array, and would stop if nobody read that.
-        notice = self.abort_notice
-        self._aborted.set_result(sum(bool(notice and notice in line) for line in lines) > 0)
-
-    def was_aborted(self) -> bool:
-        return self._aborted.result()
+        return self.follow(Submission(job, cluster, process, lines), spec, wait)
 
 
-def _read_job_id(lines: Iterator[str], program: str) -> str:
+def _environment_for_job() -> dict[str, str]:
+    """Returns this process's variables, without those that describe its own job or GPUs."""
+    stale = environment.matching(environment.OF_A_SCRIPT) | environment.of_enclosing_claim()
+    for client in schedulers.batch_clients():
+        stale |= client.variables_of_enclosing_job()
+    return environment.without(stale)
+
+
+def _read_job_id(lines: Iterator[str], program: str) -> tuple[str, str]:
+    """Returns the job's id, and the cluster's name if one follows it."""
     said = []
     for line in lines:  # Warnings may come first.
-        if match := re.fullmatch(r"([0-9]+)([.;]\S*)?\s*", line):
-            return match[1]
+        if match := re.fullmatch(r"([0-9]+)(?:\.\S*|;(\S+))?\s*", line):
+            return match[1], match[2] or ""
         said += line.split()
     raise SchedulerError(f"{program} did not take the job: {' '.join(said)}")
 

@@ -39,6 +39,7 @@ class JobSpec(NamedTuple):
     """In MiB, for each GPU."""
     slice: str | None = None
     share: bool = False
+    summary: bool = False
 
     @property
     def asks_for_kind(self) -> bool:

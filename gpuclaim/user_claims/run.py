@@ -7,7 +7,7 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from gpuclaim.base import processes
@@ -21,7 +21,9 @@ from gpuclaim.user_claims.held import HeldClaim
 from gpuclaim.user_claims.request import Request
 
 
-def exec_with_gpus(command: Sequence[str], request: Request, holder: str | None) -> NoReturn:
+def exec_with_gpus(
+    command: Sequence[str], request: Request, holder: str | None, summary: bool = False
+) -> NoReturn:
     """Claims the GPUs and replaces this process with the command, or raises OSError."""
     variables = NO_GPUS
     if request.need.gpu_count:
@@ -33,12 +35,23 @@ def exec_with_gpus(command: Sequence[str], request: Request, holder: str | None)
             _append_to_errors()
         for fd in held.descriptors:
             os.set_inheritable(fd, True)
+    become(command, containers.within(os.environ, variables), summary, request.need.share)
+
+
+def become(
+    command: Sequence[str], variables: Mapping[str, str], summary: bool, is_shared: bool = False
+) -> NoReturn:
+    """Replaces this process with the command, or raises OSError. A summary needs a parent."""
+    if "LC_CTYPE" not in processes.current().environment():  # Python has set it.
+        os.environ.pop("LC_CTYPE", None)
+    environment = {**os.environ, **variables}
+    if summary:
+        from gpuclaim.user_claims.summary import fork
+
+        fork(environment, is_shared or bool(environment.get(shares.VARIABLE)))
     # Undo what Python did at its own start.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    if "LC_CTYPE" not in processes.current().environment():
-        os.environ.pop("LC_CTYPE", None)
-    environment = {**os.environ, **containers.within(os.environ, variables)}
     try:
         os.execvpe(command[0], list(command), environment)
     except OSError as error:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+from gpuclaim.base import processes
 from gpuclaim.node.gpus import GpuProcess
 from gpuclaim.node.nvml import figures, instances
 from gpuclaim.node.nvml.calls import started
@@ -44,6 +45,12 @@ class WatchedGpu:
         graphics = self._read(figures.graphics_processes) or ()
         listed: tuple[GpuProcess, ...] | None = self._read(figures.compute_processes, graphics)
         return listed
+
+    def memory_of_descendants(self) -> int | None:
+        """Returns the bytes that this process's descendants use, or None if none is listed."""
+        sizes = [p.memory for p in self.processes() if processes.is_descendant(p.pid)]
+        known = [size for size in sizes if size is not None]
+        return sum(known) if known else None
 
     def is_exclusive(self) -> bool:
         """Returns whether the GPU's compute mode keeps a second process out."""

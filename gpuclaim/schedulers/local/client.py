@@ -2,18 +2,19 @@
 
 import contextlib
 import logging
-import os
 import re
 import subprocess
-import sys
 from typing import IO
 
-from gpuclaim.base import children, quoting
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base import quoting
+from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.config import Config
-from gpuclaim.schedulers.client import Client, Submitted
+from gpuclaim.schedulers import environment
+from gpuclaim.schedulers.client import Client
 from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.local.watch import LocalWatch, kill_session
+from gpuclaim.schedulers.watch import Watch
 
 
 class LocalClient(Client):
@@ -33,12 +34,7 @@ class LocalClient(Client):
             logging.getLogger("gpuclaim").warning(message, ", ".join(ignored))
         variables = {"{job}": '"$job_id"', "{task}": '"$GPUCLAIM_TASK"'}
         parts = filter(None, re.split(r"(\{job\}|\{task\})", spec.log_pattern))
-        # Under -m, a file in the job's folder could shadow a standard module.
-        script = os.path.join(os.path.dirname(sys.executable), "gpuclaim")
-        return {
-            "log": "".join(variables.get(part) or quoting.word(part) for part in parts),
-            "gpuclaim": [script] if os.path.exists(script) else children.module_command("gpuclaim"),
-        }
+        return {"log": "".join(variables.get(part) or quoting.word(part) for part in parts)}
 
     def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
         memory = spec.min_memory and f"{spec.min_memory}M"
@@ -46,20 +42,26 @@ class LocalClient(Client):
         options = [f"{name} {quoting.word(str(value))}" for name, value in values.items() if value]
         return [*options, "--share"] if spec.share else options
 
-    def submit(self, script: IO[bytes], wait: bool, cleanup: contextlib.ExitStack) -> Submitted:
+    def submit(
+        self, script: IO[bytes], spec: JobSpec, wait: bool, cleanup: contextlib.ExitStack
+    ) -> Watch:
         # The script has no name on disk, so nothing is left to clean up.
         process = subprocess.Popen(
             ["bash", f"/dev/fd/{script.fileno()}"],
+            env=environment.without(environment.matching(environment.OF_A_SCRIPT)),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=[script.fileno()],
             start_new_session=True,
         )
-        return process, str(process.pid)
+        return LocalWatch(process, spec)
+
+    def watch(self, job: str) -> Watch:
+        raise SchedulerError(f"only the process that submitted local job {job} can follow it")
 
     def cancel(self, job: str) -> None:
-        children.kill_group(int(job))
+        kill_session(int(job))
 
     def has_job(self, job: str) -> bool:
         process = Process.find(int(job))

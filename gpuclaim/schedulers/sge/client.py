@@ -7,29 +7,34 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable
-from xml.etree import ElementTree
 
 from gpuclaim import config
 from gpuclaim.base import commands
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.config import Config
-from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers import environment
+from gpuclaim.schedulers.client import BatchClient, Submission
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.sge import cell, qconf, resources, shapes
+from gpuclaim.schedulers.sge.watch import SgeWatch, SyncWatch, details, listed, states
+from gpuclaim.schedulers.watch import Watch
 
 _MOST_REASONS = 4
+_OF_A_JOB = """
+    ARC CUDA_VISIBLE_DEVICES ENVIRONMENT JOB_ID JOB_NAME JOB_SCRIPT NHOSTS NQUEUES NSLOTS PE
+    PE_HOSTFILE QUEUE REQNAME REQUEST RESTARTED SGE_ACCOUNT SGE_BINDING SGE_CKPT_* SGE_CWD_PATH
+    SGE_HGR_* SGE_JOB_SPOOL_DIR SGE_O_* SGE_STD*_PATH SGE_TASK_* TMP TMPDIR
+"""
 
 
 class SgeClient(BatchClient):
     """qsub, qstat and qdel."""
 
     name, title, example = "sge", "Grid Engine", "qsub -l gpu=N"
-    abort_notice = "Unable to run job"
 
     def is_set_up(self) -> bool:
         # A qsub would prove nothing: PBS and Slurm both ship one.
-        has_cell = "SGE_ROOT" in os.environ or os.path.exists(f"{cell.common_folder()}/act_qmaster")
-        return has_cell and bool(shutil.which("qconf"))
+        return bool(cell.master_name() and shutil.which("qconf"))
 
     def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
         if found := re.search(r"[$:,]", spec.log_pattern):
@@ -89,20 +94,33 @@ class SgeClient(BatchClient):
     def submit_command(self, wait: bool) -> list[str]:
         return ["qsub", "-terse", *(["-sync", "y"] if wait else [])]
 
+    def follow(self, submission: Submission, spec: JobSpec, wait: bool) -> Watch:
+        if wait:
+            return SyncWatch(submission.job, spec.time, submission.process, submission.lines)
+        return SgeWatch(submission.job, spec.array or (), spec.time)
+
+    def watch(self, job: str) -> Watch:
+        return SgeWatch(job)
+
+    def variables_of_enclosing_job(self) -> set[str]:
+        is_in_job = "JOB_ID" in os.environ and "SGE_TASK_ID" in os.environ
+        return environment.matching(_OF_A_JOB.split()) if is_in_job else set()
+
     def cancel(self, job: str) -> None:
         commands.run(["qdel", job])
 
     def has_job(self, job: str) -> bool:
-        return bool(_listed("state", "JB_job_number", job))
+        return bool(states(job))
 
     def find_job(self, name: str) -> str | None:
-        return next(iter(_listed("JB_job_number", "JB_name", name)), None)
+        return next(iter(listed("JB_job_number", "JB_name", name)), None)
 
     def why_stuck(self, job: str) -> str | None:
-        states = _listed("state", "JB_job_number", job)
-        if states and all("E" in state for state in states):
-            return f"job {job} is in error state; see `qstat -j {job}`"
-        return None
+        found = states(job)
+        if not found or not all("E" in state for state in found):
+            return None
+        reason = "".join(f" ({text})" for text in details(job, "error reason")[:1])
+        return f"job {job} was refused, and is in error state{reason}; see `qstat -j {job}`"
 
     def array_limit(self) -> int:
         return int(qconf.show("-sconf").get("max_aj_tasks", 0)) or MAX_TASK
@@ -141,12 +159,3 @@ def _why_no_queue(script: str) -> str | None:
         return None
     reasons = list(dict.fromkeys(re.findall(r"cannot run (.*)", done.stderr)))
     return "; ".join(f"not {reason}" for reason in reasons[:_MOST_REASONS]) or "no queue fits it"
-
-
-def _listed(field: str, key: str, value: str) -> list[str]:
-    """Returns `field` from each row of qstat's list in which `key` has this value."""
-    try:
-        rows = ElementTree.fromstring(commands.output("qstat", "-xml", "-u", "*")).iter("job_list")
-    except ElementTree.ParseError as error:
-        raise SchedulerError(f"qstat's list of jobs cannot be read: {error}") from None
-    return [row.findtext(field, "") for row in rows if row.findtext(key) == value]

@@ -11,11 +11,23 @@ from gpuclaim.base.processes import Process
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.node import models
-from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers import environment
+from gpuclaim.schedulers.client import BatchClient, Submission
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.slurm import kinds
 from gpuclaim.schedulers.slurm.conf import usual_path
+from gpuclaim.schedulers.slurm.watch import SlurmWatch
+from gpuclaim.schedulers.watch import Watch
 from gpuclaim.schedulers.witness import daemons
+
+_OF_A_JOB = """
+    CUDA_VISIBLE_DEVICES ENVIRONMENT GPU_DEVICE_ORDINAL PMI_* PMIX_* ROCR_VISIBLE_DEVICES SLURM_*
+    SLURMD_* SRUN_DEBUG ZE_AFFINITY_MASK
+"""
+_OF_THE_USER = """
+    SLURM_ACCOUNT SLURM_CLUSTERS SLURM_CONF SLURM_CONF_SERVER SLURM_JWT SLURM_MPI_TYPE
+    SLURM_PARTITION SLURM_QOS SLURM_TIME_FORMAT
+"""
 
 
 class SlurmClient(BatchClient):
@@ -25,11 +37,14 @@ class SlurmClient(BatchClient):
 
     def is_set_up(self) -> bool:
         has_conf = "SLURM_CONF" in os.environ or os.path.exists(usual_path())
-        return has_conf and self.may_be_set_up()
+        return has_conf and bool(shutil.which("sbatch"))
 
     def may_be_set_up(self) -> bool:
         # Slurm may keep its configuration anywhere, and a login node is no place to run the job.
-        return bool(shutil.which("sbatch"))
+        # With a configuration, scontrol names the controller even if that is down.
+        if not (shutil.which("sbatch") and shutil.which("scontrol")):
+            return False
+        return "Slurmctld" in commands.run(["scontrol", "ping"]).stdout
 
     def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
         log = spec.log_pattern.replace("%", "%%").replace("{task}", "%a")
@@ -44,7 +59,24 @@ class SlurmClient(BatchClient):
         return kinds.options(spec, site, kinds.parse(listed))
 
     def submit_command(self, wait: bool) -> list[str]:
-        return ["sbatch", "--parsable", *(["--wait"] if wait else [])]
+        return ["sbatch", "--parsable"]
+
+    def follow(self, submission: Submission, spec: JobSpec, wait: bool) -> Watch:
+        return SlurmWatch(submission.job, spec.array or (), submission.cluster)
+
+    def watch(self, job: str) -> Watch:
+        return SlurmWatch(job)
+
+    def variables_of_enclosing_job(self) -> set[str]:
+        if "SLURM_JOB_ID" not in os.environ:
+            return set()
+        return environment.matching(_OF_A_JOB.split()) - set(_OF_THE_USER.split())
+
+    def why_stuck(self, job: str) -> str | None:
+        reasons = commands.run(["squeue", "-ah", f"--jobs={job}", "--format=%r"]).stdout
+        if set(reasons.split()) != {"DependencyNeverSatisfied"}:
+            return None
+        return f"job {job} will never start (DependencyNeverSatisfied); `scancel {job}` removes it"
 
     def cancel(self, job: str) -> None:
         commands.run(["scancel", job])

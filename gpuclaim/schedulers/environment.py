@@ -1,0 +1,30 @@
+"""The environment that a new job gets from whoever submits it."""
+
+import fnmatch
+import os
+from collections.abc import Iterable
+
+from gpuclaim.claims import shares
+from gpuclaim.node import containers
+
+OF_A_SCRIPT = ("GPUCLAIM_TASK", "GPUCLAIM_HOSTS", "GPUCLAIM_NODE*", "GPUCLAIM_TRIAL")
+"""What a job script or a sweep tells its own command."""
+OF_A_CLAIM = ("GPUCLAIM_*", "CUDA_VISIBLE_DEVICES")
+
+
+def matching(patterns: Iterable[str]) -> set[str]:
+    """Returns the names of this process's variables that fit a pattern, and of their copies."""
+    prefixes = ("", *containers.PREFIXES)
+    wanted = [prefix + pattern for pattern in patterns for prefix in prefixes]
+    return {name for pattern in wanted for name in fnmatch.filter(os.environ, pattern)}
+
+
+def of_enclosing_claim() -> set[str]:
+    """Returns the names of the variables that a claim has set. A job gets GPUs of its own."""
+    if "GPUCLAIM_CLAIM" not in os.environ and "GPUCLAIM_UUIDS" not in os.environ:
+        return set()
+    return matching([*OF_A_CLAIM, *shares.set_for_frameworks(os.environ)])
+
+
+def without(names: set[str]) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in names}

@@ -1,0 +1,81 @@
+"""How a submitted job stands, and how it has ended."""
+
+import contextlib
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
+
+
+class Ending(NamedTuple):
+    """A job's exit status, which is 0 only if it ran and succeeded."""
+
+    status: int
+    reason: str = ""
+    """Words to follow "job 7", unless the job chose its status itself."""
+
+
+CANCELLED = Ending(1, "was cancelled")
+OUT_OF_TIME = Ending(124, "reached its time limit")
+
+
+def killed_by(number: int) -> Ending:
+    names = {each.value: each.name for each in signal.Signals}
+    return Ending(128 + number, f"was killed by {names.get(number, f'signal {number}')}")
+
+
+def of_tasks(endings: Mapping[str, Ending]) -> Ending:
+    """Returns an array's ending from those of its tasks, by number. A plain job has one, ""."""
+    failed = {task: ending for task, ending in endings.items() if ending.status}
+    if not failed:
+        return Ending(0)
+    task = min(failed, key=lambda task: (not failed[task].reason, len(task), task))
+    if not task:
+        return failed[task]
+    cause = failed[task].reason or f"exited with status {failed[task].status}"
+    count = f"{len(failed)} of its {len(endings)} tasks did not succeed"
+    return Ending(max(each.status for each in failed.values()), f"ended, but {count}: {task} {cause}")
+
+
+class Watch(ABC):
+    """Follows one job."""
+
+    def __init__(self, job: str) -> None:
+        self.job = job
+
+    @abstractmethod
+    def ending(self) -> Ending | None:
+        """Returns how the job has ended, or None if it has not. It may be called very often."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    def why_waiting(self) -> str | None:
+        """Returns the scheduler's words on why the job is still queued, if it is."""
+        return None
+
+
+class PolledWatch(Watch):
+    """Follows a job by asking its scheduler, ever less often."""
+
+    def __init__(self, job: str) -> None:
+        super().__init__(job)
+        self._ending: Ending | None = None
+        self._pause, self._next = _FIRST_PAUSE, Deadline(0)
+
+    def ending(self) -> Ending | None:
+        if not self._ending and not self._next.left:
+            with contextlib.suppress(SchedulerError):  # Jobs outlast a scheduler's restart.
+                self._ending = self.ask()
+            self._pause = min(1.2 * self._pause, _LONGEST_PAUSE)
+            self._next = Deadline(self._pause)
+        return self._ending
+
+    @abstractmethod
+    def ask(self) -> Ending | None:
+        """Asks the scheduler how the job has ended."""

@@ -1,0 +1,89 @@
+"""--summary: stays beside a command, and says at its end how it used its GPUs."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from typing import NoReturn
+
+from gpuclaim import config
+from gpuclaim.base import threads
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.claims import usage
+from gpuclaim.claims.usage import Usage
+from gpuclaim.holders.sampling import Meter
+from gpuclaim.node import visible
+from gpuclaim.node.nvml.monitor import Load, watching
+from gpuclaim.node.probe import Probe
+
+_INTERVAL = 0.5
+_FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
+_PASSED_ON = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_PASSED_ON |= {signal.SIGALRM, signal.SIGXCPU}
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def fork(environment: Mapping[str, str], is_shared: bool) -> None:
+    """Returns in a child, which is to become the command. The parent ends as that child does."""
+    totals = dict.fromkeys(_uuids(environment), Usage())
+    awaited, parent = {*_PASSED_ON, signal.SIGCHLD}, os.getpid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    if not (child := os.fork()):
+        # SIGKILL cannot be passed on, so the kernel has to do that.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+        return
+    began = time.monotonic()
+    if totals:
+        threads.start(lambda: _sample(totals, is_shared))
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        news = signal.sigwaitinfo(awaited)
+        # The terminal has sent its signals to the command too.
+        has_it = news.si_pid == child or (news.si_signo in _FROM_KEYBOARD and news.si_code > 0)
+        if news.si_signo in _PASSED_ON and not has_it:
+            os.kill(child, news.si_signo)
+    here = f" on {os.uname().nodename}" if environment.get("GPUCLAIM_NODES", "1") != "1" else ""
+    with contextlib.suppress(OSError):
+        lines = usage.summary(f"the command{here}", totals.values(), time.monotonic() - began)
+        print(lines, file=sys.stderr, flush=True)
+    _end_as(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _uuids(environment: Mapping[str, str]) -> list[str]:
+    if "GPUCLAIM_UUIDS" in environment:
+        return list(filter(None, environment["GPUCLAIM_UUIDS"].split(",")))
+    # Slurm gives GPUs without gpuclaim's hooks too.
+    with contextlib.suppress(GpuClaimError), Probe() as probe:
+        deadline = Deadline(config.load().driver_wait)
+        return [gpu.uuid for gpu in visible.gpus(environment, probe.snapshot(deadline), deadline)]
+    return []
+
+
+def _sample(totals: dict[str, Usage], is_shared: bool) -> None:
+    """Keeps the totals up to date. On a shared GPU, only memory can be told from the others'."""
+    meters = {uuid: Meter(time.monotonic()) for uuid in totals}
+    with contextlib.suppress(RuntimeError), watching(dict.fromkeys(totals, "")) as gpus:
+        while True:
+            for uuid, gpu in gpus.items():
+                load = Load(memory_used=gpu.memory_of_descendants()) if is_shared else gpu.load()
+                totals[uuid] = meters[uuid].add(load, time.monotonic())
+            time.sleep(_INTERVAL)
+
+
+def _end_as(status: int) -> NoReturn:
+    """Exits with the status or, if it is negative, dies of that signal."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # SIGKILL has no handler.
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        signal.raise_signal(-status)
+    os._exit(status)  # The sampler may be stuck in the driver.
