@@ -160,11 +160,12 @@ class GpuStatus(NamedTuple):
     def conflicts(self, share: bool, parents: tuple[str, ...] = ()) -> list[AnyClaim]:
         """Returns the claims that keep a new one, which books no share, off this GPU.
 
-        Both must have asked to share, and must lie within the same parents.
+        Both must have asked to share, and must lie within the same parents. What lies within a
+        claim that shares is no obstacle either.
         """
         joinable = (c for c in self.claims if share and c.shared and c.parents == parents)
-        harmless = [claim for claim in joinable if not share_of(claim, self.gpu.uuid)]
-        return [claim for claim in self.claims if claim not in harmless]
+        harmless = {claim.id for claim in joinable if not share_of(claim, self.gpu.uuid)}
+        return [claim for claim in self.claims if harmless.isdisjoint([claim.id, *claim.parents])]
 
     def reason(self) -> str | None:
         """Says why the GPU is not free. It looks up users, which is too slow under the lock."""

@@ -1,35 +1,30 @@
 """The gpuclaim command. Each subcommand parses, calls and prints."""
 
-from typing import Any
-
 import click
 
-from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.cli.admin import doctor, drain, resume
 from gpuclaim.cli.check import check
 from gpuclaim.cli.install import install, uninstall
 from gpuclaim.cli.jobs import render, submit
 from gpuclaim.cli.report import report
-from gpuclaim.cli.run import run
+from gpuclaim.cli.results import results
+from gpuclaim.cli.run import run, summarise
 from gpuclaim.cli.status import status
 from gpuclaim.cli.sweep import sweep
+from gpuclaim.cli.wording import example, print_errors_in_one_line
 
-
-class _Commands(click.Group):
-    """Prints gpuclaim's own errors as one line, with no traceback."""
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except GpuClaimError as error:
-            raise click.ClickException(str(error)) from None
-
-
-_COMMANDS = [status, run, render, submit, sweep, check]
+_COMMANDS = [status, run, render, submit, sweep, results, check, summarise]
 _COMMANDS += [install, uninstall, doctor, drain, resume, report]
 
 
-@click.group(cls=_Commands, commands=_COMMANDS)
+@click.group(
+    commands=_COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=example("run -n 2 -- python train.py"),
+)
 @click.version_option(package_name="gpuclaim")
 def main() -> None:
     """Hand out GPUs on Grid Engine, Slurm and shared workstations."""
+
+
+print_errors_in_one_line(main)

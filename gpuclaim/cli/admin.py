@@ -8,12 +8,13 @@ import click
 from gpuclaim.base.checks import checked
 from gpuclaim.base.text import printable
 from gpuclaim.cli import options
+from gpuclaim.cli.wording import example
 from gpuclaim.node.names import parse_names
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
-@click.command()
+@click.command(epilog=example("doctor --submit"))
 @options.scheduler_found_here
 @click.option("--submit", is_flag=True, help="Also prove the set-up with a real job.")
 @click.option("--hardware", is_flag=True, help="Also claim each free GPU, and try CUDA on it.")
@@ -36,7 +37,7 @@ def doctor(scheduler: str | None, submit: bool, hardware: bool, as_json: bool) -
     sys.exit(0 if ok else 1)
 
 
-@click.command()
+@click.command(epilog=example('drain 2 --reason "ECC errors"'))
 @click.argument("gpu")
 @click.option("--reason", required=True, help="What `gpuclaim status` will show.")
 def drain(gpu: str, reason: str) -> None:
@@ -51,7 +52,7 @@ def drain(gpu: str, reason: str) -> None:
             click.echo(printable(line))
 
 
-@click.command()
+@click.command(epilog=example("resume 2"))
 @click.argument("gpu")
 def resume(gpu: str) -> None:
     """Put a drained GPU back in service."""

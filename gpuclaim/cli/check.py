@@ -7,9 +7,10 @@ import sys
 import click
 
 from gpuclaim.cli import options
+from gpuclaim.cli.wording import example
 
 
-@click.command()
+@click.command(epilog=example("check node1:0-1 node2 --min-memory 10G"))
 @click.argument("targets", nargs=-1, required=True, metavar="HOST[:GPUS]...")
 @options.min_memory
 @options.timeout

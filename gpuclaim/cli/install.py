@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from gpuclaim.cli.options import together
+from gpuclaim.cli.wording import example
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Print every change, and make none.")
 _target = together(
@@ -19,17 +20,17 @@ def _split(hosts: str) -> list[str]:
     return hosts.replace(",", " ").split()
 
 
-@click.group()
+@click.group(epilog=example("install sge --queue gpu.q --dry-run"))
 def install() -> None:
     """Put the hooks on a cluster."""
 
 
-@click.group()
+@click.group(epilog=example("uninstall sge --queue gpu.q"))
 def uninstall() -> None:
     """Undo `gpuclaim install`."""
 
 
-@install.command("sge")
+@install.command("sge", epilog=example("install sge --queue gpu.q --dry-run"))
 @_target
 @click.option("--force", is_flag=True, help="Go ahead although the set-up is unsafe.")
 @click.option(
@@ -54,7 +55,7 @@ def install_sge(queue: str, hosts: str, task_hook: bool, **options: Any) -> None
     sge.install(queue, _split(hosts), say=click.echo, with_task_hook=task_hook, **options)
 
 
-@uninstall.command("sge")
+@uninstall.command("sge", epilog=example("uninstall sge --queue gpu.q --hosts node1"))
 @_target
 def uninstall_sge(queue: str, hosts: str, dry_run: bool) -> None:
     """Restore what a Grid Engine queue had before."""
@@ -63,7 +64,7 @@ def uninstall_sge(queue: str, hosts: str, dry_run: bool) -> None:
     sge.uninstall(queue, _split(hosts), dry_run, click.echo)
 
 
-@install.command("slurm")
+@install.command("slurm", epilog=example("install slurm"))
 def install_slurm() -> None:
     """Print the lines for slurm.conf."""
     from gpuclaim.admin.slurm.install import conf_lines
@@ -71,7 +72,7 @@ def install_slurm() -> None:
     click.echo("\n".join(conf_lines()))
 
 
-@install.command("node")
+@install.command("node", epilog=example("install node"))
 @_dry_run
 @click.option("--inspect", is_flag=True, hidden=True)
 @click.option("--next-shepherd", hidden=True)
@@ -97,7 +98,7 @@ def install_node(
         node_setup.install()
 
 
-@uninstall.command("node")
+@uninstall.command("node", epilog=example("uninstall node"))
 def uninstall_node() -> None:
     """Remove this node's files in /etc. Its history and drains stay."""
     from gpuclaim.admin import node_setup

@@ -15,6 +15,7 @@ from gpuclaim.cli.options import (
     summary,
     together,
 )
+from gpuclaim.cli.wording import example
 
 _job_options = together(
     scheduler_found_here,
@@ -47,7 +48,10 @@ _job_options = together(
 )
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=example("render --scheduler slurm --gpus 2 --time 2h -- python train.py"),
+)
 @_job_options
 def render(command: tuple[str, ...], **options: Any) -> None:
     """Print a job script that runs COMMAND."""
@@ -56,7 +60,10 @@ def render(command: tuple[str, ...], **options: Any) -> None:
     click.echo(rendering.render(command, **given(options)), nl=False)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=example("submit --gpus 2 --time 2h --wait -- python train.py"),
+)
 @click.option("--wait", is_flag=True, help="Follow the job's output, and exit with its status.")
 @_job_options
 def submit(command: tuple[str, ...], scheduler: str | None, wait: bool, **options: Any) -> None:

@@ -25,6 +25,7 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+as_csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV instead of a table.")
 scheduler_found_here = click.option(
     "--scheduler", type=click.Choice(schedulers.NAMES), help="[default: the one found here]"
 )
@@ -78,6 +79,11 @@ timeout = click.option(
 def given(options: dict[str, Any]) -> Any:
     """Returns the options that the user gave, so that the library's defaults hold for the rest."""
     return {name: value for name, value in options.items() if value not in (None, ())}
+
+
+def refuse_two_formats(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise click.UsageError("Give --json or --csv, not both.")
 
 
 def print_json_rows(head: dict[str, Any], key: str, rows: Iterable[dict[str, Any]]) -> None:

@@ -1,6 +1,5 @@
 """gpuclaim report"""
 
-import csv
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -8,24 +7,24 @@ from typing import Any
 import click
 
 from gpuclaim.base.text import counted, printable
-from gpuclaim.cli import options
+from gpuclaim.cli import options, plain
+from gpuclaim.cli.wording import example
 
 _FIGURES = ("claims", "gpu_hours", "upper_bound_gpu_hours", "utilization_percent", "idle_gpu_hours")
 _HEADERS = ("Claims", "GPU-hours", "Utilisation", "Idle GPU-hours")
 
 
-@click.command()
+@click.command(epilog=example("report --since 30d --by user"))
 @click.option("--since", metavar="WHEN", help="A duration such as 30d, or a date.")
 @click.option("--by", type=click.Choice(["user", "job", "gpu"]), default="user", show_default=True)
 @options.as_json
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV instead of a table.")
+@options.as_csv
 @click.argument("files", nargs=-1, type=click.Path())
 def report(since: str | None, by: str, as_json: bool, as_csv: bool, files: tuple[str, ...]) -> None:
     """Sum up GPU use from this node's history, or from FILES."""
     from gpuclaim.admin.report import summarise
 
-    if as_json and as_csv:
-        raise click.UsageError("Give --json or --csv, not both.")
+    options.refuse_two_formats(as_json, as_csv)
     summary = summarise(files, by, since)
     for path, count in summary.skipped.items():
         click.echo(f"gpuclaim: {path}: skipped {counted(count, 'unreadable line')}", err=True)
@@ -34,22 +33,9 @@ def report(since: str | None, by: str, as_json: bool, as_csv: bool, files: tuple
             {"by": by, "skipped_lines": sum(summary.skipped.values())}, "rows", summary.rows()
         )
     elif as_csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow([*summary.columns, *_FIGURES])
-        writer.writerows(map(_inert, row.values()) for row in summary.rows())
+        plain.print_csv([*summary.columns, *_FIGURES], (row.values() for row in summary.rows()))
     else:
         _print_table(summary.columns, summary.rows())
-
-
-def _inert(value: object) -> object:
-    """Returns the value with a quote before any text that a spreadsheet would run as a formula."""
-    if not isinstance(value, str):
-        return value
-    # Where the list separator is a semicolon, what follows one starts a cell too.
-    parts = printable(value).split(";")
-    return ";".join(
-        f"'{part}" if part.lstrip(' "').startswith(("=", "+", "-", "@")) else part for part in parts
-    )
 
 
 def _print_table(columns: tuple[str, ...], rows: Iterable[dict[str, Any]]) -> None:

@@ -13,14 +13,17 @@ import click
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.text import printable
 from gpuclaim.cli.options import gpu_filters, summary
-from gpuclaim.cli.wording import as_typed
+from gpuclaim.cli.wording import as_typed, example
 from gpuclaim.config import HOLDERS
 
 # As with env and timeout, so that they are not taken for the command's own.
 _NO_CLAIM, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=example("run -n 2 --wait 2h -- python train.py"),
+)
 @click.option("-n", "--gpus", "count", default=1, show_default=True, help="How many GPUs.")
 @gpu_filters
 @click.option("--wait", metavar="TIME", help="Queue for this long, such as 2h, or 'forever'.")

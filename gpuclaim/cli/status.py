@@ -11,6 +11,7 @@ import click
 
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.cli import options
+from gpuclaim.cli.wording import example
 
 if TYPE_CHECKING:
     from gpuclaim.status.schema import RemoteStatus, Status
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _WATCH_INTERVAL = 2.0
 
 
-@click.command()
+@click.command(epilog=example("status --hosts node1,node2"))
 @options.as_json
 @click.option("--watch", is_flag=True, help="Keep the table up to date.")
 @click.option(

@@ -1,6 +1,6 @@
 """gpuclaim sweep"""
 
-import re
+import itertools
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,10 @@ import click
 from gpuclaim import schedulers
 from gpuclaim.base import interrupts
 from gpuclaim.base.errors import RequestError
-from gpuclaim.base.text import counted
-from gpuclaim.base.units import format_duration
-from gpuclaim.cli import options
+from gpuclaim.cli import options, plain
+from gpuclaim.cli.parameters import parse as parse_parameters
+from gpuclaim.cli.results import HEADERS, Row, figures, print_counts, print_failures
+from gpuclaim.cli.wording import example
 
 if TYPE_CHECKING:
     from gpuclaim.sweep import Outcome
@@ -20,7 +21,10 @@ if TYPE_CHECKING:
 _MOST_ROWS = 50
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=example("sweep -p lr=0.1,0.01 --out runs/a -- python train.py"),
+)
 @click.option(
     "-p",
     "--parameter",
@@ -32,6 +36,9 @@ _MOST_ROWS = 50
 @click.option("-f", "--file", type=click.Path(), help="A TOML file. Options outrank it.")
 @click.option("--out", type=click.Path(), help="The sweep's folder.")
 @click.option("--repeats", type=int, help="Run each combination this often.")
+@click.option("--samples", type=int, help="Run only this many combinations, drawn at random.")
+@click.option("--seed", type=int, help="The seed for that draw.  [default: 0]")
+@click.option("--extend", is_flag=True, default=None, help="Add trials to the folder's sweep.")
 @click.option("--gpus-per-trial", type=int, help="0 for CPU only.  [default: 1]")
 @click.option("--per-gpu", type=int, help="How many trials may share a GPU.  [default: 1]")
 @click.option("--max-parallel", type=int, help="How many trials run at once, at most.")
@@ -39,7 +46,9 @@ _MOST_ROWS = 50
 @options.gpu_filters
 @options.share
 @click.option("--retry-failed", is_flag=True, default=None, help="Run failed trials again.")
-@click.option("--dry-run", is_flag=True, help="List the trials, and run nothing.")
+@click.option(
+    "--dry-run", is_flag=True, help="Check everything and list the trials, but run nothing."
+)
 @options.as_json
 @click.option("--scheduler", type=click.Choice(schedulers.NAMES), help="[default: local]")
 @click.option("--wait", is_flag=True, default=None, help="With a scheduler, wait for the jobs.")
@@ -53,7 +62,8 @@ def sweep(
     {NAME} in COMMAND becomes a value, and a parameter without one is appended as --NAME VALUE.
     The same command resumes an interrupted sweep.
     """
-    from gpuclaim.sweep import load, plan, run
+    from gpuclaim.sweep import load, run
+    from gpuclaim.sweep.rehearsal import rehearse
 
     settings = {
         "command": (),
@@ -62,11 +72,11 @@ def sweep(
         **options.given(given),
     }
     if parameters:
-        settings["parameters"] = {**settings["parameters"], **_parse_parameters(parameters)}
+        settings["parameters"] = {**settings["parameters"], **parse_parameters(parameters)}
+    is_batch = settings.get("scheduler") in [each.name for each in schedulers.batch_clients()]
+    _check_time_from_file(settings, is_batch)
     if dry_run:
-        _print_plan(
-            plan(settings["command"], settings["parameters"], settings.get("repeats", 1)), as_json
-        )
+        _print_plan(rehearse(**settings), as_json)
         return
     if "out" not in settings:
         raise click.UsageError("Missing option '--out'.")
@@ -74,8 +84,7 @@ def sweep(
     try:
         outcome = run(**settings)
     except KeyboardInterrupt:
-        batch = settings.get("scheduler") in [each.name for each in schedulers.batch_clients()]
-        aftermath = "submitted jobs go on, and " if batch else ""
+        aftermath = "submitted jobs go on, and " if is_batch else ""
         click.echo(
             f"gpuclaim: interrupted; {aftermath}the same command resumes the sweep", err=True
         )
@@ -88,28 +97,13 @@ def sweep(
     sys.exit(1 if left_undone or not outcome.ok else 0)
 
 
-def _parse_parameters(texts: Iterable[str]) -> dict[str, Any]:
-    parameters = {}
-    for text in texts:
-        head, equals, tail = text.partition("=")
-        name, colon, label = head.partition(":")
-        if not equals or not tail:
-            raise RequestError(f"{text!r} is not NAME=VALUE,VALUE")
-        if name in parameters:
-            raise RequestError(f"the parameter {name} is given twice")
-        parameters[name] = {"values": _split(tail), "label": label if colon else None}
-    return parameters
-
-
-def _split(text: str) -> list[Any]:
-    """Splits values at commas. One in brackets is a list, and a backslash keeps a comma."""
-    values: list[Any] = []
-    for item in re.findall(r"(\[[^\[\]]*\]|(?:\\[,\[]|[^,])*),", f"{text},"):
-        if not item:
-            raise RequestError(f"{text!r} has an empty value")
-        is_list = re.fullmatch(r"\[[^\[\]]+\]", item)
-        values.append(_split(item[1:-1]) if is_list else re.sub(r"\\([,\[])", r"\1", item))
-    return values
+def _check_time_from_file(settings: dict[str, Any], is_batch: bool) -> None:
+    """Catches a bare number, which could be minutes. Array sweeps have always read seconds."""
+    if isinstance(seconds := settings.get("time"), int | float):
+        message = f'time: {seconds} needs a unit, as in "30m" or "2h"'
+        if not is_batch:
+            raise RequestError(message)
+        click.echo(f"gpuclaim: {message}; it is taken as seconds", err=True)
 
 
 def _print_plan(trials: Iterable[Any], as_json: bool) -> None:
@@ -127,26 +121,12 @@ def _print_json(outcome: "Outcome") -> None:
 
 
 def _print_table(outcome: "Outcome") -> None:
-    from gpuclaim.cli import tables
-
-    names = list(outcome.statuses)
-    if len(names) > _MOST_ROWS:
-        names = [name for name in names if outcome.statuses[name] == "failed"][:_MOST_ROWS]
-    if names:
-        headers = ("Trial", "Status", "Exit", "Time", "Peak MiB", "Log")
-        tables.show(tables.table(headers, (_row(outcome.record(name)) for name in names)))
-    counts = ", ".join(f"{number} {status}" for status, number in outcome.counts.items())
+    rows: Iterable[Row] = map(outcome.record, outcome.statuses)
+    if len(outcome.statuses) > _MOST_ROWS:
+        unsuccessful = (name for name, status in outcome.statuses.items() if status != "succeeded")
+        rows = (row for row in map(outcome.record, unsuccessful) if "cause" in row)
+    if shown := list(itertools.islice(rows, _MOST_ROWS)):
+        plain.print_table(HEADERS, map(figures, shown))
+        print_failures(shown)
     jobs = f" (array jobs: {', '.join(outcome.jobs)})" if outcome.jobs else ""
-    click.echo(f"{counted(len(outcome.statuses), 'trial')}: {counts}{jobs}")
-
-
-def _row(record: dict[str, Any]) -> list[object]:
-    seconds = record.get("duration_seconds")
-    return [
-        record["name"],
-        record["status"],
-        record.get("exit_status"),
-        None if seconds is None else format_duration(seconds),
-        record.get("peak_gpu_memory_mib"),
-        record["log"] if record["status"] == "failed" else "",
-    ]
+    print_counts(list(outcome.statuses.values()), jobs)

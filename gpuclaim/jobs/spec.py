@@ -110,7 +110,7 @@ def _check_kind(spec: JobSpec) -> None:
     if spec.slice and (spec.min_memory or 0) > 1024 * gib_of_profile(spec.slice):
         raise RequestError(f"min_memory: a {spec.slice} slice has less than that")
     if spec.asks_for_kind and not spec.gpus:
-        raise RequestError("gpus: a job with a model or min_memory needs at least one")
+        raise RequestError("gpus: a job that asks for a model or for GPU memory needs at least one")
 
 
 def _program(
@@ -121,7 +121,9 @@ def _program(
     if workload := options.get("workload"):
         parse_workload(workload)
         if gpus == 0 and module != "numpy":
-            raise RequestError("gpus: a workload needs at least one, or array_module numpy")
+            raise RequestError(
+                "gpus: a workload needs at least one, unless its array module is numpy"
+            )
         runner = [sys.executable, "-m", "gpuclaim.workloads", "--gpus", str(gpus)]
         runner += ["--array-module", module] if module else []
         return (*runner, workload, "--", *command), workload.rpartition(":")[2]

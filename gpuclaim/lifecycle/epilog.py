@@ -38,7 +38,9 @@ def run(
                     print(f"gpuclaim: job {claim.job} used up to {overrun}", file=sys.stderr)
                 if config.print_summary:
                     held = ending.time - (claim.created or ending.time)
-                    print(usage.summary(f"job {claim.job}", ending.usage.values(), held), flush=True)
+                    print(
+                        usage.summary(f"job {claim.job}", ending.usage.values(), held), flush=True
+                    )
         look_for_leftovers(claim, ledger, probe, config, deadline)
     confining.remove_abandoned()
 

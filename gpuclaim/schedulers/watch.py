@@ -39,7 +39,9 @@ def of_tasks(endings: Mapping[str, Ending]) -> Ending:
         return failed[task]
     cause = failed[task].reason or f"exited with status {failed[task].status}"
     count = f"{len(failed)} of its {len(endings)} tasks did not succeed"
-    return Ending(max(each.status for each in failed.values()), f"ended, but {count}: {task} {cause}")
+    return Ending(
+        max(each.status for each in failed.values()), f"ended, but {count}: {task} {cause}"
+    )
 
 
 class Watch(ABC):

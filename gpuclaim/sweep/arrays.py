@@ -4,14 +4,17 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuclaim.base import children, files
+from gpuclaim.base import children
 from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.sweep.dispatcher import Progress
 from gpuclaim.sweep.folder import SweepFolder
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
+# The supervisor replaces the job's shell, so this runs only if the set-up does not get that far.
+_TELL_OF_FAILURE = """trap 'echo "gpuclaim: the setup failed with status $?" >&2' EXIT"""
 
 
 def submit(
@@ -40,17 +43,24 @@ def submit(
 
 def _live_batches(folder: SweepFolder, scheduler: BatchClient) -> Iterator[tuple[str, list[int]]]:
     """Yields each array job of the sweep's that has not ended, with its trials' numbers."""
-    for file in sorted(files.list_folder(f"{folder.path}/batches")):
-        batch = folder.read(f"batches/{file}") if file.endswith(".json") else {}
+    for name, batch in folder.batches():
         if batch.get("scheduler") == scheduler.name:
             # A sweep that was killed while it submitted never learned the id.
-            job = batch.get("job") or scheduler.find_job(_job_name(file.removesuffix(".json")))
+            job = batch.get("job") or scheduler.find_job(_job_name(name))
             if job and scheduler.has_job(job):
                 yield job, batch["trials"]
 
 
 def _job_name(batch: str) -> str:
     return f"sweep-{batch}"
+
+
+def job_for(folder: SweepFolder, batch: str, tasks: int, options: JobOptions) -> JobSpec:
+    """Returns the array job that runs a batch of trials."""
+    command = children.module_command("gpuclaim.sweep.supervisor", folder.path, batch)
+    log = os.path.relpath(f"{folder.path}/batches/{{job}}.{{task}}.log")
+    job = spec.parse(command, {**options, "name": _job_name(batch), "array": tasks, "log": log})
+    return job._replace(setup=(_TELL_OF_FAILURE, *job.setup)) if job.setup else job
 
 
 def _submit_batch(
@@ -62,10 +72,7 @@ def _submit_batch(
 ) -> str:
     """Submits one array job, notes it in the folder, and returns its id."""
     name = f"{time.time_ns()}"
-    command = children.module_command("gpuclaim.sweep.supervisor", folder.path, name)
-    log = os.path.relpath(f"{folder.path}/batches/{{job}}.{{task}}.log")
-    own: JobOptions = {"name": _job_name(name), "array": len(numbers), "log": log}
-    job_spec = spec.parse(command, {**options, **own})
+    job_spec = job_for(folder, name, len(numbers), options)
     job_spec = job_spec._replace(directives=(*job_spec.directives, *after))
     with folder.explained():
         os.makedirs(f"{folder.path}/batches", exist_ok=True)

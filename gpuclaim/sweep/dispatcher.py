@@ -1,9 +1,9 @@
 """Runs a sweep's trials on this machine."""
 
+import contextlib
 import json
 import os
 import subprocess
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 from gpuclaim.base import children, interrupts
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import StateError
 from gpuclaim.node import containers
 from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
-from gpuclaim.sweep.grid import Grid, Trial
+from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.seats import Seat, Seats
+from gpuclaim.sweep.supervisor import UNRECORDED
+from gpuclaim.sweep.trials import Trials
 
-_INTERVAL, _ELSEWHERE_INTERVAL = 0.02, 0.5
+_INTERVAL, _ELSEWHERE_INTERVAL, _PAUSE_AFTER_FAULT = 0.02, 0.5, 1.0
 
 
 class Progress(NamedTuple):
@@ -31,7 +34,7 @@ class Progress(NamedTuple):
 class Running(NamedTuple):
     """A trial that this process has started."""
 
-    trial: Trial
+    number: int
     seat: Seat
     supervisor: "subprocess.Popen[bytes]"
 
@@ -39,14 +42,23 @@ class Running(NamedTuple):
 class Dispatcher:
     """Starts each trial under a supervisor, as soon as there is a seat for it."""
 
-    def __init__(self, folder: SweepFolder, grid: Grid, seats: Seats, max_parallel: int) -> None:
-        self._folder, self._grid, self._seats = folder, grid, seats
-        self._max_parallel = max_parallel
+    def __init__(
+        self,
+        folder: SweepFolder,
+        trials: Trials,
+        seats: Seats,
+        max_parallel: int,
+        time_limit: float | None = None,
+    ) -> None:
+        self._folder, self._trials, self._seats = folder, trials, seats
+        self._max_parallel, self._time_limit = max_parallel, time_limit
+        self._fault, self._pause = "", Deadline(0)
+        """Why the folder could not be written, and until when no trial starts because of that."""
         self._pending: deque[int] = deque()
         self._elsewhere: list[int] = []
         self._running: list[Running] = []
-        self._next: tuple[Trial, int] | None = None
-        """The trial that is waiting for a seat, and its lock."""
+        self._next: tuple[int, int] | None = None
+        """The number of the trial that is waiting for a seat, and its lock."""
 
     def run(self, numbers: Iterable[int], report: Callable[[Progress], None]) -> None:
         """Runs the trials with these numbers. Those that another sweep has locked are awaited."""
@@ -54,14 +66,14 @@ class Dispatcher:
         look_again = Deadline(_ELSEWHERE_INTERVAL)
         try:
             while unfinished := self._count_unfinished():
-                total, running = len(self._grid), len(self._running) + len(self._elsewhere)
-                report(Progress(total, total - unfinished, running, self._seats.waiting_for))
+                total, running = len(self._trials), len(self._running) + len(self._elsewhere)
+                obstacle = self._fault if self._pause.left else self._seats.waiting_for
+                report(Progress(total, total - unfinished, running, obstacle))
                 self._collect()
                 if not look_again.left:
                     self._pending.extendleft(reversed(self._elsewhere))
                     self._elsewhere, look_again = [], Deadline(_ELSEWHERE_INTERVAL)
-                while len(self._running) < self._max_parallel and self._start_next():
-                    pass
+                self._start_all()
                 self._seats.release_unused()
                 time.sleep(_INTERVAL)
         finally:
@@ -71,16 +83,40 @@ class Dispatcher:
         unseated = 1 if self._next else 0
         return len(self._pending) + unseated + len(self._running) + len(self._elsewhere)
 
+    def _start_all(self) -> None:
+        """Starts as many trials as there are seats. A full disk must not harm the running ones."""
+        try:
+            while not self._pause.left and len(self._running) < self._max_parallel:
+                if not self._start_next():
+                    break
+        except StateError as error:
+            self._note_fault(str(error))
+        if self._pause.left and not self._running:
+            raise StateError(f"{self._fault}; the same command resumes the sweep")
+
+    def _note_fault(self, fault: str) -> None:
+        self._fault, self._pause = fault, Deadline(_PAUSE_AFTER_FAULT)
+
     def _start_next(self) -> bool:
         """Starts one trial. Returns False if there is no trial or no seat."""
         with interrupts.postponed():
             self._next = self._next or self._lock_next()
-        if not self._next or not (seat := self._seats.take()):
+        if not self._next:
             return False
-        trial, lock = self._next
+        number, lock = self._next
+        if self._fault:
+            self._folder.check_room()
+            self._fault = ""
+        if not (seat := self._seats.take()):
+            return False
         # A trial that nobody knew of would run on, on GPUs that had been given back.
         with interrupts.postponed():
-            self._running.append(Running(trial, seat, self._start_supervisor(trial, lock, seat)))
+            try:
+                supervisor = self._start_supervisor(self._trials.trial(number), lock, seat)
+            except StateError:
+                self._seats.give_back(seat)
+                raise
+            self._running.append(Running(number, seat, supervisor))
             self._next = None
             os.close(lock)
         return True
@@ -88,10 +124,10 @@ class Dispatcher:
     def _start_supervisor(self, trial: Trial, lock: int, seat: Seat) -> "subprocess.Popen[bytes]":
         with (
             self._folder.explained(),
-            tempfile.TemporaryFile("w+") as orders,
+            open(os.memfd_create("orders"), "w+") as orders,  # It needs no room on any disk.
             open(self._folder.log_path(trial.name), "a") as log,
         ):
-            json.dump(trial, orders)
+            json.dump([*trial, self._time_limit], orders)
             orders.seek(0)
             return subprocess.Popen(
                 children.module_command("gpuclaim.sweep.supervisor", self._folder.path),
@@ -103,19 +139,21 @@ class Dispatcher:
                 start_new_session=True,
             )
 
-    def _lock_next(self) -> tuple[Trial, int] | None:
+    def _lock_next(self) -> tuple[int, int] | None:
         """Returns the next trial that is neither finished nor running elsewhere, and its lock."""
         while self._pending:
-            trial = self._grid.trial(number := self._pending.popleft())
-            lock = self._folder.lock(trial.name)
-            if (status := self._folder.record(trial.name).get("status")) in FINISHED:
-                self._folder.mark(trial.name, status)
-                if lock is not None:
-                    os.close(lock)
-            elif lock is None:
-                self._elsewhere.append(number)
-            else:
-                return trial, lock
+            name = self._trials.trial(number := self._pending[0]).name
+            with contextlib.ExitStack() as unless_started:
+                if (lock := self._folder.lock(name)) is not None:
+                    unless_started.callback(os.close, lock)
+                if (status := self._folder.record(name).get("status")) in FINISHED:
+                    self._folder.mark(name, status)
+                elif lock is None:
+                    self._elsewhere.append(number)
+                else:
+                    unless_started.pop_all()
+                    return self._pending.popleft(), lock
+            self._pending.popleft()
         return None
 
     def _collect(self) -> None:
@@ -123,18 +161,28 @@ class Dispatcher:
         with interrupts.postponed():  # Interrupted, `poll` can keep a lock that `wait` needs.
             for ended in [each for each in self._running if each.supervisor.poll() is not None]:
                 self._running.remove(ended)
-                self._settle(ended)
+                try:
+                    self._settle(ended)
+                except StateError as error:
+                    self._note_fault(str(error))
+                    self._pending.appendleft(ended.number)
                 self._seats.give_back(ended.seat)
 
     def _settle(self, ended: Running) -> None:
-        """Fails a trial whose supervisor has died without recording its end."""
-        record = self._folder.record(name := ended.trial.name)
-        if "exit_status" not in record or record["status"] == PENDING:
-            # Unwatched, the trial must not stay on the GPU.
-            children.kill_group(ended.supervisor.pid)
-            failure = {"status": FAILED, "exit_status": ended.supervisor.returncode}
-            if self._folder.has(name):  # Whoever deleted its folder wants it run again.
-                self._folder.update(name, {**ended.trial._asdict(), **record, **failure})
+        """Deals with a trial whose supervisor has not recorded its end."""
+        trial, status = self._trials.trial(ended.number), ended.supervisor.returncode
+        record = self._folder.record(trial.name)
+        if "exit_status" in record and record["status"] != PENDING and status != UNRECORDED:
+            return
+        # Unwatched, the trial must not stay on the GPU.
+        children.kill_group(ended.supervisor.pid)
+        if not self._folder.has(trial.name):
+            return  # Whoever deleted its folder wants it run again.
+        if status == UNRECORDED:
+            self._folder.check_room()
+            raise StateError(f"cannot write in {self._folder.trial_path(trial.name)}")
+        failure = {"status": FAILED, "exit_status": status}
+        self._folder.update(trial.name, {**trial._asdict(), **record, **failure})
 
     def _stop(self) -> None:
         """Asks the running trials to end, waits for them, and releases the GPUs."""

@@ -1,26 +1,34 @@
 """A sweep's folder.
 
 sweep.json              the definition
+sweep.lock              locked while that is being written
 trials/NAME/trial.json  parameters, status, duration and peak GPU memory
 trials/NAME/output.log
+trials/NAME/result.json what the trial itself reports
 trials/NAME/lock        locked for as long as any process of the trial lives
 finished/NAME.STATUS    empty; listing these is much quicker than reading every trial.json
 batches/TIME.json       the trials of one array job
+batches/JOB.TASK.log    what a task printed before its trial began
 """
 
 import contextlib
+import fcntl
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from gpuclaim.base import file_locks, files
 from gpuclaim.base.errors import RequestError, StateError
-from gpuclaim.sweep.grid import Grid, Parameter
+from gpuclaim.sweep.trials import Stage, Trials
 
 VERSION = 1
+WITH_STAGES = 2
+"""The version of a sweep.json that has been extended, or has samples."""
 SUCCEEDED, FAILED = "succeeded", "failed"
 RUNNING, INTERRUPTED, PENDING = "running", "interrupted", "pending"
 FINISHED = (SUCCEEDED, FAILED)
+_ROOM = 4096
 
 
 class SweepFolder:
@@ -31,37 +39,79 @@ class SweepFolder:
             raise RequestError("the folder's name is empty")
         self.path = files.absolute(os.path.expanduser(path))
 
-    def prepare(self, grid: Grid) -> None:
-        """Starts the folder, or checks that it holds this very sweep."""
+    def prepare(self, wanted: Stage, extend: bool = False) -> Trials:
+        """Starts or extends the folder, or checks that it holds this sweep. Returns its trials."""
+        trials, new = self.with_stage(wanted, extend)
         with self.explained():
-            os.makedirs(self.path, exist_ok=True)
-            if not os.path.exists(self._definition):
-                if files.list_folder(f"{self.path}/trials"):
-                    raise RequestError(
-                        f"{self.path} has trials, but no sweep.json; use another folder"
-                    )
-                self.write("sweep.json", grid.definition())
-            stored, wanted = self.grid().definition(), grid.definition()
-            if changed := [key for key in wanted if stored[key] != wanted[key]]:
-                raise RequestError(
-                    f"{self.path} holds a sweep with other {' and '.join(changed)} "
-                    "(see its sweep.json); use another folder"
-                )
+            if new:
+                os.makedirs(self.path, exist_ok=True)
+                with open(f"{self.path}/sweep.lock", "a") as lock:
+                    fcntl.lockf(lock, fcntl.LOCK_EX)
+                    trials, _ = self.with_stage(wanted, extend)  # Another may have been first.
+                    self._store(trials)
             for part in ("trials", "finished"):
                 os.makedirs(f"{self.path}/{part}", exist_ok=True)
+        return trials
 
-    def grid(self) -> Grid:
+    def with_stage(self, wanted: Stage, extend: bool) -> tuple[Trials, int]:
+        """Returns the trials that `prepare` would, and how many are new. It writes nothing."""
+        with self.explained():
+            has_trials = bool(files.list_folder(f"{self.path}/trials"))
+        if not os.path.exists(self._definition):
+            if has_trials:
+                raise RequestError(f"{self.path} has trials, but no sweep.json; use another folder")
+            return Trials([wanted], f"{self.path}/trials"), len(wanted.chosen)
+        stored = self.trials()
+        if not (changed := stored.differences(wanted)):
+            return stored, 0
+        if not extend:
+            remedy = "" if "command" in changed else ", or add to this one with --extend"
+            raise RequestError(
+                f"{self.path} holds a sweep with other {' and '.join(changed)} "
+                f"(see its sweep.json); use another folder{remedy}"
+            )
+        extended = stored.extended(wanted)
+        return extended, len(extended) - len(stored)
+
+    def trials(self) -> Trials:
+        if not os.path.exists(self._definition):
+            raise RequestError(f"{self.path} is not a sweep's folder: it has no sweep.json")
         try:
             stored = self.read("sweep.json")
-            parameters = [Parameter(**parameter) for parameter in stored["parameters"]]
-            return Grid(stored["command"], parameters, stored["repeats"])
+            stages = map(Stage.decode, [stored, *stored.get("extensions", ())])
+            return Trials(list(stages), f"{self.path}/trials")
         except (LookupError, TypeError, ValueError):
             raise StateError(f"{self._definition} is damaged") from None
+
+    def _store(self, trials: Trials) -> None:
+        first, *later = (stage.encode() for stage in trials.stages)
+        if later or "samples" in first:
+            first.update(version=WITH_STAGES, extensions=later)
+        self.write("sweep.json", first)
+
+    def begun(self) -> set[str]:
+        """Returns the names of the trials that have a folder."""
+        with self.explained():
+            return set(files.list_folder(f"{self.path}/trials"))
+
+    def batches(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yields the name and the record of each array job, oldest first."""
+        for file in sorted(files.list_folder(f"{self.path}/batches")):
+            if file.endswith(".json"):
+                yield file.removesuffix(".json"), self.read(f"batches/{file}")
+
+    def job_logs(self) -> dict[int, str]:
+        """Returns the log of the last task that each trial was sent to, by the trial's number."""
+        return {
+            number: f"{self.path}/batches/{batch.get('job')}.{task}.log"
+            for _, batch in self.batches()
+            for task, number in enumerate(batch.get("trials", ()), start=1)
+        }
 
     def finished(self) -> dict[str, str]:
         """Returns the finished trials' statuses by name. A deleted trial is left out."""
         with self.explained():
-            present = set(files.list_folder(f"{self.path}/trials"))
+            present = self.begun()
             marks = (mark.rpartition(".") for mark in files.list_folder(f"{self.path}/finished"))
             return {
                 name: status for name, _, status in marks if name in present and status in FINISHED
@@ -71,8 +121,26 @@ class SweepFolder:
         """Returns trial.json, or nothing if the trial has not begun or a power cut emptied it."""
         return self.read(f"trials/{name}/trial.json")
 
+    def standing(self, name: str) -> dict[str, Any]:
+        """Returns the record, in which a trial that has died unrecorded is `interrupted`."""
+        stored = self.record(name)
+        if stored.get("status") == RUNNING and not self.is_running(name):
+            stored.update(self.record(name))  # It may have ended just now.
+            if stored["status"] == RUNNING:
+                stored["status"] = INTERRUPTED
+        return stored
+
     def has(self, name: str) -> bool:
-        return os.path.isdir(f"{self.path}/trials/{name}")
+        """Whether a trial that was started still has its folder, and not one that it made anew."""
+        return os.path.exists(f"{self.trial_path(name)}/lock")
+
+    def check_room(self) -> None:
+        """Raises StateError unless a file can be written."""
+        import tempfile
+
+        with files.explained("write in", self.path), tempfile.TemporaryFile(dir=self.path) as file:
+            os.write(file.fileno(), bytes(_ROOM))
+            os.fsync(file.fileno())
 
     def is_running(self, name: str) -> bool:
         with contextlib.suppress(OSError), files.opened(f"{self.path}/trials/{name}/lock") as fd:
@@ -81,9 +149,16 @@ class SweepFolder:
 
     def update(self, name: str, record: dict[str, Any]) -> None:
         """Replaces the trial's record and its mark. Call it with the trial's lock."""
-        for status in FINISHED:
-            files.remove(f"{self.path}/finished/{name}.{status}")
-        self.write(f"trials/{name}/trial.json", record)
+        self._unmark(name)
+        try:
+            self.write(f"trials/{name}/trial.json", record)
+        except StateError:
+            if record["status"] not in FINISHED:
+                raise
+            # A full disk has no room for a new file, but the old one's last block usually has.
+            with self.explained(), open(f"{self.trial_path(name)}/trial.json", "r+") as file:
+                file.write(_encode(record))
+                file.truncate()
         self.mark(name, record["status"])
 
     def mark(self, name: str, status: str) -> None:
@@ -92,10 +167,16 @@ class SweepFolder:
             with self.explained(), open(f"{self.path}/finished/{name}.{status}", "w"):
                 pass
 
+    def _unmark(self, name: str) -> None:
+        for status in FINISHED:
+            files.remove(f"{self.path}/finished/{name}.{status}")
+
     def lock(self, name: str) -> int | None:
         """Locks the trial and returns the descriptor, or None if it is running elsewhere."""
         with self.explained():
-            os.makedirs(f"{self.path}/trials/{name}", exist_ok=True)
+            if not self.record(name):  # A deleted trial has left its mark behind.
+                self._unmark(name)
+            os.makedirs(self.trial_path(name), exist_ok=True)
             fd = os.open(f"{self.path}/trials/{name}/lock", os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 file_locks.take(fd, exclusive=True)
@@ -111,6 +192,9 @@ class SweepFolder:
             files.remove(f"{self.path}/trials/{name}/lock")
             self.update(name, {**self.record(name), "status": PENDING})
 
+    def trial_path(self, name: str) -> str:
+        return f"{self.path}/trials/{name}"
+
     def log_path(self, name: str) -> str:
         return f"{self.path}/trials/{name}/output.log"
 
@@ -123,16 +207,16 @@ class SweepFolder:
             open(path, "rb") as file,
         ):
             if isinstance(stored := json.load(file), dict):
-                if stored.pop("version", None) != VERSION:
-                    raise StateError(f"{path} is not of version {VERSION}; upgrade gpuclaim")
+                known = (VERSION, WITH_STAGES) if "extensions" in stored else (VERSION,)
+                if stored.pop("version", None) not in known:
+                    raise StateError(f"{path} is of an unknown version; upgrade gpuclaim")
                 return stored
         return {}
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         """Replaces a JSON file of the folder."""
-        text = json.dumps({"version": VERSION, **content}, indent=1) + "\n"
         with self.explained():
-            files.replace(f"{self.path}/{name}", text, mode=None)
+            files.replace(f"{self.path}/{name}", _encode(content), mode=None)
 
     @property
     def _definition(self) -> str:
@@ -141,3 +225,7 @@ class SweepFolder:
     def explained(self) -> contextlib.AbstractContextManager[None]:
         """Turns an OSError into a StateError that names the file."""
         return files.explained("use", self.path, precise=True)
+
+
+def _encode(content: dict[str, Any]) -> str:
+    return json.dumps({"version": VERSION, **content}, indent=1) + "\n"

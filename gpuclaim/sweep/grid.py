@@ -49,31 +49,36 @@ class Grid:
             for axis, label in zip(self._axes, self._labels, strict=True)
         ]
         self._numbered = not self._names_are_distinct()
-        known = "|".join(["name", "repeat", *(re.escape(p.name) for p in parameters)])
-        self._placeholder = re.compile(rf"\{{({known})\}}")
-        self._placed = {name for word in command for name in self._placeholder.findall(word)}
-
-    def __len__(self) -> int:
-        return math.prod(len(axis.values) for axis in self._axes)
-
-    def __iter__(self) -> Iterator[Trial]:
-        return map(self.trial, range(len(self)))
+        self.placeholders = ["name", "repeat", "trial_dir", *(p.name for p in parameters)]
+        # ${...} is Hydra's, or a shell's.
+        self._placeholder = re.compile(
+            rf"(?<!\$)\{{({'|'.join(map(re.escape, self.placeholders))})\}}"
+        )
+        placed = {name for word in command for name in self._placeholder.findall(word)}
+        self._appended = {p.name: _are_flags(p.values) for p in parameters if p.name not in placed}
+        self.size = math.prod(len(axis.values) for axis in self._axes)
 
     def names(self) -> Iterator[str]:
         """Yields the trials' names in order, without working out their commands."""
         return itertools.starmap(self._name, enumerate(itertools.product(*self._parts)))
 
-    def trial(self, number: int) -> Trial:
-        """Returns the trial with that number, counted from 0."""
-        positions: list[int] = []
-        rest = number
-        for axis in reversed(self._axes):
-            rest, position = divmod(rest, len(axis.values))
-            positions.insert(0, position)
-        own_parts = [parts[n] for parts, n in zip(self._parts, positions, strict=True)]
-        name = self._name(number, own_parts)
-        chosen = {axis.name: axis.values[n] for axis, n in zip(self._axes, positions, strict=True)}
-        return Trial(name, chosen, self._fill({"repeat": "1", **chosen, "name": name}))
+    def name(self, number: int) -> str:
+        own = zip(self._parts, self._positions(number), strict=True)
+        return self._name(number, (parts[position] for parts, position in own))
+
+    def values(self, number: int) -> dict[str, Value]:
+        own = zip(self._axes, self._positions(number), strict=True)
+        return {axis.name: axis.values[position] for axis, position in own}
+
+    def trial(self, number: int, suffix: str = "", home: str | None = None) -> Trial:
+        """Returns the trial with that number, counted from 0. Its folder will be in `home`."""
+        name, chosen = self.name(number) + suffix, self.values(number)
+        own = {
+            "repeat": "1",
+            "name": name,
+            "trial_dir": f"{home}/{name}" if home else "{trial_dir}",
+        }
+        return Trial(name, chosen, self._fill({**own, **chosen}))
 
     def definition(self) -> dict[str, Any]:
         """Returns the command, the parameters and the repeats in a form that JSON can store."""
@@ -89,10 +94,17 @@ class Grid:
             else:
                 filled = self._placeholder.sub(lambda m: ",".join(_items(values[m[1]])), word)
                 command.append(filled)
-        for name, _, _ in self.parameters:
-            if name not in self._placed:
-                command += [f"--{name}", *_items(values[name])]
+        for name, are_flags in self._appended.items():
+            command += _items(values[name]) if are_flags else _option(name, values[name])
         return command
+
+    def _positions(self, number: int) -> list[int]:
+        """Returns the trial's place along each axis."""
+        positions: list[int] = []
+        for axis in reversed(self._axes):
+            number, position = divmod(number, len(axis.values))
+            positions.insert(0, position)
+        return positions
 
     def _name(self, number: int, parts: Iterable[str]) -> str:
         """Returns a trial's name: its parts joined, and its number if names could collide."""
@@ -131,6 +143,20 @@ def _items(value: Value) -> list[str]:
     return [value] if isinstance(value, str) else value
 
 
+def _are_flags(values: Sequence[Value]) -> bool:
+    """Whether the values are options themselves, as [] and ["--amp"] are."""
+    if any(isinstance(value, str) for value in values) or not any(values):
+        return False
+    return all(re.match(r"--?[A-Za-z]", value[0]) for value in values if value)
+
+
+def _option(name: str, value: Value) -> list[str]:
+    """Returns --NAME VALUE. Of words with a dash, argparse takes only -1 or -0.5 for a value."""
+    if isinstance(value, str) and re.match(r"-(?![0-9]*\.?[0-9]+$).", value):
+        return [f"--{name}={value}"]
+    return [f"--{name}", *_items(value)]
+
+
 def _label(parameter: Parameter) -> str | None:
     """Returns what stands for a parameter in names, or None if names leave it out."""
     if parameter.label is not None:
@@ -148,10 +174,13 @@ def _safe(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.+=-]", "_", text)
 
 
-def parse(command: Sequence[str], parameters: Mapping[str, Any], repeats: int) -> Grid:
+def parse(
+    command: Sequence[str], parameters: Mapping[str, Any], repeats: int, is_sampled: bool = False
+) -> Grid:
     """Checks a sweep's definition and returns its grid.
 
-    `parameters` maps each name to its values, or to {"values": ..., "label": ...}.
+    `parameters` maps each name to its values, or to {"values": ..., "label": ...}. A grid from
+    which only samples are drawn may be of any size.
     """
     if not (program := checked("command", words, command)):
         raise RequestError("command: give a program to run")
@@ -160,7 +189,7 @@ def parse(command: Sequence[str], parameters: Mapping[str, Any], repeats: int) -
     total = repeats = checked("repeats", whole_number(1, MAX_TRIALS), repeats)
     parsed = []
     for name, given in parameters.items():
-        parsed.append(_parameter(str(name), given, most=MAX_TRIALS // total))
+        parsed.append(_parameter(str(name), given, most=MAX_TRIALS // (1 if is_sampled else total)))
         total *= len(parsed[-1].values)
     return Grid(program, parsed, repeats)
 

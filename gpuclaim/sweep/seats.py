@@ -8,6 +8,7 @@ from gpuclaim.base import interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, GpuClaimError, StateError
 from gpuclaim.claims import fairness
+from gpuclaim.claims.availability import SHARE
 from gpuclaim.node.names import NO_GPUS
 from gpuclaim.user_claims.claimant import Claimant
 from gpuclaim.user_claims.held import HeldClaim
@@ -55,6 +56,7 @@ class GpuSeats(Seats):
 
     def __init__(self, claimant: Claimant, per_gpu: int) -> None:
         self._claimant, self._per_gpu = claimant, per_gpu
+        self._excluded = claimant.need.exclude
         self._benches: list[_Bench] = []
         self._claim_at_once = True
         """The last claim succeeded, or GPUs have been released since."""
@@ -130,6 +132,10 @@ class GpuSeats(Seats):
         """Tries to claim one more trial's GPUs. A sweep that has none joins the queue."""
         if not (self._claim_at_once or self._claimant.worth_trying()):
             return None
+        need = self._claimant.need
+        if need.share and need.form != SHARE:  # It would otherwise join itself without end.
+            held = (uuid for bench in self._benches for uuid in bench.held.claim.uuids)
+            self._claimant.need = need._replace(exclude=(*self._excluded, *held))
         result = self._claimant.attempt(self._add_bench)
         self._claim_at_once, self.waiting_for = isinstance(result, HeldClaim), ""
         if isinstance(result, HeldClaim):

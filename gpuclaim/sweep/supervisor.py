@@ -1,7 +1,7 @@
 """Runs one trial and records how it went. It outlives a sweep that is killed.
 
-supervisor FOLDER           for a sweep on this machine: the trial is JSON on standard input,
-                            and its lock and claim are inherited
+supervisor FOLDER           for a sweep on this machine: the trial and its time limit are JSON on
+                            standard input, and its lock and claim are inherited
 supervisor FOLDER BATCH     for a task of an array job, whose number is in GPUCLAIM_TASK
 """
 
@@ -12,17 +12,22 @@ import signal
 import sys
 import threading
 import time
+from typing import Any
 
-from gpuclaim.base import children, processes
+from gpuclaim.base import children, files, processes
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.units import MIB
+from gpuclaim.base.errors import StateError
+from gpuclaim.base.units import MIB, format_duration
 from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, RUNNING, SUCCEEDED, SweepFolder
 from gpuclaim.sweep.grid import Trial
 
+UNRECORDED = 3
+"""The supervisor's status if it cannot write the trial's record."""
 GRACE = 10
 _FIRST_SAMPLE, _SAMPLE_INTERVAL = 0.2, 0.5
 _CANNOT_RUN = 127
-_AWAITED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
+_AWAITED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM)
+_LONGEST_TIMER = 10**9
 
 
 class PeakMemory(threading.Thread):
@@ -39,16 +44,10 @@ class PeakMemory(threading.Thread):
 
         with contextlib.suppress(RuntimeError), watching(dict.fromkeys(self._uuids, "")) as gpus:
             while True:
-                listed = [process for gpu in gpus.values() for process in gpu.processes()]
-                own = [p for p in listed if _is_descendant(p.pid)]
-                if sizes := [p.memory for p in own if p.memory is not None]:
+                own = (gpu.memory_of_descendants() for gpu in gpus.values())
+                if sizes := [size for size in own if size is not None]:
                     self.mib = max(self.mib or 0, sum(sizes) // MIB)
                 time.sleep(_SAMPLE_INTERVAL)
-
-
-def _is_descendant(pid: int) -> bool:
-    process = processes.Process.find(pid)
-    return bool(process and any(parent.id.pid == os.getpid() for parent in process.ancestors()))
 
 
 def _is_in_our_group(pid: int) -> bool:
@@ -61,11 +60,13 @@ class Stopper:
     """Passes a request to stop on to the trial's processes. They share this process's group, so
     that a scheduler which kills the group gets them too."""
 
-    def __init__(self) -> None:
-        self.asked, self._grace = False, Deadline(0)
+    def __init__(self, time_limit: float | None) -> None:
+        self.asked = self.out_of_time = False
+        self._grace = Deadline(0)
         if os.getpgrp() != os.getpid():
             os.setpgid(0, 0)
         signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+        signal.setitimer(signal.ITIMER_REAL, min(time_limit or 0, _LONGEST_TIMER))
 
     def wait(self, child: int) -> int:
         """Waits for the child, and returns its wait status."""
@@ -74,6 +75,7 @@ class Stopper:
             is_request = news.si_signo != signal.SIGCHLD and not _is_in_our_group(news.si_pid)
             if is_request and not self.asked:
                 self.asked, self._grace = True, Deadline(GRACE)
+                self.out_of_time = news.si_signo == signal.SIGALRM
                 os.killpg(0, signal.SIGTERM)
             if (ended := os.waitpid(child, os.WNOHANG))[0]:
                 return ended[1]
@@ -111,13 +113,35 @@ def _execute(command: list[str], log_path: str, stopper: Stopper) -> int:
     return os.waitstatus_to_exitcode(stopper.wait(child))
 
 
-def supervise(folder: SweepFolder, trial: Trial) -> int:
-    """Runs the trial, records its start and its end, and returns its exit status."""
-    stopper = Stopper()
+def supervise(folder: SweepFolder, trial: Trial, time_limit: float | None = None) -> int:
+    """Runs the trial, and records its start and its end. Returns this process's exit status."""
+    stopper = Stopper(time_limit)
+    try:
+        with folder.explained(), files.opened(f"{folder.trial_path(trial.name)}/lock") as lock:
+            record = _run(folder, trial, stopper, time_limit)
+            # The trial may have made its folder again, but not with our lock in it.
+            if not files.is_still_at(lock, f"{folder.trial_path(trial.name)}/lock"):
+                return 1
+        folder.update(trial.name, record)
+    except StateError as error:
+        with contextlib.suppress(OSError):
+            print(f"gpuclaim: {error}", file=sys.stderr, flush=True)
+        return UNRECORDED
+    finally:
+        if stopper.asked:
+            stopper.finish()
+    # Not the trial's own status: to Grid Engine, 99 means "run me again" and 100 "keep me".
+    return 1 if record["exit_status"] else 0
+
+
+def _run(
+    folder: SweepFolder, trial: Trial, stopper: Stopper, time_limit: float | None
+) -> dict[str, Any]:
+    """Records the trial's start and runs it. Returns the record of its end."""
     uuids = list(filter(None, os.environ.get("GPUCLAIM_UUIDS", "").split(",")))
     record = {**trial._asdict(), "host": os.uname().nodename, "gpus": uuids, "started": time.time()}
     folder.update(trial.name, {**record, "status": RUNNING})
-    os.environ["GPUCLAIM_TRIAL"] = f"{folder.path}/trials/{trial.name}"
+    os.environ["GPUCLAIM_TRIAL"] = folder.trial_path(trial.name)
     peak, began = PeakMemory(uuids), time.monotonic()
     if uuids:
         peak.start()
@@ -129,16 +153,16 @@ def supervise(folder: SweepFolder, trial: Trial) -> int:
         duration_seconds=round(time.monotonic() - began, 3),
         peak_gpu_memory_mib=peak.mib,
     )
-    folder.update(trial.name, record)
-    if stopper.asked:
-        stopper.finish()
-    return status
+    if time_limit and stopper.out_of_time:
+        cause = f"it reached its time limit of {format_duration(time_limit)}"
+        record.update(status=FAILED, cause=cause)
+    return record
 
 
 def _array_task(folder: SweepFolder, batch: str) -> int:
     """Runs the trial of this array task, unless it has finished or is running elsewhere."""
     number = folder.read(f"batches/{batch}.json")["trials"][int(os.environ["GPUCLAIM_TASK"]) - 1]
-    trial = folder.grid().trial(number)
+    trial = folder.trials().trial(number)
     lock = folder.lock(trial.name)
     if lock is None or folder.record(trial.name).get("status") in FINISHED:
         return 0
@@ -148,11 +172,10 @@ def _array_task(folder: SweepFolder, batch: str) -> int:
 
 def main(path: str, batch: str = "") -> int:
     folder = SweepFolder(path)
-    status = (
-        _array_task(folder, batch) if batch else supervise(folder, Trial(*json.load(sys.stdin)))
-    )
-    # Not the trial's own status: to Grid Engine, 99 means "run me again" and 100 "keep me".
-    return 1 if status else 0
+    if batch:
+        return _array_task(folder, batch)
+    name, parameters, command, *time_limit = json.load(sys.stdin)  # Release 0.1.0 sends no limit.
+    return supervise(folder, Trial(name, parameters, command), *time_limit)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def find(environment: Mapping[str, str]) -> Lineage | None:
     if parent_id not in known or known[parent_id][0].user not in (me, None):
         hidden = is_hidden(parent_id) and _from_variables(parent_id, environment, me)
         return Lineage(hidden) if hidden else None
-    parent, pids = known[parent_id][0], set()
+    parent, pids = known[parent_id][0], set[int]()
     expects_others = any(map(is_hidden, parent.parents))
     for claim, ledger in (known[each] for each in (*parent.parents, parent_id) if each in known):
         keepers = list(filter(None, (claim.owner, ledger.holder_of(claim))))

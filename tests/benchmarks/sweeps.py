@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpuclaim.sweep import grid
 from gpuclaim.sweep.folder import SweepFolder
+from gpuclaim.sweep.trials import Stage
 from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import WORK, run
@@ -74,7 +75,7 @@ def measure(options):
     ]
     print(f"Listing 100,000 trials: {cost(*large, '--dry-run', 'true')}")
     folder, trials = SweepFolder(WORK / "large"), grid.parse(["true"], parameters, 1)
-    folder.prepare(trials)
+    folder.prepare(Stage(trials))
     for name in list(trials.names())[1:]:
         os.mkdir(f"{folder.path}/trials/{name}")
         folder.mark(name, "succeeded")

@@ -8,7 +8,15 @@ import pytest
 from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import BOB, wait_for
-from tests.lab.rig.programs import Program, claimant, gpuclaim_run, holding, says, with_nvidia_smi
+from tests.lab.rig.programs import (
+    Program,
+    claimant,
+    gets,
+    gpuclaim_run,
+    holding,
+    says,
+    with_nvidia_smi,
+)
 from tests.lab.rig.runs import outsider
 
 pytestmark = pytest.mark.usefixtures("driver")
@@ -129,3 +137,25 @@ def test_gpu_allocators_interface(driver):
     driver.uninstall()
     assert allocator("say(get_free_gpus(), get_memory_usage())") == [None, None]
     assert "DriverError" in allocator("say(failure(allocate))")
+
+
+def test_gpu_allocator_reads_an_inherited_list_in_pci_order(driver):
+    program = """
+        from gpuclaim.compat import gpu_allocator
+        free = gpu_allocator.get_free_gpus()
+        gpu_allocator.use_gpu()
+        say(free, visible_gpus(False))
+    """
+    free, seen = says(program, env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert free == driver.indices(seen) == [0]
+    assert gets(env={"CUDA_VISIBLE_DEVICES": "0"}) != [0]  # CUDA puts the fastest first.
+
+
+def test_an_owner_that_a_script_makes_is_the_modules_too():
+    program = """
+owner = safe_gpu.GPUOwner(1, safe_gpu.PyCudaPlaceholder())
+same = safe_gpu.gpu_owner is owner
+safe_gpu.release_gpus()
+say(same, gpuclaim.current())
+"""
+    assert says(SWAPPED + program) == [True, None]

@@ -30,9 +30,12 @@ RESEARCHERS_PAGES = {
         r"training on 0,1",
         r"kmeans: saved 3 centres to centres\.npy",
         r"(\d+) local \S+/train-\1\.log 0",
+        r"status 0",
     ],
     "docs/sweeps.md": [
         r"z10lr0\.001 +succeeded .*",
+        r"z10lr0\.001 +succeeded .* 10 +0\.001",
+        r"6 trials: 6 succeeded",
         r"z10h3-4 +succeeded .*",
         r"lr0\.1 \{'lr': '0\.1'\} \['python', 'train\.py', '--lr', '0\.1'\]",
         r"True \{'succeeded': 4\} .*",

@@ -36,8 +36,10 @@ def added(ledger, claim):
     return claim
 
 
-def job_claim(*numbers, user=ME, **details):
-    claim = JobClaim("sge", "7.1", ProcessId(41, 1), uuids(*numbers), user, **details)
+def job_claim(*numbers, user=ME, owner=None, **details):
+    claim = JobClaim(
+        "sge", "7.1", owner or processes.current().id, uuids(*numbers), user, **details
+    )
     return added(schedulers.job_ledger(), claim)
 
 
@@ -81,6 +83,20 @@ def test_another_users_job_cannot_be_named_as_the_parent():
 def test_a_container_that_hides_the_ledger_goes_by_the_jobs_variables():
     variables = {"GPUCLAIM_CLAIM": "sge-7.1-41-1", "GPUCLAIM_UUIDS": gpu(1).uuid}
     assert states([gpu(0), busy(1)], **variables) == {1: "free"}
+
+
+def test_a_container_with_pids_of_its_own_cannot_tell_the_holder_from_other_work():
+    job = job_claim(0, owner=ProcessId(NO_SUCH_PID, 1))
+    assert states([busy(0)], GPUCLAIM_CLAIM=job.id) == {0: "free"}
+
+
+@pytest.mark.parametrize("outer", ["sge-7.1-41-1", "local-0.ab.1x2-41-1"])
+def test_a_hidden_holder_is_not_in_the_way_at_any_depth(outer):
+    variables = {"GPUCLAIM_CLAIM": outer, "GPUCLAIM_UUIDS": gpu(0).uuid}
+    assert not find([busy(0)], **variables).has_lost_its_parent([])
+    inner = added(UserLedger(), UserClaim.new(uuids=uuids(0), parents=(outer,)))
+    assert states([busy(0)], [inner], **variables) == {0: "claimed"}
+    assert states([busy(0)], [inner], GPUCLAIM_CLAIM=inner.id) == {0: "free"}
 
 
 def test_inside_a_claim_only_those_below_it_compete():

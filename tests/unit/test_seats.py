@@ -114,3 +114,9 @@ def test_a_fault_of_the_driver_only_makes_the_sweep_wait(sweep, probe):
     probe.gpus = DriverError("no answer")
     assert seats.take() is None
     assert seats.waiting_for == "no answer"
+
+
+def test_a_sweep_that_shares_takes_each_gpu_once_and_lets_others_join(sweep):
+    assert take(sweep(share=True), 3) == ["0", "1", None]
+    assert take(sweep(share=True), 3) == ["0", "1", None]
+    assert take(sweep(), 1) == [None]

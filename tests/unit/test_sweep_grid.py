@@ -51,15 +51,37 @@ def test_placeholders():
 
 
 @pytest.mark.parametrize(
+    ("command", "values", "arguments"),
+    [
+        (["{v}"], [[], ["--amp"]], ["", "--amp"]),
+        ([], [[], ["--amp"], ["-O", 2]], ["", "--amp", "-O 2"]),
+        ([], [[]], ["--v"]),
+        ([], [[], [-1, 2]], ["--v", "--v -1 2"]),
+        (
+            [],
+            [-1, -0.5, "-1e-3", "-inf", "-"],
+            ["--v -1", "--v -0.5", "--v=-1e-3", "--v=-inf", "--v -"],
+        ),
+        (["v={v}", "o=${v}/${a.{v}}"], [1], ["v=1 o=${v}/${a.1}"]),
+    ],
+)
+def test_values_reach_the_program_as_meant(command, values, arguments):
+    trials = sweep.plan(["x", *command], {"v": values})
+    assert [" ".join(trial.command[1:]) for trial in trials] == arguments
+
+
+@pytest.mark.parametrize(
     ("text", "values"),
     [
         (r"a b,c\,d", ["a b", "c,d"]),
         ("[1,2],[3]", [["1", "2"], ["3"]]),
         ("x=1,a[0]", ["x=1", "a[0]"]),
+        (r"[],\[],\[a", [[], "[]", "[a"]),
     ],
 )
 def test_values_on_the_command_line(text, values):
-    listing = CliRunner().invoke(main, ["sweep", "--dry-run", "--json", "-p", f"v={text}", "x"])
+    options = ["--dry-run", "--json", "--gpus-per-trial", "0", "-p", f"v={text}"]
+    listing = CliRunner().invoke(main, ["sweep", *options, "true"])
     assert [trial["parameters"]["v"] for trial in json.loads(listing.output)["trials"]] == values
 
 
@@ -100,6 +122,6 @@ def test_a_version_1_folder_opens_whole_and_a_later_one_is_left_alone(tmp_path):
         "succeeded": 2
     }
 
-    (tmp_path / "sweep.json").write_text(f'{{"version": 2, {definition}}}')
+    (tmp_path / "sweep.json").write_text(f'{{"version": 3, {definition}}}')
     with pytest.raises(StateError, match="upgrade gpuclaim"):
-        SweepFolder(tmp_path).grid()
+        SweepFolder(tmp_path).trials()

@@ -14,6 +14,7 @@ EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 CUPY_EXTRAS = ["cupy-cuda12x", "cupy-cuda13x"]
 LOWEST = CACHE / "lowest"
 TORCH = "torch==2.13.0"
+RESEARCH_TOOLS = ["hydra-core", "ipykernel", "nbclient"]
 
 
 def install_lowest(python, *arguments):
@@ -49,6 +50,10 @@ def install_torch(environment):
     run(*build.PIP, "--python", environment / "bin/python", "install", TORCH)
 
 
+def install_research_tools(folder):
+    run(*build.PIP, "install", "--target", folder, *RESEARCH_TOOLS)
+
+
 def gather_wheels(folder):
     run(sys.executable, CHECKOUT / "tests/hardware/tier.py", "wheels", "--wheels", folder)
 
@@ -68,6 +73,8 @@ def build_all():
         install = functools.partial(install_cupy_extra, extra)
         step(extra, f"installing the extra {extra} (over 1 GB)", inputs, install)
     step("torch", "installing PyTorch", (TORCH, python), install_torch)
+    tools = (RESEARCH_TOOLS, python)
+    step("research", "installing Hydra and Jupyter", tools, install_research_tools)
     tier = build.contents(CHECKOUT / "tests/hardware/tier.py")
     step("wheels", "gathering wheels for `make hardware`", (project, python, tier), gather_wheels)
 

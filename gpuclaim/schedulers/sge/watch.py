@@ -22,6 +22,7 @@ _DAY = 86_400
 # Values of `failed` in the accounting file.
 _REQUEUED, _OVER_LIMIT, _BY_SIGNAL = (24, 25), 37, 100
 
+_OVER_QUEUES_LIMIT = "reached its time limit, or another such as h_vmem"
 _DELETED = Ending(1, "was cancelled: it was deleted from the queue")
 _KILLED = watch.killed_by(signal.SIGKILL)
 _UNRECORDED = Ending(1, "left no record in qacct: it was cancelled, or the site keeps none here")
@@ -55,9 +56,12 @@ def parse_accounts(text: str, time_limit: int | None) -> dict[str, Ending]:
         failed, status = int(numbers["failed"]), int(numbers["exit_status"])
         if failed in _REQUEUED:
             continue
-        if failed == _OVER_LIMIT or (failed and int(numbers["ru_wallclock"]) >= (time_limit or 1e99)):
-            in_time = time_limit and int(numbers["ru_wallclock"]) >= time_limit - 1
-            ending = OUT_OF_TIME if in_time else Ending(124, "reached its time limit or h_vmem")
+        # Without a limit of the job's own, it was most likely the queue's.
+        ran_out = int(numbers["ru_wallclock"]) >= time_limit - 1 if time_limit else None
+        if (failed == _BY_SIGNAL and ran_out) or (failed == _OVER_LIMIT and ran_out is not False):
+            ending = OUT_OF_TIME if ran_out else OUT_OF_TIME._replace(reason=_OVER_QUEUES_LIMIT)
+        elif failed == _OVER_LIMIT:
+            ending = Ending(status, "went over a limit, such as h_vmem")
         elif failed == _BY_SIGNAL and status > 128:
             ending = watch.killed_by(status - 128)
         elif failed:
@@ -146,7 +150,9 @@ class SyncWatch(SgeWatch):
         # Only the accounts tell whether that was for a limit.
         if (endings := self._accounts(killed)) is None:
             return None
-        return watch.of_tasks({**self._said, **{task: endings.get(task, _KILLED) for task in killed}})
+        return watch.of_tasks(
+            {**self._said, **{task: endings.get(task, _KILLED) for task in killed}}
+        )
 
     def _read(self, lines: Iterable[str]) -> None:
         for line in lines:

@@ -44,7 +44,8 @@ class SlurmWatch(PolledWatch):
         self._reasons: list[str] = []
 
     def cancel(self) -> None:
-        commands.output("scancel", *self._cluster, self.job)
+        if not self.ask():  # Newer versions of scancel fail for a job that has ended.
+            commands.output("scancel", *self._cluster, self.job)
 
     def why_waiting(self) -> str | None:
         return ", ".join(self._reasons) or None

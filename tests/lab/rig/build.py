@@ -23,7 +23,7 @@ SLURM_PACKAGES = ["slurmd", "slurmctld", "slurm-client", "slurm-wlm-basic-plugin
 DEBIAN_PACKAGES = [
     *(f"gridengine-{part}" for part in ("master", "exec", "client", "common")),
     *SLURM_PACKAGES,
-    *("iproute2", "openssh-client", "openssh-server", "shellcheck", "tcsh"),
+    *("iproute2", "openssh-client", "openssh-server", "shellcheck", "tcsh", "tmux"),
     *("openmpi-bin", "openmpi-common"),
 ]
 HEADER_PACKAGES = [

@@ -73,3 +73,18 @@ def test_the_callers_device_and_stream_are_left_as_they_were(gpus):
         assert (cuda.runtime.getDevice(), cuda.get_current_stream()) == (0, stream)
     finally:
         before.use()
+
+
+def test_a_submitted_task_follows_the_callers_stream_and_is_ready_on_any(gpus, delay):
+    pool = gpus.pool((0, 0, 0))
+    with gpus.xp.cuda.Stream(non_blocking=True):
+        future = pool.submit(lambda part: part * 2.0, late_ones(gpus.xp, delay))
+    with gpus.xp.cuda.Stream(non_blocking=True):
+        gpus.check(future.result() + 1.0, np.full(SIZE, 3.0), 0)
+
+
+def test_a_submitted_task_runs_on_the_first_device_and_may_use_the_pool(gpus):
+    device = gpus.xp.cuda.runtime.getDevice
+    for pool in map(gpus.pool, gpus.layouts):
+        futures = [pool.submit(lambda p: (device(), *p.map(device)), p=pool) for _ in range(9)]
+        assert {future.result() for future in futures} == {(pool.workers[0], *pool.workers)}

@@ -118,7 +118,8 @@ BANDWIDTH = ["bandwidth", "--", "--size", "4K", "--repeats", "1"]
 def test_bandwidth_verifies_every_collective(capsys, module):
     assert main(["--gpus", "2", "--array-module", module, *BANDWIDTH]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
-    collectives = {name for name in vars(ThreadPool) if name[0] != "_"} - {"map", "close"}
+    others = {"map", "submit", "close", "shutdown"}
+    collectives = {name for name in vars(ThreadPool) if name[0] != "_"} - others
     assert {row[0]: row[-1] for row in rows} == dict.fromkeys(collectives, "ok")
 
 

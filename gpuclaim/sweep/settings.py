@@ -1,0 +1,98 @@
+"""Checks a sweep's arguments, all of them before anything is run or written."""
+
+import logging
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+from gpuclaim import schedulers
+from gpuclaim.base.checks import checked, optional, refuse_unknown, switch, whole_number
+from gpuclaim.base.errors import RequestError
+from gpuclaim.base.units import parse_time_limit
+from gpuclaim.jobs import spec
+from gpuclaim.jobs.spec import JobOptions
+from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.sweep import grid, mistakes
+from gpuclaim.sweep.grid import MAX_TRIALS
+from gpuclaim.sweep.trials import Stage
+from gpuclaim.user_claims import request as requests
+from gpuclaim.user_claims.request import MAX_GPUS, Request
+
+_LOCAL = {"min_memory", "model", "slice", "share", "include", "exclude", "policy", "time"}
+_SET_BY_THE_SWEEP = {"gpus", "workload", "array_module", "name", "array", "max_parallel", "log"}
+_BATCH = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP - {"nodes", "launcher", "summary"}
+OPTIONS = _LOCAL | _BATCH
+"""What `run` takes besides its named arguments."""
+_NAMED = ("gpus_per_trial", "per_gpu", "max_parallel", "leave_free", "repeats", "retry_failed")
+
+
+class Here(NamedTuple):
+    """How to run trials on this machine."""
+
+    request: Request
+    per_gpu: int
+    max_parallel: int | None
+    time_limit: float | None
+
+
+class AsArrays(NamedTuple):
+    """How to send trials to a scheduler."""
+
+    client: BatchClient
+    resources: JobOptions
+
+
+def wanted_trials(
+    command: Sequence[str],
+    parameters: Mapping[str, Any],
+    repeats: int = 1,
+    samples: int | None = None,
+    seed: int | None = None,
+) -> Stage:
+    samples = optional("samples", whole_number(1, MAX_TRIALS), samples)
+    seed = optional("seed", whole_number(0, 2**64), seed)
+    if seed is not None and not samples:
+        raise RequestError("seed: it is for drawing samples; a seed for the command is a parameter")
+    whole = grid.parse(command, parameters, repeats, is_sampled=bool(samples))
+    mistakes.warn_of_grid(whole)
+    return Stage.drawn(whole, samples, seed or 0) if samples else Stage(whole)
+
+
+def way_to_run(
+    program: str,
+    gpus_per_trial: int = 1,
+    per_gpu: int = 1,
+    max_parallel: int | None = None,
+    leave_free: int = 0,
+    scheduler: str = "local",
+    **options: Any,
+) -> Here | AsArrays:
+    gpus = checked("gpus_per_trial", whole_number(0, MAX_GPUS), gpus_per_trial)
+    per_gpu = checked("per_gpu", whole_number(1, 1024), per_gpu)
+    leave_free = checked("leave_free", whole_number(0, MAX_GPUS), leave_free)
+    max_parallel = optional("max_parallel", whole_number(1, MAX_TRIALS), max_parallel)
+    client = schedulers.client_for(str(scheduler))
+    refuse_unknown(options, [*OPTIONS, *_NAMED])
+    if isinstance(client, BatchClient):
+        local_only = {"per_gpu": per_gpu > 1, "leave_free": leave_free}
+        _refuse({*options.keys() - _BATCH, *filter(local_only.get, local_only)}, client.name)
+        resources = cast(JobOptions, {**options, "gpus": gpus, "max_parallel": max_parallel})
+        spec.parse(["true"], {**resources, "array": 1})
+        if not (shutil.which(program) or options.get("setup")):
+            message = "gpuclaim: there is no program %r here; the nodes must have it"
+            logging.getLogger("gpuclaim").warning(message, program)
+        return AsArrays(client, resources)
+    _refuse(options.keys() - _LOCAL, client.name)
+    time_limit = optional("time", parse_time_limit, options.pop("time", None))
+    checked("share", switch, options.get("share", False))
+    request = requests.parse(gpus, leave_free=leave_free, **options)
+    if not shutil.which(program):
+        raise RequestError(f"command: there is no program {program!r}")
+    return Here(request, per_gpu, max_parallel, time_limit)
+
+
+def _refuse(options: set[str], scheduler: str) -> None:
+    if options:
+        raise RequestError(
+            f"{', '.join(sorted(options))}: not available with scheduler {scheduler}"
+        )

@@ -1,0 +1,205 @@
+"""Extending and sampling a sweep, reading its results, and a dry run. The trials need no GPU."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from gpuclaim import sweep
+
+REPORT = ["sh", "-c", 'echo "$*" >>seen; printf %s "$1" >"$GPUCLAIM_TRIAL/result.json"', "-"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def gpuclaim(*arguments):
+    command = [sys.executable, "-m", "gpuclaim", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def run(*options, command=REPORT):
+    return gpuclaim("sweep", "--gpus-per-trial", "0", "--out", "runs", *options, "--", *command)
+
+
+def results(*options):
+    return json.loads(gpuclaim("results", "runs", "--json", *options).stdout)["trials"]
+
+
+def report(*texts):
+    sweep.run([*REPORT, "{v}"], {"v": texts}, out="runs", gpus_per_trial=0)
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_extending_runs_only_what_is_new_and_keeps_the_old_names(folder):
+    run("-p", "a=1,2", "-p", "b=x")
+    assert "--extend" in run("-p", "a=1,2", "-p", "b=y").stderr
+    listed = run("-p", "a=1,2", "-p", "b=y", "--extend", "--dry-run").stdout
+    assert [line.split()[0] for line in listed.splitlines()] == ["a01+2", "a02+2"]
+    run("-p", "a=1,2", "-p", "b=y", "--extend")
+    for _ in range(2):
+        done = run("-p", "b=x", "-p", "a=2,3", "--repeats", "2", "--extend")
+        assert done.stdout.endswith("7 trials: 7 succeeded\n")
+    assert run("-p", "a=1,2", "-p", "b=x").stdout.endswith("7 trials: 7 succeeded\n")
+    names = ["a01", "a02", "a01+2", "a02+2", "a02-r02", "a03-r01", "a03-r02"]
+    assert [trial["name"] for trial in results()] == names
+    assert len((folder / "seen").read_text().splitlines()) == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "complaint"),
+    [
+        (["-p", "a=2"], ["true"], "--extend: the command must stay the same"),
+        (["-p", "a=2", "-p", "b=1"], REPORT, "--extend: give the same parameters as before: a"),
+    ],
+)
+def test_another_sweep_is_no_extension(folder, options, command, complaint):
+    run("-p", "a=1")
+    before = snapshot(folder)
+    assert complaint in run("--extend", *options, command=command).stderr
+    assert snapshot(folder) == before
+
+
+def test_sweeps_that_extend_at_once_lose_nothing():
+    common = [sys.executable, "-m", "gpuclaim", "sweep", "--gpus-per-trial=0", "--out=runs"]
+    started = [subprocess.Popen([*common, "--extend", f"-pa={n}", "true"]) for n in range(4)]
+    assert [process.wait() for process in started] == [0] * 4
+    assert sorted(trial["parameters"]["a"] for trial in results()) == ["0", "1", "2", "3"]
+
+
+def test_samples_come_from_a_grid_of_any_size_and_never_change():
+    def draw(samples, seed, repeats=1):
+        grid = dict.fromkeys("abcdefghij", range(100))
+        trials = sweep.plan(["x"], grid, repeats, samples=samples, seed=seed)
+        return [trial.parameters["a"] for trial in trials]
+
+    assert draw(3, 7) == draw(5, 7)[:3] == draw(3, 7, repeats=2)[::2] == ["99", "63", "22"]
+    assert draw(3, 8) != draw(3, 7)
+    assert len({t.name for t in sweep.plan(["x"], {"a": range(50)}, samples=50)}) == 50
+
+
+def test_more_samples_extend_a_folder(folder):
+    grid = ["-p", "a=1,2,3", "-p", "b=1,2,3", "--seed", "1"]
+    run(*grid, "--samples", "2")
+    assert "other samples" in run(*grid, "--samples", "5").stderr
+    assert run(*grid, "--samples", "5", "--extend").stdout.endswith("5 trials: 5 succeeded\n")
+    seen = (folder / "seen").read_text().splitlines()
+    assert len(seen) == len(set(seen)) == 5
+
+
+def test_results_rank_and_change_nothing(folder):
+    report('{"t": {"loss": 10}}', '{"t": {"loss": NaN}}', '\ufeff{"t": {"loss": 9}}', "{", "[1]")
+    before = snapshot(folder)
+    ranked = results("--sort", "t.loss")
+    losses = [trial["result"] and trial["result"]["t"]["loss"] for trial in ranked]
+    assert losses == [9, 10, None, None, None]
+    assert ranked[3]["result_error"].startswith("not valid JSON")
+    assert ranked[4]["result_error"] == "not a JSON object"
+    assert results("--sort", "-t.loss")[:2] == ranked[1::-1]
+    misspelt = gpuclaim("results", "runs", "--sort", "t.los").stderr
+    assert "--sort: no trial has 't.los'; did you mean 't.loss'?" in misspelt
+    assert snapshot(folder) == before
+
+
+def test_csv_keeps_text_as_text():
+    report('{"note": "=1+1", "=x": -2, "status": "fine", "v": [1]}')
+    (row,) = csv.DictReader(io.StringIO(gpuclaim("results", "runs", "--csv").stdout))
+    assert (row["note"], row["'=x"], row["result.v"]) == ("'=1+1", "-2", "[1]")
+    assert (row["status"], row["result.status"]) == ("succeeded", "fine")
+
+
+def test_a_failure_shows_its_cause_its_last_lines_and_its_log(folder):
+    script = 'seq 100; printf "\\033[2Jlast\\n"; [ {n} = 1 ] && exit 3; kill -SEGV $$'
+    for output in (run("-p", "n=1,2", command=["sh", "-c", script]), gpuclaim("results", "runs")):
+        assert "\nn01: exit status 3\n  | 97\n" in output.stdout
+        assert "\nn02: it was killed by SIGSEGV\n" in output.stdout
+        assert f"  | \\x1b[2Jlast\n  {folder}/runs/trials/n02/output.log\n" in output.stdout
+
+
+def test_a_folder_without_a_sweep(folder):
+    assert "it has no sweep.json" in gpuclaim("results", "nowhere").stderr
+    assert not list(folder.iterdir())
+
+
+def test_a_trial_knows_its_folder(folder):
+    run("-p", "a=1", command=["touch", "{trial_dir}/made{a}"])
+    assert (folder / "runs/trials/trial/made1").exists()
+
+
+def test_a_trial_that_reaches_its_time_limit_has_failed():
+    script = 'trap "exit 0" TERM; sleep 100 & wait'
+    done = run("--time", "1s", command=["sh", "-c", script])
+    assert done.returncode == 1
+    assert "trial: it reached its time limit of 1s" in done.stdout
+
+
+def test_a_trial_whose_folder_goes_while_it_runs_is_not_done():
+    done = run(command=["sh", "-c", "rm -r {trial_dir}; mkdir {trial_dir}"])
+    assert (done.returncode, results()[0]["status"]) == (1, "pending")
+
+
+def test_a_deleted_trial_is_not_done_once_its_folder_is_made_again(folder):
+    from gpuclaim.sweep.folder import SweepFolder
+
+    run("-p", "a=1")
+    shutil.rmtree(folder / "runs/trials/trial")
+    stored = SweepFolder("runs")
+    with open(stored.lock("trial")):  # As a sweep does before it waits for a GPU.
+        assert stored.finished() == {}
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--per-gpu", "0"], "--per-gpu: 0 is not a whole number"),
+        (["--min-memory", "20"], "--min-memory: '20' is not a size with a unit"),
+        (["--time", "30"], "--time: '30' needs a unit"),
+        (["--time", "1 30m"], "--time: '1 30m' is not a duration"),
+        (["--time", "1m30m"], "--time: '1m30m' is not a duration"),
+        (["--queue", "q", "--pe", "p"], "--pe, --queue: not available with scheduler local"),
+        (["--scheduler", "slurm", "--memory", "4"], "--memory: '4' is not a size"),
+        (["--seed", "1"], "--seed: it is for drawing samples"),
+        (["--samples", "2"], "--samples: the grid has only 1 combination"),
+        (["-p", "h=[1,2"], "a list that is not closed"),
+        (["-p", "h=x=[1,2]"], "a list that is not closed"),
+        (["--out", "/dev/null/runs"], "Not a directory"),
+    ],
+)
+@pytest.mark.parametrize("dry", [[], ["--dry-run"]], ids=["run", "dry"])
+def test_a_dry_run_refuses_what_a_run_refuses(folder, options, complaint, dry):
+    done = run(*options, *dry)
+    assert done.returncode == 1
+    assert complaint in done.stderr
+    assert not list(folder.iterdir())
+
+
+def test_a_dry_run_checks_the_program_and_the_folder():
+    assert "there is no program 'nothing'" in run("--dry-run", command=["nothing"]).stderr
+    run("-p", "a=1")
+    assert "holds a sweep with other parameters" in run("--dry-run", "-p", "a=2").stderr
+
+
+def test_likely_mistakes_draw_warnings(folder):
+    (folder / "s.toml").write_text('[parameters]\nlr = [1e-3, "1e-3"]\nper_gpu = 2\nseed = [1]')
+    done = run("--file", "s.toml", "--dry-run", command=["echo", "{lrr}", "${x}", '{"a": 1}'])
+    assert done.returncode == 0
+    first, second, third = done.stderr.splitlines()
+    assert "s.toml: per_gpu stands below [parameters]" in first
+    assert "{lrr} names no parameter, and stays as it is; did you mean 'lr'?" in second
+    assert "lr: the value '0.001' is repeated" in third
+
+
+def test_a_files_keys_are_named_as_they_are_written_there(folder):
+    for key, complaint in {"per_gpu": "0 is not a whole", "time": "0 needs a unit"}.items():
+        (folder / "s.toml").write_text(f"{key} = 0")
+        assert f"Error: {key}: {complaint}" in run("--file", "s.toml").stderr
