@@ -96,7 +96,7 @@ class SgeClient(BatchClient):
 
     def follow(self, submission: Submission, spec: JobSpec, wait: bool) -> Watch:
         if wait:
-            return SyncWatch(submission.job, spec.time, submission.process, submission.lines)
+            return SyncWatch(submission, spec.array or (), spec.time)
         return SgeWatch(submission.job, spec.array or (), spec.time)
 
     def watch(self, job: str) -> Watch:

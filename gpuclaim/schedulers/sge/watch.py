@@ -3,7 +3,6 @@
 import contextlib
 import re
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -13,6 +12,7 @@ from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers import watch
+from gpuclaim.schedulers.client import Submission
 from gpuclaim.schedulers.watch import OUT_OF_TIME, Ending, PolledWatch
 
 _MOST_REASONS = 4
@@ -129,11 +129,11 @@ class SyncWatch(SgeWatch):
     """Reads what `qsub -sync y` says of each task. qsub's own status is 0 for a deleted job."""
 
     def __init__(
-        self, job: str, time_limit: int | None, qsub: subprocess.Popen[bytes], lines: Iterable[str]
+        self, submission: Submission, tasks: Sequence[int], time_limit: int | None
     ) -> None:
-        super().__init__(job, time_limit=time_limit)
-        self._qsub = qsub
-        self._said: dict[str, Ending] = {}
+        super().__init__(submission.job, tasks, time_limit)
+        self._qsub, lines = submission.process, submission.lines
+        self._said = dict.fromkeys(map(str, tasks), Ending(0))  # It says nothing of a success.
         # qsub would stop if nobody read it.
         self._reader = threading.Thread(target=self._read, args=(lines,), daemon=True)
         self._reader.start()
