@@ -1,5 +1,8 @@
 """The gpuclaim command. Each subcommand parses, calls and prints."""
 
+import io
+import sys
+
 import click
 
 from gpuclaim.cli.admin import doctor, drain, resume
@@ -23,8 +26,12 @@ _COMMANDS += [install, uninstall, doctor, drain, resume, report]
     epilog=example("run -n 2 -- python train.py"),
 )
 @click.version_option(package_name="gpuclaim")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Hand out GPUs on Grid Engine, Slurm and shared workstations."""
+    # A job's output or a result may hold anything. A script must stay as it is.
+    if isinstance(sys.stdout, io.TextIOWrapper) and context.invoked_subcommand != "render":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 print_errors_in_one_line(main)

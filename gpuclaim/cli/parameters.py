@@ -21,9 +21,9 @@ def parse(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def _split(text: str) -> list[Any]:
-    """Splits values at commas. One in brackets is a list, and a backslash keeps a comma."""
+    """Splits values at commas, except in ${...} or after a backslash. Brackets make a list."""
     values: list[Any] = []
-    for item in re.findall(r"(\[[^\[\]]*\]|(?:\\[,\[]|[^,])*),", f"{text},"):
+    for item in re.findall(r"(\[[^\[\]]*\]|(?:\\[,\[]|\$\{[^{}]*\}|[^,])*),", f"{text},"):
         if not item:
             raise RequestError(f"{text!r} has an empty value")
         if len(re.findall(r"(?<!\\)\[", item)) > item.count("]"):

@@ -1,6 +1,7 @@
 """gpuclaim results"""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +17,6 @@ from gpuclaim.cli.wording import example
 Row = dict[str, Any]
 
 HEADERS = ("Trial", "Status", "Exit", "Time", "Peak MiB")
-_FIELDS = ("name", "status", "exit_status", "duration_seconds", "peak_gpu_memory_mib")
-_LAST_FIELDS = ("cause", "log")
 
 
 @click.command(epilog=example("results runs/a --sort loss"))
@@ -43,10 +42,11 @@ def results(folder: str, sort: str | None, as_json: bool, as_csv: bool) -> None:
     if as_json:
         options.print_json_rows({}, "trials", rows)
         return
-    own = _own_columns(rows, [reading.flat(row["result"]) for row in rows])
+    own = {key: list(map(_plain, values)) for key, values in reading.own_columns(rows).items()}
     if as_csv:
-        fields = {key: [row.get(key) for row in rows] for key in (*_FIELDS, *_LAST_FIELDS)}
-        columns = {**{key: fields[key] for key in _FIELDS}, **own, **fields}
+        first = {key: [row[key] for row in rows] for key in reading.FIGURES}
+        last = {key: [row.get(key) for row in rows] for key in ("cause", "log")}
+        columns = {**first, **own, **last}
         plain.print_csv(list(columns), zip(*columns.values(), strict=True))
         return
     cells = ([*figures(row), *(_short(c[n]) for c in own.values())] for n, row in enumerate(rows))
@@ -57,17 +57,18 @@ def results(folder: str, sort: str | None, as_json: bool, as_csv: bool) -> None:
 
 def figures(row: Row) -> list[object]:
     """Returns what goes under HEADERS."""
-    name, status, exit_status, seconds, peak = map(row.get, _FIELDS)
-    return [name, status, exit_status, None if seconds is None else format_duration(seconds), peak]
+    seconds, peak = row.get("duration_seconds"), row.get("peak_gpu_memory_mib")
+    time = None if seconds is None else format_duration(seconds)
+    return [row["name"], row["status"], row.get("exit_status"), time, peak]
 
 
 def print_failures(rows: Sequence[Row]) -> None:
     """Prints each cause. A path has a line of its own, so that it can be copied."""
     failures = [row for row in rows if "cause" in row]
     for row in failures:
-        lines = [*(f"| {line}" for line in row["last_lines"]), word(row["log"])]
-        click.echo(f"\n{row['name']}: {row['cause']}")
-        click.echo("\n".join(f"  {printable(line)}" for line in lines))
+        lines = [f"| {line}" for line in row["last_lines"]]
+        lines += [word(row["log"])] if os.path.exists(row["log"]) else []
+        click.echo("\n  ".join([f"\n{row['name']}: {row['cause']}", *map(printable, lines)]))
     if failures:
         click.echo()
 
@@ -75,21 +76,6 @@ def print_failures(rows: Sequence[Row]) -> None:
 def print_counts(statuses: Sequence[str], remark: str = "") -> None:
     counts = ", ".join(f"{number} {status}" for status, number in Counter(statuses).items())
     click.echo(f"{counted(len(statuses), 'trial')}: {counts}{remark}")
-
-
-def _own_columns(rows: Sequence[Row], reported: Sequence[Row]) -> dict[str, list[object]]:
-    """Returns a column for each parameter and result. A name that is taken gets a prefix."""
-    columns: dict[str, list[object]] = {}
-    for prefix, records in (
-        ("parameters.", [r["parameters"] for r in rows]),
-        ("result.", reported),
-    ):
-        for key in dict.fromkeys(key for record in records for key in record):
-            header = key
-            while header in (*columns, *_FIELDS, *_LAST_FIELDS):
-                header = prefix + header
-            columns[header] = [_plain(record.get(key)) for record in records]
-    return columns
 
 
 def _plain(value: object) -> object:

@@ -12,7 +12,7 @@ from gpuclaim import schedulers
 from gpuclaim.base import files, interrupts
 from gpuclaim.base.checks import checked
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.units import parse_duration
 from gpuclaim.jobs import feasibility, rendering, spec, waiting
 from gpuclaim.jobs.following import Follower
@@ -48,6 +48,9 @@ class Job(NamedTuple):
         """
         if self.status is not None:
             return self.status
+        if "{task}" in self.log and (self.scheduler, self.id) not in _watches:
+            # A scheduler keeps no trace of a queued task that is cancelled.
+            raise SchedulerError(f"only the process that submitted array {self.id} knows its tasks")
         seconds = math.inf if timeout is None else checked("timeout", parse_duration, timeout)
         return waiting.wait(self._watch(), schedulers.client_for(self.scheduler), Deadline(seconds))
 
@@ -57,9 +60,8 @@ class Job(NamedTuple):
             self._watch().cancel()
 
     def _watch(self) -> Watch:
-        if (key := (self.scheduler, self.id)) not in _watches:
-            _watches[key] = schedulers.client_for(self.scheduler).watch(self.id)
-        return _watches[key]
+        known = _watches.get((self.scheduler, self.id))
+        return known or schedulers.client_for(self.scheduler).watch(self.id)
 
 
 def submit(

@@ -1,6 +1,6 @@
 """How a submitted job stands, and how it has ended."""
 
-import contextlib
+import logging
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
+_FAILURES_BEFORE_WARNING = 3
+_MOST_FAILURES = 360  # About an hour.
 
 
 class Ending(NamedTuple):
@@ -17,7 +19,7 @@ class Ending(NamedTuple):
 
     status: int
     reason: str = ""
-    """Words to follow "job 7", unless the job chose its status itself."""
+    """Words to follow "job 7", such as "was cancelled". It is empty after a normal exit."""
 
 
 CANCELLED = Ending(1, "was cancelled")
@@ -68,15 +70,26 @@ class PolledWatch(Watch):
     def __init__(self, job: str) -> None:
         super().__init__(job)
         self._ending: Ending | None = None
+        self._failures = 0
         self._pause, self._next = _FIRST_PAUSE, Deadline(0)
 
     def ending(self) -> Ending | None:
         if not self._ending and not self._next.left:
-            with contextlib.suppress(SchedulerError):  # Jobs outlast a scheduler's restart.
-                self._ending = self.ask()
+            try:
+                self._ending, self._failures = self.ask(), 0
+            except SchedulerError as error:
+                self._note_failure(error)
             self._pause = min(1.2 * self._pause, _LONGEST_PAUSE)
             self._next = Deadline(self._pause)
         return self._ending
+
+    def _note_failure(self, error: SchedulerError) -> None:
+        """Says so once, and gives up only after a long time. Jobs outlast a scheduler's restart."""
+        self._failures += 1
+        if self._failures == _FAILURES_BEFORE_WARNING:
+            logging.getLogger("gpuclaim").warning("gpuclaim: %s; trying again", error)
+        if self._failures >= _MOST_FAILURES:
+            raise SchedulerError(f"job {self.job} cannot be followed, and may go on: {error}")
 
     @abstractmethod
     def ask(self) -> Ending | None:

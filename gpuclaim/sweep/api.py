@@ -28,8 +28,10 @@ __all__ = ["Outcome", "Trial", "load", "plan", "run"]
 class Outcome:
     """How a sweep's folder stands."""
 
-    def __init__(self, folder: SweepFolder, trials: Trials, jobs: Sequence[str]) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: SweepFolder, trials: Trials, jobs: Sequence[str], waited: bool = False
+    ) -> None:
+        self._folder, self._waited = folder, waited
         self.jobs = tuple(jobs)
         """The array jobs that had, or still have, its trials."""
         finished = folder.finished()
@@ -50,7 +52,7 @@ class Outcome:
         """Returns the trial's trial.json, with the path of its `log` and any failure's `cause`."""
         stored = {"name": name, "status": self.statuses[name], **self._folder.standing(name)}
         stored["log"] = self._folder.log_path(name)
-        return reading.with_cause(stored, self._job_logs.get(name))
+        return reading.with_cause(stored, self._job_logs.get(name), self._waited)
 
     @cached_property
     def _job_logs(self) -> dict[str, str]:
@@ -96,11 +98,12 @@ def run(
     wanted = settings.wanted_trials(command, parameters, repeats, samples, seed)
     for name, value in {"retry_failed": retry_failed, "wait": wait, "extend": extend}.items():
         checked(name, switch, value)
-    program = wanted.grid.trial(0).command[0]
     way = settings.way_to_run(
-        program, gpus_per_trial, per_gpu, max_parallel, leave_free, scheduler, **options
+        wanted, gpus_per_trial, per_gpu, max_parallel, leave_free, scheduler, **options
     )
     folder = checked("out", SweepFolder, out)
+    if extend:
+        mistakes.warn_of_extension(folder, wanted.grid)
     if isinstance(way, AsArrays):
         trials = folder.prepare(wanted, extend)
         numbers, again = _unfinished(folder, trials, retry_failed)
@@ -108,7 +111,7 @@ def run(
         if wait:
             with progress.display() as report:
                 arrays.wait(folder, way.client, jobs, len(trials), report)
-        return Outcome(folder, trials, jobs)
+        return Outcome(folder, trials, jobs, wait)
 
     with contextlib.ExitStack() as stack:
         seats, (trials, _) = Seats(), folder.with_stage(wanted, extend)

@@ -93,6 +93,6 @@ def wait(
     """Reports progress until each of the jobs has ended or is stuck."""
     pause = _FIRST_PAUSE
     while jobs := [job for job in jobs if scheduler.has_job(job) and not scheduler.why_stuck(job)]:
-        report(Progress(total, len(folder.finished()), 0, ""))
+        report(Progress(total, min(total, len(folder.marks())), 0, ""))
         time.sleep(pause)
         pause = min(1.2 * pause, _LONGEST_PAUSE)

@@ -109,13 +109,15 @@ class SweepFolder:
         }
 
     def finished(self) -> dict[str, str]:
-        """Returns the finished trials' statuses by name. A deleted trial is left out."""
+        """Returns the finished trials' statuses by name. One with no record has been deleted."""
+        marks = self.marks().items()
+        return {n: s for n, s in marks if os.path.exists(f"{self.trial_path(n)}/trial.json")}
+
+    def marks(self) -> dict[str, str]:
+        """Returns the statuses that finished/ lists, by name. This opens no trial's folder."""
         with self.explained():
-            present = self.begun()
             marks = (mark.rpartition(".") for mark in files.list_folder(f"{self.path}/finished"))
-            return {
-                name: status for name, _, status in marks if name in present and status in FINISHED
-            }
+            return {name: status for name, _, status in marks if status in FINISHED}
 
     def record(self, name: str) -> dict[str, Any]:
         """Returns trial.json, or nothing if the trial has not begun or a power cut emptied it."""
@@ -131,7 +133,7 @@ class SweepFolder:
         return stored
 
     def has(self, name: str) -> bool:
-        """Whether a trial that was started still has its folder, and not one that it made anew."""
+        """Whether a started trial's folder is still there. One that was made again has no lock."""
         return os.path.exists(f"{self.trial_path(name)}/lock")
 
     def check_room(self) -> None:
@@ -174,8 +176,7 @@ class SweepFolder:
     def lock(self, name: str) -> int | None:
         """Locks the trial and returns the descriptor, or None if it is running elsewhere."""
         with self.explained():
-            if not self.record(name):  # A deleted trial has left its mark behind.
-                self._unmark(name)
+            os.stat(self._definition)  # A sweep's folder that has been deleted must stay so.
             os.makedirs(self.trial_path(name), exist_ok=True)
             fd = os.open(f"{self.path}/trials/{name}/lock", os.O_RDWR | os.O_CREAT, 0o666)
             try:
@@ -186,11 +187,15 @@ class SweepFolder:
         return fd
 
     def reopen(self, name: str) -> None:
-        """Makes a finished trial pending again. Its log is kept, and added to."""
+        """Makes a finished trial pending again. Its log is added to, and its result set aside."""
         with self.explained():
             # Processes that the last run left behind must not keep the next one off.
             files.remove(f"{self.path}/trials/{name}/lock")
-            self.update(name, {**self.record(name), "status": PENDING})
+            with contextlib.suppress(FileNotFoundError):
+                result = f"{self.trial_path(name)}/result"
+                os.replace(f"{result}.json", f"{result}.failed.json")
+            record = {key: value for key, value in self.record(name).items() if key != "cause"}
+            self.update(name, {**record, "status": PENDING})
 
     def trial_path(self, name: str) -> str:
         return f"{self.path}/trials/{name}"

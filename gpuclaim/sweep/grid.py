@@ -43,7 +43,7 @@ class Grid:
         self._axes = [*parameters]
         if repeats > 1:
             self._axes.append(Parameter("repeat", [str(n + 1) for n in range(repeats)], "-r"))
-        self._labels = [_label(axis) for axis in self._axes]
+        self._labels = [label_of(axis) for axis in self._axes]
         self._parts = [
             ["" if label is None else label + _token(value) for value in axis.values]
             for axis, label in zip(self._axes, self._labels, strict=True)
@@ -55,7 +55,8 @@ class Grid:
             rf"(?<!\$)\{{({'|'.join(map(re.escape, self.placeholders))})\}}"
         )
         placed = {name for word in command for name in self._placeholder.findall(word)}
-        self._appended = {p.name: _are_flags(p.values) for p in parameters if p.name not in placed}
+        self.appended = {p.name: _are_flags(p.values) for p in parameters if p.name not in placed}
+        """For each parameter with no placeholder, whether its values are flags."""
         self.size = math.prod(len(axis.values) for axis in self._axes)
 
     def names(self) -> Iterator[str]:
@@ -94,7 +95,7 @@ class Grid:
             else:
                 filled = self._placeholder.sub(lambda m: ",".join(_items(values[m[1]])), word)
                 command.append(filled)
-        for name, are_flags in self._appended.items():
+        for name, are_flags in self.appended.items():
             command += _items(values[name]) if are_flags else _option(name, values[name])
         return command
 
@@ -150,14 +151,19 @@ def _are_flags(values: Sequence[Value]) -> bool:
     return all(re.match(r"--?[A-Za-z]", value[0]) for value in values if value)
 
 
+def looks_like_option(text: str) -> bool:
+    """Whether argparse would read the text as an option. It does for -1e-3, but not for -0.5."""
+    return bool(re.match(r"-(?![0-9]*\.?[0-9]+$).", text))
+
+
 def _option(name: str, value: Value) -> list[str]:
-    """Returns --NAME VALUE. Of words with a dash, argparse takes only -1 or -0.5 for a value."""
-    if isinstance(value, str) and re.match(r"-(?![0-9]*\.?[0-9]+$).", value):
+    """Returns --NAME VALUE, or --NAME=VALUE if the value could be taken for an option."""
+    if isinstance(value, str) and looks_like_option(value):
         return [f"--{name}={value}"]
     return [f"--{name}", *_items(value)]
 
 
-def _label(parameter: Parameter) -> str | None:
+def label_of(parameter: Parameter) -> str | None:
     """Returns what stands for a parameter in names, or None if names leave it out."""
     if parameter.label is not None:
         return _safe(parameter.label)

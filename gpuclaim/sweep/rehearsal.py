@@ -8,7 +8,7 @@ from typing import Any
 from gpuclaim.base.checks import checked, switch
 from gpuclaim.base.errors import DriverError, RequestError, SchedulerError
 from gpuclaim.jobs import feasibility, rendering
-from gpuclaim.sweep import arrays, settings
+from gpuclaim.sweep import arrays, mistakes, settings
 from gpuclaim.sweep.folder import SweepFolder
 from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.settings import AsArrays, Here
@@ -25,10 +25,12 @@ def rehearse(
     extend, *_ = (
         checked(k, switch, options.pop(k, False)) for k in ("extend", "wait", "retry_failed")
     )
-    way = settings.way_to_run(wanted.grid.trial(0).command[0], **options)
+    way = settings.way_to_run(wanted, **options)
     folder = checked("out", SweepFolder, "." if out is None else out)
     trials, new = Trials([wanted]), len(wanted.chosen)
     if out is not None:
+        if extend:
+            mistakes.warn_of_extension(folder, wanted.grid)
         trials, new = folder.with_stage(wanted, extend)
         _check_writable(folder.path)
     try:

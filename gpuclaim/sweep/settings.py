@@ -59,7 +59,7 @@ def wanted_trials(
 
 
 def way_to_run(
-    program: str,
+    wanted: Stage,
     gpus_per_trial: int = 1,
     per_gpu: int = 1,
     max_parallel: int | None = None,
@@ -67,6 +67,8 @@ def way_to_run(
     scheduler: str = "local",
     **options: Any,
 ) -> Here | AsArrays:
+    if not (program := next(iter(wanted.grid.trial(0).command), None)):
+        raise RequestError("command: give a program to run")
     gpus = checked("gpus_per_trial", whole_number(0, MAX_GPUS), gpus_per_trial)
     per_gpu = checked("per_gpu", whole_number(1, 1024), per_gpu)
     leave_free = checked("leave_free", whole_number(0, MAX_GPUS), leave_free)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import counted
-from gpuclaim.sweep.grid import MAX_TRIALS, Grid, Parameter, Trial
+from gpuclaim.sweep.grid import MAX_TRIALS, Grid, Parameter, Trial, label_of
 
 
 class Stage(NamedTuple):
@@ -115,7 +115,20 @@ class Trials:
             return self
         if len(self) + len(new) > MAX_TRIALS:
             raise RequestError(f"extend: a sweep can have at most {MAX_TRIALS:,} trials")
-        stage, taken = wanted._replace(numbers=new), set(map(str.lower, self.names()))
+        grid = Grid(grid.command, [self._labelled(p) for p in grid.parameters], grid.repeats)
+        stage, taken = wanted._replace(grid=grid, numbers=new), set(map(str.lower, self.names()))
         while not taken.isdisjoint(map(str.lower, stage.names())):
             stage = stage._replace(suffix=f"{stage.suffix}+{len(self.stages) + 1}")
         return Trials([*self.stages, stage], self._home)
+
+    def _labelled(self, added: Parameter) -> Parameter:
+        """Returns the parameter with a label, unless it has one and the same value everywhere."""
+        if added.label is not None:
+            return added
+        earlier = self.parameters_named(added.name)
+        labels = [label for label in map(label_of, earlier) if label is not None]
+        varies = any(each.values != added.values for each in earlier)
+        return added._replace(label=next(iter(labels), added.name if varies else None))
+
+    def parameters_named(self, name: str) -> list[Parameter]:
+        return [p for stage in self.stages for p in stage.grid.parameters if p.name == name]

@@ -114,7 +114,7 @@ def claim(
     if isinstance(placeholder, str) or not (placeholder is None or callable(placeholder)):
         placeholder = checked("placeholder", one_of(*BACKENDS, "none"), placeholder)
     process, undo = _process, contextlib.ExitStack()
-    made, note = Claim(undo), workers.note_of_parent()
+    made, note = Claim(undo), workers.note_of_parent(request.need.gpu_count)
     if not note and not process.one_at_a_time.acquire(blocking=False):
         raise RequestError(
             "this process already has a claim, or is making one; gpuclaim.current() returns it, "

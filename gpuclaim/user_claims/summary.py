@@ -53,7 +53,7 @@ def fork(environment: Mapping[str, str], is_shared: bool) -> None:
     here = f" on {os.uname().nodename}" if environment.get("GPUCLAIM_NODES", "1") != "1" else ""
     with contextlib.suppress(OSError):
         lines = usage.summary(f"the command{here}", totals.values(), time.monotonic() - began)
-        print(lines, file=sys.stderr, flush=True)
+        print(_end_of_line() + lines, file=sys.stderr, flush=True)
     _end_as(os.waitstatus_to_exitcode(ended[1]))
 
 
@@ -76,6 +76,15 @@ def _sample(totals: dict[str, Usage], is_shared: bool) -> None:
                 load = Load(memory_used=gpu.memory_of_descendants()) if is_shared else gpu.load()
                 totals[uuid] = meters[uuid].add(load, time.monotonic())
             time.sleep(_INTERVAL)
+
+
+def _end_of_line() -> str:
+    """Returns a newline if standard error is a log whose last line has none."""
+    if os.path.isfile(path := "/proc/self/fd/2"):
+        with contextlib.suppress(OSError), open(path, "rb") as log:
+            log.seek(-1, os.SEEK_END)
+            return "" if log.read(1) == b"\n" else "\n"
+    return ""
 
 
 def _end_as(status: int) -> NoReturn:

@@ -1,8 +1,8 @@
 """Lets multiprocessing's workers have their parent's GPUs.
 
 A worker that is started by spawn or forkserver imports the script again, and so repeats any claim
-at its top. It knows the call for its parent's by the place that it comes from. A claim that is
-made anywhere else in a worker is a new one, within the parent's.
+at its top. A claim counts as such a repeat if it comes through the same functions as the parent's
+did, and asks for as many GPUs. Any other claim in a worker is a new one, within the parent's.
 """
 
 import json
@@ -26,32 +26,35 @@ class Note(NamedTuple):
     uuids: Sequence[str] = ()
 
 
-def note_of_parent() -> Note | None:
+def note_of_parent(count: int) -> Note | None:
     """Returns the parent's note, if the claim that is being made only repeats the parent's."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in _stack())
+    modules = (frame.f_globals.get("__name__") for frame in _stack())
     is_worker = any(name in _STARTERS for name in modules)
-    return _note() if is_worker and _place() in _note().places else None
+    return _note() if is_worker and _place(count) in _note().places else None
 
 
 def variables(indices: Sequence[int], uuids: Sequence[str]) -> dict[str, str]:
     """Returns the note on the claim that is being made."""
-    return {_VARIABLE: json.dumps(Note([*_note().places, _place()], indices, uuids))}
+    return {_VARIABLE: json.dumps(Note([*_note().places, _place(len(indices))], indices, uuids))}
 
 
 def _note() -> Note:
     return Note(*json.loads(os.environ.get(_VARIABLE, "[]")))
 
 
-def _place() -> str:
-    """Returns the user's calls that lead here, back to a line at the top of a module."""
-    calls = []
-    for frame, line in _stack():
+def _place(count: int) -> str:
+    """Returns the count, and the user's functions that lead here from the top of a module.
+
+    Line numbers would not do, since a script may be edited while it runs.
+    """
+    calls = [str(count)]
+    for frame in _stack():
         if not frame.f_globals.get("__name__", "").startswith("gpuclaim."):
-            calls.append(f"{os.path.basename(frame.f_code.co_filename)}:{line}")
+            calls.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}")
         if frame.f_code.co_name == "<module>":
             break
     return " ".join(calls)
 
 
-def _stack() -> Iterator[tuple[FrameType, int]]:
-    return traceback.walk_stack(sys._getframe(1))
+def _stack() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))

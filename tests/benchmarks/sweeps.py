@@ -78,5 +78,5 @@ def measure(options):
     folder.prepare(Stage(trials))
     for name in list(trials.names())[1:]:
         os.mkdir(f"{folder.path}/trials/{name}")
-        folder.mark(name, "succeeded")
+        folder.update(name, {"status": "succeeded"})
     print(f"Resuming them with one left to run, on tmpfs: {cost(*large, 'true')}")

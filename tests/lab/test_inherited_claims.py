@@ -47,6 +47,22 @@ def test_a_claim_that_a_worker_means_is_its_own(method, guard):
     assert says(WORKERS.format(top=top, work=work, method=method)) == [[0], [1]]
 
 
+def test_a_claim_at_the_top_that_asks_for_less_in_a_worker_is_its_own():
+    top = "if 'Manager' not in multiprocessing.current_process().name:\n"
+    top += "    claim = gpuclaim.claim(2 if __name__ == '__main__' else 1)"
+    assert says(WORKERS.format(top=top, work="claim.indices", method="spawn")) == [[0], [1]]
+
+
+def test_the_script_may_be_edited_before_its_workers_start():
+    top = """gpuclaim.claim()
+if __name__ == "__main__":
+    text = open(__file__).read()
+    os.remove(__file__)
+    with open(__file__, "w") as file: file.write("# A new line.\\n" + text)"""
+    work = "gpuclaim.current().indices"
+    assert says(WORKERS.format(top=top, work=work, method="spawn")) == [[0], [0]]
+
+
 def test_a_script_that_runs_itself_makes_a_claim_within_its_own():
     program = """
         import subprocess

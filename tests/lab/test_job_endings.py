@@ -58,6 +58,24 @@ def test_one_queued_task_that_is_cancelled_fails_its_array(system):
     assert "1 of its 3 tasks did not succeed: 2 was cancelled" in done.stderr
 
 
+def test_a_cancelled_task_is_noticed_in_an_array_that_a_directive_made(cluster):
+    cluster.start()
+    waiting, job = start("slurm", "--directive=--array=1-3 --hold", "true")
+    assert "JobHeldUser" in waiting.stderr.readline()
+    run("scancel", f"{job}_2", user=ALICE)
+    run("scontrol", "release", job, user=ALICE, check=False)
+    assert machine.finish(waiting).returncode == 1
+
+
+def test_a_scheduler_that_cannot_be_asked_is_mentioned_and_outwaited(cluster):
+    cluster.start()
+    broken = machine.wrapped("squeue", f'[ -e {WORK}/mended ] && exec "$@"; echo down; exit 1')
+    waiting, _ = start("slurm", "true", env=broken)
+    assert "failed: down; trying again" in waiting.stderr.readline()
+    (WORK / "mended").touch()
+    assert machine.finish(waiting).returncode == 0
+
+
 @pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGKILL], ids=lambda n: n.name)
 def test_a_signal_is_named(system, number):
     done = outcome(system, "--time", "1h", "sh", "-c", f"kill -{number:d} $$")
@@ -124,6 +142,8 @@ def test_a_job_can_be_waited_for_and_cancelled(system):
 @batch
 def test_a_job_that_nobody_remembers_is_no_success(system):
     assert says(f"say(gpuclaim.Job('999999', {system!r}, '').wait())") == 1
+    array = f"gpuclaim.Job('1', {system!r}, 'x-1.{{task}}.log')"
+    assert "only the process that submitted" in says(f"say(failure({array}.wait))")
 
 
 @batch
@@ -158,7 +178,7 @@ def test_a_scheduler_that_is_only_installed_is_not_picked(driver, master):
 
 @pytest.mark.parametrize("launcher", [[], ["--launcher", "each"]], ids=["plain", "launcher"])
 def test_a_jobs_summary(system, driver, launcher):
-    options = ["--summary", "-n", "2", *launcher, "sh", "-c", "echo work; exit 3"]
+    options = ["--summary", "-n", "2", *launcher, "sh", "-c", "printf work; exit 3"]
     done = outcome(system, *options)
     assert done.returncode == 3
     assert re.fullmatch("work\n" + SUMMARY.format("2 GPUs", r"\S+", ".*"), done.stdout)

@@ -73,6 +73,19 @@ def test_a_failed_setup_shows_its_cause_and_leaves_the_trials_to_be_resumed(syst
 
 
 @batch
+def test_trials_whose_job_is_cancelled_say_so(system):
+    workload = Workload("hold")
+    options = ["--scheduler", system, "--wait", "--max-parallel=1", "--repeats=2"]
+    sweep = start(*options, *workload.command)
+    workload.started()
+    run({"sge": "qdel", "slurm": "scancel"}[system], "-u", ALICE)
+    done = machine.finish(sweep)
+    assert done.returncode == 1
+    assert "r01: its job was stopped" in done.stdout
+    assert "r02: its job did not begin it; it was cancelled or refused" in done.stdout
+
+
+@batch
 def test_an_array_sweep_is_extended_while_it_runs_and_looked_at_without_a_new_job(system):
     workload = Workload("hold")
     options, command = ["--scheduler", system, "--max-parallel", "1"], [*workload.command, "n={n}"]

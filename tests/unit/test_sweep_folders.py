@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from gpuclaim import sweep
+from gpuclaim.sweep.folder import SweepFolder
 
 REPORT = ["sh", "-c", 'echo "$*" >>seen; printf %s "$1" >"$GPUCLAIM_TRIAL/result.json"', "-"]
 
@@ -45,13 +46,13 @@ def test_extending_runs_only_what_is_new_and_keeps_the_old_names(folder):
     run("-p", "a=1,2", "-p", "b=x")
     assert "--extend" in run("-p", "a=1,2", "-p", "b=y").stderr
     listed = run("-p", "a=1,2", "-p", "b=y", "--extend", "--dry-run").stdout
-    assert [line.split()[0] for line in listed.splitlines()] == ["a01+2", "a02+2"]
+    assert [line.split()[0] for line in listed.splitlines()] == ["a01b0y", "a02b0y"]
     run("-p", "a=1,2", "-p", "b=y", "--extend")
     for _ in range(2):
         done = run("-p", "b=x", "-p", "a=2,3", "--repeats", "2", "--extend")
         assert done.stdout.endswith("7 trials: 7 succeeded\n")
     assert run("-p", "a=1,2", "-p", "b=x").stdout.endswith("7 trials: 7 succeeded\n")
-    names = ["a01", "a02", "a01+2", "a02+2", "a02-r02", "a03-r01", "a03-r02"]
+    names = ["a01", "a02", "a01b0y", "a02b0y", "b0xa02-r02", "b0xa03-r01", "b0xa03-r02"]
     assert [trial["name"] for trial in results()] == names
     assert len((folder / "seen").read_text().splitlines()) == 7
 
@@ -116,6 +117,7 @@ def test_csv_keeps_text_as_text():
     (row,) = csv.DictReader(io.StringIO(gpuclaim("results", "runs", "--csv").stdout))
     assert (row["note"], row["'=x"], row["result.v"]) == ("'=1+1", "-2", "[1]")
     assert (row["status"], row["result.status"]) == ("succeeded", "fine")
+    assert len(results("--sort", "result.status")) == 1
 
 
 def test_a_failure_shows_its_cause_its_last_lines_and_its_log(folder):
@@ -148,14 +150,56 @@ def test_a_trial_whose_folder_goes_while_it_runs_is_not_done():
     assert (done.returncode, results()[0]["status"]) == (1, "pending")
 
 
-def test_a_deleted_trial_is_not_done_once_its_folder_is_made_again(folder):
-    from gpuclaim.sweep.folder import SweepFolder
-
+def test_a_deleted_trial_is_not_done_although_its_folder_is_there_again(folder):
     run("-p", "a=1")
     shutil.rmtree(folder / "runs/trials/trial")
-    stored = SweepFolder("runs")
-    with open(stored.lock("trial")):  # As a sweep does before it waits for a GPU.
-        assert stored.finished() == {}
+    (folder / "runs/trials/trial").mkdir()
+    run("-p", "a=1")
+    assert len((folder / "seen").read_text().splitlines()) == 2
+
+
+def test_a_sweep_whose_folder_is_deleted_stops_and_can_start_again(folder):
+    command = ["sh", "-c", "[ -e once ] || rm -r runs; touch once"]
+    options = ["--repeats", "3", "--max-parallel", "1"]
+    assert "sweep.json: No such file" in run(*options, command=command).stderr
+    assert run(*options, command=command).stdout.endswith("3 trials: 3 succeeded\n")
+
+
+def test_a_retry_has_neither_the_failed_attempts_result_nor_its_cause(folder):
+    script = "[ -e again ] || sleep 100"
+    run("--time", "0.1s", command=["sh", "-c", script])
+    (folder / "runs/trials/trial/result.json").write_text("{}")
+    SweepFolder("runs").reopen("trial")
+    assert gpuclaim("results", "runs").stdout.endswith("1 trial: 1 pending\n")
+    (folder / "again").touch()
+    run(command=["sh", "-c", script])
+    assert [(t["status"], t["result"]) for t in results()] == [("succeeded", None)]
+    assert (folder / "runs/trials/trial/result.failed.json").exists()
+
+
+def test_an_added_trial_whose_name_is_taken_gets_a_suffix():
+    assert "has no sweep to extend" in run("-p", "a=1,2", "--extend").stderr
+    assert "01 counts as new, although there is 1" in run("-p", "a=01,7", "--extend").stderr
+    assert [trial["name"] for trial in results()] == ["a01", "a02", "a01+2", "a07+2"]
+
+
+@pytest.mark.parametrize(
+    ("parameter", "word", "warning"),
+    [
+        ("amp=[]", "x", "[] is added after --amp"),
+        ("amp=--amp,--no-amp", "x", "'--amp' is added after --amp"),
+        ("v=[-1e-3,2]", "x", "is added after --v"),
+        ("v=(1,2)", "{v}", "'(1' has an odd bracket"),
+        ("v=[1, 2]", "{v}", "' 2' has an odd bracket or an outer space"),
+        ("v=1", "{v:.2f}", "only {v} is filled in"),
+        ("v=${env:A,b}", "{v}", ""),
+        ("amp=[],[--amp]", "x", ""),
+    ],
+)
+def test_a_value_that_may_be_misread_draws_a_warning(parameter, word, warning):
+    errors = run("--dry-run", "-p", parameter, command=["echo", word]).stderr
+    assert warning in errors
+    assert bool(errors) == bool(warning)
 
 
 @pytest.mark.parametrize(
@@ -190,11 +234,11 @@ def test_a_dry_run_checks_the_program_and_the_folder():
 
 
 def test_likely_mistakes_draw_warnings(folder):
-    (folder / "s.toml").write_text('[parameters]\nlr = [1e-3, "1e-3"]\nper_gpu = 2\nseed = [1]')
+    (folder / "s.toml").write_text('[parameters]\nlr = [1e-3, "1e-3"]\nper-gpu = 2\nseed = [1]')
     done = run("--file", "s.toml", "--dry-run", command=["echo", "{lrr}", "${x}", '{"a": 1}'])
     assert done.returncode == 0
     first, second, third = done.stderr.splitlines()
-    assert "s.toml: per_gpu stands below [parameters]" in first
+    assert "s.toml: per-gpu stands below [parameters]" in first
     assert "{lrr} names no parameter, and stays as it is; did you mean 'lr'?" in second
     assert "lr: the value '0.001' is repeated" in third
 

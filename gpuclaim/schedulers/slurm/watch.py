@@ -38,7 +38,7 @@ class SlurmWatch(PolledWatch):
 
     def __init__(self, job: str, tasks: Sequence[int] = (), cluster: str = "") -> None:
         super().__init__(job)
-        self._tasks = tasks
+        self._tasks = set(map(str, tasks))
         self._cluster = [f"--clusters={cluster}"] if cluster else []
         self._endings: dict[str, Ending] = {}
         self._reasons: list[str] = []
@@ -55,10 +55,11 @@ class SlurmWatch(PolledWatch):
         self._reasons = sorted({why for _, state, _, why in rows if state == "PENDING"} - {"None"})
         found = {_task(name): ending_of(state, int(code)) for name, state, code, _ in rows}
         self._endings.update({task: ending for task, ending in found.items() if ending})
+        self._tasks.update(filter(None, found))  # A directive may have made it an array.
         if None in found.values():
             return None
         # A queued task that is cancelled by itself leaves no trace in the list.
-        unlisted = dict.fromkeys(map(str, self._tasks), _UNLISTED_TASK)
+        unlisted = dict.fromkeys(self._tasks, _UNLISTED_TASK)
         if not rows or unlisted.keys() - self._endings.keys():
             self._endings.update(self._from_accounting())
         return watch.of_tasks({**unlisted, **self._endings}) if self._endings else _FORGOTTEN
