@@ -76,7 +76,7 @@ def sweep(
     is_batch = settings.get("scheduler") in [each.name for each in schedulers.batch_clients()]
     _check_time_from_file(settings, is_batch)
     if dry_run:
-        _print_plan(rehearse(**settings), as_json)
+        rehearse(lambda trials: _print_plan(trials, as_json), **settings)
         return
     if "out" not in settings:
         raise click.UsageError("Missing option '--out'.")

@@ -138,10 +138,10 @@ def test_after_a_release_only_the_same_gpus_can_be_claimed():
 @pytest.mark.parametrize(
     ("visible", "order", "expected"),
     [
-        ("3,1", "PCI_BUS_ID", [1, 3]),
+        ("3,1", "PCI_BUS_ID", [3, 1]),
         ("0,1", "FASTEST_FIRST", [2, 3]),
         ("1,nonsense,2", "PCI_BUS_ID", [1]),
-        ("{2},{0:.9}", "FASTEST_FIRST", [0, 2]),
+        ("{2},{0:.9}", "FASTEST_FIRST", [2, 0]),
         ("", "PCI_BUS_ID", []),
         ("-1", "FASTEST_FIRST", []),
         ("1,1", "FASTEST_FIRST", []),
@@ -150,7 +150,7 @@ def test_after_a_release_only_the_same_gpus_can_be_claimed():
 def test_an_inherited_list_is_only_narrowed(driver, visible, order, expected):
     value = visible.format(*(gpu.uuid for gpu in driver.gpus))
     env = {"CUDA_VISIBLE_DEVICES": value, "CUDA_DEVICE_ORDER": order}
-    assert sorted(driver.indices(says("say(visible_gpus(False))", env=env))) == expected
+    assert driver.indices(says("say(visible_gpus(False))", env=env)) == expected
     assert gets(len(expected), env=env) == expected
     assert f"allowed by CUDA_VISIBLE_DEVICES='{value}'" in refusal(len(expected) + 1, env=env)
 

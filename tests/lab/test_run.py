@@ -89,7 +89,7 @@ def test_failures_of_run_itself_have_their_own_statuses():
     assert under_run("--wait", "forever", "no-such-program").returncode == 127
     assert under_run("--wait", "forever", "/etc/passwd").returncode == 126
     assert (
-        "min_memory: '20' is not a size with a unit"
+        "--min-memory: '20' is not a size with a unit"
         in under_run("--min-memory", "20", "true").stderr
     )
 

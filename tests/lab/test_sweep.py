@@ -228,7 +228,7 @@ def test_a_file_and_python_define_the_same_sweep():
     [
         ("--gpus-per-trial 5 true", "runs", "can never be met"),
         ("pyhton", "runs", "there is no program 'pyhton'"),
-        ("--scheduler sge --per-gpu 2 true", "runs", "per_gpu: not available"),
+        ("--scheduler sge --per-gpu 2 true", "runs", "--per-gpu: not available"),
         ("true", "", "out: the folder's name is empty"),
         ("-f bad.toml -p a=1 true", "runs", "parameters: it must be a table"),
     ],
