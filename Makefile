@@ -11,6 +11,8 @@ IN_GUEST := tests/wide/guest tests/lab/python -m pytest -q --color=no -p no:cach
 SHELL_SCRIPTS := $(filter-out %.csh,$(wildcard hooks/*)) tests/lab/enter tests/lab/python \
 	tests/wide/guest .ci/run
 SLURM_TESTS := $(wildcard tests/lab/test_slurm_*.py)
+SUBMIT_TESTS := $(addprefix tests/lab/test_,job_endings.py recipes.py submit.py submit_kinds.py \
+	sweep_faults.py)
 
 .PHONY: test test-wide test-slurm test-guest lint unit lab lab-tests demo soak soak-kinds bench \
 	wheels hardware clean
@@ -58,6 +60,7 @@ test-slurm: lab
 	set -e; for tree in .cache/slurm-*/; do \
 		export LAB_SLURM=$$(basename $$tree); tests/lab/enter slurmd -V; \
 		$(IN_LABS) $(SLURM_TESTS) tests/wide/test_slurm_layouts.py; \
+		$(IN_LABS) -k slurm $(SUBMIT_TESTS); \
 		$(IN_GUEST) -m cgroups $(SLURM_TESTS); \
 	done
 

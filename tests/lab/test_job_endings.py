@@ -146,6 +146,14 @@ def test_a_job_that_nobody_remembers_is_no_success(system):
     assert "only the process that submitted" in says(f"say(failure({array}.wait))")
 
 
+def test_a_job_that_slurm_has_forgotten_is_found_in_its_accounts(cluster):
+    """The lab has no slurmdbd, so a script stands in for sacct."""
+    cluster.start()
+    program = "say(gpuclaim.Job('999999', 'slurm', '').wait())"
+    for line, status in {"FAILED|3:0": 3, "CANCELLED by 7|0:0": 1, "COMPLETED|0:0": 0}.items():
+        assert says(program, env=machine.wrapped("sacct", f"echo '999999|{line}'")) == status
+
+
 @batch
 def test_a_job_inherits_nothing_of_the_one_that_submits_it(system):
     inner = Workload()

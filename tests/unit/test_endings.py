@@ -8,21 +8,23 @@ from gpuclaim.schedulers.watch import CANCELLED, Ending, of_tasks
 
 
 @pytest.mark.parametrize(
-    ("state", "wait_status", "ending"),
+    ("state", "code", "ending"),
     [
-        ("COMPLETED", 0, (0, "")),
-        ("FAILED", 3 << 8, (3, "")),
-        ("FAILED", 11, (139, "was killed by SIGSEGV")),
-        ("FAILED", 0, (1, "failed to start")),
-        ("CANCELLED", 0, (1, "was cancelled")),
-        ("TIMEOUT", 0, (124, "reached its time limit")),
-        ("OUT_OF_MEMORY", 0, (1, "ran out of host memory")),
-        ("COMPLETING", 0, None),
-        ("REQUEUED", 256, None),
+        ("COMPLETED", "0", (0, "")),
+        ("FAILED", "768", (3, "")),
+        ("FAILED", "3:0", (3, "")),
+        ("FAILED", "0:9", (137, "was killed by SIGKILL")),
+        ("FAILED", "11", (139, "was killed by SIGSEGV")),
+        ("FAILED", "0", (1, "failed to start")),
+        ("CANCELLED", "0", (1, "was cancelled")),
+        ("TIMEOUT", "0", (124, "reached its time limit")),
+        ("OUT_OF_MEMORY", "0", (1, "ran out of host memory")),
+        ("COMPLETING", "0", None),
+        ("REQUEUED", "256", None),
     ],
 )
-def test_slurms_states(state, wait_status, ending):
-    assert ending_of(state, wait_status) == ending
+def test_slurms_states(state, code, ending):
+    assert ending_of(state, code) == ending
 
 
 def account(failed, status, seconds=1, task="undefined"):

@@ -100,7 +100,7 @@ class SgeClient(BatchClient):
         return SgeWatch(submission.job, spec.array or (), spec.time)
 
     def watch(self, job: str) -> Watch:
-        return SgeWatch(job)
+        return SgeWatch(job, is_new=False)
 
     def variables_of_enclosing_job(self) -> set[str]:
         is_in_job = "JOB_ID" in os.environ and "SGE_TASK_ID" in os.environ

@@ -76,10 +76,18 @@ def parse_accounts(text: str, time_limit: int | None) -> dict[str, Ending]:
 class SgeWatch(PolledWatch):
     """Waits until qstat no longer lists the job, and then reads its accounts."""
 
-    def __init__(self, job: str, tasks: Sequence[int] = (), time_limit: int | None = None) -> None:
+    def __init__(
+        self,
+        job: str,
+        tasks: Sequence[int] = (),
+        time_limit: int | None = None,
+        is_new: bool = True,
+    ) -> None:
         super().__init__(job)
         self._tasks, self._time_limit = tasks, time_limit
-        self._began = time.time()
+        # Job ids start again at ten million, so the accounts may have an older job with this one's.
+        yesterday = time.strftime("%Y%m%d%H%M", time.localtime(time.time() - _DAY))
+        self._since = ["-b", yesterday] if is_new else []
         self._patience: Deadline | None = None
         self._was_cancelled = False
 
@@ -113,11 +121,9 @@ class SgeWatch(PolledWatch):
     def _accounts(self, expected: dict[str, Ending]) -> dict[str, Ending] | None:
         """Returns the expected endings as qacct corrects them, or None while it may yet do so."""
         self._patience = self._patience or Deadline(_ACCOUNTING_TIME)
-        # Job ids start again at ten million.
-        since = ["-b", time.strftime("%Y%m%d%H%M", time.localtime(self._began - _DAY))]
         shown = ""
         with contextlib.suppress(SchedulerError):
-            shown = commands.run(["qacct", "-j", self.job, *since]).stdout
+            shown = commands.run(["qacct", "-j", self.job, *self._since]).stdout
         found = parse_accounts(shown, self._time_limit)
         if found and "" not in found:  # A directive may have made it an array.
             expected = {task: ending for task, ending in expected.items() if task}

@@ -23,13 +23,19 @@ _FORGOTTEN = Ending(1, "has ended, but Slurm no longer knows how")
 _UNLISTED_TASK = Ending(1, "was cancelled, or ended too long ago for Slurm to know how")
 
 
-def ending_of(state: str, wait_status: int) -> Ending | None:
-    """Returns the ending of a job in this state, or None if that is not a final one."""
+def ending_of(state: str, code: str) -> Ending | None:
+    """Returns the ending of a job in this state, or None if that is not a final one.
+
+    `code` is STATUS:SIGNAL, except that older versions of squeue print a raw wait status.
+    """
     if state not in ("COMPLETED", "FAILED"):
         return _CUT_SHORT.get(state)
-    if os.WIFSIGNALED(wait_status):
-        return watch.killed_by(os.WTERMSIG(wait_status))
-    status = os.WEXITSTATUS(wait_status)
+    if ":" in code:
+        status, signal = map(int, code.split(":"))
+    else:
+        status, signal = os.WEXITSTATUS(int(code)), os.WTERMSIG(int(code))
+    if signal:
+        return watch.killed_by(signal)
     return Ending(status) if status or state == "COMPLETED" else Ending(1, "failed to start")
 
 
@@ -53,7 +59,7 @@ class SlurmWatch(PolledWatch):
     def ask(self) -> Ending | None:
         rows = self._listed()
         self._reasons = sorted({why for _, state, _, why in rows if state == "PENDING"} - {"None"})
-        found = {_task(name): ending_of(state, int(code)) for name, state, code, _ in rows}
+        found = {_task(name): ending_of(state, code) for name, state, code, _ in rows}
         self._endings.update({task: ending for task, ending in found.items() if ending})
         self._tasks.update(filter(None, found))  # A directive may have made it an array.
         if None in found.values():
@@ -65,7 +71,7 @@ class SlurmWatch(PolledWatch):
         return watch.of_tasks({**unlisted, **self._endings}) if self._endings else _FORGOTTEN
 
     def _listed(self) -> list[list[str]]:
-        """Returns the id, state, wait status and reason for waiting of each of the job's tasks."""
+        """Returns the id, state, exit code and reason for waiting of each of the job's tasks."""
         fields = "--Format=JobArrayID:|,State:|,exit_code:|,Reason:"
         try:
             listed = commands.output(
@@ -82,8 +88,7 @@ class SlurmWatch(PolledWatch):
         with contextlib.suppress(SchedulerError):  # A site need not keep accounts.
             listed = commands.output("sacct", *self._cluster, "-nPX", f"--jobs={self.job}", fields)
             for name, state, code in (line.split("|") for line in listed.splitlines()):
-                status, signal = map(int, code.split(":"))
-                if ending := ending_of(state.split()[0], signal or status << 8):
+                if ending := ending_of(state.split()[0], code):
                     endings[_task(name)] = ending
         return endings
 
