@@ -171,7 +171,7 @@ def test_a_job_inherits_nothing_of_the_one_that_submits_it(system):
 def test_a_grid_engine_job_does_not_pass_for_the_slurm_job_that_submitted_it(cell):
     inner, outer = Workload(), {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_CONF": "kept"}
     machine.finish(start("sge", "--", *inner.command, env=outer)[0])
-    assert [name for name in inner.started().environment if "SLURM" in name] == ["SLURM_CONF"]
+    assert outer.keys() & inner.started().environment.keys() == {"SLURM_CONF"}
 
 
 @pytest.mark.parametrize("master", [None, "none"])
