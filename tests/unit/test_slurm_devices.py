@@ -3,12 +3,15 @@
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from gpuclaim.base.errors import NotEnoughGpusError
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import NotEnoughGpusError, SchedulerError
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.slurm import devices, numbering
+from gpuclaim.schedulers.slurm.grant import Grant
 from tests.unit.nodes import gpu, uuids
 
 NODE = [gpu(number, minor=minor) for number, minor in enumerate([2, 3, 0, 1])]
@@ -108,3 +111,20 @@ def test_the_table_outlasts_a_deletion_of_the_hooks_folder(translate, root):
     shutil.rmtree(root / "run/gpuclaim")
     assert [translate(number) for number in "0123"] == before != list("0123")
     assert numbering.has_table()
+
+
+@pytest.mark.parametrize(("needs", "minors"), [(10, [0, 1]), (1000, [1])], ids=["slow", "down"])
+def test_a_grant_that_spans_types_is_completed_by_a_slow_controller(root, needs, minors):
+    def granted_numbers(job, node, deadline):
+        if deadline.left < needs:
+            raise SchedulerError("no answer")
+        return {0, 1}
+
+    first, second = listing(0, 1)
+    slurmd = SimpleNamespace(devices=lambda deadline: [first, second._replace(type="b")])
+    conf = SimpleNamespace(node="n", constrains_devices=True, autodetects=False)
+    controller = SimpleNamespace(granted_numbers=granted_numbers)
+    variables = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "1"}
+    grant = Grant(variables, conf, controller, lambda deadline: slurmd, prefer_uuids=False)
+    grant.may_be_ours(Deadline(100))
+    assert [each.minor for each in grant.select(NODE, Deadline(100))] == minors

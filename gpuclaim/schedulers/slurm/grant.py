@@ -37,7 +37,7 @@ class Grant:
     def may_be_ours(self, deadline: Deadline) -> bool:
         """Whether it may have an NVIDIA GPU or instance. This needs no driver."""
         with contextlib.suppress(GpuClaimError):
-            _, granted = self._devices(deadline.within(_FIRST_TRY))
+            _, granted = self._devices(deadline.within(_FIRST_TRY), is_last_try=False)
             return any(device.is_ours for device in granted)
         return any(name.startswith("nvidia") for name in os.listdir("/dev"))
 
@@ -62,11 +62,13 @@ class Grant:
         whole = [device for device in granted if device.is_whole]
         return [*(self._untranslated(offered, whole, node, deadline) if whole else []), *instances]
 
-    def _devices(self, deadline: Deadline) -> tuple[list[Device], list[Device]]:
+    def _devices(
+        self, deadline: Deadline, is_last_try: bool = True
+    ) -> tuple[list[Device], list[Device]]:
         """Returns all the node's devices, and those that are the job's."""
         if not self._answer:
             offered = self._find_slurmd(deadline).devices(deadline)
-            numbers = self._numbers(offered, deadline)
+            numbers = self._numbers(offered, deadline, is_last_try)
             if max(numbers) >= len(offered):
                 raise SchedulerError(
                     f"Slurm granted its GPU {max(numbers)}, but `slurmd -G` lists {len(offered)}"
@@ -74,14 +76,19 @@ class Grant:
             self._answer = offered, [offered[number] for number in sorted(numbers)]
         return self._answer
 
-    def _numbers(self, offered: Sequence[Device], deadline: Deadline) -> set[int]:
+    def _numbers(
+        self, offered: Sequence[Device], deadline: Deadline, is_last_try: bool
+    ) -> set[int]:
         """Returns the places of the job's devices in Slurm's list."""
         numbers = set(map(int, self._variables["SLURM_JOB_GPUS"].split(",")))
         # Of a grant that spans types, newer releases tell the Prolog of only the last type.
         if len({device.type for device in offered}) > 1:
             job, node = self._variables["SLURM_JOB_ID"], self._conf.node
-            with contextlib.suppress(GpuClaimError):
+            try:
                 numbers |= self._controller.granted_numbers(job, node, deadline)
+            except GpuClaimError:
+                if not is_last_try:  # A slow controller gets more time in `select`.
+                    raise
         return numbers
 
     def _untranslated(
