@@ -6,13 +6,13 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gpuclaim.base.text import printable
+from gpuclaim.cli.plain import cell_text
 
 _UNLIMITED_WIDTH = 10_000
 
 
 def cell(value: object, style: str = "") -> Text:
-    return Text("-" if value is None else printable(str(value)), style)
+    return Text(cell_text(value), style)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

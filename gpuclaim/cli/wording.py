@@ -12,9 +12,9 @@ from gpuclaim.base.errors import GpuClaimError, RequestError
 _NUMBERS_OF_GPUS = ("count", "gpus", "gpus_per_trial")
 
 
-def example(*commands: str) -> str:
+def example(command: str) -> str:
     """Returns the end of a command's help. \\b keeps click from wrapping it."""
-    return "\b\nExample:\n" + "\n".join(f"  gpuclaim {command}" for command in commands)
+    return f"\b\nExample:\n  gpuclaim {command}"
 
 
 def as_typed(error: GpuClaimError) -> str:

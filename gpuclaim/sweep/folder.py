@@ -55,12 +55,11 @@ class SweepFolder:
 
     def with_stage(self, wanted: Stage, extend: bool) -> tuple[Trials, int]:
         """Returns the trials that `prepare` would, and how many are new. It writes nothing."""
-        with self.explained():
-            has_trials = bool(files.list_folder(f"{self.path}/trials"))
         if not os.path.exists(self._definition):
-            if has_trials:
+            if not self.begun():
+                return Trials([wanted], f"{self.path}/trials"), len(wanted.chosen)
+            if not os.path.exists(self._definition):  # Another sweep may have begun just now.
                 raise RequestError(f"{self.path} has trials, but no sweep.json; use another folder")
-            return Trials([wanted], f"{self.path}/trials"), len(wanted.chosen)
         stored = self.trials()
         if not (changed := stored.differences(wanted)):
             return stored, 0
@@ -145,13 +144,14 @@ class SweepFolder:
             os.fsync(file.fileno())
 
     def is_running(self, name: str) -> bool:
-        with contextlib.suppress(OSError), files.opened(f"{self.path}/trials/{name}/lock") as fd:
+        with contextlib.suppress(OSError), files.opened(f"{self.trial_path(name)}/lock") as fd:
             return file_locks.has_writer(fd)
         return False
 
     def update(self, name: str, record: dict[str, Any]) -> None:
         """Replaces the trial's record and its mark. Call it with the trial's lock."""
-        self._unmark(name)
+        for status in FINISHED:
+            files.remove(f"{self.path}/finished/{name}.{status}")
         try:
             self.write(f"trials/{name}/trial.json", record)
         except StateError:
@@ -169,16 +169,12 @@ class SweepFolder:
             with self.explained(), open(f"{self.path}/finished/{name}.{status}", "w"):
                 pass
 
-    def _unmark(self, name: str) -> None:
-        for status in FINISHED:
-            files.remove(f"{self.path}/finished/{name}.{status}")
-
     def lock(self, name: str) -> int | None:
         """Locks the trial and returns the descriptor, or None if it is running elsewhere."""
         with self.explained():
             os.stat(self._definition)  # A sweep's folder that has been deleted must stay so.
             os.makedirs(self.trial_path(name), exist_ok=True)
-            fd = os.open(f"{self.path}/trials/{name}/lock", os.O_RDWR | os.O_CREAT, 0o666)
+            fd = os.open(f"{self.trial_path(name)}/lock", os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 file_locks.take(fd, exclusive=True)
             except BlockingIOError:
@@ -190,7 +186,7 @@ class SweepFolder:
         """Makes a finished trial pending again. Its log is added to, and its result set aside."""
         with self.explained():
             # Processes that the last run left behind must not keep the next one off.
-            files.remove(f"{self.path}/trials/{name}/lock")
+            files.remove(f"{self.trial_path(name)}/lock")
             with contextlib.suppress(FileNotFoundError):
                 result = f"{self.trial_path(name)}/result"
                 os.replace(f"{result}.json", f"{result}.failed.json")
@@ -201,7 +197,7 @@ class SweepFolder:
         return f"{self.path}/trials/{name}"
 
     def log_path(self, name: str) -> str:
-        return f"{self.path}/trials/{name}/output.log"
+        return f"{self.trial_path(name)}/output.log"
 
     def read(self, name: str) -> dict[str, Any]:
         """Returns a JSON file of the folder, or nothing if it is missing or damaged."""

@@ -91,12 +91,12 @@ class Grid:
         command = []
         for word in self.command:
             if whole := self._placeholder.fullmatch(word):
-                command += _items(values[whole[1]])
+                command += items_of(values[whole[1]])
             else:
-                filled = self._placeholder.sub(lambda m: ",".join(_items(values[m[1]])), word)
+                filled = self._placeholder.sub(lambda m: ",".join(items_of(values[m[1]])), word)
                 command.append(filled)
         for name, are_flags in self.appended.items():
-            command += _items(values[name]) if are_flags else _option(name, values[name])
+            command += items_of(values[name]) if are_flags else _option(name, values[name])
         return command
 
     def _positions(self, number: int) -> list[int]:
@@ -140,7 +140,7 @@ class Grid:
         return True
 
 
-def _items(value: Value) -> list[str]:
+def items_of(value: Value) -> list[str]:
     return [value] if isinstance(value, str) else value
 
 
@@ -160,7 +160,7 @@ def _option(name: str, value: Value) -> list[str]:
     """Returns --NAME VALUE, or --NAME=VALUE if the value could be taken for an option."""
     if isinstance(value, str) and looks_like_option(value):
         return [f"--{name}={value}"]
-    return [f"--{name}", *_items(value)]
+    return [f"--{name}", *items_of(value)]
 
 
 def label_of(parameter: Parameter) -> str | None:
@@ -172,7 +172,7 @@ def label_of(parameter: Parameter) -> str | None:
 
 def _token(value: Value) -> str:
     """Returns a value as names show it, padded with zeros to two characters."""
-    return _safe("-".join(_items(value)).rjust(2, "0"))
+    return _safe("-".join(items_of(value)).rjust(2, "0"))
 
 
 def _safe(text: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuclaim.base.text import suggestion
 from gpuclaim.sweep.folder import SweepFolder
-from gpuclaim.sweep.grid import Grid, Value, looks_like_option
+from gpuclaim.sweep.grid import Grid, Value, items_of, looks_like_option
 
 _OPTIONS_WITH_LISTS = ("command", "setup", "directives", "include", "exclude")
 _ONLY_ON_THE_COMMAND_LINE = ("dry_run", "pe", "directive")
@@ -23,7 +23,7 @@ def warn_of_grid(grid: Grid) -> None:
         ((value, times),) = Counter(map(_meaning, values)).most_common(1)
         if times > 1:
             _warn(f"{name}: the value {str(value)!r} is repeated, so its trials run {times} times")
-        texts = (text for each in values for text in ([each] if isinstance(each, str) else each))
+        texts = (text for each in values for text in items_of(each))
         if torn := next(filter(_looks_torn, texts), None):
             _warn(f"{name}: {torn!r} has an odd bracket or an outer space; is a comma astray?")
         if grid.appended.get(name) is False and (odd := list(filter(_is_odd_to_append, values))):

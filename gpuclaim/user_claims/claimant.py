@@ -49,6 +49,7 @@ class Claimant:
                 self._ledger.folder.prepare()
             node = self._snapshot()
             self._inherited = scope.inherited_gpus(self._environment, node, self._driver_wait())
+            self._ranks = {gpu.uuid: n for n, gpu in enumerate(self._inherited)}
             self._refresh_scope()
             policy = self._request.policy or self.config.policy
             self._policy = Policy.named(policy, self.probe, self._driver_wait())
@@ -161,7 +162,7 @@ class Claimant:
 
     def _rank(self, gpu: Gpu) -> int:
         """Returns the GPU's place in the inherited list, or in PCI order if there is no list."""
-        return [each.uuid for each in self._inherited].index(gpu.uuid)
+        return self._ranks[gpu.uuid]
 
     def _give_up_or_say_why(self, shortage: Choice, patience: Deadline) -> None:
         if self._request.wait and not patience.left:

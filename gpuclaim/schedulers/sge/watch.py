@@ -116,7 +116,7 @@ class SgeWatch(PolledWatch):
         endings = self._accounts(unrecorded)
         if endings == {"": _KILLED}:
             return _KILLED._replace(reason="was cancelled, or killed by SIGKILL")
-        return None if endings is None else watch.of_tasks(endings or unrecorded)
+        return None if endings is None else watch.of_tasks(endings)
 
     def _accounts(self, expected: dict[str, Ending]) -> dict[str, Ending] | None:
         """Returns the expected endings as qacct corrects them, or None while it may yet do so."""

@@ -50,7 +50,7 @@ class SlurmWatch(PolledWatch):
         self._reasons: list[str] = []
 
     def cancel(self) -> None:
-        if not self.ask():  # Newer versions of scancel fail for a job that has ended.
+        if not self.ask():  # A job that has ended needs no scancel.
             commands.output("scancel", *self._cluster, self.job)
 
     def why_waiting(self) -> str | None:
