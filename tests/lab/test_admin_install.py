@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -70,6 +71,10 @@ def faults(scheduler, *options):
     return {f["check"]: f for f in doctor(scheduler, *options) if f["level"] == "fault"}
 
 
+def without_notes(output):
+    return re.sub(r"(?m)^Note: .*\n", "", output)
+
+
 def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     before = everything()
     assert set(faults("sge")) == {"complex", "capacity", "hooks"}
@@ -79,7 +84,7 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     assert made == [line for line in planned if " -> " in line]
     assert "node1: capacity of gpu: (unset) -> 4" in planned
     installed = everything()
-    assert run(*INSTALL).stdout.endswith("Nothing to change.\n")
+    assert without_notes(run(*INSTALL).stdout) == "Nothing to change.\n"
     assert everything() == installed
 
     findings = doctor("sge", "--submit")
@@ -118,7 +123,7 @@ def test_existing_hooks_keep_their_arguments_and_users(bare, driver):
     bare.set_queue(epilog=f"NONE,[node1=bob@{own} one two]")
     before = everything()
     run(*INSTALL)
-    assert run(*INSTALL).stdout.endswith("Nothing to change.\n")
+    assert without_notes(run(*INSTALL).stdout) == "Nothing to change.\n"
 
     job = bare.submit("-l", "gpu=2", "-v", "MINE=x")
     assert driver.indices(job.finish().bus_ids) == [0, 1]
@@ -204,7 +209,7 @@ def test_the_sites_own_shepherd_cmd_goes_on_running(bare, scope):
             undo.enter_context(bare.host_setting("node1", shepherd_cmd=own))
         before = everything(), run("qconf", "-sconf", "node1", check=False).stdout
         run(*INSTALL)
-        assert run(*INSTALL).stdout.endswith("Nothing to change.\n")
+        assert without_notes(run(*INSTALL).stdout) == "Nothing to change.\n"
         job = bare.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit node1 "$@"')
         assert len(job.finish().bus_ids) == 1
         assert text_of(WORK / "ran") == "\n\n"

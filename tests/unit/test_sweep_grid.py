@@ -122,6 +122,7 @@ def test_a_version_1_folder_opens_whole_and_a_later_one_is_left_alone(tmp_path):
         "succeeded": 2
     }
 
-    (tmp_path / "sweep.json").write_text(f'{{"version": 3, {definition}}}')
-    with pytest.raises(StateError, match="upgrade gpuclaim"):
-        SweepFolder(tmp_path).trials()
+    for version in (2, 3):  # Version 2 is known only with `extensions`.
+        (tmp_path / "sweep.json").write_text(f'{{"version": {version}, {definition}}}')
+        with pytest.raises(StateError, match="upgrade gpuclaim"):
+            SweepFolder(tmp_path).trials()
