@@ -102,7 +102,7 @@ class Admission:
             return []
 
     def _arrange_epilog(self, job: JobClaim) -> None:
-        if not self._adapter.has_epilog:
+        if not self._adapter.epilog_is_certain:
             from gpuclaim.lifecycle import late_epilog
 
             with contextlib.suppress(OSError):

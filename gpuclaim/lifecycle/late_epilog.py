@@ -1,4 +1,4 @@
-"""Stands in for the epilog on a host where the scheduler runs none. It waits for the job to end.
+"""Waits for a job to end, and stands in for an epilog that never ran, or was killed.
 
 The holder cannot do this, since it runs as the job's user. If this process is lost, the claim is
 still dropped by whoever next finds it dead.
@@ -42,7 +42,7 @@ def main(claim_id: str) -> None:
         with contextlib.suppress(OSError):
             cgroup.parent.add(os.getpid())
         confining.finish(job, cgroup, settings.kill_leftovers, deadline)
-    if claim:
+    if claim and any(other.id == claim.id for other in ledger.read()):
         ledger.end(claim, deadline)
         with Probe() as probe:
             epilog.look_for_leftovers(claim, ledger, probe, settings, deadline)

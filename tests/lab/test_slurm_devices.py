@@ -218,6 +218,17 @@ def test_a_prolog_that_runs_inside_the_job_keeps_its_holder_outside(cluster, dri
 
 
 @pytest.mark.cgroups
+def test_a_claim_ends_although_an_epilog_inside_the_job_is_cut_short(cluster, driver):
+    if version() < (24, 5):
+        pytest.skip("RunInJob came with Slurm 24.05; `make test-wide` has it")
+    cluster.start(confined=True, PrologFlags="Contain,RunInJob", Epilog="/bin/true")
+    job = cluster.submit("--gres=gpu:1")
+    job.finish()
+    job.wait_for(lambda: f"job={job.id} user={ALICE} released" in text_of(machine.LOG))
+    assert machine.claim_files() == []
+
+
+@pytest.mark.cgroups
 def test_a_process_is_known_by_its_cgroup_alone(cluster, driver):
     # With no variable and no parent left, only its cgroup tells whose it is.
     stray = f'(env -i CUDA_VISIBLE_DEVICES={driver.uuids(3)} setsid "$@" &); sleep 600'

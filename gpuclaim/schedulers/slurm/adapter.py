@@ -48,6 +48,8 @@ class SlurmAdapter(Adapter):
         self._conf, self._daemon = SlurmConf(conf_path, self.node), daemon
         self._controller = Controller(conf_path, _search_path(daemon))
         self._verdict_file = f"jobs/slurm-{job}"
+        # Under PrologFlags=RunInJob the hooks are part of the job, and can be killed with it.
+        self.epilog_is_certain = daemon.name == "slurmd"
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
         if not self._granted and not config.slurm_gres:

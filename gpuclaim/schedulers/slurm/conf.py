@@ -60,7 +60,7 @@ class SlurmConf:
     @property
     def has_extern_step(self) -> bool:
         """Whether a slurmstepd runs for the whole of each allocation."""
-        return "contain" in _setting(self._slurm, "prologflags")
+        return bool(re.search("contain|runinjob", _setting(self._slurm, "prologflags")))
 
     @property
     def requeue_delay(self) -> int:
