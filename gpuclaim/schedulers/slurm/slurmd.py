@@ -13,7 +13,7 @@ from gpuclaim.schedulers.slurm import devices
 from gpuclaim.schedulers.slurm.conf import SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.slurm.devices import Device
-from gpuclaim.schedulers.witness import is_daemon
+from gpuclaim.schedulers.witness import daemons, is_daemon
 
 _KEPT_ANSWER = f"{HOOKS_FOLDER}/slurm-devices"
 # All that `slurmd -G` gets of the daemon's environment. systemd's variables would mislead it.
@@ -33,6 +33,13 @@ class Slurmd:
         if not process or not is_daemon(process, "slurmd"):
             raise SchedulerError("slurmd's process cannot be seen from here")
         return Slurmd(process, conf, controller)
+
+    @staticmethod
+    def only_one(conf: SlurmConf, controller: Controller) -> "Slurmd | None":
+        """Returns it without asking, unless several are in sight. Its own children do not count."""
+        running = {process.id.pid: process for process in daemons("slurmd")}
+        parents = [process for process in running.values() if process.parent not in running]
+        return Slurmd(parents[0], conf, controller) if len(parents) == 1 else None
 
     def devices(self, deadline: Deadline, keep: bool = True) -> list[Device]:
         """Returns the daemon's devices, in its order.
