@@ -62,6 +62,9 @@ put_off() {
 
 report() {
     echo "gpuclaim: the $hook failed: $cause" >&2
+    # `qstat -j` shows the first line of this file.
+    [ "$hook.$scheduler.$result" != prolog.sge.100 ] ||
+        echo "gpuclaim: the $hook failed: $cause" 2>/dev/null >>"/proc/$daemon/cwd/error"
     umask 027
     echo "$(date +%Y-%m-%dT%H:%M:%S%z) ${scheduler:-?} daemon=$daemon the $hook failed: $cause" \
         2>/dev/null >>/var/log/gpuclaim.log || logger -t gpuclaim "the $hook failed: $cause"

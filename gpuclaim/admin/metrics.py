@@ -11,13 +11,21 @@ from gpuclaim.claims.availability import BUSY, CLAIMED, FREE, UNAVAILABLE
 from gpuclaim.status.schema import DeviceEntry, Status
 
 _Field = Literal[
-    "memory_total_mib", "memory_used_mib", "utilization_percent", "age_seconds", "idle_seconds"
+    "memory_total_mib",
+    "memory_used_mib",
+    "utilization_percent",
+    "power_watts",
+    "temperature_celsius",
+    "age_seconds",
+    "idle_seconds",
 ]
 # The field of the status, its factor, and the metric's name and help.
 _FIGURES: list[tuple[_Field, float, str, str]] = [
     ("memory_total_mib", MIB, "memory_total_bytes", "The GPU's memory."),
     ("memory_used_mib", MIB, "memory_used_bytes", "Memory in use."),
     ("utilization_percent", 0.01, "utilization_ratio", "The share of time in which a kernel ran."),
+    ("power_watts", 1, "power_watts", "The power that the GPU draws."),
+    ("temperature_celsius", 1, "temperature_celsius", "The GPU's temperature."),
     ("age_seconds", 1, "claim_age_seconds", "The age of the GPU's oldest claim."),
     ("idle_seconds", 1, "idle_seconds", "For how long a claimed GPU has done nothing."),
 ]
@@ -48,9 +56,9 @@ def _add_devices(
     """Adds the metrics of the GPUs, or of the MIG instances. Each comes with its index."""
     state = gauge(f"{kind}_state", "1 for the state that the GPU is in.", "index", "uuid", "state")
     claims = gauge(f"{kind}_claims", "Who has the GPU.", "index", "uuid", "job_id", "user")
-    intruders = gauge(
-        f"{kind}_intruders", "Processes of jobs whose GPU this is not.", "index", "uuid"
-    )
+    info = gauge(f"{kind}_info", "Always 1.", "index", "uuid", "model", "short_model")
+    intruders = gauge(f"{kind}_intruders", "Processes that were not given it.", "index", "uuid")
+    whose = gauge(f"{kind}_intruders_by_user", "Whose they are.", "index", "uuid", "job_id", "user")
     figures = [
         (f, factor, gauge(f"{kind}_{name}", text, "index", "uuid"))
         for f, factor, name, text in _FIGURES
@@ -62,6 +70,9 @@ def _add_devices(
         for claim in gpu["claims"]:
             claims.labels(*labels, claim["job"] or "", printable(claim["user"] or "")).inc()
         intruders.labels(*labels).set(len(gpu["intruders"]))
+        for each in gpu["intruders"]:
+            whose.labels(*labels, each["job"] or "", printable(each["user"] or "")).inc()
+        info.labels(*labels, printable(gpu["model"] or ""), gpu.get("short_model") or "").set(1)
         for field, factor, figure in figures:
-            if (value := gpu[field]) is not None:
+            if (value := gpu.get(field)) is not None:
                 figure.labels(*labels).set(value * factor)

@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
+from typing import IO
 
 from gpuclaim.base.children import kill_group
 from gpuclaim.base.deadline import Deadline
@@ -21,11 +22,13 @@ def run(
     failure: type[GpuClaimError] = SchedulerError,
     name: str = "",
     cancel: threading.Event | None = None,
+    stdout: IO[bytes] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Runs the command, and returns its exit status and what it printed.
 
     Raises `failure` if it cannot start or runs past the deadline, which is a minute unless given.
     It is killed with its children at the deadline, on Ctrl-C, or once `cancel` is set.
+    With `stdout`, its output goes to that file instead.
     """
     deadline = deadline or Deadline(_DEFAULT_TIME)
     too_late = f"`{name or shlex.join(command)}` gave no answer in {deadline.left:.0f} s"
@@ -34,7 +37,7 @@ def run(
             command,
             env=environment,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
+            stdout=stdout or subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
@@ -52,8 +55,8 @@ def run(
     except BaseException:
         kill_group(process.pid)
         raise
-    stdout, stderr = (stream.decode(errors="replace") for stream in printed)
-    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+    said, complained = ((stream or b"").decode(errors="replace") for stream in printed)
+    return subprocess.CompletedProcess(command, process.returncode, said, complained)
 
 
 def output(*command: str) -> str:

@@ -19,6 +19,11 @@ def comma_list(items: Iterable[object]) -> str:
     return ",".join(map(str, items))
 
 
+def short_host(name: str) -> str:
+    """Returns "node1" for "Node1.example.org"."""
+    return name.partition(".")[0].lower()
+
+
 def closest(word: str, choices: Iterable[str]) -> str | None:
     """Returns the choice that the word is most likely a misspelling of, if any is close."""
     import difflib

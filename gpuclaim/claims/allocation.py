@@ -81,9 +81,7 @@ def attempt(
                     others = ledger.read()
                     decision, holds = _decide(decide, node, claimed_before, others)
                 if holds and decision.gpus:
-                    uuids = tuple(gpu.uuid for gpu in decision.gpus)
-                    claim = draft._replace(uuids=uuids, parts=tuple(decision.parts))
-                    ledger.add(claim := claim._replace(created=time.time()))
+                    ledger.add(claim := _completed(draft, decision))
             if claim:
                 ledger.back_up(claim)
         except DeletedError:
@@ -95,6 +93,14 @@ def attempt(
         else:
             if holds or not deadline.left:
                 return Attempt(node, others, decision, claim)
+
+
+def _completed(draft: C, decision: Decision) -> C:
+    """Returns the claim on the GPUs that have been picked, as of now."""
+    if isinstance(draft, JobClaim):
+        draft = draft._replace(models={gpu.uuid: gpu.model for gpu in decision.gpus})
+    uuids = tuple(gpu.uuid for gpu in decision.gpus)
+    return draft._replace(uuids=uuids, parts=tuple(decision.parts), created=time.time())
 
 
 def _decide(

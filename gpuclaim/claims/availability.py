@@ -11,7 +11,7 @@ from gpuclaim.claims import drains
 from gpuclaim.claims.record import AnyClaim, Part, share_of
 from gpuclaim.config import Config
 from gpuclaim.node import bystanders, models
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import Gpu, GpuProcess
 from gpuclaim.node.names import is_named
 
 FREE, CLAIMED, BUSY, UNAVAILABLE = "free", "claimed", "busy", "unavailable"
@@ -139,7 +139,12 @@ class GpuStatus(NamedTuple):
     @property
     def in_use(self) -> bool:
         """Whether the driver shows work on it, under a claim or not."""
-        return bool(self._work.processes) or self._unexplained > self.rules.max_unexplained_memory
+        return bool(self.blockers) or self._unexplained > self.rules.max_unexplained_memory
+
+    @property
+    def blockers(self) -> Sequence[GpuProcess]:
+        """The processes that make it busy if it has no claim."""
+        return self._work.processes or ()
 
     @property
     def _work(self) -> Gpu:
@@ -177,7 +182,7 @@ class GpuStatus(NamedTuple):
         return self.unavailable_reason
 
     def _describe_use(self) -> str:
-        if working := self._work.processes:
+        if working := self.blockers:
             return "in use by " + describe_processes([process.pid for process in working])
         return f"{format_size(self._unexplained)} in use by no listed process"
 

@@ -10,7 +10,6 @@ from gpuclaim.claims import log, shares
 from gpuclaim.claims.ledger import Ending
 from gpuclaim.claims.paths import LASTING_FOLDER
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.claims.usage import Usage
 
 if TYPE_CHECKING:
     from gpuclaim.claims.history_schema import GpuUse, Line
@@ -21,10 +20,21 @@ VERSION = 1
 
 def write(claim: JobClaim, ending: Ending) -> None:
     """Logs the claim's ending, and adds its line to the history."""
+    log.write_ending(claim, ending)
+    line = json.dumps(describe(claim, ending), separators=(",", ":"))
+    try:
+        files.make_folder(LASTING_FOLDER)
+        files.append_line(PATH, line, mode=0o644)
+    except OSError as error:
+        log.write(claim, f"is missing from {PATH}: {error.strerror}")
+
+
+def describe(claim: JobClaim, ending: Ending) -> "Line":
+    """Returns the claim's line."""
+    end = ending.time
     # The clock may have been set since the boot.
     if claim.predates_boot() and processes.boot_time() > (claim.created or 0):
-        ending = ending._replace(time=processes.boot_time())
-    log.write_ending(claim, ending)
+        end = processes.boot_time()
     line: Line = {
         "version": VERSION,
         "host": os.uname().nodename,
@@ -32,19 +42,18 @@ def write(claim: JobClaim, ending: Ending) -> None:
         "job": claim.job,
         "user": claim.user,
         "start": claim.created and round(claim.created, 2),
-        "end": round(ending.time, 2),
+        "end": round(end, 2),
         "end_is_upper_bound": not ending.released,
         "shared": claim.shared,
-        "gpus": [_describe_use(claim, uuid, usage) for uuid, usage in ending.usage.items()],
+        "gpus": [_describe_use(claim, uuid, ending) for uuid in ending.usage],
     }
-    try:
-        files.make_folder(LASTING_FOLDER)
-        files.append_line(PATH, json.dumps(line, separators=(",", ":")), mode=0o644)
-    except OSError as error:
-        log.write(claim, f"is missing from {PATH}: {error.strerror}")
+    if claim.shown_as:
+        line["shown_as"] = claim.shown_as
+    return line
 
 
-def _describe_use(claim: JobClaim, uuid: str, usage: Usage) -> "GpuUse":
+def _describe_use(claim: JobClaim, uuid: str, ending: Ending) -> "GpuUse":
+    usage = ending.usage[uuid]
     use: GpuUse = {
         "uuid": uuid,
         "sampled_seconds": usage.sampled_seconds,
@@ -52,6 +61,10 @@ def _describe_use(claim: JobClaim, uuid: str, usage: Usage) -> "GpuUse":
         "peak_memory_mib": usage.peak_memory_mib,
         "energy_joules": usage.energy_joules,
     }
+    if model := claim.models.get(uuid):
+        use["model"] = model
+    if intruders := [each._asdict() for each in ending.intrusions if each.uuid == uuid]:
+        use["intruders"] = [{k: v for k, v in each.items() if k != "uuid"} for each in intruders]
     for part in (part for part in claim.parts if part.uuid == uuid):
         use["fraction"] = round(part.fraction, 6)
         if part.profile:

@@ -4,7 +4,7 @@ Old lines are checked against these types too, so a new field belongs in a class
 `total=False`.
 """
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 
 class _Figures(TypedDict, total=False):
@@ -14,6 +14,7 @@ class _Figures(TypedDict, total=False):
     utilization_percent: float | None
     peak_memory_mib: float | None
     energy_joules: float | None
+    intruders: list[dict[str, Any]]
 
 
 class _Part(TypedDict, total=False):
@@ -25,17 +26,26 @@ class _Part(TypedDict, total=False):
     over_share: bool | None
 
 
-class GpuUse(_Figures, _Part):
+class _Model(TypedDict, total=False):
+    """The field that 0.1.0 does not write."""
+
+    model: str
+
+
+class GpuUse(_Figures, _Part, _Model):
     """One of the claim's GPUs."""
 
     uuid: str
 
 
 class _Details(TypedDict, total=False):
-    """The fields that no report depends on."""
+    """The fields that a report can do without."""
 
     scheduler: str
     shared: bool
+    shown_as: str
+    running: bool
+    """It is never stored. A report makes such a line of each claim that has not ended."""
 
 
 class Line(_Details):

@@ -11,8 +11,9 @@ from typing import Generic, NamedTuple, TypeVar
 from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import ProcessId
-from gpuclaim.claims import usage
+from gpuclaim.claims import intrusions, usage
 from gpuclaim.claims.folder import DeletedError, RecordFolder, explained
+from gpuclaim.claims.intrusions import Intrusion
 from gpuclaim.claims.record import AnyClaim
 from gpuclaim.claims.usage import Usage
 
@@ -31,6 +32,7 @@ class Ending(NamedTuple):
     time: float
     notes: str
     usage: dict[str, Usage]
+    intrusions: Sequence[Intrusion] = ()
 
 
 class Ledger(Generic[C]):
@@ -83,10 +85,16 @@ class Ledger(Generic[C]):
         if holder := self.holder_of(claim):
             holder.kill()
             holder.wait_until_gone(deadline.within(_HOLDER_EXIT_TIME))
-        ending = Ending(released, time.time(), self.notes_of(claim), self.usage_of(claim))
+        ending = self.ending_now(claim, released)
         if self.folder.remove(claim.id, claim.uuids):
             self._on_end(claim, ending)
         return ending
+
+    def ending_now(self, claim: C, released: bool) -> Ending:
+        """Returns what there would be to record if the claim ended now. It changes nothing."""
+        measured, now = self.folder.read_part("usage", claim.id), time.time()
+        figures, others = usage.decode(measured, claim, now), intrusions.decode(measured, claim)
+        return Ending(released, now, self.notes_of(claim), figures, others)
 
     def set_holder(self, claim: C, holder: ProcessId) -> None:
         path = self.folder.path("holder", claim.id)

@@ -33,5 +33,7 @@ def write_ending(claim: JobClaim, ending: Ending) -> None:
         write(claim, f"holder: {ending.notes[:_MAX_HOLDER_NOTES]}")
     for overrun in shares.overruns(claim, ending.usage):
         write(claim, f"used up to {overrun}")
+    for each in ending.intrusions:
+        write(claim, f"intruder on {each.uuid}: {each.describe()}, seen for {each.seen_seconds} s")
     event = "released" if ending.released else "dropped the claim of a job that has gone:"
     write(claim, f"{event} uuids={comma_list(claim.uuids)}")

@@ -48,8 +48,10 @@ class JobClaim(NamedTuple):
     marks: Mapping[str, Any] = MappingProxyType({})
     """What the scheduler's witnesses need to recognise the job. Only they and its adapter look."""
     shown_as: str | None = None
-    """What users call the job, such as 22_3 for a task of a Slurm array. It is never stored."""
+    """What users call the job, if not its id: 7 for Grid Engine's 7.1, or 22_3 under Slurm."""
     parts: tuple[Part, ...] = ()
+    models: Mapping[str, str | None] = MappingProxyType({})
+    """The driver's name for each GPU, by UUID. Only the history needs them."""
 
     @property
     def id(self) -> str:
@@ -60,15 +62,18 @@ class JobClaim(NamedTuple):
         """Always empty, since a job's claim lies within no other."""
         return ()
 
+    @property
+    def name(self) -> str:
+        return self.shown_as or self.job
+
     def predates_boot(self) -> bool:
         return self.boot not in (None, processes.boot_id())
 
     def describe(self) -> str:
-        return f"job {self.shown_as or self.job} ({self.user or 'unknown user'})"
+        return f"job {self.name} ({self.user or 'unknown user'})"
 
     def encode(self) -> str:
-        fields = self._asdict()
-        del fields["shown_as"]
+        fields = {**self._asdict(), "models": dict(self.models)}
         return _encode({**fields.pop("marks"), **fields})
 
 
@@ -162,6 +167,7 @@ def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Job
     stored = _decode(uuids, content)
     marks = {key: stored[key] for key in stored.keys() - {"version", *JobClaim._fields}}
     details = _of_type(stored, uuids=tuple, created=float, shared=bool, user=str, boot=str)
+    details.update(_of_type(stored, shown_as=str, models=dict))
     return JobClaim(match[1], match[2], _owner(match), marks=marks, parts=_parts(stored), **details)
 
 

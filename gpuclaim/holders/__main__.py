@@ -61,6 +61,7 @@ def _monitor(
     claim: AnyClaim, orders: Orders, gpus: dict[str, "WatchedGpu"], usage_files: list[int]
 ) -> None:
     """Puts NVML's view of the GPUs into `gpus`, and samples them into the `usage_files`."""
+    from gpuclaim.holders.intruder_watch import IntruderWatch
     from gpuclaim.holders.sampling import sample_for_ever
     from gpuclaim.holders.shared_use import SharedUse
     from gpuclaim.node.nvml.monitor import watching
@@ -73,7 +74,8 @@ def _monitor(
                 for uuid, gpu in watched.items()
                 if uuid in orders.shared_memory
             }
-            sample_for_ever({**watched, **shared}, usage_files)
+            intruders = IntruderWatch(claim, watched, orders.ignore_processes)
+            sample_for_ever({**watched, **shared}, intruders, usage_files)
         threading.Event().wait()
 
 

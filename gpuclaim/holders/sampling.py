@@ -7,7 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from gpuclaim.base.units import MIB
+from gpuclaim.claims import intrusions
 from gpuclaim.claims.usage import Usage
+from gpuclaim.holders.intruder_watch import IntruderWatch
 from gpuclaim.holders.shared_use import SharedUse
 from gpuclaim.node.nvml.monitor import Load, WatchedGpu
 
@@ -45,7 +47,9 @@ class Meter:
         return Usage(now - self._began, mean, self._peak, energy, idle)
 
 
-def sample_for_ever(gpus: Mapping[str, WatchedGpu | SharedUse], outputs: Sequence[int]) -> None:
+def sample_for_ever(
+    gpus: Mapping[str, WatchedGpu | SharedUse], watch: IntruderWatch, outputs: Sequence[int]
+) -> None:
     """Keeps sampling the GPUs, and writes their totals by UUID to each descriptor in `outputs`."""
     began, text = time.monotonic(), ""
     meters = {uuid: Meter(began) for uuid in gpus}
@@ -55,10 +59,11 @@ def sample_for_ever(gpus: Mapping[str, WatchedGpu | SharedUse], outputs: Sequenc
         now = time.monotonic()
         totals = {uuid: meters[uuid].add(gpu.load(), now)._asdict() for uuid, gpu in gpus.items()}
         # One write that covers the last, since the holder may be killed at any moment.
-        text = json.dumps(totals).ljust(len(text))
+        text = json.dumps({**totals, intrusions.KEY: watch.look()}).ljust(len(text))
         for output in outputs:
             with contextlib.suppress(OSError):  # A full disk may have room next time.
                 os.pwrite(output, text.encode(), 0)
+        watch.tell_owner()
         for use in shared:  # Only now, since the holder ends with a job that it kills.
             use.act_on_overrun()
         time.sleep(min(_SHORTEST_INTERVAL + (now - began) / 5, longest))

@@ -1,6 +1,5 @@
 """Measures a claim's own part of a GPU that others use too, and acts if it overruns its share."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from gpuclaim.base.units import MIB
 from gpuclaim.claims import shares
 from gpuclaim.claims.record import AnyClaim, share_of
 from gpuclaim.holders import notes
+from gpuclaim.holders.telling import tell
 from gpuclaim.node.gpus import GpuProcess
 from gpuclaim.node.nvml.monitor import Load, WatchedGpu
 
@@ -39,7 +39,7 @@ class SharedUse:
             self._has_warned = True
             outcome = "It is being ended" if self._kills else "Others on that GPU may now fail"
             overrun = shares.describe_overrun(self._share, self._mib)
-            _tell(family[0], f"gpuclaim: this job uses {overrun}. {outcome}.\n")
+            tell(family[0], f"this job uses {overrun}. {outcome}.")
         if family and self._kills:
             notes.write("ended the job, which was over its share")
             for process in family:
@@ -55,11 +55,3 @@ class SharedUse:
             (each for each in own if each.uid == os.getuid()),
             key=lambda each: (each.id.start, each.id.pid),
         )
-
-
-def _tell(process: Process, message: str) -> None:
-    """Writes to the process's standard error, if that can be opened."""
-    flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
-    path = f"/proc/{process.id.pid}/fd/2"
-    with contextlib.suppress(OSError), open(os.open(path, flags), "w") as errors:
-        errors.write(message)

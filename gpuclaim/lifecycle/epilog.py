@@ -9,7 +9,7 @@ from gpuclaim.base.errors import DriverError
 from gpuclaim.base.processes import Process, ProcessId, describe, kill_all
 from gpuclaim.claims import log, shares, usage
 from gpuclaim.claims.availability import describe_processes
-from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.ledger import Ending, Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.lifecycle import confining
@@ -34,15 +34,20 @@ def run(
         ending = ledger.end(claim, deadline)
         if adapter.output_reaches_owner:
             with contextlib.suppress(OSError):
-                for overrun in shares.overruns(claim, ending.usage):
-                    print(f"gpuclaim: job {claim.job} used up to {overrun}", file=sys.stderr)
-                if config.print_summary:
-                    held = ending.time - (claim.created or ending.time)
-                    print(
-                        usage.summary(f"job {claim.job}", ending.usage.values(), held), flush=True
-                    )
+                _tell_owner(claim, ending, config)
         look_for_leftovers(claim, ledger, probe, config, deadline)
     confining.remove_abandoned()
+
+
+def _tell_owner(claim: JobClaim, ending: Ending, config: Config) -> None:
+    job = f"job {claim.name}"
+    for overrun in shares.overruns(claim, ending.usage):
+        print(f"gpuclaim: {job} used up to {overrun}", file=sys.stderr)
+    if others := dict.fromkeys(each.describe() for each in ending.intrusions):
+        print(f"gpuclaim: {job} was disturbed by {', '.join(others)}", file=sys.stderr)
+    if config.print_summary:
+        held = ending.time - (claim.created or ending.time)
+        print(usage.summary(job, ending.usage.values(), held), flush=True)
 
 
 def look_for_leftovers(

@@ -106,7 +106,7 @@ class Prolog:
                 return status
         log.write(job, f"refused: {reason}")
         rounds.forget(self._ledger.folder.root, job)
-        return self._adapter.refuse(reason)
+        return self._adapter.refuse(reason, isinstance(error, RequestError))
 
     def _count_round(self, error: GpuClaimError) -> tuple[str, bool]:
         """Returns the round's number in words, and whether the job is now to be refused."""

@@ -7,6 +7,9 @@ HIDDEN = "a cgroup hides it from this process"
 """The fault of a GPU that is left out of the snapshot, as CUDA leaves it out."""
 SPLIT = "it is split into MIG instances"
 """The fault of a sound GPU that serves through its instances."""
+NO_LIBRARY = "libnvidia-ml.so.1 is missing; install the NVIDIA driver"
+NO_MODULE = "the NVIDIA driver is not loaded; try `modprobe nvidia`"
+"""The driver's two errors that a host without GPUs gives too."""
 
 
 class GpuProcess(NamedTuple):
@@ -90,6 +93,8 @@ class Gpu(NamedTuple):
     cuda_may_skip: bool = False
     """CUDA may not count this GPU, or not in this place, which would shift other indices."""
     instance: Instance | None = None
+    milliwatts: int | None = None
+    celsius: int | None = None
 
     @property
     def label(self) -> str:

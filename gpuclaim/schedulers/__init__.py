@@ -90,6 +90,11 @@ def job_of(process: Process) -> str | None:
     return next(filter(None, (witnesses_for(name).job_of(process) for name in NAMES)), None)
 
 
+def job_shown_as(process: Process) -> str | None:
+    """Returns what users call that job, if it is known to differ from the id."""
+    return next(filter(None, (witnesses_for(name).job_shown_as(process) for name in NAMES)), None)
+
+
 def is_part_of(claim: AnyClaim, process: Process) -> bool:
     """Whether the process provably belongs to the claim's job, or descends from its owner."""
     if isinstance(claim, JobClaim):

@@ -107,7 +107,7 @@ class Adapter(ABC):
         """Has the job tried again later. Returns the prolog's exit status, or None if it cannot."""
 
     @abstractmethod
-    def refuse(self, reason: str) -> int:
+    def refuse(self, reason: str, request_is_at_fault: bool) -> int:
         """Keeps the job from starting, tells its owner why, and returns the prolog's status."""
 
     def drain(self, reason: str, deadline: Deadline) -> None:

@@ -99,6 +99,10 @@ class Witnesses:
         """Returns the id of the job that the process runs in."""
         return None
 
+    def job_shown_as(self, process: Process) -> str | None:
+        """Returns what users call that job, if it is known to differ from the id."""
+        return None
+
     def has_limited_gpus(self, environment: Mapping[str, str]) -> bool:
         """Whether this is the environment of a job whose GPUs the scheduler itself has set."""
         return False

@@ -9,15 +9,16 @@ from gpuclaim import config, schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
-from gpuclaim.base.units import MIB
+from gpuclaim.base.units import MIB, format_duration
 from gpuclaim.claims import shares
-from gpuclaim.claims.availability import FREE, SHARE, GpuStatus, Rules, assess
+from gpuclaim.claims.availability import BUSY, FREE, SHARE, GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.policies import runs_flat_out
 from gpuclaim.claims.record import USERS_KIND, AnyClaim, JobClaim, UserClaim, Waiter, share_of
 from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
 from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
 from gpuclaim.node.probe import take_snapshot
+from gpuclaim.schedulers import intruders
 from gpuclaim.status.schema import (
     ClaimEntry,
     DeviceEntry,
@@ -69,7 +70,7 @@ def _named(claims: Sequence[JobClaim]) -> list[JobClaim]:
         theirs = [claim for claim in claims if claim.scheduler == scheduler]
         witnesses = schedulers.witnesses_for(scheduler)
         names[scheduler] = witnesses.names(theirs, Deadline(_SCHEDULER_TIME))
-    return [claim._replace(shown_as=names[claim.scheduler].get(claim.job)) for claim in claims]
+    return [c._replace(shown_as=names[c.scheduler].get(c.job, c.shown_as)) for c in claims]
 
 
 def _describe_gpus(
@@ -101,8 +102,11 @@ def _describe_device(
         "memory_used_mib": _mib(gpu.memory_used),
         "memory_free_mib": _mib(gpu.memory_free),
         "utilization_percent": gpu.utilization,
+        "power_watts": None if gpu.milliwatts is None else gpu.milliwatts / 1000,
+        "temperature_celsius": gpu.celsius,
         "state": status.state,
         "reason": status.reason(),
+        "advice": _advice(status),
         "warnings": _warnings(status),
         "job": claims[0]["job"] if claims else None,
         "user": claims[0]["user"] if claims else None,
@@ -150,18 +154,24 @@ def _idle_seconds(status: GpuStatus) -> int | None:
 
 
 def _intruders(status: GpuStatus, everyone: Sequence[AnyClaim]) -> Iterator[IntruderEntry]:
-    """Yields the processes that belong to a job or a claim, but not to one that has this GPU."""
-    for process in filter(None, (Process.find(p.pid) for p in status.gpu.processes or ())):
-        job, family = schedulers.job_of(process), {p.id for p in (process, *process.ancestors())}
-        own = [
-            c for c in everyone if (c.owner in family if isinstance(c, UserClaim) else c.job == job)
-        ]
-        if (job or own) and not any(claim in status.claims for claim in own):
-            user = processes.owner_name(process)
-            entry: IntruderEntry = {"pid": process.id.pid, "job": job, "user": user}
-            if names := [c.shown_as for c in own if isinstance(c, JobClaim) and c.shown_as]:
-                entry["shown_as"] = names[0]
-            yield entry
+    listed, ignored = status.gpu.processes or (), status.rules.ignore_processes
+    for found in intruders.among(listed, status.claims, ignored, everyone):
+        entry: IntruderEntry = {"pid": found.pid, "job": found.job, "user": found.user}
+        if found.shown_as:
+            entry["shown_as"] = found.shown_as
+        yield entry
+
+
+def _advice(status: GpuStatus) -> str | None:
+    """Says for how long a busy GPU has been blocked, and what would free it."""
+    if status.state != BUSY:
+        return None
+    if not (found := list(processes.among(process.pid for process in status.blockers))):
+        return "as root, `fuser -v /dev/nvidia*` shows what has it open"
+    users = " and ".join(dict.fromkeys(processes.owner_name(each) or "its user" for each in found))
+    pids = " ".join(str(process.id.pid) for process in found)
+    age = format_duration(max(process.age for process in found))
+    return f"started {age} ago; ask {users} to free it, or run `kill {pids}`"
 
 
 def _describe_claim(claim: AnyClaim) -> ClaimEntry:
@@ -198,6 +208,7 @@ def _describe_process(listed: GpuProcess) -> ProcessEntry:
         "name": process.name if process else None,
         "user": processes.owner_name(process) if process else None,
         "memory_mib": _mib(listed.memory),
+        "age_seconds": int(process.age) if process else None,
     }
 
 

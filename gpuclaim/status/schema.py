@@ -11,7 +11,7 @@ class _Named(TypedDict, total=False):
     """The field that is there only if a job is not shown by its id."""
 
     shown_as: str
-    """The job as its scheduler shows it, such as 22_3 for a task of a Slurm array."""
+    """The job as its scheduler shows it, such as 7 for 7.1, or 22_3 for a task of a Slurm array."""
 
 
 class _Share(TypedDict, total=False):
@@ -43,7 +43,13 @@ class WaiterEntry(ClaimEntry):
     stopped: bool
 
 
-class ProcessEntry(TypedDict):
+class _AddedToProcess(TypedDict, total=False):
+    """The field that 0.1.0 does not send."""
+
+    age_seconds: int | None
+
+
+class ProcessEntry(_AddedToProcess):
     """A process that the driver lists on a GPU."""
 
     pid: int
@@ -53,7 +59,7 @@ class ProcessEntry(TypedDict):
 
 
 class IntruderEntry(_Named):
-    """A process of a job or claim that does not have this GPU."""
+    """A process on a GPU that it was not given."""
 
     pid: int
     job: str | None
@@ -65,6 +71,10 @@ class _AddedToDevice(TypedDict, total=False):
 
     warnings: list[str]
     short_model: str | None
+    power_watts: float | None
+    temperature_celsius: int | None
+    advice: str | None
+    """What would free a busy GPU."""
     shares: int
     """How many it has in all. This and the next are there only if it is set aside for shares."""
     free_shares: int

@@ -205,3 +205,32 @@ def test_hooks_as_sgeadmin(cell, driver):
         assert f"job={job.id}.1 user=alice claimed gpus=0,1" in received()
     assert job.output == ""
     assert_no_claim_or_holder()
+
+
+def error_reason(job):
+    return run("qstat", "-j", job.id).stdout.partition("error reason")[2].splitlines()[0]
+
+
+def test_qstat_shows_why_a_job_was_refused_and_what_would_help(cell, driver):
+    faulty = cell.submit("-l", "gpu=0.5")
+    faulty.wait_until_refused()
+    assert "ask for whole GPUs" in error_reason(faulty)
+    assert f"`qdel {faulty.id}`" in error_reason(faulty)
+    assert "qmod -cj" not in faulty.output
+
+    configure(wait=0, max_rounds=1)
+    driver.unload()
+    unlucky = cell.submit("-l", "gpu=1")
+    unlucky.wait_until_refused()
+    assert "the NVIDIA driver is not loaded" in error_reason(unlucky)
+    assert f"`qmod -cj {unlucky.id}`" in error_reason(unlucky)
+    driver.load()
+    run("qmod", "-cj", unlucky.id, check=False)  # It gives 1 even when it succeeds.
+    assert len(unlucky.finish().bus_ids) == 1
+
+
+def test_qstat_shows_why_a_broken_prolog_failed(cell):
+    cell.use_hooks(machine.hooks_with_interpreter("exit 7"))
+    job = cell.submit("-l", "gpu=1")
+    job.wait_until_refused()
+    assert "ended with status 7" in error_reason(job)

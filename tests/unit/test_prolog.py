@@ -66,7 +66,7 @@ class Scripted(Adapter):
         self.said = reason
         return PUT_OFF if self.requeues else None
 
-    def refuse(self, reason):
+    def refuse(self, reason, request_is_at_fault):
         self.said = reason
         return REFUSED
 

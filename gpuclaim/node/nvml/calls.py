@@ -8,11 +8,12 @@ import pynvml
 
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.text import describe_exception
+from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE
 
 RESET = "reset it (nvidia-smi --gpu-reset) or reboot"
 _DRIVER_FAULTS = {
-    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 is missing; install the NVIDIA driver",
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded; try `modprobe nvidia`",
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: NO_LIBRARY,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: NO_MODULE,
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
         "the NVIDIA library and kernel module differ in version; reboot, or reload the module"
     ),

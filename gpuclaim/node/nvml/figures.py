@@ -27,6 +27,15 @@ def memory(handle: Any) -> Any:
     return newer or ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
 
 
+def temperature(handle: Any) -> int | None:
+    """Returns degrees Celsius. Old drivers lack the first call, and CUDA 14 drops the second."""
+    for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+        call = getattr(pynvml, name, None)
+        if call and (celsius := ask(call, handle, pynvml.NVML_TEMPERATURE_GPU)) is not None:
+            return int(celsius)
+    return None
+
+
 def graphics_processes(handle: Any) -> tuple[GpuProcess, ...]:
     listed = _listed(handle, "Graphics") or ()
     return tuple(GpuProcess(entry.pid, entry.usedGpuMemory, graphics=True) for entry in listed)

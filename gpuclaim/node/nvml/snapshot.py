@@ -24,6 +24,7 @@ def read_gpu(index: int) -> list[Gpu]:
         reader = Reader(pynvml.nvmlDeviceGetHandleByIndex(index))
         gpu = _identify(index, reader)
         gpu = add_health(_add_load(gpu, reader), reader)._replace(warnings=tuple(reader.warnings))
+        gpu = _add_sensors(gpu, reader.handle)
         if not gpu.mig:
             return [gpu]
         instances = _read_instances(gpu, reader.handle)
@@ -83,4 +84,13 @@ def _add_load(gpu: Gpu, reader: Reader) -> Gpu:
         processes=reader.read("processes", figures.compute_processes, graphics),
         explained_memory=total_memory(graphics),
         display=bool(reader.read("display state", pynvml.nvmlDeviceGetDisplayActive)),
+    )
+
+
+def _add_sensors(gpu: Gpu, handle: Any) -> Gpu:
+    """Returns the GPU with its power and temperature. A failure there earns no warning."""
+    reader = Reader(handle)
+    return gpu._replace(
+        milliwatts=reader.read("power", pynvml.nvmlDeviceGetPowerUsage),
+        celsius=reader.read("temperature", figures.temperature),
     )

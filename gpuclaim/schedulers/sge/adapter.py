@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -17,7 +16,7 @@ from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.node import containers
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.names import parse_name, select_named
+from gpuclaim.node.names import select_named
 from gpuclaim.schedulers.adapter import Adapter, Demand, Limits, SchedulerChoice
 from gpuclaim.schedulers.sge import job_files, request
 from gpuclaim.schedulers.sge.request import Granted, HostShare, Submission
@@ -48,6 +47,8 @@ class SgeAdapter(Adapter):
             spool = self._spool
             marks = {"group_id": spool.group_id}
             self.job = self.job._replace(job=spool.job_and_task, user=spool.owner, marks=marks)
+            if not spool.is_array_task:
+                self.job = self.job._replace(shown_as=spool.job_and_task.partition(".")[0])
             self._has_slaves = len(spool.granted) > 1
             self.needs_uuids = spool.isolates_devices
             self.can_be_confined = not spool.gets_systemd_scope
@@ -135,6 +136,8 @@ class SgeAdapter(Adapter):
 
     def _read_rsmap(self, config: Config, need: Need) -> SchedulerChoice:
         """Returns the GPUs whose ids Grid Engine has granted from a resource map."""
+        from gpuclaim.schedulers.sge.map_ids import gpu_name
+
         variable, count = f"SGE_HGR_{config.complex}", need.gpu_count
         ids = (self._spool.variable(variable) or "").split()
         if len(ids) != count:
@@ -143,7 +146,7 @@ class SgeAdapter(Adapter):
                 f"if {config.complex} is not an RSMAP, remove complex_type from the configuration"
             )
         # An id is repeated for each share of a GPU.
-        names = list(dict.fromkeys(map(_gpu_name, ids)))
+        names = list(dict.fromkeys(map(gpu_name, ids)))
 
         def select(node: Sequence[Gpu], _: Deadline) -> list[Gpu]:
             gpus = select_named(names, node)
@@ -202,13 +205,20 @@ class SgeAdapter(Adapter):
         _tell_owner(f"{reason}. The job goes back to the queue.")
         return _RESCHEDULE
 
-    def refuse(self, reason: str) -> int:
-        number = self.job.job.partition(".")[0]
-        if self._has_slaves:  # Grid Engine may keep it off its other hosts from now on.
-            remedy = f"`qdel {number}`, and submit it again"
+    def refuse(self, reason: str, request_is_at_fault: bool) -> int:
+        name = self.job.name
+        if request_is_at_fault:
+            remedy = (
+                f"another try would fail too, so `qdel {name}`, and submit it once that is fixed"
+            )
+        elif self._has_slaves:  # Grid Engine may keep it off its other hosts from now on.
+            remedy = f"`qdel {name}`, and submit it again"
         else:
-            remedy = f"`qmod -cj {number}` tries it again"
-        _tell_owner(f"{reason}{self._why_not_put_off}. The job is in error state; {remedy}.")
+            remedy = f"the request is not at fault, and `qmod -cj {name}` tries it again"
+        message = f"{reason}{self._why_not_put_off}. The job is in error state; {remedy}."
+        _tell_owner(message)
+        with contextlib.suppress(GpuClaimError, OSError):
+            self._spool.set_error_reason(f"gpuclaim: {message}")
         return JOB_ERROR
 
     def owns(self, claim: JobClaim) -> bool:
@@ -227,11 +237,3 @@ def _tell_owner(message: str) -> None:
     """Prints to the job's own error file, unless that is over its size limit."""
     with contextlib.suppress(OSError):
         print(f"gpuclaim: {message}", file=sys.stderr, flush=True)
-
-
-def _gpu_name(rsmap_id: str) -> str:
-    with contextlib.suppress(ValueError):
-        return parse_name(rsmap_id)
-    if numbered := re.fullmatch(r"[A-Za-z_/-]+([0-9]{1,4})", rsmap_id):
-        return parse_name(numbered[1])
-    raise RequestError(f"the RSMAP id {rsmap_id!r} names no GPU; use ids such as 0, gpu0 or a UUID")

@@ -19,6 +19,8 @@ from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.claims.record import JobClaim
 
 _FOLDER, _PREFIX = f"{HOOKS_FOLDER}/jobs", "sge-group-"
+# Grid Engine's own variable, as it is in a job that is no array.
+_NO_ARRAY = "SGE_TASK_ID=undefined"
 
 
 class Group(NamedTuple):
@@ -28,11 +30,13 @@ class Group(NamedTuple):
     shepherd_pid: int
     job: str
     claim_id: str | None
+    shown_as: str | None
 
 
 def write(job: JobClaim, variables: Mapping[str, str]) -> None:
     """Writes the job's file if it can. The job can run without it."""
     lines = [f"{job.owner.pid} {job.job}", *(f"{k}={v}" for k, v in variables.items())]
+    lines += [_NO_ARRAY] if job.shown_as else []
     if number := job.marks.get("group_id"):
         with contextlib.suppress(GpuClaimError, OSError):
             make_protected(HOOKS_FOLDER, "jobs")
@@ -57,7 +61,8 @@ def read(number: int) -> Group | None:
         text = files.read_text(_path(number))
         shepherd, job = text.partition("\n")[0].split()
         claim = re.search(r"(?m)^GPUCLAIM_CLAIM=(.+)", text)
-        return Group(number, int(shepherd), job, claim[1] if claim else None)
+        shown_as = job.partition(".")[0] if _NO_ARRAY in text.splitlines() else None
+        return Group(number, int(shepherd), job, claim[1] if claim else None, shown_as)
     return None
 
 

@@ -144,6 +144,10 @@ class Spool:
                 "as root@ or as the admin user, with room in the spool and under the job's h_fsize"
             ) from None
 
+    def set_error_reason(self, line: str) -> None:
+        """Writes what `qstat -j` will show, which is the first line of the shepherd's errors."""
+        files.append(f"{self.folder}/error", f"{line}\n")
+
     def _first(self, key: str) -> str:
         """Returns a setting that execd writes ahead of any text of the user's."""
         lines = (line for line in self._config if line.startswith(f"{key}="))

@@ -49,6 +49,6 @@ class TaskAdapter(SgeAdapter):
             self.job, self._spool.job_folder, self._with_copies(variables, limits), limits
         )
 
-    def refuse(self, reason: str) -> int:
+    def refuse(self, reason: str, request_is_at_fault: bool) -> int:
         self._spool.set_variables({"GPUCLAIM_FAULT": reason[:2000]})
         return JOB_ERROR

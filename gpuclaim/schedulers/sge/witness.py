@@ -82,3 +82,7 @@ class SgeWitnesses(Witnesses):
 
     def job_of(self, process: Process) -> str | None:
         return next((group.job for group in map(job_files.read, process.groups) if group), None)
+
+    def job_shown_as(self, process: Process) -> str | None:
+        groups = map(job_files.read, process.groups)
+        return next((group.shown_as for group in groups if group), None)

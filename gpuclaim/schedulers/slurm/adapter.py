@@ -97,7 +97,10 @@ class SlurmAdapter(Adapter):
 
         if self._daemon.name == "slurmd":
             return Slurmd(self._daemon, self._conf, self._controller)
-        slurmd = Slurmd.find(self._conf, self._controller, deadline)
+        # A busy slurmd may answer too late, and the node would then be probed from within the job.
+        slurmd = Slurmd.only_one(self._conf, self._controller) or Slurmd.find(
+            self._conf, self._controller, deadline
+        )
         slurmd.take_in_this_process()
         return slurmd
 
@@ -141,7 +144,7 @@ class SlurmAdapter(Adapter):
             return None
         return 0
 
-    def refuse(self, reason: str) -> int:
+    def refuse(self, reason: str, request_is_at_fault: bool) -> int:
         self._write_refusal(reason)
         with contextlib.suppress(SchedulerError):
             if not self._conf.runs_task_prolog:

@@ -31,7 +31,8 @@ class SimulatedGpu:
     context_ms: int = 0
     compute_mode: int = 0
     utilization: int = 0
-    watts: int = 200  # 0: no energy counter
+    watts: int = 200  # 0: no power reading, and no energy counter
+    celsius: int = 40  # 0: no sensor
     display: bool = False
     graphics_pid: int = 0
     graphics_mib: int = 0

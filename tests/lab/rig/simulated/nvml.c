@@ -216,6 +216,20 @@ nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t handle, unsigned l
     return gpu.watts ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t handle, unsigned int *milliwatts) {
+    LOOK_UP_WHOLE(handle, gpu);
+    *milliwatts = 1000 * gpu.watts;
+    return gpu.watts ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t handle, nvmlTemperatureSensors_t sensor,
+                                      unsigned int *celsius) {
+    LOOK_UP_WHOLE(handle, gpu);
+    if (sensor != NVML_TEMPERATURE_GPU) return NVML_ERROR_INVALID_ARGUMENT;
+    *celsius = gpu.celsius;
+    return gpu.celsius ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
 #ifdef OLD_DRIVER
 #define RESERVED_COUNTS_AS_USED 0
 #else
