@@ -188,14 +188,24 @@ _MOST_SALVAGED = 1000
 
 def load(path: str = PATH) -> Config:
     """Returns the file's settings, or the defaults if there is no file."""
+    return parse(stated(path), path)
+
+
+def stated(path: str = PATH) -> dict[str, Any]:
+    """Returns the file's keys and values as they stand, or none if there is no file."""
     try:
         os.lstat(path)
     except FileNotFoundError:
-        return Config()
+        return {}
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
+    return toml.load(path)
+
+
+def parse(table: Mapping[str, Any], path: str = PATH) -> Config:
+    """Returns the settings that the file at `path` means by these keys and values."""
     settings = {}
-    for key, value in toml.load(path).items():
+    for key, value in table.items():
         if isinstance(value, dict) and closest(key, _PARSERS) not in _TABLES:
             raise ConfigError(f"{path}: remove the section [{key}]; every key is at the top level")
         if key not in _PARSERS:

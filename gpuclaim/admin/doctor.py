@@ -21,8 +21,11 @@ from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.node.gpus import SPLIT, Gpu, cards, instances_of
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
+from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers.login_hosts import cluster_of_login_host
 
 _SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
+_LOGIN_HOST_CHECKS = {"sge": sge_doctor.examine_login_host}
 _STANDS_ASIDE = {"slurm": slurm_doctor.stands_aside}
 _MODULES = {"pycuda": "pycuda.driver", "torch": "torch", "cupy": "cupy"}
 
@@ -47,6 +50,9 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     except DriverError as error:
         if stands_aside := _STANDS_ASIDE.get(client.name, lambda _: False)(settings):
             yield Finding("driver", OK, f"none is needed: {client.title} offers no NVIDIA GPU here")
+        elif cluster := cluster_of_login_host(error, scheduler):
+            yield from _login_host(cluster, settings, submit or try_hardware)
+            return
         else:
             yield _split("driver", FAULT, str(error))
     start_seconds = time.monotonic() - began
@@ -71,6 +77,18 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
         yield Finding(
             "scheduler", FAULT, str(error), "check that it is up, and that this host may ask it"
         )
+
+
+def _login_host(client: BatchClient, settings: config.Config, wants_gpu: bool) -> Iterator[Finding]:
+    """Checks a host that has no GPU, and on which the scheduler offers none."""
+    yield Finding("driver", OK, "none is needed: this host has no GPU")
+    message = f"{client.title} offers GPUs on {counted(len(client.gpu_hosts()), 'host')}"
+    yield Finding("scheduler", OK, message, "to check those: gpuclaim doctor --hosts @all")
+    if check_cluster := _LOGIN_HOST_CHECKS.get(client.name):
+        yield from check_cluster(settings)
+    if wants_gpu:
+        message = "--submit and --hardware were left out, since they need a GPU here"
+        yield Finding("job", WARNING, message, "add --hosts NODE")
 
 
 def _split(check: str, level: str, text: str) -> Finding:

@@ -10,7 +10,7 @@ from gpuclaim.base import processes
 from gpuclaim.base.checks import checked
 from gpuclaim.base.errors import DriverError, RequestError, SchedulerError, StateError
 from gpuclaim.claims import drains, log
-from gpuclaim.config import Config
+from gpuclaim.lifecycle.hook import load_settings
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_own_name, parse_name
 from gpuclaim.node.probe import take_snapshot
@@ -67,8 +67,8 @@ def resume(gpu: str) -> Iterator[str]:
 def _look(name: str) -> Sequence[Gpu]:
     """Returns the node's GPUs. For a whole UUID, a driver that is too sick to answer will do."""
     if not _WHOLE_UUID.fullmatch(name):
-        # The default wait, so that a mistake in the configuration cannot stop a drain.
-        return take_snapshot(Config().driver_wait)
+        # A mistake in the configuration must not stop a drain.
+        return take_snapshot(load_settings()[0].driver_wait)
     with contextlib.suppress(DriverError):
         return take_snapshot(_PATIENCE_WITH_A_UUID)
     return []

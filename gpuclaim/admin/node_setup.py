@@ -8,7 +8,7 @@ import stat
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import gpuclaim
 from gpuclaim import config, schedulers
@@ -115,6 +115,11 @@ class _LaterFacts(TypedDict, total=False):
     next_shepherd: str | None
     devices: list[Offer]
     notes: dict[str, str]
+    settings: dict[str, Any]
+    """What its configuration file states."""
+    snapshot: list[Gpu]
+    read_only: str | None
+    """A folder that the installer has to write to, and this user may not."""
 
 
 class NodeFacts(_LaterFacts):
@@ -129,12 +134,14 @@ class NodeFacts(_LaterFacts):
 
 def inspect() -> NodeFacts:
     devices, notes, problem = list[Offer](), HostNotes(), None
+    stated, node = dict[str, Any](), list[Gpu]()
     try:
         notes = host_notes.read()
-        settings = config.load()
+        settings, stated = config.load(), config.stated()
         if schedulers.is_confined():
             raise RequestError("this command is inside a job, and so cannot count the node's GPUs")
-        devices = offers(take_snapshot(settings.driver_wait), settings)
+        node = list(take_snapshot(settings.driver_wait))
+        devices = offers(node, settings)
     except GpuClaimError as error:
         problem = str(error)
     writable, missing = writable_by_users(), missing_files()
@@ -148,7 +155,19 @@ def inspect() -> NodeFacts:
         gpus=sum(device.form == WHOLE for device in devices),
         devices=devices,
         notes=notes._asdict(),
+        settings=stated,
+        snapshot=node,
+        read_only=read_only_folder(),
     )
+
+
+def read_only_folder() -> str | None:
+    """Returns a folder that an install has to write to, if this user may not."""
+    for path in (f"{LAUNCHERS_FOLDER}/*", *missing_files()):
+        folder = next(filter(os.path.isdir, _with_parents(os.path.dirname(path))), "/")
+        if not os.access(folder, os.W_OK):
+            return folder
+    return None
 
 
 def writable_by_users() -> str | None:

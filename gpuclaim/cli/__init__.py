@@ -5,8 +5,9 @@ import sys
 
 import click
 
-from gpuclaim.cli.admin import doctor, drain, resume
 from gpuclaim.cli.check import check
+from gpuclaim.cli.doctor import doctor
+from gpuclaim.cli.drain import drain, resume
 from gpuclaim.cli.install import install, uninstall
 from gpuclaim.cli.jobs import render, submit
 from gpuclaim.cli.report import report

@@ -5,19 +5,23 @@ from typing import Any
 
 import click
 
+from gpuclaim.base.errors import StateError
+from gpuclaim.cli import options, tables
 from gpuclaim.cli.options import together
 from gpuclaim.cli.wording import example
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Print every change, and make none.")
 _target = together(
-    click.option("--queue", required=True, help="The cluster queue."),
-    click.option("--hosts", metavar="A,B", default="", help="Only these of its hosts."),
+    click.option(
+        "--queue",
+        "queues",
+        multiple=True,
+        required=True,
+        help="A cluster queue. Repeat it for more.",
+    ),
+    options.hosts("Only these of their hosts."),
     _dry_run,
 )
-
-
-def _split(hosts: str) -> list[str]:
-    return hosts.replace(",", " ").split()
 
 
 @click.group(epilog=example("install sge --queue gpu.q --dry-run"))
@@ -48,20 +52,28 @@ def uninstall() -> None:
     is_flag=True,
     help="On a host with several models, make a queue for each, so that jobs can ask for one.",
 )
-def install_sge(queue: str, hosts: str, task_hook: bool, **options: Any) -> None:
-    """Set up a Grid Engine queue. Run it as root on an admin host."""
+@click.option(
+    "--complex",
+    "complex_name",
+    metavar="NAME",
+    help="The consumable by which jobs ask for GPUs. One that exists is adopted.  [default: gpu]",
+)
+def install_sge(
+    queues: tuple[str, ...], hosts: tuple[str, ...], task_hook: bool, **wishes: Any
+) -> None:
+    """Set up Grid Engine queues. Run it as root on an admin host."""
     from gpuclaim.admin.sge import install as sge
 
-    sge.install(queue, _split(hosts), say=click.echo, with_task_hook=task_hook, **options)
+    sge.install(options.split(queues), hosts, say=tables.say, with_task_hook=task_hook, **wishes)
 
 
 @uninstall.command("sge", epilog=example("uninstall sge --queue gpu.q --hosts node1"))
 @_target
-def uninstall_sge(queue: str, hosts: str, dry_run: bool) -> None:
-    """Restore what a Grid Engine queue had before."""
+def uninstall_sge(queues: tuple[str, ...], hosts: tuple[str, ...], dry_run: bool) -> None:
+    """Restore what Grid Engine queues had before."""
     from gpuclaim.admin.sge import uninstall as sge
 
-    sge.uninstall(queue, _split(hosts), dry_run, click.echo)
+    sge.uninstall(options.split(queues), hosts, dry_run, tables.say)
 
 
 @install.command("slurm", epilog=example("install slurm"))
@@ -77,13 +89,21 @@ def install_slurm() -> None:
 @click.option("--inspect", is_flag=True, hidden=True)
 @click.option("--next-shepherd", hidden=True)
 @click.option("--note", type=(click.Choice(["resources", "queues"]), str), hidden=True)
+@click.option("--set", "setting", type=(str, str), hidden=True)
 def install_node(
-    dry_run: bool, inspect: bool, next_shepherd: str | None, note: tuple[str, str] | None
+    dry_run: bool,
+    inspect: bool,
+    next_shepherd: str | None,
+    note: tuple[str, str] | None,
+    setting: tuple[str, str] | None,
 ) -> None:
     """Write this node's launchers and other files in /etc, and mark its GPUs as the scheduler's."""
-    from gpuclaim.admin import launcher_copies, node_setup
+    from gpuclaim.admin import config_file, launcher_copies, node_setup
     from gpuclaim.schedulers.sge import host_notes
 
+    if setting:
+        config_file.set_key(*setting)
+        return
     if note:
         host_notes.write(*note)
         return
@@ -93,7 +113,10 @@ def install_node(
     if inspect:
         click.echo(json.dumps(node_setup.inspect(), indent=2))
         return
-    click.echo("\n".join(node_setup.missing_files()) or "Nothing to change.")
+    missing = node_setup.missing_files()
+    click.echo("\n".join(missing) or "Nothing to change.")
+    if missing and (folder := node_setup.read_only_folder()):
+        raise StateError(f"cannot change {folder}; are you root?")
     if not dry_run:
         node_setup.install()
 

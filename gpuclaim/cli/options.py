@@ -24,6 +24,15 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
     return decorate
 
 
+def _list_of_gpus(flag: str, meaning: str) -> Callable[[Command], Command]:
+    """Returns an option whose values add up if it is repeated."""
+
+    def join(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
+        return ",".join(values) if values else None
+
+    return click.option(flag, multiple=True, callback=join, metavar="GPUS", help=meaning)
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 as_csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV instead of a table.")
 scheduler_found_here = click.option(
@@ -41,8 +50,8 @@ summary = click.option(
 )
 gpu_filters = together(
     gpu_kind,
-    click.option("--include", metavar="GPUS", help="Only these: 0,2-3, UUIDs or bus ids."),
-    click.option("--exclude", metavar="GPUS", help="Never these."),
+    _list_of_gpus("--include", "Only these: 0,2-3, UUIDs or bus ids."),
+    _list_of_gpus("--exclude", "Never these."),
     click.option("--policy", type=click.Choice(POLICIES), help="Which free GPUs to prefer."),
 )
 job_resources = together(
@@ -71,9 +80,22 @@ job_resources = together(
     ),
     click.option("--templates", metavar="FOLDER", help="A folder of your own templates."),
 )
-timeout = click.option(
-    "--timeout", default="20s", show_default=True, help="The limit for each host."
-)
+
+
+def timeout(default: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--timeout", default=default, show_default=True, help="The limit for each host."
+    )
+
+
+def hosts(meaning: str, flag: str = "--hosts") -> Callable[[Command], Command]:
+    forms = "A name may be a host group or partition, as in @gpu, or a range, as in node[1-4]."
+    return click.option(flag, "hosts", multiple=True, metavar="A,B", help=f"{meaning} {forms}")
+
+
+def split(values: Iterable[str]) -> list[str]:
+    """Returns the words of an option that may be repeated, and may be a list with commas."""
+    return list(dict.fromkeys(word.strip() for value in values for word in value.split(",")))
 
 
 def given(options: dict[str, Any]) -> Any:

@@ -11,7 +11,8 @@ import click
 from gpuclaim.base.quoting import word
 from gpuclaim.base.text import counted, printable
 from gpuclaim.base.units import format_duration
-from gpuclaim.cli import options, plain
+from gpuclaim.cli import options, tables
+from gpuclaim.cli.csv_output import print_csv
 from gpuclaim.cli.wording import example
 
 Row = dict[str, Any]
@@ -47,10 +48,10 @@ def results(folder: str, sort: str | None, as_json: bool, as_csv: bool) -> None:
         first = {key: [row[key] for row in rows] for key in reading.FIGURES}
         last = {key: [row.get(key) for row in rows] for key in ("cause", "log")}
         columns = {**first, **own, **last}
-        plain.print_csv(list(columns), zip(*columns.values(), strict=True))
+        print_csv(list(columns), zip(*columns.values(), strict=True))
         return
-    cells = ([*figures(row), *(_short(c[n]) for c in own.values())] for n, row in enumerate(rows))
-    plain.print_table([*HEADERS, *own], cells)
+    cells = [[*figures(row), *(_short(c[n]) for c in own.values())] for n, row in enumerate(rows)]
+    tables.show(tables.Table([*HEADERS, *own], lambda: cells))
     print_failures(rows)
     print_counts([row["status"] for row in rows])
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.errors import DriverError, GpuClaimError
 from gpuclaim.base.text import printable
 from gpuclaim.cli.options import gpu_filters, summary
 from gpuclaim.cli.wording import as_typed, example
@@ -64,7 +64,7 @@ def _exiting_as_a_shell_would(program: str) -> Iterator[None]:
             raise PermissionError("not executable") if there else FileNotFoundError("not found")
         yield
     except GpuClaimError as error:
-        click.echo(f"gpuclaim: {as_typed(error)}", err=True)
+        click.echo(f"gpuclaim: {_explain(error)}", err=True)
         sys.exit(_NO_CLAIM)
     except OSError as error:
         click.echo(f"gpuclaim: {printable(program)}: {error.strerror or error}", err=True)
@@ -73,3 +73,11 @@ def _exiting_as_a_shell_would(program: str) -> Iterator[None]:
         # A shell stops its loop only if the signal is what ended us.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
+
+
+def _explain(error: GpuClaimError) -> str:
+    from gpuclaim.schedulers.login_hosts import cluster_of_login_host
+
+    if isinstance(error, DriverError) and (client := cluster_of_login_host(error)):
+        return f"this host has no GPU; ask {client.title} for one with `gpuclaim submit`"
+    return as_typed(error)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpuclaim.base.errors import GpuClaimError, RequestError
-from gpuclaim.cli import options
+from gpuclaim.base.errors import DriverError, GpuClaimError, RequestError
+from gpuclaim.base.text import printable
+from gpuclaim.cli import options, tables
 from gpuclaim.cli.wording import example
 
 if TYPE_CHECKING:
@@ -29,10 +30,10 @@ _WATCH_INTERVAL = 2.0
     flag_value="-",
     help="Write metrics for node_exporter.",
 )
-@click.option("--hosts", metavar="A,B", help="Ask these hosts over ssh instead.")
-@options.timeout
+@options.hosts("Ask these hosts over ssh instead.")
+@options.timeout("20s")
 def status(
-    as_json: bool, watch: bool, prometheus: str | None, hosts: str | None, timeout: str
+    as_json: bool, watch: bool, prometheus: str | None, hosts: tuple[str, ...], timeout: str
 ) -> None:
     """Show each GPU, who has it, and why it is not free."""
     if [as_json, watch, bool(prometheus)].count(True) > 1 or (prometheus and hosts):
@@ -47,41 +48,54 @@ def status(
     elif watch:
         _watch(hosts, timeout)
     else:
-        from gpuclaim.cli import status_table, tables
-
-        tables.show(status_table.render(_collect(hosts, timeout)))
+        click.echo(_table(hosts, timeout))
 
 
-def _collect(hosts: str | None, timeout: str) -> "Status | list[RemoteStatus]":
-    if hosts is None:
-        from gpuclaim.status import collect
+def _collect(hosts: tuple[str, ...], timeout: str) -> "Status | list[RemoteStatus]":
+    if hosts:
+        from gpuclaim.hosts import names, remote
 
+        return remote.survey(names.expand(hosts), timeout)
+    from gpuclaim.status import collect
+
+    try:
         return collect()
-    from gpuclaim.hosts.remote import survey
+    except DriverError as error:
+        from gpuclaim.schedulers.login_hosts import cluster_of_login_host
 
-    return survey([host.strip() for host in hosts.split(",")], timeout)
+        if client := cluster_of_login_host(error):
+            raise DriverError(
+                f"this host has no GPU. To see {client.title}'s, run `gpuclaim status --hosts @all`"
+                f" or `{client.listing}`"
+            ) from None
+        raise
 
 
-def _watch(hosts: str | None, timeout: str) -> None:
+def _table(hosts: tuple[str, ...], timeout: str) -> str:
+    from gpuclaim.cli import status_table
+
+    return "\n".join(status_table.lines(_collect(hosts, timeout), tables.terminal_width()))
+
+
+def _watch(hosts: tuple[str, ...], timeout: str) -> None:
     """Redraws the table until Ctrl-C."""
     from rich.live import Live
-
-    from gpuclaim.cli import status_table, tables
+    from rich.text import Text
 
     with contextlib.suppress(KeyboardInterrupt):
         # An error at this point is a mistake in the options, and ends the command.
-        content = status_table.render(_collect(hosts, timeout))
+        content = _table(hosts, timeout)
         with Live(auto_refresh=False) as live:
             while True:
                 if live.console.is_terminal:
-                    live.update(content, refresh=True)
+                    live.update(Text.from_ansi(content), refresh=True)
                 else:
-                    tables.show(content)
+                    click.echo(content)
                 time.sleep(_WATCH_INTERVAL)
                 try:
-                    content = status_table.render(_collect(hosts, timeout))
+                    content = _table(hosts, timeout)
                 except GpuClaimError as error:
-                    content = tables.cell(error, "red")
+                    content = click.style(printable(str(error)), fg="red")
 
 
 def _write_metrics(path: str) -> None:

@@ -10,7 +10,7 @@ import click
 from gpuclaim import schedulers
 from gpuclaim.base import interrupts
 from gpuclaim.base.errors import RequestError
-from gpuclaim.cli import options, plain
+from gpuclaim.cli import options, tables
 from gpuclaim.cli.parameters import parse as parse_parameters
 from gpuclaim.cli.results import HEADERS, Row, figures, print_counts, print_failures
 from gpuclaim.cli.wording import example
@@ -126,7 +126,7 @@ def _print_table(outcome: "Outcome") -> None:
         unsuccessful = (name for name, status in outcome.statuses.items() if status != "succeeded")
         rows = (row for row in map(outcome.record, unsuccessful) if "cause" in row)
     if shown := list(itertools.islice(rows, _MOST_ROWS)):
-        plain.print_table(HEADERS, map(figures, shown))
+        tables.show(tables.Table(HEADERS, lambda: map(figures, shown)))
         print_failures(shown)
     jobs = f" (array jobs: {', '.join(outcome.jobs)})" if outcome.jobs else ""
     print_counts(list(outcome.statuses.values()), jobs)

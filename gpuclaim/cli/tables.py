@@ -1,35 +1,118 @@
-"""Tables whose cells are plain text, whatever users have put in them."""
+"""Tables of plain text. In a terminal they fit its width; in a pipe, a row is always one line."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
-from rich.console import Console, RenderableType
-from rich.table import Table
-from rich.text import Text
+import click
 
-from gpuclaim.cli.plain import cell_text
+from gpuclaim.base.text import printable
 
-_UNLIMITED_WIDTH = 10_000
-
-
-def cell(value: object, style: str = "") -> Text:
-    return Text(cell_text(value), style)
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """Returns a table in which only the last column wraps."""
-    result = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        result.add_column(header, no_wrap=header != headers[-1], overflow="fold")
-    for row in rows:
-        result.add_row(*(value if isinstance(value, Text) else cell(value) for value in row))
-    return result
+_GAP, _INDENT = "  ", "     "
 
 
-def show(content: RenderableType) -> None:
-    console = Console()
-    if console.is_terminal:
-        console.print(content)
-        return
-    # In a pipe, one row stays one line.
-    for line in Console(width=_UNLIMITED_WIDTH).render_lines(content, pad=False):
-        print("".join(segment.text for segment in line).rstrip(), flush=True)
+class Table(NamedTuple):
+    """`rows` is called more than once, so that a long table need not be kept in memory."""
+
+    headers: Sequence[str]
+    rows: Callable[[], Iterable[Sequence[object]]]
+    numbers: Sequence[str] = ()
+    """The headers of the columns that are aligned to the right."""
+    has_remarks: bool = False
+    """The last column is prose. Where it does not fit, it goes below its row."""
+    is_grouped: bool = False
+    """Where room is short, the first column's values become headings."""
+    colours: Mapping[tuple[str, str], str] = MappingProxyType({})
+    """The colour of a cell, by its header and text."""
+
+
+def terminal_width() -> int | None:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def show(table: Table) -> None:
+    sys.stdout.writelines(f"{line}\n" for line in lines(table, terminal_width()))
+
+
+def say(text: str) -> None:
+    """Prints a line of prose. In a terminal, what does not fit goes on indented lines."""
+    click.echo("\n".join(wrapped(text, terminal_width(), later=_INDENT)))
+
+
+def wrapped(text: str, width: int | None, first: str = "", later: str = "") -> list[str]:
+    """Breaks prose between words, and starts the lines with `first` and `later`."""
+    if width is None:
+        return [first + text]
+    wrapper = textwrap.TextWrapper(
+        width, first, later, break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.wrap(text)
+
+
+def lines(table: Table, width: int | None) -> Iterator[str]:
+    """Yields the lines. Columns that do not fit follow in further tables, each with the first."""
+    widths = [len(header) for header in table.headers]
+    for row in table.rows():
+        widths = list(map(max, widths, map(_width, map(_text, row))))
+    columns = list(range(len(widths) - table.has_remarks))
+    has_headings = table.is_grouped and len(_blocks(columns, widths, width)) > 1
+    blocks = _blocks(columns[has_headings:], widths, width)
+    for block in blocks:
+        if block is not blocks[0]:
+            yield ""
+        with_remarks = table.has_remarks and block is blocks[-1]
+        yield from _block_lines(table, {n: widths[n] for n in block}, width, with_remarks)
+
+
+def _blocks(columns: list[int], widths: list[int], width: int | None) -> list[list[int]]:
+    """Divides the columns into runs that fit. Each starts with the first column."""
+    blocks = [columns[:2]]
+    for column in columns[2:]:
+        needed = sum(widths[n] + len(_GAP) for n in blocks[-1]) + widths[column]
+        if width is None or needed <= width:
+            blocks[-1].append(column)
+        else:
+            blocks.append([columns[0], column])
+    return blocks
+
+
+def _block_lines(
+    table: Table, widths: dict[int, int], width: int | None, with_remarks: bool
+) -> Iterator[str]:
+    """Yields the header and the rows, for the columns in `widths`."""
+    room = None if width is None else width - sum(each + len(_GAP) for each in widths.values())
+    heading, in_colour = None, width is not None and not os.environ.get("NO_COLOR")
+    for row in itertools.chain([table.headers], table.rows()):
+        texts, is_header = list(map(_text, row)), row is table.headers
+        if 0 not in widths and not is_header and texts[0] != heading:
+            yield f"{(heading := texts[0])}:"
+        cells = [_cell(table, n, texts[n], each, in_colour) for n, each in widths.items()]
+        remark = texts[-1] if with_remarks else ""
+        fits = room is None or _width(remark) <= room
+        yield _GAP.join([*cells, remark if fits else ""]).rstrip()
+        if not fits and not is_header:
+            yield from wrapped(remark, width, _INDENT, _INDENT)
+
+
+def _cell(table: Table, column: int, text: str, width: int, in_colour: bool) -> str:
+    header, padding = table.headers[column], " " * (width - _width(text))
+    if in_colour and (colour := table.colours.get((header, text))):
+        text = click.style(text, fg=colour)
+    return padding + text if header in table.numbers else text + padding
+
+
+def _text(value: object) -> str:
+    return "-" if value is None else printable(str(value))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)

@@ -7,7 +7,7 @@ from gpuclaim.base.checks import checked, words
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import MIB, format_size, parse_memory
-from gpuclaim.hosts import remote
+from gpuclaim.hosts import names, remote
 from gpuclaim.node.names import parse_names
 from gpuclaim.status.schema import GpuEntry
 
@@ -45,9 +45,11 @@ def check(
     """Checks that the GPUs work and have `min_memory` free, and gives each a rank.
 
     Each target is a host ("a", for all its GPUs) or a host with indices ("b:0,2" or "b:0-3").
+    A group such as "@gpu" or a range such as "node[1-4]" may stand for the host.
     """
     needed = checked("min_memory", parse_memory, min_memory or 0)
-    wanted = [_parse_target(target) for target in checked("targets", words, targets)]
+    parsed = map(_parse_target, checked("targets", words, targets))
+    wanted = [(host, indices) for listed, indices in parsed for host in names.expand([listed])]
     ranks: list[Rank] = []
     shortfalls = []
     answers = remote.survey([host for host, _ in wanted], timeout)

@@ -1,14 +1,14 @@
 """Runs gpuclaim's commands on other hosts, over ssh."""
 
 import os
-import re
 import shlex
 import shutil
+import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import msgspec
 
@@ -18,49 +18,108 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import parse_duration
+from gpuclaim.hosts import names
 from gpuclaim.status.schema import RemoteStatus, Status
 
 T = TypeVar("T")
 
-MAX_HOSTS = 1024
 _MOST_AT_ONCE = 64
 # A line on each side of the answer sets it apart from what the shell's own files print.
-_MARK = "gpuclaim-answer"
+MARK = "gpuclaim-answer"
+_SSH_FAILED, _NOT_FOUND = 255, 127
+# A shell that ssh starts reads no profile, and so may not know of the scheduler.
+_LENT_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SLURM_CONF", "SUDO_USER")
+_LENT_PROGRAMS = ("qstat", "scontrol")
+
+
+class NotInstalledError(GpuClaimError):
+    """The host answers, but has no gpuclaim."""
 
 
 def survey(hosts: Sequence[str], timeout: float | str) -> list[RemoteStatus]:
     """Asks all the hosts for their status at once, and returns the answers in the same order."""
     seconds = checked("timeout", parse_duration, timeout)
-    if not 0 < len(hosts) <= MAX_HOSTS:
-        raise RequestError(f"name from 1 to {MAX_HOSTS} hosts")
+    names.check(list(hosts))
     for position, host in enumerate(hosts):
-        if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w.-]*", host, re.ASCII):
-            raise RequestError(f"{host!r} is not a host's name")
         if host in hosts[:position]:
             raise RequestError(f"{host} is named twice")
+    return on_each(hosts, lambda host, cancel: _ask(host, seconds, cancel))
+
+
+def on_each(hosts: Sequence[str], task: Callable[[str, threading.Event], T]) -> list[T]:
+    """Calls `task(host, cancel)` for all the hosts at once, and returns the results in order."""
     cancel = threading.Event()
     with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
         try:
-            return list(threads.map(lambda host: _ask(host, seconds, cancel), hosts))
+            return list(threads.map(lambda host: task(host, cancel), hosts))
         finally:
             cancel.set()  # Ends each ssh that Ctrl-C has left running.
 
 
 def run(
-    host: str, arguments: Sequence[str], seconds: float, cancel: threading.Event | None = None
+    host: str,
+    arguments: Sequence[str],
+    seconds: float,
+    cancel: threading.Event | None = None,
+    *,
+    may_fail: bool = False,
+    output: IO[bytes] | None = None,
 ) -> str:
-    """Runs a gpuclaim command on the host, and returns its output."""
+    """Runs a gpuclaim command on the host, and returns its output.
+
+    With `may_fail`, any command that prints something has answered. A long answer can go to the
+    file `output` instead, where it follows a line with MARK.
+    """
+    mark = f"echo && echo {MARK}"
+    script = f"{mark}; {_set_up()}; gpuclaim {shlex.join(arguments)}; ended=$?; {mark}; exit $ended"
+    done = _shell(host, script, seconds, cancel, output)
+    answer = done.stdout.partition(f"\n{MARK}\n")[2].partition(f"\n{MARK}\n")[0]
+    if done.returncode == _NOT_FOUND:
+        raise NotInstalledError(f"it has no gpuclaim, in {_own_folder()} or on its PATH")
+    if done.returncode and not (may_fail and answer):
+        raise GpuClaimError(_complaint(done))
+    return answer
+
+
+def succeeds(host: str, script: str, seconds: float) -> bool:
+    """Runs a shell command on the host, and returns whether its exit status was 0."""
+    done = _shell(host, script, seconds, None)
+    if done.returncode == _SSH_FAILED:
+        raise GpuClaimError(_complaint(done))
+    return not done.returncode
+
+
+def _shell(
+    host: str,
+    script: str,
+    seconds: float,
+    cancel: threading.Event | None,
+    output: IO[bytes] | None = None,
+) -> subprocess.CompletedProcess[str]:
     if not (ssh := shutil.which("ssh")):
         raise RequestError("ssh is not installed")
-    # A login shell may lack the virtual environment, which is usually at the same path there.
-    here = shlex.quote(os.path.dirname(sys.executable))
-    mark = f"echo && echo {_MARK}"
-    script = f'{mark} && PATH={here}:"$PATH" gpuclaim {shlex.join(arguments)} && {mark}'
     command = [ssh, "-T", "-o", "BatchMode=yes", "--", host, shlex.join(["sh", "-c", script])]
-    done = commands.run(command, deadline=Deadline(seconds), name="ssh", cancel=cancel)
-    if done.returncode:
-        raise GpuClaimError(printable((done.stderr.strip() or "ssh failed").splitlines()[-1]))
-    return done.stdout.partition(f"\n{_MARK}\n")[2].partition(f"\n{_MARK}\n")[0]
+    return commands.run(
+        command, deadline=Deadline(seconds), name="ssh", cancel=cancel, stdout=output
+    )
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    return printable((done.stderr.strip() or "ssh failed").splitlines()[-1])
+
+
+def _own_folder() -> str:
+    return os.path.dirname(sys.executable)
+
+
+def _set_up() -> str:
+    """Returns shell code that seeks gpuclaim and the scheduler where they are on this host."""
+    programs = filter(None, map(shutil.which, _LENT_PROGRAMS))
+    folders = "".join(f":{shlex.quote(os.path.dirname(os.path.abspath(p)))}" for p in programs)
+    lines = [f'PATH={shlex.quote(_own_folder())}:"$PATH"{folders}']
+    for name in (name for name in _LENT_VARIABLES if name in os.environ):
+        lines.append(f'[ -n "${name}" ] || export {name}={shlex.quote(os.environ[name])}')
+    return "; ".join(lines)
 
 
 def decode(answer: str, schema: type[T]) -> T:

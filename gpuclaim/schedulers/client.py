@@ -84,6 +84,16 @@ class BatchClient(Client):
 
     example: str
     """How a user asks it for GPUs, for messages."""
+    listing: str
+    """Its own command that shows each host's GPUs, for messages."""
+
+    @abstractmethod
+    def gpu_hosts(self) -> list[str]:
+        """Returns the hosts on which it offers GPUs."""
+
+    @abstractmethod
+    def hosts_in(self, group: str) -> list[str]:
+        """Returns the hosts of a host group or a partition, or none if there is no such thing."""
 
     @abstractmethod
     def submit_command(self, wait: bool) -> list[str]:

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab.rig import machine
-from tests.lab.rig.driver import GPU_IS_LOST
+from tests.lab.rig.driver import GPU_IS_LOST, UNKNOWN_ERROR
 from tests.lab.rig.machine import ALICE, BOB, LOG, STATE, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.programs import gets, holding
 from tests.lab.rig.terminal import Terminal
@@ -96,7 +96,7 @@ def test_a_jobs_usage_reaches_the_history_and_its_output(cell, driver, holder, p
     assert watts * surely_sampled <= first["energy_joules"] <= watts * duration
     assert second["energy_joules"] is None
     had, figures = job.output.splitlines()
-    assert re.fullmatch(rf"gpuclaim: job {job.id}\.1 had 2 GPUs for \d+s", had)
+    assert re.fullmatch(rf"gpuclaim: job {job.id} had 2 GPUs for \d+s", had)
     assert re.fullmatch(
         r"gpuclaim: mean utilisation 60%, peak memory .* GiB, energy .* Wh", figures
     )
@@ -119,7 +119,7 @@ def test_without_sampling_the_history_has_only_times(cell, driver, holder):
     job.finish()
     (entry,) = history()
     assert entry["end"] > entry["start"]
-    assert set(entry["gpus"][0].values()) == {driver.uuids(0), None}
+    assert set(entry["gpus"][0].values()) == {driver.uuids(0), "Simulated V100", None}
 
 
 def test_the_end_of_a_dead_claim_is_marked_as_an_upper_bound(cell):
@@ -141,6 +141,21 @@ def test_rotation_and_a_torn_line_lose_nothing(cell):
     assert report.stdout.splitlines()[1].split()[:2] == [ALICE, "2"]
     assert "skipped 1 unreadable line" in report.stderr
     assert "released" in text_of(LOG)
+
+
+def test_a_running_job_is_counted_and_only_once(cell):
+    def row():
+        (only,) = json.loads(run("gpuclaim", "report", "--by", "model", "--json", user=BOB).stdout)[
+            "rows"
+        ]
+        return only["model"], only["claims"], only["running"]
+
+    job = cell.submit("-l", "gpu=2", hold=True)
+    job.started()
+    assert row() == ("v100", 1, 1)
+    assert "Still running" in run("gpuclaim", "report").stdout
+    job.finish()
+    assert row() == ("v100", 1, 0)
 
 
 def another_boot():
@@ -222,8 +237,10 @@ def test_status_marks_a_job_on_a_gpu_that_is_not_its_own(request, driver, schedu
     job = system.submit(*options, script='CUDA_VISIBLE_DEVICES=0,2 "$@"', hold=True, open=True)
     name = f"{job.id}.1" if scheduler == "cell" else job.id
     intruder = {"pid": job.started().pid, "job": name, "user": ALICE}
+    if scheduler == "cell":
+        intruder["shown_as"] = job.id
     assert [gpu["intruders"] for gpu in machine.status()] == [[], [], [intruder], []]
-    assert f"job {name} (alice) is not on its own GPU" in run("gpuclaim", "status").stdout
+    assert f"job {job.id} (alice) is not on its own GPU" in run("gpuclaim", "status").stdout
 
 
 def test_status_watch_shows_new_claims_until_ctrl_c(driver):
@@ -250,6 +267,19 @@ def test_prometheus_gets_the_figures_that_are_known(driver):
     assert found["gpuclaim_gpu_state", "0", "claimed"] == found["gpuclaim_up", None, None] == 1
     assert found["gpuclaim_gpu_memory_used_bytes", "0", None] == 301 << 20
     assert ("gpuclaim_gpu_memory_used_bytes", "1", None) not in found
+
+
+def test_prometheus_gets_the_model_the_power_and_the_temperature(driver):
+    driver.change(0, watts=250, celsius=71)
+    driver.change(1, watts=0, failing_call="Temperature", call_error=UNKNOWN_ERROR)
+    text = run("gpuclaim", "status", "--prometheus").stdout
+    found = samples(text)
+    assert found["gpuclaim_gpu_power_watts", "0", None] == 250
+    assert found["gpuclaim_gpu_temperature_celsius", "0", None] == 71
+    assert ("gpuclaim_gpu_power_watts", "1", None) not in found
+    assert ("gpuclaim_gpu_temperature_celsius", "1", None) not in found
+    assert 'gpuclaim_gpu_info{index="2",model="Simulated A100",short_model="a100"' in text
+    assert (machine.status()[1]["state"], machine.status()[1]["warnings"]) == ("free", [])
 
 
 @pytest.mark.parametrize("special", ["/dev/stdout", "/dev/null"])

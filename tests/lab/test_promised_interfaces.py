@@ -185,6 +185,10 @@ def test_reports_of_an_old_history(old, site, driver):
     for by in ("user", "job", "gpu"):
         (before, old_rows), (today, rows) = report(old, by), report(NEW, by)
         assert before["rows"][0]["utilization_percent"] > 0
-        assert_kept(before, today)
+        # 0.1.0 also counted as idle some hours that nobody had sampled.
+        assert_kept(before, today, varying=["idle_gpu_hours"])
+        assert today["rows"][0]["idle_gpu_hours"] <= before["rows"][0]["idle_gpu_hours"]
         # Scripts cut CSV by position, so new columns go at the end.
-        assert [row[: len(old_rows[0])] for row in rows] == old_rows
+        idle = old_rows[0].index("idle_gpu_hours")
+        assert rows[0][: idle + 1] == old_rows[0]
+        assert [row[:idle] for row in rows] == [row[:idle] for row in old_rows]

@@ -244,3 +244,8 @@ def test_a_waiter_does_not_get_a_gpu_that_was_drained_meanwhile():
     wait_for(lambda: "GPU 3: drained" in waiter.errors)
     first.end()
     assert waiter.hear() == [0]
+
+
+def test_a_repeated_list_of_gpus_adds_up(driver):
+    report = gpuclaim_run("--exclude", "0", "--exclude", "1", work=()).started()
+    assert driver.indices(report.bus_ids) == [2]

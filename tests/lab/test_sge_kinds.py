@@ -107,7 +107,7 @@ def test_a_mixed_host_offers_no_model_and_its_smallest_memory(bare, driver):
     qconf("-mattr", "exechost", "complex_values", "gpu_model=a100", "node1")
     assert findings("models")[0][0] == "fault"
     assert driver.indices(bare.submit("-l", "gpu=1,gpu_model=a100").finish().bus_ids) == [2]
-    assert "remove it yourself" in run(*UNINSTALL, check=False).stderr
+    assert "gpu_model is still used by the host node1" in run(*UNINSTALL, check=False).stderr
     qconf("-dattr", "exechost", "complex_values", "gpu_model=a100", "node1")
 
 
@@ -386,7 +386,7 @@ def test_a_job_over_its_share(bare, kills):
     greedy = held(bare, "gpu_share=1", open=True, extra=["grow=900"], script='"$@"; echo after')
     for job in (modest, greedy):
         job.started()
-    outsider(driver, 0)
+    stranger = outsider(driver, 0)
     greedy.grow()
     warning = "this job uses 1200 MiB of GPU memory, more than its share of 1000 MiB"
     greedy.wait_for(lambda: warning in greedy.output)
@@ -399,13 +399,14 @@ def test_a_job_over_its_share(bare, kills):
             f"{greedy.id}.1": (1200, True),
         }
         table = " ".join(run("gpuclaim", "status", env={"COLUMNS": "300"}).stdout.split())
-        assert f"job {greedy.id}.1 is over its share: 1200/1000 MiB" in table
+        assert f"job {greedy.id} is over its share: 1200/1000 MiB" in table
         greedy.finish()
     assert ("after" in greedy.output) != kills
     assert "used up to 1200 MiB of GPU memory, more than its share" in greedy.output
     assert "used up to 1200 MiB" in text_of(LOG)
     assert modest.finish().ended
-    assert modest.output == ""
+    assert set(re.findall(r"pid (\d+)", modest.output)) == {str(stranger)}
+    assert "its share" not in modest.output
     uses = [line["gpus"][0] for line in history()]
     assert [(u["share_mib"], u["over_share"], u["fraction"]) for u in uses] == [
         (1000, True, 0.5),

@@ -8,6 +8,7 @@ from tests.lab.rig.driver import GPU_IS_LOST
 from tests.lab.rig.machine import ALICE, BOB, CONFIG, run, wait_for
 from tests.lab.rig.programs import holding
 from tests.lab.rig.runs import Workload, outsider
+from tests.lab.rig.terminal import on_terminal
 
 
 def test_each_state_with_its_reason(cell, driver):
@@ -30,8 +31,11 @@ def test_each_state_with_its_reason(cell, driver):
 
     header, *rows = run("gpuclaim", "status", user=BOB).stdout.splitlines()
     assert header.split() == "GPU Model Memory Util State Job User Age Reason".split()
-    assert re.fullmatch(rf"0 +v100 .* claimed +{job.id}\.1 +{ALICE} +\d+s", rows[0])
-    assert rows[1].endswith(busy["reason"])
+    assert re.fullmatch(rf"0 +v100 .* claimed +{job.id} +{ALICE} +\d+s", rows[0])
+    assert re.fullmatch(
+        rf"started \d+s ago; ask {BOB} to free it, or run `kill {pid}`", busy["advice"]
+    )
+    assert re.search(rf"in use by pid {pid} .*; started \d+s ago; .*`kill {pid}`$", rows[1])
     assert re.fullmatch(r"3 +a100 +0.0/40G +7% +free +- +- +-", rows[3])
 
 
@@ -55,6 +59,7 @@ def test_a_figure_that_the_driver_lacks_is_unknown(driver):
     assert (unified["state"], unified["memory_used_mib"]) == ("free", None)
     assert (unlisted["state"], unlisted["processes"]) == ("busy", None)
     assert unlisted["reason"] == "4.9 GiB in use by no listed process"
+    assert "fuser -v /dev/nvidia*" in unlisted["advice"]
     assert blind["state"] == "unavailable"
     assert (lost["state"], lost["uuid"], lost["utilization_percent"]) == ("unavailable", None, None)
     assert "  ?  " in run("gpuclaim", "status").stdout
@@ -82,3 +87,20 @@ def test_a_misspelt_setting_is_one_clear_line(driver):
     machine.configure(holdr="none")
     complaint = run("gpuclaim", "status", check=False).stderr
     assert complaint == f"Error: {CONFIG}: unknown key 'holdr'; did you mean 'holder'?\n"
+
+
+def test_only_the_task_of_an_array_is_shown_with_a_number(cell):
+    array = cell.submit("-l", "gpu=1", "-t", "1", hold=True)
+    array.started()
+    assert run("gpuclaim", "status").stdout.splitlines()[1].split()[5] == f"{array.id}.1"
+
+
+def test_at_80_columns_no_line_is_broken_and_nothing_is_lost(cell, driver):
+    cell.submit("-l", "gpu=1", hold=True).started()
+    outsider(driver, 0, 1)
+    driver.change(2, ecc_errors=3)
+    for command in ("status", "doctor", "report --by gpu", "report --by job"):
+        shown = on_terminal("gpuclaim", *command.split(), columns=80)
+        assert max(map(len, shown.splitlines())) <= 80, shown
+        piped = run("gpuclaim", *command.split(), check=False).stdout
+        assert len(shown.split()) == len(piped.split()), shown

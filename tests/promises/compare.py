@@ -25,13 +25,19 @@ def surface_breaks(old, new):
     """A line for each fact that has gone, and for each argument that is newly required."""
     breaks = [f"{subject} is gone" for subject in old if subject not in new]
     for subject in (subject for subject in old if subject in new):
-        for fact in sorted(old[subject] ^ new[subject]):
+        for fact in sorted(old[subject] ^ (new[subject] | _implied(new[subject], old[subject]))):
             is_demand = fact.endswith(" is required")
             if fact in old[subject] and not is_demand:
                 breaks.append(f"{subject}: no longer true: {fact}")
             elif fact in new[subject] and is_demand:
                 breaks.append(f"{subject}: new demand: {fact}")
     return breaks
+
+
+def _implied(new, old):
+    """The old facts that still hold of options which may now be repeated."""
+    once = {fact.removesuffix(", and may be repeated") for fact in new} - new
+    return old & (once | {f"{fact.split()[0]} defaults to ''" for fact in once})
 
 
 def output_breaks(old, new, varying=(), path=""):

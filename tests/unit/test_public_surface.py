@@ -41,6 +41,13 @@ def test_a_surface_may_offer_more_but_not_demand_more(today, breaks):
     assert surface_breaks(recorded, parse_surface(today)) == breaks
 
 
+def test_an_option_may_become_repeatable_but_not_cease_to_be():
+    once = parse_surface("f\n --a takes a value\n --a defaults to ''")
+    often = parse_surface("f\n --a takes a value, and may be repeated")
+    assert surface_breaks(once, often) == []
+    assert surface_breaks(often, once) != []
+
+
 @pytest.mark.parametrize(
     ("rows", "breaks"),
     [

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuclaim.claims import drains, usage
+from gpuclaim.claims import drains, intrusions, usage
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.cli import main
 
@@ -51,8 +51,18 @@ def report(tmp_path, lines, *options):
 
 
 def rows(tmp_path, lines, *options):
-    output = report(tmp_path, lines, "--json", *options).stdout
-    return [list(row.values()) for row in json.loads(output)["rows"]]
+    """Each row as far as its idle hours."""
+    found = (list(row.items()) for row in documents(tmp_path, lines, *options))
+    return [[value for _, value in row[: row.index(("energy_kwh", None))]] for row in found]
+
+
+def documents(tmp_path, lines, *options):
+    return json.loads(report(tmp_path, lines, "--json", *options).stdout)["rows"]
+
+
+def changed(text, gpu=(), **fields):
+    entry = {**json.loads(text), **fields}
+    return json.dumps({**entry, "gpus": [{**each, **dict(gpu)} for each in entry["gpus"]]})
 
 
 def test_each_grouping(tmp_path):
@@ -97,7 +107,7 @@ def test_a_bad_line_loses_only_itself(tmp_path):
         "[]",
         line(rates=(1e9,)),
         line().replace('n": 1', 'n": 2'),
-        line(),
+        line(job="2.1"),
     ]
     result = json.loads(report(tmp_path, lines, "--json").stdout)
     assert (result["skipped_lines"], result["rows"][0]["claims"]) == (4, 2)
@@ -105,7 +115,8 @@ def test_a_bad_line_loses_only_itself(tmp_path):
 
 def test_no_cell_becomes_a_formula(tmp_path):
     names = ["=1+1", "@a", " -2", "\t=x", "a;=b", "plain"]
-    table = csv.DictReader(io.StringIO(report(tmp_path, map(line, names), "--csv").stdout))
+    lines = [line(name, hours=(9 - n, 0)) for n, name in enumerate(names)]
+    table = csv.DictReader(io.StringIO(report(tmp_path, lines, "--csv").stdout))
     assert [row["user"] for row in table] == ["'=1+1", "'@a", "' -2", r"\t=x", "a;'=b", "plain"]
 
 
@@ -146,3 +157,119 @@ def test_a_slice_or_a_share_counts_as_its_part_of_the_gpu(tmp_path):
     (tmp_path / "history").write_text(json.dumps(entry))
     said = runner().invoke(main, ["report", "--json", f"{tmp_path}/history"]).stdout
     assert '"gpu_hours": 0.5,' in said
+
+
+def test_idle_hours_are_only_those_sampled(tmp_path):
+    lines = [line(hours=(10, 0), rates=(0,), sampled=HOUR)]
+    assert rows(tmp_path, lines) == [["alice", 1, 10, 0, 0, 1]]
+    (row,) = documents(tmp_path, lines, "--since", "5h")
+    assert (row["utilization_percent"], row["idle_gpu_hours"]) == (None, None)
+
+
+def across(start, end, **fields):
+    start, end = (datetime.fromisoformat(text).timestamp() for text in (start, end))
+    return changed(line(sampled=end - start), start=start, end=end, **fields)
+
+
+def test_two_months_divide_a_claims_hours_and_energy(tmp_path):
+    lines = [across("2025-12-31 18:00", "2026-01-01 18:00", gpu={"energy_joules": 4 * 3.6e6})]
+    months = [documents(tmp_path, lines, "--month", month) for month in ("2025-12", "2026-01")]
+    assert [(row["gpu_hours"], row["energy_kwh"]) for (row,) in months] == [(6, 1), (18, 3)]
+    assert documents(tmp_path, lines, "--until", "2026-01-01") == months[0]
+    assert documents(tmp_path, lines, "--month", "2026-02") == []
+
+
+def test_a_claim_that_ends_at_midnight_is_not_in_the_next_month(tmp_path):
+    lines = [across("2025-11-30 12:00", "2025-12-01 00:00")]
+    assert documents(tmp_path, lines, "--month", "2025-12") == []
+
+
+def test_last_month(tmp_path):
+    first = datetime.now().replace(day=1, hour=0, minute=0, second=0, microsecond=0).timestamp()
+    lines = [changed(line(), start=first - HOUR, end=first + 1)]
+    assert documents(tmp_path, lines, "--month", "last")[0]["gpu_hours"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--month 2025-13", "--month: '2025-13' is neither a month"),
+        ("--month 2025-11 --since 3d", "leave out --since"),
+        ("--since 2026-01-02 --until 2026-01-01", "--until: it must be later"),
+        ("--until soon", "--until: 'soon' is neither"),
+        ("nowhere.jsonl", "cannot read nowhere.jsonl"),
+    ],
+)
+def test_a_mistake_in_the_options_is_named(tmp_path, options, complaint):
+    result = report(tmp_path, [line()], *options.split())
+    assert result.exit_code == 1
+    assert complaint in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "jobs"),
+    [
+        ("--user bob", ["17.1"]),
+        ("--user bob --user alice,carol", ["17.1", "7.1", "7.2"]),
+        ("--job 7", ["7.1", "7.2"]),
+        ("--job 7.2,17", ["17.1", "7.2"]),
+        ("--hosts n[2-3]", ["7.2"]),
+    ],
+)
+def test_filters(tmp_path, options, jobs):
+    lines = [line(job="7.1"), line(job="7.2", host="n2.example.org"), line("bob", "17.1")]
+    found = documents(tmp_path, lines, "--by", "job", *options.split())
+    assert [row["job"] for row in found] == jobs
+
+
+def test_by_host_and_by_model(tmp_path):
+    a100 = {"model": "NVIDIA A100-SXM4-40GB", "peak_memory_mib": 900}
+    lines = [
+        changed(line(rates=(0, 0)), a100),
+        changed(line(job="2.1"), {"peak_memory_mib": 2000}),  # Its GPU is known from the first.
+        changed(line(job="3.1", host="n2"), {"uuid": "GPU-x"}),
+    ]
+    by_model = documents(tmp_path, lines, "--by", "model")
+    assert [(r["model"], r["claims"], r["gpu_hours"], r["peak_memory_mib"]) for r in by_model] == [
+        ("a100", 2, 6, 2000),
+        (None, 1, 2, None),
+    ]
+    assert [row[:3] for row in rows(tmp_path, lines, "--by", "host")] == [
+        ["n1", 2, 6],
+        ["n2", 1, 2],
+    ]
+
+
+@pytest.mark.parametrize("by", ["user", "job", "gpu", "model", "host"])
+def test_a_line_that_is_met_twice_counts_once_in_the_total(tmp_path, by):
+    twice = line(rates=(50, 50))
+    table = report(tmp_path, [twice, line("bob", "2.1"), twice], "--by", by).stdout
+    assert table.splitlines()[-1].split() == ["Total", "2", "6.00", "50%", "3.00", "?", "?"]
+
+
+def test_a_line_from_the_epilog_outranks_another_for_the_same_claim(tmp_path):
+    lines = [line(hours=(5, 0), dead=True), line(hours=(5, 4))]
+    assert rows(tmp_path, lines)[0][:4] == ["alice", 1, 1, 0]
+
+
+def test_the_table_names_a_job_as_qstat_does(tmp_path):
+    lines = [changed(line(job="7.1"), shown_as="7")]
+    assert report(tmp_path, lines, "--by", "job").stdout.splitlines()[1].startswith("7 ")
+    assert documents(tmp_path, lines, "--by", "job")[0]["job"] == "7.1"
+
+
+def test_a_damaged_file_costs_only_itself(tmp_path):
+    (tmp_path / "old.gz").write_bytes(gzip.compress(line("bob").encode())[:10] + b"\xff" * 50)
+    result = report(tmp_path, [line()], "--json", f"{tmp_path}/old.gz")
+    document = json.loads(result.stdout)
+    assert [row["user"] for row in document["rows"]] == ["alice"]
+    assert list(document["unread"]) == [f"{tmp_path}/old.gz"]
+    assert "the report is incomplete" in result.stderr
+
+
+@given(st.binary() | st.lists(st.tuples(st.just("GPU-a") | ANYTHING, *[ANYTHING] * 5)))
+def test_a_holder_can_name_only_a_few_intruders_in_few_words(said):
+    content = said if isinstance(said, bytes) else json.dumps({"intruders": said * 9}).encode()
+    found = intrusions.decode(content, JobClaim("sge", "1.1", (1, 1), ("GPU-a",)))
+    assert len(found) <= 16
+    assert all(each.uuid == "GPU-a" and each.describe().isprintable() for each in found)

@@ -6,11 +6,10 @@ The install journal stores each class's name and its fields in order, so neither
 import contextlib
 import re
 import tempfile
-from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from gpuclaim.base import commands
-from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.cell import common_folder
 
@@ -98,25 +97,6 @@ def other_sensors(sensors: str | None) -> list[str]:
 def effective_hook(queue: str, host: str, hook: str) -> str | None:
     """Returns the hook that jobs there run: the queue's, or else the configuration's."""
     return unless_none(qconf.show("-sq", f"{queue}@{host}").get(hook)) or configured(host, hook)
-
-
-def instances(pattern: str, *filters: str) -> list[tuple[str, str]]:
-    """Returns each matching queue instance's queue and host. `filters` are options of qselect."""
-    names = commands.run(["qselect", "-q", pattern, *filters]).stdout.split()
-    return [(name.partition("@")[0], name.partition("@")[2]) for name in names if "@" in name]
-
-
-def hosts_of(queue: str, wanted: Sequence[str]) -> list[str]:
-    """Returns the full names of the wanted hosts, or of all the queue's if none is named."""
-    if queue not in (queues := qconf.lines("-sql")):
-        raise RequestError(f"there is no queue {queue!r}; there are {', '.join(queues)}")
-    members = [host for _, host in instances(queue)]
-    chosen = []
-    for name in wanted:
-        if not (matches := [host for host in members if name in (host, host.partition(".")[0])]):
-            raise RequestError(f"{name!r} is not a host of {queue}; they are {', '.join(members)}")
-        chosen += matches
-    return list(dict.fromkeys(chosen)) or members
 
 
 class ComplexEntry(NamedTuple):

@@ -4,7 +4,6 @@ A value outlasts its sensor by a few load reports. qmaster can also keep it for 
 down, or if the sensor took about as long as the load interval.
 """
 
-import re
 from collections.abc import Callable
 
 from gpuclaim.admin.sge.cell_settings import ComplexEntry
@@ -13,7 +12,7 @@ from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qconf
 
 _PATIENCE, _REPEAT_AFTER = 300, 30
-_AGAIN = "Everything else is undone, so run this command again to finish."
+AGAIN = "Everything else is undone, so run this command again to finish."
 
 
 def remove(entry: ComplexEntry, say: Callable[[str], None]) -> None:
@@ -22,7 +21,7 @@ def remove(entry: ComplexEntry, say: Callable[[str], None]) -> None:
     while True:
         if hosts := _hosts_reporting(entry.name):
             if not patience.left:
-                raise SchedulerError(f"{_describe(entry.name, hosts)} {_AGAIN}")
+                raise SchedulerError(f"{_describe(entry.name, hosts)} {AGAIN}")
             if not quiet.left:
                 say(f"Waiting up to {patience.left:.0f} s: {_describe(entry.name, hosts)}")
                 quiet = Deadline(_REPEAT_AFTER)
@@ -33,10 +32,7 @@ def remove(entry: ComplexEntry, say: Callable[[str], None]) -> None:
         except SchedulerError as error:
             # A new sensor's first report may have arrived meanwhile.
             if not _hosts_reporting(entry.name):
-                remedy = f"Wait until no job requests {entry.name}."
-                if re.search("referenced in (host|queue)", str(error)):
-                    remedy = "gpuclaim did not set that value, so remove it yourself."
-                raise SchedulerError(f"{str(error).rstrip('.')}. {remedy} {_AGAIN}") from None
+                raise SchedulerError(f"{str(error).rstrip('.')}. {AGAIN}") from None
 
 
 def _hosts_reporting(name: str) -> list[str]:

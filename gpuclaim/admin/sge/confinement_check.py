@@ -13,14 +13,15 @@ from gpuclaim.config import PATH, Config
 from gpuclaim.confinement import cgroups
 from gpuclaim.lifecycle import confining
 from gpuclaim.node.gpus import Gpu
+from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.cell import host_name
 from gpuclaim.schedulers.sge.spool import LOGIN_DAEMONS
 
 _CHECK = "confinement"
 
 
-def examine(host: str, node: Sequence[Gpu], settings: Config, install: str) -> Iterator[Finding]:
-    """Checks this host's confinement. `install` is the remedy for a missing task hook."""
+def examine(host: str, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
+    """Tries confinement on this host."""
     if _makes_own_cgroups(host):
         message = "gpuclaim stands aside, since Grid Engine gives each job a systemd scope"
         yield Finding(_CHECK, WARNING, message, "use Grid Engine's own isolation of devices")
@@ -38,12 +39,18 @@ def examine(host: str, node: Sequence[Gpu], settings: Config, install: str) -> I
         except ConfinementError as error:
             cause, _, remedy = str(error).partition("; ")
             yield Finding(_CHECK, FAULT, cause, remedy or "remove `confine`")
-        if not task_hook.is_set(host):
-            yield Finding(_CHECK, FAULT, "without the task hook, tasks are not confined", install)
-        for key in LOGIN_DAEMONS:
-            if (cell_settings.configured(host, key) or "builtin").lower() != "builtin":
-                message = f"{key} is not builtin, so pam_systemd may move its sessions out"
-                yield Finding(_CHECK, WARNING, message, "use builtin, or leave pam_systemd out")
+
+
+def of_cell(host: str, settings: Config, install: str) -> Iterator[Finding]:
+    """Checks the cell's settings that let jobs out. `install` is the remedy for the task hook."""
+    if not settings.confine or _makes_own_cgroups(host):
+        return
+    if not task_hook.is_set(host):
+        yield Finding(_CHECK, FAULT, "without the task hook, tasks are not confined", install)
+    for key in LOGIN_DAEMONS:
+        if (cell_settings.configured(host, key) or "builtin").lower() != "builtin":
+            message = f"{key} is not builtin, so pam_systemd may move its sessions out"
+            yield Finding(_CHECK, WARNING, message, "use builtin, or leave pam_systemd out")
 
 
 def is_expected(settings: Config) -> bool:
@@ -53,7 +60,8 @@ def is_expected(settings: Config) -> bool:
 
 def _makes_own_cgroups(host: str) -> bool:
     """Whether Grid Engine gives each job a systemd scope, as Open Cluster Scheduler 9.1 does."""
-    parameters = (cell_settings.configured(host, "execd_params") or "").lower()
+    stated = None if qconf.is_denied() else cell_settings.configured(host, "execd_params")
+    parameters = (stated or "").lower()
     if re.match(r"[OG]CS (9\.[1-9]|[1-9][0-9])", commands.run(["qconf", "-help"]).stdout):
         return execd_unit.systemd_runs() and not re.search("enable_systemd=[f0]", parameters)
     return "use_cgroups=systemd" in parameters

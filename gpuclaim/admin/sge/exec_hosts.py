@@ -1,9 +1,13 @@
 """What an install needs of each execution host: here directly, and elsewhere over ssh."""
 
+import json
 import re
-from typing import NamedTuple
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from gpuclaim.admin import launcher_copies, node_setup
+from gpuclaim import config
+from gpuclaim.admin import config_file, launcher_copies, node_setup
 from gpuclaim.admin.launcher_copies import BIN
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.base import commands
@@ -11,6 +15,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
 from gpuclaim.hosts import remote
+from gpuclaim.node import presence
 from gpuclaim.schedulers.sge import host_notes
 from gpuclaim.schedulers.sge.cell import host_name
 
@@ -81,6 +86,29 @@ class HostNote(NamedTuple):
             remote.run(self.host, ["install", "node", "--note", self.field, value or ""], _SSH_TIME)
 
 
+class ConfigKey(NamedTuple):
+    """One key of a host's configuration file. Its value is written as in TOML."""
+
+    host: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: {self.key} in {config.PATH}"
+
+    def read(self) -> str | None:
+        stated = config.stated() if self.host == host_name() else inspect(self.host).get("settings")
+        return self.value_in(stated or {})
+
+    def value_in(self, stated: Mapping[str, Any]) -> str | None:
+        return json.dumps(stated[self.key]) if self.key in stated else None
+
+    def write(self, value: str | None) -> None:
+        if self.host == host_name():
+            config_file.set_key(self.key, value)
+        else:
+            remote.run(self.host, ["install", "node", "--set", self.key, value or ""], _SSH_TIME)
+
+
 def _wait_for_jobs_in_transit(host: str) -> None:
     """A job on its way to the host may still call the launchers, but has no shepherd yet."""
     patience, command = Deadline(_TRANSIT_TIME), ["qstat", "-xml", "-u", "*", "-q", f"*@{host}"]
@@ -89,14 +117,48 @@ def _wait_for_jobs_in_transit(host: str) -> None:
 
 
 def inspect(host: str) -> NodeFacts:
+    try:
+        return _facts(host)
+    except GpuClaimError as error:
+        raise RequestError(_cannot_ask(host, error)) from None
+
+
+def survey(hosts: Sequence[str]) -> dict[str, NodeFacts | None]:
+    """Asks all the hosts at once. None stands for one that has neither a GPU nor gpuclaim."""
+    failures: dict[str, str] = {}
+
+    def ask(host: str, cancel: threading.Event) -> NodeFacts | None:
+        try:
+            try:
+                return _facts(host, cancel)
+            except remote.NotInstalledError:
+                if has_gpu_on_bus(host):
+                    raise
+        except GpuClaimError as error:
+            failures[host] = _cannot_ask(host, error)
+        return None
+
+    nodes = dict(zip(hosts, remote.on_each(hosts, ask), strict=True))
+    if failures:
+        raise RequestError("\n".join(failures[host] for host in hosts if host in failures))
+    return nodes
+
+
+def has_gpu_on_bus(host: str) -> bool:
+    if host == host_name():
+        return presence.has_gpu_on_bus()
+    return remote.succeeds(host, presence.HAS_GPU, _SSH_TIME)
+
+
+def _facts(host: str, cancel: threading.Event | None = None) -> NodeFacts:
     if host == host_name():
         return node_setup.inspect()
-    try:
-        return remote.decode(
-            remote.run(host, ["install", "node", "--inspect"], _SSH_TIME), NodeFacts
-        )
-    except GpuClaimError as error:
-        raise RequestError(
-            f"cannot ask {host} about its GPUs ({error}). It needs gpuclaim in {BIN} and ssh "
-            "access for you; --hosts leaves it out"
-        ) from None
+    answer = remote.run(host, ["install", "node", "--inspect"], _SSH_TIME, cancel)
+    return remote.decode(answer, NodeFacts)
+
+
+def _cannot_ask(host: str, error: GpuClaimError) -> str:
+    return (
+        f"cannot ask {host} about its GPUs ({error}). It needs ssh access for you and, if it has "
+        f"GPUs, gpuclaim in {BIN}; --hosts leaves it out"
+    )

@@ -1,21 +1,24 @@
-"""gpuclaim install sge"""
+"""gpuclaim install sge. It plans all first, so that a dry run fails where a real one would."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from gpuclaim import config
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.admin.sge import cell_settings, exec_hosts, task_hook
-from gpuclaim.admin.sge.cell_settings import Setting
-from gpuclaim.admin.sge.exec_hosts import NodeFiles
+from gpuclaim.admin.sge import cell_settings, exec_hosts, rights, targets, task_hook
+from gpuclaim.admin.sge.gpu_complex import GpuComplex
 from gpuclaim.admin.sge.journal import Change, Journal, summary
 from gpuclaim.admin.sge.kinds import Kinds
+from gpuclaim.admin.sge.queue_plan import Nodes, QueuePlan
 from gpuclaim.base.errors import RequestError
-from gpuclaim.schedulers.sge import qconf
+from gpuclaim.config import Config
+from gpuclaim.schedulers.sge import queues
+
+Steps = list[tuple[str, Change]]
+"""Changes, each with a queue that needs it."""
 
 
 def install(
-    queue: str,
+    wanted_queues: Sequence[str],
     hosts: Sequence[str],
     dry_run: bool,
     force: bool,
@@ -23,123 +26,121 @@ def install(
     with_task_hook: bool = True,
     consumable: str | None = None,
     queue_per_model: bool = False,
+    complex_name: str | None = None,
 ) -> None:
-    """Sets the queue up on these hosts, or on all of its hosts. `say` hears of each change."""
+    """Sets the queues up on these hosts, or on all their hosts. `say` hears of each change."""
+    journal, members = Journal(), targets.hosts_by_queue(wanted_queues, hosts)
+    answers = exec_hosts.survey(list(dict.fromkeys(h for each in members.values() for h in each)))
+    served = {h: n for h, n in answers.items() if n and (n["gpus"] or n.get("devices"))}
+    gpu = GpuComplex(complex_name, consumable, served, journal)
+    hooked = [h for h, node in served.items() if with_task_hook and task_hook.is_available(node)]
+    plans = [
+        QueuePlan(queue, {h: served[h] for h in own if h in served}, gpu, journal, queue_per_model)
+        for queue, own in members.items()
+    ]
+    _check_split_once(plans)
+    first = [(plan.queue, change) for plan in plans for change in plan.groundwork(hooked)]
+    # Capacity draws jobs, so it comes after every queue's hooks. It is then safe to stop anywhere.
+    last = [(plan.queue, change) for plan in plans for change in plan.hooks()]
+    last += [(plan.queue, change) for plan in plans for change in plan.offers()]
 
-    def make(changes: list[Change]) -> None:
-        for change in changes:
+    remarks, doubtful = _left_out(answers, served, gpu.config)
+    hazards = [*_hazards({**served, **doubtful}, served.keys() - hooked), *gpu.hazards()]
+    obstacles = list(rights.missing(served))
+    if not dry_run and (obstacles or (hazards and not force)):
+        override = [] if obstacles else ["--force overrides this."]
+        raise RequestError(
+            "\n".join(["nothing was changed, because", *obstacles, *hazards, *override])
+        )
+    for line in [*(f"Warning: {each}" for each in [*obstacles, *hazards]), *remarks]:
+        say(line)
+    for host in (host for host in served if with_task_hook and host not in hooked):
+        say(f"{host}: no task hook, since its gpuclaim is too old")
+
+    maker = _Maker(journal, {plan.queue: plan.kinds for plan in plans}, dry_run, say)
+    maker.make(first)
+    if not dry_run and any(task_hook.is_changed_by(change) for _, change in first):
+        task_hook.wait_for_execds(say)
+    maker.make(last)
+    for line in dict.fromkeys([*gpu.explain(), *(x for p in plans for x in p.kinds.explain())]):
+        say(line)
+    if len(hooked) > 1 and gpu.entry.consumable != "JOB":
+        task_hook.mention_admin_hosts(hooked, say)
+    say(summary(maker.count, dry_run))
+    if obstacles or (hazards and not force):
+        unless = "" if obstacles else ", unless given --force"
+        raise RequestError(f"a real run would stop at the warnings above{unless}")
+
+
+class _Maker:
+    """Makes each change once, however many queues or hosts need it."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        kinds: Mapping[str, Kinds],
+        dry_run: bool,
+        say: Callable[[str], None],
+    ) -> None:
+        self._journal, self._kinds, self._dry_run, self._say = journal, kinds, dry_run, say
+        self._done: dict[str, str | None] = {}
+        self.count = 0
+
+    def make(self, steps: Steps) -> None:
+        for queue, change in steps:
+            if (key := str(change.setting)) in self._done:
+                change = change._replace(old=self._done[key], new=self._done[key])
+            self._done[key] = change.new
             if change.is_needed:
-                say(str(change))
-            if not dry_run:
-                journal.note(change, queue)
+                self.count += 1
+                self._say(str(change))
+            if not self._dry_run:
+                self._journal.note(change, queue)
                 if change.is_needed:
                     change.setting.write(change.new)
-                    kinds.follow_up(change, say)
+                    self._kinds[queue].follow_up(change, self._say)
 
-    settings, journal = config.load(), Journal()
-    nodes = {host: exec_hosts.inspect(host) for host in cell_settings.hosts_of(queue, hosts)}
-    served = {host: node for host, node in nodes.items() if node["gpus"] or node.get("devices")}
-    kinds = Kinds(queue, served, settings, journal, queue_per_model)
-    hooked = [h for h, node in served.items() if with_task_hook and task_hook.is_available(node)]
-    hazards = _hazards(nodes, [host for host in served if host not in hooked])
-    if hazards and not force and not dry_run:
+
+def _check_split_once(plans: Sequence[QueuePlan]) -> None:
+    """Raises RequestError if a host is to get queues for its models from two of the queues."""
+    hosts = [host for plan in plans for host in plan.kinds.split_hosts]
+    for host in (host for host in hosts if hosts.count(host) > 1):
         raise RequestError(
-            "\n".join(["nothing was changed, because", *hazards, "--force overrides this."])
+            f"--queue-per-model: {host} is in several of the queues, and a set of copies for each "
+            "would count its GPUs twice; give that option with one queue alone"
         )
-    for hazard in hazards:
-        say(f"Warning: {hazard}")
-    first, last = [_complex(settings, consumable), *kinds.complexes()], []
-    for host, node in nodes.items():
-        if host not in served:
-            say(f"{host}: left out, since it has no usable GPU")
-            continue
-        first.append(Change(NodeFiles(host), None if node["missing"] else "present", "present"))
-        first += kinds.notes(host)
-        if host in hooked:
-            first += task_hook.changes(host, node, journal)
-        elif with_task_hook:
-            say(f"{host}: no task hook, since its gpuclaim is too old")
-        last += _host_changes(queue, host, node, settings, kinds)
-    make(first)
-    if not dry_run and any(map(task_hook.is_changed_by, first)):
-        task_hook.wait_for_execds(say)
-    # Hosts share the models' queues, and each needs to be made only once.
-    make(last := list({str(change.setting): change for change in last}.values()))
-    kinds.explain(say)
-    if len(hooked) > 1 and " JOB " not in (first[0].new or ""):
-        task_hook.mention_admin_hosts(hooked, say)
-    say(summary(sum(change.is_needed for change in first + last), dry_run))
-    if hazards and not force:
-        raise RequestError("a real run would stop at the warnings above, unless given --force")
 
 
-def _hazards(nodes: dict[str, NodeFacts], without_task_hook: list[str]) -> list[str]:
-    """Returns what would make the installation unsafe."""
-    hazards = []
+def _left_out(
+    answers: Mapping[str, NodeFacts | None], served: Nodes, config: Config
+) -> tuple[list[str], Nodes]:
+    """Returns a line for each host that is not served, and those of them that may have a GPU."""
+    others = {host: node for host, node in answers.items() if host not in served}
+    offering = {host for _, host in queues.with_gpus(config)} if others else set()
+    without = targets.without_gpus(others, offering)
+    lines = [
+        f"{h}: left out, since it has no {'' if h in without else 'usable '}GPU" for h in others
+    ]
+    for host in (host for host in others if host in offering):
+        lines.append(f"Warning: Grid Engine offers GPUs on {host} all the same; set them to 0.")
+    return lines, {
+        h: node for h, node in others.items() if node and node["error"] and h not in without
+    }
+
+
+def _hazards(nodes: Nodes, without_task_hook: set[str]) -> Iterator[str]:
+    """Yields what would make the installation unsafe."""
     if (user := cell_settings.admin_user()) and not all(map(task_hook.is_set, without_task_hook)):
-        hazards.append(f"{task_hook.terminal_bug(user)}; {task_hook.terminal_remedy()}.")
+        yield f"{task_hook.terminal_bug(user)}; {task_hook.terminal_remedy()}."
     for host, node in nodes.items():
         if node["writable"]:
-            hazards.append(
+            yield (
                 f"on {host}, an ordinary user can change {node['writable']}, and so what the hooks "
                 "run as root; give it to root, and let nobody else write to it."
             )
         if node["error"]:
-            hazards.append(f"on {host}, {node['error']}.")
+            yield f"on {host}, {node['error']}."
         if not re.fullmatch(r"[\w/.+-]+", node["bin"]):
             raise RequestError(
                 f"Grid Engine cannot run a hook in {node['bin']}; use a plainer path"
             )
-    return hazards
-
-
-def _complex(settings: config.Config, consumable: str | None) -> Change:
-    """Returns the change that defines the complex. One that exists is left as it is."""
-    name = settings.complex
-    setting, entry = cell_settings.ComplexEntry(name), qconf.complexes().get(name)
-    if entry and entry.consumable == "NO":
-        raise RequestError(f"the complex {name} exists but is not consumable; see `qconf -mc`")
-    old, kind = setting.read(), qconf.CONSUMABLE[consumable or "job"]
-    if entry and consumable and entry.consumable != kind:
-        raise RequestError(
-            f"the complex {name} exists, and is not counted per {consumable}; a change alters what "
-            "users' requests mean, so make it yourself with `qconf -mc`"
-        )
-    return Change(setting, old, old or f"{name} {name} INT <= YES {kind} 0 0")
-
-
-def _host_changes(
-    queue: str, host: str, node: NodeFacts, settings: config.Config, kinds: Kinds
-) -> list[Change]:
-    """Returns one host's changes. Capacity draws jobs, so it comes last, and it is safe to stop."""
-    wanted: list[tuple[Setting, str | None]] = [*kinds.queue_settings(host)]
-    if host not in qconf.lines("-sh"):
-        wanted.append((cell_settings.SubmitHost(host), "yes"))
-    for hook in ("epilog", "prolog"):
-        command = _chained(
-            node.get("launchers", node["bin"]),
-            hook,
-            cell_settings.effective_hook(queue, host, hook),
-        )
-        for name in (queue, *kinds.queues(host)):
-            wanted.append((cell_settings.QueueHook(name, host, hook), command))
-    if settings.complex_type == "count":
-        others = cell_settings.other_sensors(cell_settings.configured(host, "load_sensor"))
-        sensors = ",".join([*others, f"{node['bin']}/gpuclaim-sensor"])
-        wanted.append((cell_settings.LoadSensors(host), sensors))
-        wanted.append((cell_settings.Capacity(settings.complex, host), str(node["gpus"])))
-    wanted += kinds.offers(host)
-    return [Change(setting, setting.read(), value) for setting, value in wanted]
-
-
-def _chained(folder: str, hook: str, existing: str | None) -> str:
-    """Returns our hook, around the one that is there. Ours from an earlier install is replaced."""
-    if existing and (earlier := re.fullmatch(r"root@\S*/gpuclaim-chain (.*)", existing)):
-        return f"root@{folder}/gpuclaim-chain {earlier[1]}"
-    if not existing or re.fullmatch(rf"\S*/gpuclaim-{hook}", existing):
-        return f"root@{folder}/gpuclaim-{hook}"
-    if re.search(r"[,\[\]]", existing):
-        raise RequestError(f"a queue cannot hold the {hook} {existing!r}; wrap it in a script")
-    prefixed = re.fullmatch(r"([^\s/@]+)@(.*)", existing)
-    user, command = prefixed.groups() if prefixed else ("$job_owner", existing)
-    return f"root@{folder}/gpuclaim-chain {hook} {user} {command}"

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from gpuclaim.admin.sge import cell_settings
 from gpuclaim.admin.sge.cell_settings import Setting
-from gpuclaim.admin.sge.exec_hosts import HostNote, NextShepherd, NodeFiles
+from gpuclaim.admin.sge.exec_hosts import ConfigKey, HostNote, NextShepherd, NodeFiles
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
 from gpuclaim.schedulers.sge.cell import common_folder
 
 VERSION = 2
 # A journal without these is written as version 1, which an earlier release can still undo.
-_NEW_IN_VERSION_2 = (*cell_settings.KINDS_OF_VERSION_2, NextShepherd, HostNote)
+_NEW_IN_VERSION_2 = (*cell_settings.KINDS_OF_VERSION_2, NextShepherd, HostNote, ConfigKey)
 _KINDS: dict[str, Any] = {
     kind.__name__: kind for kind in (*cell_settings.KINDS, NodeFiles, *_NEW_IN_VERSION_2)
 }
@@ -86,6 +86,11 @@ class Journal:
         """Returns the host's settings that were changed for the queue."""
         changed = (setting_of(entry) for entry in self.entries if queue in entry["queues"])
         return [setting for setting in changed if getattr(setting, "host", None) == host]
+
+    def hosts(self, queue: str) -> set[str]:
+        """Returns the hosts on which anything was changed for the queue."""
+        changed = (setting_of(entry) for entry in self.entries if queue in entry["queues"])
+        return {host for setting in changed if (host := getattr(setting, "host", None))}
 
     def _entry(self, setting: Setting) -> dict[str, Any] | None:
         return next((e for e in self.entries if str(setting_of(e)) == str(setting)), None)

@@ -48,14 +48,7 @@ class Kinds:
             wanted += [*self._counters(host), *map(resources.for_model, self.queues(host).values())]
         changes = []
         for name, columns in {each.name: each.columns for each in wanted}.items():
-            if (
-                name in self._defined
-                and "JOB" in columns
-                and self._defined[name].consumable == "NO"
-            ):
-                raise RequestError(
-                    f"the complex {name} exists but is not consumable; see `qconf -mc`"
-                )
+            self._check_usable(name, is_consumable="JOB" in columns)
             old = " ".join(self._defined[name]) if name in self._defined else None
             changes.append(Change(ComplexEntry(name), old, old or f"{name} {name} {columns}"))
         return changes
@@ -63,6 +56,11 @@ class Kinds:
     def queues(self, host: str) -> dict[str, str]:
         """Returns the model of each queue that the host is to have besides the one named."""
         return model_queues.names(self._queue, self._devices(host)) if host in self._split else {}
+
+    @property
+    def split_hosts(self) -> list[str]:
+        """The hosts that are to have a queue for each model."""
+        return self._split
 
     def notes(self, host: str) -> list[Change]:
         """Returns the changes that tell the host's hooks of its resources. They must come first."""
@@ -108,25 +106,25 @@ class Kinds:
         if model_queues.disable_like_original(self._queue, member):
             say(f"Note: {member.queue}@{member.host} is disabled, as {self._queue} is there.")
 
-    def explain(self, say: Callable[[str], None]) -> None:
-        """Says what is not offered, and what the queues cost."""
+    def explain(self) -> Iterator[str]:
+        """Yields lines on what is not offered, and what the queues cost."""
         for name in resources.TRAITS.keys() - {trait.name for trait in self._traits}:
-            say(f"Note: the complex {name} is the site's own, so its values are left to you.")
+            yield f"Note: the complex {name} is the site's own, so its values are left to you."
         for host in filter(self._is_mixed, self._nodes):
             if host not in self._split and not self._has_other_split(host):
-                say(f"Note: {host} offers no model, since it has several. See --queue-per-model.")
+                yield f"Note: {host} offers no model, since it has several. See --queue-per-model."
         for host in self._nodes:
             for remark in remarks(self._devices(host)):
-                say(f"Note: {host} {remark}.")
+                yield f"Note: {host} {remark}."
         for host in self._split:
-            say(f"Note: {host} has a queue for each model: {', '.join(self.queues(host))}.")
+            yield f"Note: {host} has a queue for each model: {', '.join(self.queues(host))}."
         if self._split:
-            say(model_queues.COST.format(queue=self._queue))
+            yield model_queues.COST.format(queue=self._queue)
         for host in self._nodes:
             if ours := [*self.queues(host)] or self._has_other_split(host):
                 counted = [*ours, *([self._queue] if host in self._split else [])]
                 for queue in model_queues.uncounted(host, counted, self._config):
-                    say(f"Warning: {uncounted_queue(queue, host, self._config)}.")
+                    yield f"Warning: {uncounted_queue(queue, host, self._config)}."
 
     def _devices(self, host: str) -> list[Offer]:
         return [Offer(*device) for device in self._nodes[host]["devices"]]
@@ -137,7 +135,21 @@ class Kinds:
         return resources.consumables(self._devices(host), self._config)[1:] if counted else []
 
     def _is_ours(self, trait: Trait) -> bool:
-        return trait.name not in self._defined or self._journal.has(ComplexEntry(trait.name))
+        is_taken = any(trait.name in (e.name, e.shortcut) for e in self._defined.values())
+        return not is_taken or self._journal.has(ComplexEntry(trait.name))
+
+    def _check_usable(self, name: str, is_consumable: bool) -> None:
+        """Raises RequestError if the site has this name for something that will not do."""
+        for entry in self._defined.values():
+            if name == entry.shortcut != entry.name:
+                fault = f"{name} is the shortcut of {entry.name}"
+            elif name == entry.name and entry.type == "RSMAP":
+                fault = f"the complex {name} is an RSMAP, which gpuclaim never overwrites"
+            elif name == entry.name and is_consumable and not entry.counted_per:
+                fault = f"the complex {name} exists but is not consumable"
+            else:
+                continue
+            raise RequestError(f"{fault}; see `qconf -mc`")
 
     def _is_offer(self, setting: Setting) -> bool:
         if type(setting) is Capacity and setting.name != self._config.complex:

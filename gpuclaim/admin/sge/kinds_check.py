@@ -1,5 +1,6 @@
 """The doctor's checks of the models, memory, slices and shares that this host offers."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
@@ -8,13 +9,17 @@ from gpuclaim.admin.sge.cell_settings import Capacity
 from gpuclaim.admin.sge.exec_hosts import HostNote
 from gpuclaim.admin.sge.journal import Journal
 from gpuclaim.config import Config
-from gpuclaim.schedulers.sge import host_notes, qconf, resources
+from gpuclaim.schedulers.sge import qconf, resources
+from gpuclaim.schedulers.sge.host_notes import HostNotes
+from gpuclaim.schedulers.sge.queues import instances
 from gpuclaim.schedulers.sge.resources import MEMORY, MODEL, TRAITS, Offer
 
 
-def examine(host: str, devices: Sequence[Offer], config: Config, install: str) -> Iterator[Finding]:
+def examine(
+    host: str, devices: Sequence[Offer], notes: HostNotes, config: Config, install: str
+) -> Iterator[Finding]:
     """Compares what Grid Engine offers with the node's devices. `install` is the usual remedy."""
-    notes, journal = host_notes.read(), Journal()
+    journal = Journal()
     for field, text in notes._asdict().items():
         if (journal.our_value(HostNote(host, field)) or text) != text:
             yield Finding(
@@ -55,7 +60,9 @@ def _capacities(
         amount = stated.get(counter.name, None if is_whole else "0")
         subject = f"{amount or 'no limit'}{'' if is_whole else f' of {counter.name}'}"
         message = f"Grid Engine offers {subject}, and the node has {real} to give"
-        if amount and float(amount) == real:
+        if amount and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", amount):
+            yield Finding("capacity", FAULT, f"{counter.name}={amount} is not a number", install)
+        elif amount and float(amount) == real:
             yield Finding("capacity", OK, message)
         else:
             level = WARNING if amount and float(amount) < real else FAULT
@@ -82,7 +89,7 @@ def _host_traits(host: str, devices: Sequence[Offer], ours: Sequence[str], insta
 def _model_queues(
     host: str, queues: Mapping[str, str], devices: Sequence[Offer], config: Config, install: str
 ) -> Iterator[Finding]:
-    here = [queue for queue, _ in cell_settings.instances(f"*@{host}")]
+    here = [queue for queue, _ in instances(f"*@{host}")]
     for queue, model in queues.items():
         real = model_queues.values(model, devices, config)
         offered = model_queues.offered_by(queue, host) if queue in here else {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from gpuclaim.admin.sge import cell_settings
 from gpuclaim.admin.sge.cell_settings import (
     Capacity,
     ModelQueue,
@@ -17,6 +16,7 @@ from gpuclaim.claims.availability import WHOLE
 from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.schedulers.sge import qconf, resources
+from gpuclaim.schedulers.sge.queues import instances
 from gpuclaim.schedulers.sge.resources import Offer
 
 COST = (
@@ -83,7 +83,7 @@ def members(queue: str, host: str, devices: Sequence[Offer]) -> list[tuple[Setti
 
 def disable_like_original(queue: str, member: QueueMember) -> bool:
     """Disables a new copy if the original is disabled on that host. Returns whether it was."""
-    is_disabled = bool(cell_settings.instances(f"{queue}@{member.host}", "-qs", "d"))
+    is_disabled = bool(instances(f"{queue}@{member.host}", "-qs", "d"))
     if is_disabled:
         commands.output("qmod", "-d", f"{member.queue}@{member.host}")
     return is_disabled
@@ -91,7 +91,7 @@ def disable_like_original(queue: str, member: QueueMember) -> bool:
 
 def uncounted(host: str, ours: Sequence[str], config: Config) -> list[str]:
     """Returns the host's other queues that give out GPUs. Their jobs are debited to no model."""
-    others = [queue for queue, _ in cell_settings.instances(f"*@{host}") if queue not in ours]
+    others = [queue for queue, _ in instances(f"*@{host}") if queue not in ours]
     return [queue for queue in others if offered_by(queue, host).get(config.complex) != "0"]
 
 
@@ -101,7 +101,7 @@ def offered_by(queue: str, host: str) -> dict[str, str]:
 
 def _slots(host: str, new_queues: dict[str, str]) -> str:
     """Returns the slots of the host's present queues. Each copy would otherwise add as many."""
-    queues = [name for name, _ in cell_settings.instances(f"*@{host}") if name not in new_queues]
+    queues = [name for name, _ in instances(f"*@{host}") if name not in new_queues]
     return str(sum(int(qconf.show("-sq", f"{name}@{host}")["slots"]) for name in queues))
 
 

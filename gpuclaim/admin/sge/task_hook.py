@@ -9,6 +9,7 @@ from gpuclaim.admin.sge.cell_settings import ShepherdCommand, unless_none
 from gpuclaim.admin.sge.exec_hosts import NextShepherd
 from gpuclaim.admin.sge.journal import Change, Journal
 from gpuclaim.base.text import comma_list
+from gpuclaim.claims.paths import LAUNCHERS_FOLDER
 from gpuclaim.schedulers.launchers import runs_hook
 from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.cell import common_folder
@@ -36,26 +37,37 @@ def is_available(node: NodeFacts) -> bool:
 
 
 def is_set(host: str) -> bool:
-    return _runs_ours(cell_settings.configured(host, "shepherd_cmd"))
+    return runs_ours(cell_settings.configured(host, "shepherd_cmd"))
 
 
-def _runs_ours(command: str | None) -> bool:
+def runs_ours(command: str | None) -> bool:
     return bool(command and (command.endswith(f"/{_NAME}") or runs_hook(command, _NAME)))
 
 
 def changes(host: str, node: NodeFacts, journal: Journal) -> list[Change]:
     """Returns the changes that put the hook in front of the host's own shepherd_cmd."""
     setting, ours = ShepherdCommand(host), f"{node['launchers']}/{_NAME}"
-    now = setting.read()
-    hosts_own = journal.first_value(setting) if now == ours else now
-    sites_own = unless_none(hosts_own or qconf.show("-sconf").get("shepherd_cmd"))
-    if _runs_ours(sites_own):
+    now, sites_own = setting.read(), displaced(host, journal)
+    if runs_ours(sites_own):
         # It was set by hand, and the two would call each other for ever.
         if now != ours:
             return []
         sites_own = None
     following = Change(NextShepherd(host), node["next_shepherd"], sites_own or "sge_shepherd")
     return [following, Change(setting, now, ours)]
+
+
+def displaced(host: str, journal: Journal) -> str | None:
+    """Returns the shepherd_cmd that the host would have, if it were not for the installer's."""
+    now = (setting := ShepherdCommand(host)).read()
+    hosts_own = journal.first_value(setting) if now == f"{LAUNCHERS_FOLDER}/{_NAME}" else now
+    return unless_none(hosts_own or qconf.show("-sconf").get("shepherd_cmd"))
+
+
+def hidden(host: str, next_shepherd: str | None, journal: Journal) -> str | None:
+    """Returns the site's own shepherd_cmd, if the task hook does not hand over to it."""
+    sites_own = displaced(host, journal)
+    return None if runs_ours(sites_own) or sites_own == next_shepherd else sites_own
 
 
 def is_changed_by(change: Change) -> bool:

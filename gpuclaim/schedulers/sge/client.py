@@ -15,7 +15,8 @@ from gpuclaim.config import Config
 from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.client import BatchClient, Submission
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
-from gpuclaim.schedulers.sge import cell, qconf, resources, shapes
+from gpuclaim.schedulers.sge import cell, qconf, queues, resources, shapes, trial_jobs
+from gpuclaim.schedulers.sge.request import PER_JOB, PER_SLOT
 from gpuclaim.schedulers.sge.watch import SgeWatch, SyncWatch, details, listed, states
 from gpuclaim.schedulers.watch import Watch
 
@@ -31,10 +32,17 @@ class SgeClient(BatchClient):
     """qsub, qstat and qdel."""
 
     name, title, example = "sge", "Grid Engine", "qsub -l gpu=N"
+    listing = "qhost -F gpu"
 
     def is_set_up(self) -> bool:
         # A qsub would prove nothing: PBS and Slurm both ship one.
         return bool(cell.master_name() and shutil.which("qconf"))
+
+    def gpu_hosts(self) -> list[str]:
+        return list(dict.fromkeys(host for _, host in queues.with_gpus(config.load())))
+
+    def hosts_in(self, group: str) -> list[str]:
+        return queues.hosts(f"*@@{group}")
 
     def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
         if found := re.search(r"[$:,]", spec.log_pattern):
@@ -42,18 +50,18 @@ class SgeClient(BatchClient):
                 f"log: Grid Engine gives {found[0]!r} a meaning of its own in a path"
             )
         shape = shapes.choose(spec)
-        kinds = _consumables(spec, site.complex) if spec.nodes * shape.slots > 1 else {}
+        kinds = _counted_per(spec, site.complex) if spec.nodes * shape.slots > 1 else {}
         if spec.nodes > 1 and (spec.slice or spec.share):
             raise RequestError(
                 "nodes: Grid Engine gives a slice or a share on the first node alone"
             )
-        if spec.nodes > 1 and spec.gpus and kinds.get(site.complex) == "JOB":
+        if spec.nodes > 1 and spec.gpus and kinds.get(site.complex) == PER_JOB:
             raise RequestError(
                 f"nodes: {site.complex} is counted per job, so Grid Engine gives GPUs on the first "
                 "node alone. An admin can count it per slot, by setting its `consumable` to YES "
                 "with `qconf -mc`"
             )
-        per_slot = {name for name, kind in kinds.items() if kind == "YES"}
+        per_slot = {name for name, kind in kinds.items() if kind == PER_SLOT}
         whole = 0 if spec.slice or spec.share else spec.gpus
         # Rounded down, so that the shares never add up to more than the node has.
         share = f"{whole * 10**9 // shape.slots / 10**9:.9f}".rstrip("0").rstrip(".")
@@ -123,6 +131,8 @@ class SgeClient(BatchClient):
         return f"job {job} was refused, and is in error state{reason}; see `qstat -j {job}`"
 
     def array_limit(self) -> int:
+        if qconf.is_denied():
+            return trial_jobs.array_limit()
         return int(qconf.show("-sconf").get("max_aj_tasks", 0)) or MAX_TASK
 
     def after(self, job: str) -> str:
@@ -132,18 +142,22 @@ class SgeClient(BatchClient):
         return [f"-l hostname={os.uname().nodename}"]
 
 
-def _consumables(spec: JobSpec, gpu_complex: str) -> dict[str, str]:
-    """Returns how each resource is counted. YES multiplies a request by the number of slots."""
-    stated = {gpu_complex: qconf.CONSUMABLE[spec.consumable]} if spec.consumable else {}
+def _counted_per(spec: JobSpec, gpu_complex: str) -> dict[str, str | None]:
+    """Returns how each resource is counted. PER_SLOT multiplies a request by the job's slots."""
+    must_ask = spec.gpus and not spec.consumable
+    kinds: dict[str, str | None] = {}
     try:
-        return {**{c.name: c.consumable for c in qconf.complexes().values()}, **stated}
+        if not qconf.is_denied():
+            kinds = {each.name: each.counted_per for each in qconf.complexes().values()}
+        elif must_ask or spec.memory:
+            kinds = trial_jobs.counted_per(["mem_free", *([gpu_complex] if must_ask else [])])
     except SchedulerError as error:
-        if spec.gpus and not stated:
+        if must_ask:
             raise RequestError(
                 f"consumable: say whether {gpu_complex} is counted per 'job' or per 'slot', "
-                f"since qconf cannot ({error})"
+                f"since Grid Engine cannot be asked ({error})"
             ) from None
-        return stated
+    return {**kinds, gpu_complex: spec.consumable} if spec.consumable else kinds
 
 
 def _why_no_queue(script: str) -> str | None:
@@ -152,10 +166,8 @@ def _why_no_queue(script: str) -> str | None:
     with tempfile.NamedTemporaryFile() as file:
         file.write(os.fsencode(directives))
         file.flush()
-        done = commands.run(["qsub", "-terse", "-h", "-w", "v", file.name])
-    if job := re.match(r"[0-9]+(?=[.\s])", done.stdout):  # A site's JSV may undo `-w v`.
-        commands.run(["qdel", job[0]])
-    if not done.returncode:
+        objections = trial_jobs.verify(file.name)
+    if objections is None:
         return None
-    reasons = list(dict.fromkeys(re.findall(r"cannot run (.*)", done.stderr)))
+    reasons = list(dict.fromkeys(re.findall(r"cannot run (.*)", objections)))
     return "; ".join(f"not {reason}" for reason in reasons[:_MOST_REASONS]) or "no queue fits it"

@@ -5,10 +5,10 @@ import grp
 import os
 from typing import NamedTuple
 
-from gpuclaim.base import commands, processes
+from gpuclaim.base import processes
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.schedulers.job_spec import JobSpec
-from gpuclaim.schedulers.sge import qconf
+from gpuclaim.schedulers.sge import qconf, queues, trial_jobs
 
 
 class Shape(NamedTuple):
@@ -24,8 +24,11 @@ def choose(job: JobSpec) -> Shape:
     if job.nodes == 1:
         return Shape(wanted, job.cpus)
     try:
-        names = [wanted] if wanted else _all_names()
-        shapes = [shape for name in names if (shape := _fitting(name, job))]
+        if qconf.is_denied():
+            names, fitting = [wanted] if wanted else trial_jobs.parallel_environments(), _by_trial
+        else:
+            names, fitting = [wanted] if wanted else _all_names(), _by_settings
+        shapes = [shape for name in names if (shape := fitting(name, job))]
     except SchedulerError as error:
         if wanted:  # qsub will say so if there is none of that name.
             return Shape(wanted, job.cpus)
@@ -47,7 +50,7 @@ def _all_names() -> list[str]:
         raise
 
 
-def _fitting(name: str, job: JobSpec) -> Shape | None:
+def _by_settings(name: str, job: JobSpec) -> Shape | None:
     """Returns the parallel environment's shape, if this user can run the job in it."""
     settings = qconf.show("-sp", name)
     rule = settings["allocation_rule"]
@@ -55,14 +58,27 @@ def _fitting(name: str, job: JobSpec) -> Shape | None:
         return None
     if int(rule) < job.fewest_cpus or int(rule) * job.nodes > int(settings["slots"]):
         return None
-    queue, user = ["-q", job.queue] if job.queue else [], processes.user_name(os.getuid())
+    user = processes.user_name(os.getuid())
     # qselect heeds the queues' lists of users, but not the parallel environment's.
     allowed, barred = settings["user_lists"], settings["xuser_lists"]
     if _is_listed(user, barred) or not (allowed == "NONE" or _is_listed(user, allowed)):
         return None
-    instances = commands.run(["qselect", "-pe", name, "-U", user, *queue]).stdout.split()
-    hosts = {instance.partition("@")[2] for instance in instances}
-    return Shape(name, int(rule)) if len(hosts) >= job.nodes else None
+    return Shape(name, int(rule)) if len(_instances(name, job)) >= job.nodes else None
+
+
+def _by_trial(name: str, job: JobSpec) -> Shape | None:
+    """Returns the same without qconf. Only the prolog can then find `control_slaves` to be off."""
+    if len(instances := _instances(name, job)) < job.nodes:
+        return None
+    slots = trial_jobs.slots_per_host(name, instances[0])
+    return Shape(name, slots) if slots and slots >= job.fewest_cpus else None
+
+
+def _instances(name: str, job: JobSpec) -> list[str]:
+    """Returns a queue instance for each host on which this user can have the environment."""
+    user = processes.user_name(os.getuid())
+    found = queues.instances(job.queue or "*", "-pe", name, "-U", user)
+    return list({host: f"{queue}@{host}" for queue, host in found}.values())
 
 
 def _is_listed(user: str, access_lists: str) -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 
+from gpuclaim import config
 from gpuclaim.base import commands
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.processes import Process
@@ -34,6 +35,7 @@ class SlurmClient(BatchClient):
     """sbatch, squeue and scancel."""
 
     name, title, example = "slurm", "Slurm", "srun --gres=gpu:N"
+    listing = "sinfo -N -O nodehost,gres,gresused"
 
     def is_set_up(self) -> bool:
         has_conf = "SLURM_CONF" in os.environ or os.path.exists(usual_path())
@@ -45,6 +47,16 @@ class SlurmClient(BatchClient):
         if not (shutil.which("sbatch") and shutil.which("scontrol")):
             return False
         return "Slurmctld" in commands.run(["scontrol", "ping"]).stdout
+
+    def gpu_hosts(self) -> list[str]:
+        rows = map(str.split, commands.output("sinfo", "-haN", "--format=%n %G").splitlines())
+        ours = {"gpu", config.load().slurm_gres}
+        offering = (host for host, gres in rows if ours & set(re.findall(r"(?:^|,)(\w+)", gres)))
+        return list(dict.fromkeys(offering))
+
+    def hosts_in(self, group: str) -> list[str]:
+        listed = commands.output("sinfo", "-hN", f"--partition={group}", "--format=%n")
+        return list(dict.fromkeys(listed.split()))
 
     def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
         log = spec.log_pattern.replace("%", "%%").replace("{task}", "%a")

@@ -299,16 +299,16 @@ class Cell:
         wait_for(lambda: not machine.alive(pid))
         self.start_execd(host)
 
-    def _forget_sensors(self):
+    def _forget_sensors(self, name="gpu"):
         """qmaster may keep the last report of an earlier test's sensor."""
         for host in qconf("-sel").split():
-            if "gpu=" in qconf("-se", host).partition("load_values")[2]:
+            if f"{name}=" in qconf("-se", host).partition("load_values")[2]:
                 self._clear_load_values(host)
 
-    def remove_complex(self):
-        self._forget_sensors()
+    def remove_complex(self, name="gpu"):
+        self._forget_sensors(name)
         self.define_consumables()
-        assert "\ngpu " not in qconf("-sc")
+        assert f"\n{name} " not in qconf("-sc")
 
     def has_jobs(self):
         return bool(run("qstat", "-u", "*").stdout)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import pty
+import re
 import struct
 import termios
 
@@ -11,9 +12,9 @@ from tests.lab.rig import machine
 
 
 class Terminal:
-    def __init__(self, *command, **options):
+    def __init__(self, *command, columns=120, **options):
         self._keyboard, line = pty.openpty()
-        fcntl.ioctl(line, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
+        fcntl.ioctl(line, termios.TIOCSWINSZ, struct.pack("4H", 40, columns, 0, 0))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), line)
         self.process = machine.start(
             *command,
@@ -45,3 +46,15 @@ class Terminal:
 
     def type(self, text):
         os.write(self._keyboard, text.encode())
+
+
+def on_terminal(*command, columns, env=None, **options):
+    """What a person sees once the command has ended, without its colours."""
+    variables = {"COLUMNS": "", **(env or {})}
+    with Terminal(*command, columns=columns, env=variables, **options) as terminal:
+        machine.wait_for(
+            lambda: (terminal.screen(), terminal.process.poll())[1] is not None,
+            timeout=120,
+            explain=terminal.screen,
+        )
+        return re.sub(r"\x1b\[[0-9;]*m|\r", "", terminal.screen())

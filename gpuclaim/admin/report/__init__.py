@@ -1,0 +1,1 @@
+"""gpuclaim report: which lines count, where they come from, and their sums."""

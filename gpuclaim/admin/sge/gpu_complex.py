@@ -1,0 +1,162 @@
+"""The consumable by which jobs ask for GPUs: a new one, or one that the site has already."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gpuclaim import config
+from gpuclaim.admin.node_setup import NodeFacts
+from gpuclaim.admin.sge import resource_maps
+from gpuclaim.admin.sge.cell_settings import Capacity, ComplexEntry
+from gpuclaim.admin.sge.exec_hosts import ConfigKey
+from gpuclaim.admin.sge.journal import Change, Journal
+from gpuclaim.base.errors import ConfigError, RequestError
+from gpuclaim.config import Config
+from gpuclaim.schedulers.sge import qconf, resources
+from gpuclaim.schedulers.sge.cell import host_name
+from gpuclaim.schedulers.sge.qconf import Complex
+
+_COUNTING_TYPES = ("INT", "DOUBLE", "RSMAP")
+_LIKE_GPUS = r"(?i)gpu|cuda|nvidia|tesla|card"
+
+
+def settings_for(entry: Complex, hosts: Iterable[str]) -> dict[str, Any]:
+    """Returns what the configuration must say, so that the hooks read the complex rightly."""
+    default = 0 if entry.default.upper() == "NONE" else float(entry.default)
+    settings: dict[str, Any] = {"complex": entry.name, "complex_type": "count"}
+    if entry.type == "RSMAP":
+        maps = (resource_maps.ids(entry.name, host) for host in hosts)
+        settings["complex_type"] = "shared-rsmap" if any(map(_has_repeats, maps)) else "rsmap"
+    settings["complex_default"] = int(default) if default == int(default) else default
+    if default:
+        settings["complex_default_per"] = "slot" if entry.consumable == "YES" else "job"
+    return settings
+
+
+def _has_repeats(ids: list[str]) -> bool:
+    return len(set(ids)) < len(ids)
+
+
+class GpuComplex:
+    """The complex that an install is to use. Making one raises RequestError if it will not do."""
+
+    def __init__(
+        self,
+        asked: str | None,
+        consumable: str | None,
+        nodes: Mapping[str, NodeFacts],
+        journal: Journal,
+    ) -> None:
+        self._asked, self._nodes, self._journal = asked, nodes, journal
+        # This host's file counts too, since the next install and the doctor read it.
+        self._stated = {host_name(): config.stated()}
+        self._stated.update(
+            {h: node["settings"] for h, node in nodes.items() if "settings" in node}
+        )
+        name = asked or self._configured_name()
+        self._existing = qconf.find_complex(name)
+        if self._existing:
+            self._check(self._existing, name, consumable)
+        kind = qconf.CONSUMABLE[consumable or "job"]
+        self.entry = self._existing or Complex(name, name, "INT", "<=", "YES", kind, "0", "0")
+        self._wanted = settings_for(self.entry, nodes)
+        try:
+            self.config: Config = config.parse({**config.stated(), **self._wanted}, "complex")
+        except ConfigError as error:
+            raise RequestError(str(error).removeprefix("complex: ")) from None
+
+    def definition(self) -> Change:
+        """Returns the change that defines it. One that exists is left as it is."""
+        text = " ".join(self.entry)
+        return Change(ComplexEntry(self.entry.name), text if self._existing else None, text)
+
+    def configuration(self, hosts: Iterable[str]) -> Iterator[Change]:
+        """Yields the changes that tell these hosts of it, and this one."""
+        for host in dict.fromkeys([*hosts, host_name()]):
+            for key, value in self._wanted.items():
+                yield from self._tell(ConfigKey(host, key), value)
+
+    def _tell(self, setting: ConfigKey, value: object) -> Iterator[Change]:
+        if setting.host not in self._stated:  # Release 0.1.0 is taken to be set up as this host is.
+            if value != getattr(config.load(), setting.key):
+                raise RequestError(f"cannot set {setting}; upgrade that host's gpuclaim")
+            return
+        stated = self._stated[setting.host]
+        old, is_default = setting.value_in(stated), value == getattr(Config(), setting.key)
+        if not old or old == self._journal.our_value(setting):
+            yield Change(setting, old, None if is_default else json.dumps(value))
+        elif not _agree(stated[setting.key], value):
+            raise RequestError(
+                f"{setting} is {old}, but the complex {self.entry.name} needs "
+                f"{json.dumps(value)}; correct that line, or remove it"
+            )
+
+    def hazards(self) -> Iterator[str]:
+        """Names the site's consumables that seem to count the same GPUs as a new complex would."""
+        if self._existing or self._asked:
+            return
+        for other in filter(self._seems_to_count_gpus, qconf.complexes().values()):
+            yield (
+                f"the consumable {other.name} seems to count GPUs already, and jobs that ask for "
+                f"it would get none; adopt it with --complex {other.name}, or ask for a new one "
+                f"with --complex {self.entry.name}."
+            )
+
+    def explain(self) -> Iterator[str]:
+        name = self.entry.name
+        if name != Config().complex:
+            yield (
+                f'Note: each login host needs complex = "{name}" in {config.PATH}, for '
+                "`gpuclaim submit`."
+            )
+        if self.entry.type == "RSMAP":
+            yield f"Note: {name} is an RSMAP, so its ids stay as they are. The doctor checks them."
+
+    def _configured_name(self) -> str:
+        names = {stated["complex"] for stated in self._stated.values() if "complex" in stated}
+        if len(names) > 1:
+            raise RequestError(
+                f"the hosts use {' and '.join(sorted(names))}; choose with --complex"
+            )
+        return str(names.pop()) if names else Config().complex
+
+    def _check(self, entry: Complex, name: str, consumable: str | None) -> None:
+        if entry.name != name and not self._asked:
+            raise RequestError(
+                f"{name} is already the shortcut of the complex {entry.name}; "
+                f"adopt that with --complex {entry.name}"
+            )
+        if not entry.counted_per:
+            raise RequestError(
+                f"the complex {entry.name} exists but is not consumable; see `qconf -mc`"
+            )
+        if entry.type not in _COUNTING_TYPES or entry.requestable == "NO":
+            raise RequestError(
+                f"jobs cannot ask for a number of GPUs by the complex {entry.name} "
+                f"({entry.type}, requestable {entry.requestable}); name another with --complex"
+            )
+        if consumable and entry.counted_per != consumable:
+            raise RequestError(
+                f"the complex {entry.name} exists, and is not counted per {consumable}; a change "
+                "alters what users' requests mean, so make it yourself with `qconf -mc`"
+            )
+
+    def _seems_to_count_gpus(self, other: Complex) -> bool:
+        if not other.counted_per or other.type not in _COUNTING_TYPES or other.name == "slots":
+            return False
+        if (
+            resources.consumable(other.name, self.config)
+            or other.name in self.config.model_resources
+        ):
+            return False
+        words = f"{other.name} {other.shortcut}"
+        if re.search(_LIKE_GPUS, words):
+            return not re.search("(?i)mem|ram", words)
+        capacities = ((Capacity(other.name, h).read(), n["gpus"]) for h, n in self._nodes.items())
+        return bool(self._nodes) and all(stated == str(real) for stated, real in capacities)
+
+
+def _agree(stated: object, wanted: object) -> bool:
+    """An admin may know of a shared map on a host that this install does not cover."""
+    return stated == wanted or (stated, wanted) == ("shared-rsmap", "rsmap")

@@ -1,0 +1,61 @@
+"""Learns what qconf would tell, on a host where that is denied. Each question uses up a job id."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+from gpuclaim.base import commands
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.schedulers.job_spec import MAX_TASK
+from gpuclaim.schedulers.sge import qstat_xml, request
+
+_NO_JOB = ("-N", "gpuclaim-trial", "-o", "/dev/null", "-j", "y", "-m", "n", "-b", "y", "true")
+_MOST_SLOTS = 1024
+
+
+def verify(*arguments: str) -> str | None:
+    """Returns qsub's objections to a job, or None if that could run on an empty cluster."""
+    done = commands.run(["qsub", "-terse", "-h", "-w", "v", *arguments])
+    if job := re.match(r"[0-9]+(?=[.\s])", done.stdout):  # A site's JSV may undo `-w v`.
+        commands.run(["qdel", job[0]])
+    return done.stderr if done.returncode else None
+
+
+def counted_per(names: Sequence[str]) -> dict[str, str | None]:
+    """Returns how each resource is counted, such as PER_SLOT. A held job's record tells that."""
+    wishes = [word for name in names for word in ("-l", f"{name}=1")]
+    answer = commands.output("qsub", "-terse", "-h", "-w", "n", *wishes, *_NO_JOB)
+    if not (job := re.search(r"(?m)^[0-9]+$", answer)):
+        raise SchedulerError(f"qsub gave no job id: {answer.strip()}")
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(commands.run, ["qdel", job[0]])
+        shown = qstat_xml.decode(commands.output("qstat", "-j", job[0], "-xml")).requests
+    if missing := set(names) - {each.name for each in shown}:
+        raise SchedulerError(f"{', '.join(missing)} is only a shortcut; set `complex` to its name")
+    return {each.name: request.KINDS.get(each.consumable.lower()) for each in shown}
+
+
+def parallel_environments() -> list[str]:
+    """Returns their names, which Grid Engine gives as it refuses a job too large for any."""
+    objections = verify("-pe", "*", "9999999", *_NO_JOB) or ""
+    return list(dict.fromkeys(re.findall(r'PE "([^"]+)"', objections)))
+
+
+def slots_per_host(name: str, instance: str) -> int | None:
+    """Returns how many slots the environment gives there, or None if that is not fixed."""
+
+    def allows(slots: str) -> bool:
+        return verify("-pe", name, slots, "-q", instance, *_NO_JOB) is None
+
+    low, high = 1, _MOST_SLOTS
+    if allows("1"):
+        high = 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if allows(f"1-{middle}") else (middle + 1, high)
+    return low if low < _MOST_SLOTS and not allows(f"{low + 1}-") else None
+
+
+def array_limit() -> int:
+    limit = re.search(r"more than ([0-9]+) tasks", verify("-t", f"1-{MAX_TASK}", *_NO_JOB) or "")
+    return int(limit[1]) if limit else MAX_TASK

@@ -1,0 +1,228 @@
+"""The installer and the doctor, on a cell with queues, groups and consumables of its own."""
+
+import contextlib
+import json
+import re
+
+import pytest
+
+from tests.lab.rig import machine
+from tests.lab.rig.cell import COMMON, edited, load, qconf
+from tests.lab.rig.hosts import start_ssh
+from tests.lab.rig.kinds import bare_cell, install
+from tests.lab.rig.machine import ALICE, CONFIG, WORK, configure, run, text_of
+
+pytestmark = pytest.mark.root
+UNINSTALL = ("gpuclaim", "uninstall", "sge", "--queue", "all.q")
+
+
+@pytest.fixture
+def bare(root_cell):
+    with bare_cell(root_cell):
+        yield root_cell
+    root_cell.remove_complex("cards")
+
+
+@pytest.fixture
+def node2(bare):
+    start_ssh()
+    return bare.add_node2(capacity=False)
+
+
+@contextlib.contextmanager
+def added(kind, name, text):
+    """An object of qconf's, such as a queue (q) or a host group (hgrp), for the block's length."""
+    load(f"-A{kind}", text)
+    try:
+        yield
+    finally:
+        qconf(f"-d{kind}", name)
+
+
+def add_complex(row, capacity=None):
+    load("-Mc", f"{qconf('-sc')}{row}\n")
+    if capacity:
+        qconf("-mattr", "exechost", "complex_values", f"{row.split()[0]}={capacity}", "node1")
+
+
+def refusal(*options, **settings):
+    """What the install says as it fails. A dry run must fail too, and neither may change it."""
+    before = qconf("-sc") + qconf("-sq", "all.q")
+    dry, real = (install(*options, *more, check=False, **settings) for more in (["--dry-run"], []))
+    assert (dry.returncode, real.returncode) == (1, 1), dry.stdout + real.stdout
+    assert qconf("-sc") + qconf("-sq", "all.q") == before
+    return real.stderr
+
+
+def amiss(**options):
+    said = run("gpuclaim", "doctor", "--scheduler", "sge", "--json", check=False, **options)
+    findings = json.loads(said.stdout or pytest.fail(said.stderr))["findings"]
+    return [f"{each['level']}: {each['message']}" for each in findings if each["level"] != "ok"]
+
+
+def test_several_queues_at_once(bare):
+    with added("q", "gpu.q", edited(qconf("-sq", "all.q"), qname="gpu.q")):
+        assert "would count its GPUs twice" in refusal("--queue", "gpu.q", "--queue-per-model")
+        changes = re.findall(r"(?m)^(.*): .* -> ", install("--queue", "gpu.q").stdout)
+        assert len(changes) == len(set(changes))
+        assert changes.index("gpu.q@node1: prolog") < changes.index("node1: capacity of gpu")
+        for queue in ("all.q", "gpu.q"):
+            assert len(bare.submit("-q", queue, "-l", "gpu=1").finish().bus_ids) == 1
+        bare.uninstall("all.q,gpu.q")
+        assert "gpuclaim" not in qconf("-sq", "all.q,gpu.q")
+        assert not list(COMMON.glob("gpuclaim*"))
+
+
+def test_a_host_group_names_hosts_and_keeps_its_own_hook(bare, node2):
+    with added("hgrp", "@new", "group_name @new\nhostlist node2\n"):
+        bare.set_queue(prolog="NONE,[@new=/bin/true group]")
+        try:
+            assert "has no hosts in @old" in refusal("--hosts", "@old")
+            install("--hosts", "@new", "--no-task-hook")
+            assert "prolog $job_owner /bin/true group" in " ".join(
+                edited(qconf("-sq", "all.q@node2")).split()
+            )
+            assert "gpuclaim" not in qconf("-sq", "all.q@node1")
+            run(*UNINSTALL, "--hosts", "@new")
+            assert "gpuclaim" not in qconf("-sq", "all.q@node2")
+        finally:
+            bare.uninstall()
+            bare.set_queue(prolog="NONE")
+
+
+@pytest.mark.parametrize("lack", ["library", "module", "gpuclaim"])
+def test_a_node_without_gpus_is_left_out(node2, lack):
+    node2.driver.unload() if lack == "module" else node2.driver.uninstall()
+    bare_node = 'case $* in *"gpuclaim install"*) exit 127;; esac; exec "$@"'
+    env = machine.wrapped("ssh", bare_node) if lack == "gpuclaim" else {}
+    planned = install("--dry-run", env=env).stdout
+    assert "node2: left out, since it has no GPU\n" in planned
+    assert not re.search("node2: .* -> ", planned)
+
+
+def test_a_gpu_node_with_no_driver_is_not_taken_for_a_cpu_node(bare, driver):
+    driver.uninstall()
+    (card := WORK / "bus/pci/devices/0000:3b:00.0").mkdir(parents=True)
+    (card / "modalias").write_text("pci:v000010DEd000020B0sv000010DEsd0000134Fbc03sc02i00\n")
+    with machine.mounted("--bind", WORK / "bus", "/sys/bus"):
+        assert "on node1, libnvidia-ml.so.1 is missing" in refusal()
+        assert "install the NVIDIA driver" in run("gpuclaim", "status", check=False).stderr
+
+
+@pytest.mark.parametrize(
+    "row",
+    ["cards gpu INT <= YES YES 0 0", "ngpus ng INT <= YES JOB 0 0", "acc acc INT <= YES JOB 0 0"],
+)
+def test_the_sites_own_consumable_is_noticed(bare, row):
+    add_complex(row, capacity=4)
+    assert f"--complex {row.split()[0]}" in refusal()
+
+
+def test_a_consumable_for_something_else_is_no_obstacle(bare):
+    add_complex("matlab ml INT <= YES JOB 0 0", capacity=2)
+    add_complex("gpu_ram gpu_mem MEMORY <= YES YES 0 0", capacity="64G")
+    planned = install("--dry-run").stdout
+    assert "complex gpu_mem:" not in planned
+    assert "the complex gpu_mem is the site's own" in planned
+    assert "cannot ask for a number of GPUs" in refusal("--complex", "gpu_ram")
+
+
+def test_the_sites_own_consumable_is_adopted_and_given_back(bare, driver):
+    add_complex("cards gpu INT <= YES YES 1 0", capacity=4)
+    configure(complex="ngpus")
+    assert "correct that line" in refusal("--complex", "cards")
+    CONFIG.write_text(own := '# Ours\n[model_names]\nv100 = "volta"\n')
+    install("--complex", "cards")
+    assert "Nothing to change" in install().stdout
+    assert amiss() == []
+    assert driver.indices(bare.submit("-l", "gpu=2").finish().bus_ids) == [0, 1]
+    assert driver.indices(bare.submit().finish().bus_ids) == [0]
+    bare.uninstall()
+    assert text_of(CONFIG) == own
+    assert "cards=4" in qconf("-se", "node1")
+
+
+def with_rsmap(ids):
+    """Grid Engine 8.1.9 has no RSMAP, so its qconf is made to show one."""
+    answers = f"""case $2 in
+        -sc) "$@" | sed 's/^gpu .*/gpu gpu RSMAP <= YES HOST NONE 0/';;
+        -se) "$@" | sed 's/gpu=4/gpu=4({ids})/';;
+        *) exec "$@";; esac"""
+    return machine.wrapped("qconf", answers)
+
+
+@pytest.mark.parametrize(("ids", "kind"), [("0-3", "rsmap"), ("0 0 1 1", "shared-rsmap")])
+def test_an_rsmap_is_recognised_and_not_overwritten(root_cell, ids, kind):
+    planned = install("--dry-run", env=with_rsmap(ids)).stdout
+    assert f'complex_type in {CONFIG}: (unset) -> "{kind}"' in planned
+    assert not re.search("capacity of gpu:|complex gpu:|load_sensor", planned)
+
+
+@pytest.mark.parametrize(
+    ("ids", "finding"),
+    [
+        ("gpu0 gpu1 gpu2", None),
+        ("1 2 4", "fault: the RSMAP's id 4 names no GPU here"),
+        ("left 1 2", "fault: the RSMAP's id left names no GPU here"),
+        ("0-3", "fault: the RSMAP's id 3 names GPU 3, which is excluded or split"),
+        ("0 1 gpu1", "fault: the RSMAP names GPU 1 more than once"),
+        ("0 2", "warning: the RSMAP has no id for GPUs 1"),
+    ],
+)
+def test_the_doctor_checks_an_rsmaps_ids(root_cell, ids, finding):
+    configure(complex_type="rsmap", exclude=[3])
+    found = [each for each in amiss(env=with_rsmap(ids)) if "RSMAP" in each]
+    assert found == ([finding] if finding else [])
+
+
+def test_a_dry_run_fails_for_want_of_rights(bare):
+    said = refusal(user=ALICE)
+    assert "alice is no manager" in said
+    assert "on node1, you cannot write to /etc" in said
+    assert run("gpuclaim", "install", "node", "--dry-run", user=ALICE, check=False).returncode == 1
+
+
+def test_the_uninstall_names_all_that_still_uses_the_complex(bare):
+    install("--no-task-hook")
+    assert "Dry run" in run(*UNINSTALL, "--dry-run").stdout
+    waiting = bare.submit("-h", "-l", "gpu=1")
+    bare.set_queue(complex_values="NONE,[node1=gpu=2]")
+    with added("rqs", "fair", "{\nname fair\nenabled TRUE\nlimit users {*} to gpu=2\n}\n"):
+        for options in (["--dry-run"], []):
+            done = run(*UNINSTALL, *options, check=False)
+            assert done.returncode == 1
+            users = "the queue all.q (`qconf -mq all.q`), the quota fair (`qconf -mrqs fair`)."
+            assert f"the complex gpu is still used by {users}" in done.stderr
+    bare.set_queue(complex_values="NONE")
+    assert f"`qdel` or `qalter` them: {waiting.id}\n" in bare.uninstall()
+
+
+def test_the_doctor_finds_a_host_that_lacks_the_hooks(node2):
+    install("--hosts", "node1")
+    assert "all.q has no hooks on node2" in run("gpuclaim", "doctor").stdout
+    qconf("-mattr", "exechost", "complex_values", "gpu=4", "node2")
+    assert amiss() == ["fault: all.q lacks the hooks on node2, so its jobs there see every GPU"]
+    qconf("-dattr", "exechost", "complex_values", "gpu=4", "node2")
+
+
+def test_hooks_that_the_site_adds_later_are_found_hidden_and_then_chained(bare):
+    install()
+    own = machine.script(f"touch {WORK}/ran")
+    shepherd = machine.script("exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
+    sensor = machine.script('while read -r _; do printf "begin\\nend\\n"; done')
+    bare.reconfigure(prolog=own, shepherd_cmd=shepherd, load_sensor=sensor)
+    bare.set_queue(epilog=qconf_value("epilog").replace("NONE", "bob@/bin/true", 1))
+    assert [each.partition("site's own ")[2] for each in amiss()] == [
+        f"prolog {own} in all.q",
+        "epilog bob@/bin/true in all.q",
+        f"shepherd_cmd {shepherd}",
+        f"load sensor {sensor}",
+    ]
+    install()
+    assert amiss() == []
+    assert len(bare.submit("-l", "gpu=1").finish().bus_ids) == 1
+    assert (WORK / "ran").exists()
+
+
+def qconf_value(key):
+    return re.search(rf"(?m)^{key} +(.*)", edited(qconf("-sq", "all.q")))[1].replace(" ", "")
