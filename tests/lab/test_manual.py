@@ -1,85 +1,74 @@
 """The examples in the README and the manual, as they stand there."""
 
+import json
 import re
+from datetime import datetime
+from pathlib import Path
 
 import numpy
 import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.build import CHECKOUT
+from tests.lab.rig.cell import qconf
+from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.hosts import second_host, start_ssh
-from tests.lab.rig.kinds import varied_node
-from tests.lab.rig.machine import ALICE, BIN, WORK, run, text_of
+from tests.lab.rig.kinds import A100, bare_cell, install, varied_node
+from tests.lab.rig.machine import ALICE, BIN, BOB, CAROL, WORK, run, text_of
+from tests.lab.rig.manual import blocks, matches, run_page
+from tests.lab.rig.runs import outsider
 
-TRAIN = "import os; print('training on', os.environ['CUDA_VISIBLE_DEVICES'])"
-FREE_GPU = r"3 +a100 .* free .*"
+# The samples show the lab's users.
+pytestmark = pytest.mark.root
 
-# Patterns of whole lines that each page's examples must print. GPUs 2 and 3 are the large ones.
-RESEARCHERS_PAGES = {
-    "README.md": [
-        FREE_GPU,
-        r"training on 2,3",
-        r"training on 0,1",
-        r"4 trials: 4 succeeded",
-        r"\(2, 3\)",
-    ],
-    "docs/workstation.md": [r"training on 2,3", r"\(2, 3\) \('GPU-\S+', 'GPU-\S+'\)"],
-    "docs/jobs.md": [
-        r"#\$ -l gpu=2",
-        r"#\$ -l h_rt=2:00:00",
-        r"training on 0,1",
-        r"kmeans: saved 3 centres to centres\.npy",
-        r"(\d+) local \S+/train-\1\.log 0",
-        r"status 0",
-    ],
+TRAIN = """
+import json, os, sys
+print("training on", os.environ["CUDA_VISIBLE_DEVICES"])
+if "GPUCLAIM_TRIAL" in os.environ and "--lr" in sys.argv:
+    loss = float(sys.argv[-1]) + 1 / int(sys.argv[2]) if "--dim_z" in sys.argv else 0
+    json.dump({"loss": loss}, open(os.environ["GPUCLAIM_TRIAL"] + "/result.json", "w"))
+"""
+OUTSIDE_THE_LAB = "make demo|/opt/gpuclaim/bin/pip|gpu\\.q|--nodes"
+
+# Patterns of whole lines that each page's code must print, besides its samples.
+WITHOUT_A_SCHEDULER = {
+    "README.md": [r"training on 2,3", r"4 trials: 4 succeeded", r"\(2, 3\)"],
+    "docs/workstation.md": [r"\(2, 3\) \('GPU-\S+', 'GPU-\S+'\)", r"0 \[0, 1\] 1 2"],
     "docs/sweeps.md": [
-        r"z10lr0\.001 +succeeded .*",
-        r"z10lr0\.001 +succeeded .* 10 +0\.001",
         r"6 trials: 6 succeeded",
         r"z10h3-4 +succeeded .*",
         r"lr0\.1 \{'lr': '0\.1'\} \['python', 'train\.py', '--lr', '0\.1'\]",
         r"True \{'succeeded': 4\} .*",
-        r"0 \[0, 1\] 1 2",
-        rf"node2 +{FREE_GPU}",
-        r"World size: 6",
-        r"True \(\) 6 \[\(0, 'node1', 2\), .*",
     ],
+    "docs/hosts.md": [r"True \(\) 6", r"\[\(0, 'node1', 2\), .*"],
     "docs/migration.md": [r"\[0\]", r"\[0, 1, 2, 3\] \{0: 1, 1: 1, 2: 1, 3: 1\}"],
-    "docs/drivers.md": [r"ok +cuda: GPU 3: .*", r"ok +holder: GPU 3: .* with 300 MiB, .*"],
-}
-ADMINS_PAGES = {
-    "docs/grid-engine.md": [
-        r"Dry run: \d+ changes were not made\.",
-        r"node1: load_sensor: \(unset\) -> \S+/gpuclaim-sensor",
-        r"node1: load_sensor: \S+/gpuclaim-sensor -> \(unset\)",
-    ],
-    "docs/admin.md": [
-        FREE_GPU,
-        r' +"state": "free",',
-        r"Drained (GPU-\S+)\nResumed \1",
-        rf"{ALICE} +1 .*",
-    ],
-    "docs/slurm.md": [r"TaskProlog=\S+/gpuclaim-task-prolog", r"/etc/tmpfiles\.d/gpuclaim\.conf"],
+    "docs/drivers.md": [],
+    "docs/installing.md": [],
 }
 
 
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (CHECKOUT / page).read_text())
-
-
-def run_examples(page, user, skip="(?!)"):
-    """Runs the page's shell and Python examples, and returns all that they print."""
+@pytest.fixture(autouse=True)
+def users_files(driver):
     (WORK / "train.py").write_text(TRAIN)
-    numpy.save(WORK / "points.npy", numpy.arange(60.0).reshape(-1, 2))
+    (WORK / "train.sh").write_text("#!/bin/sh\n#$ -cwd\nexec sleep 600\n")
     (WORK / "sweep.toml").write_text(blocks("docs/sweeps.md", "toml")[0])
-    # No scheduler of another test's is to be found.
-    hide = ["env", "-u", "SGE_ROOT", "-u", "SLURM_CONF", f"PATH={BIN}:{tools()}"] if user else []
-    examples = [
-        ["bash", "-ec", text] for text in blocks(page, "sh") if not re.search(skip, text, re.S)
-    ]
-    examples += [["python", "-c", text] for text in blocks(page, "python")]
-    assert examples
-    return "".join(run(*hide, *example, user=user).stdout for example in examples)
+    numpy.save(WORK / "points.npy", numpy.arange(60.0).reshape(-1, 2))
+
+
+@pytest.fixture
+def two_nodes_of_a100s(root_cell):
+    start_ssh()
+    root_cell.add_node2().reset(uniform_node(2, **A100))
+    qconf("-mattr", "exechost", "complex_values", "gpu=2", "node2")
+    return Driver(uniform_node(4, **A100))
+
+
+def no_scheduler():
+    """A prefix for commands, under which they find no scheduler of another test's."""
+    (folder := WORK / "tools").mkdir()
+    for name in ("bash", "ssh"):
+        (folder / name).symlink_to(f"/usr/bin/{name}")
+    return ["env", "-u", "SGE_ROOT", "-u", "SLURM_CONF", f"PATH={BIN}:{folder}"]
 
 
 def assert_has_lines(output, patterns):
@@ -87,54 +76,122 @@ def assert_has_lines(output, patterns):
     assert missing == [], output
 
 
-def tools():
-    """A PATH with no scheduler on it."""
-    folder = WORK / "tools"
-    folder.mkdir()
-    for name in ("bash", "ssh"):
-        (folder / name).symlink_to(f"/usr/bin/{name}")
-    return folder
+def hold_gpus(cell, host, count, user):
+    job = cell.submit("-q", f"*@{host}", "-l", f"gpu={count}", hold=True, open=True, user=user)
+    job.started()
 
 
-@pytest.mark.parametrize("page", RESEARCHERS_PAGES)
-def test_a_researchers_pages(driver, page):
+@pytest.mark.parametrize(
+    ("printed", "is_alike"),
+    [("job 7 for 1m05s\na\nb\nend", True), ("job 7 for 1m05s\nend!", False), ("job 7\nend", False)],
+)
+def test_a_sample_allows_only_for_what_varies(printed, is_alike):
+    assert bool(matches("job 4711 for 3s\n...\nend", printed)) == is_alike
+
+
+@pytest.mark.parametrize("page", WITHOUT_A_SCHEDULER)
+def test_pages_without_a_scheduler(page):
     start_ssh()
     second_host().reset()
-    output = run_examples(page, ALICE, skip="make demo|/opt/gpuclaim|--nodes")
-    assert_has_lines(output, RESEARCHERS_PAGES[page])
+    output = run_page(page, ALICE, skip=f"{OUTSIDE_THE_LAB}|qsub", prefix=no_scheduler())
+    assert_has_lines(output, WITHOUT_A_SCHEDULER[page])
 
 
-@pytest.mark.root
-@pytest.mark.parametrize("page", ADMINS_PAGES)
-def test_an_admins_pages(root_cell, page):
-    root_cell.submit("-l", "gpu=1").finish()
-    assert_has_lines(run_examples(page, None, skip="/opt/gpuclaim"), ADMINS_PAGES[page])
-    assert machine.states() == ["free"] * 4
-    if page == "docs/admin.md":
-        assert_has_lines(text_of(WORK / "gpuclaim.prom"), [r"gpuclaim_up 1\.0"])
+@pytest.mark.parametrize("page", ["README.md", "docs/troubleshooting.md"])
+def test_pages_that_show_qsub(cell, page):
+    driver = Driver(uniform_node(4, **A100))
+    hold_gpus(cell, "node1", 1, BOB)
+    driver.change(0, utilization=97)
+    run_page(page, ALICE, kinds=["console"])
 
 
-def test_the_page_on_kinds_of_gpu(driver):
-    varied_node()
-    machine.configure()
-    machine.CONFIG.write_text(blocks("docs/kinds.md", "toml")[0])
-    output = run_examples("docs/kinds.md", ALICE)
-    assert len(re.findall("(?m)^training on (GPU|MIG)-", output)) == 4
-    table = run("gpuclaim", "status").stdout
-    assert table.split() == blocks("docs/kinds.md", "text")[0].split()
+def test_the_page_on_jobs(cell):
+    output = run_page("docs/jobs.md", ALICE, skip=OUTSIDE_THE_LAB)
+    saved = r"kmeans: saved 3 centres to centres\.npy"
+    assert_has_lines(output, [saved, r"(\d+) sge \S+/train-\1\.log 0", "status 0"])
 
 
-def test_the_example_settings_are_valid(driver):
-    machine.configure()
-    for page in ("docs/configuration.md", "docs/slurm.md"):
-        machine.CONFIG.write_text(blocks(page, "toml")[0])
-        assert len(machine.status()) == 4
+def test_the_page_for_users(root_cell, two_nodes_of_a100s):
+    hold_gpus(root_cell, "node2", 2, BOB)
+    run_page("docs/users.md", ALICE)
 
 
-def test_the_example_template_with_the_slurm_pages_settings(driver):
-    machine.configure()
+def test_the_page_on_grid_engine(root_cell):
+    Driver(uniform_node(4, **A100))
+    start_ssh()
+    with bare_cell(root_cell):
+        output = run_page("docs/grid-engine.md", None)
+    sensor = r"\S+/gpuclaim-sensor"
+    assert_has_lines(
+        output, [r"ok +node1: \d+ checks passed", rf"node1: load_sensor: {sensor} -> .*"]
+    )
+
+
+def test_the_page_on_slurm():
+    run_page("docs/slurm.md", None)
     machine.CONFIG.write_text(blocks("docs/slurm.md", "toml")[0])
     (WORK / "slurm.sh.j2").write_text(blocks("docs/jobs.md", "jinja")[0])
     script = run("gpuclaim", "render", "--scheduler", "slurm", "--templates", WORK, "true").stdout
     assert "--gres=claim:1\n" in script
     assert "\nmodule load cuda\n" in script
+
+
+def test_the_page_for_admins(root_cell, two_nodes_of_a100s):
+    driver = two_nodes_of_a100s
+    with bare_cell(root_cell):
+        install()
+        hold_gpus(root_cell, "node1", 1, ALICE)
+        outsider(driver, 0, user=CAROL)
+        outsider(driver, 1)
+        driver.change(0, utilization=97)
+        driver.change(3, ecc_errors=2)
+        run_page("docs/admin.md", None)
+
+
+def write_january():
+    """Two nodes' history, in one file, since the lab's nodes share it."""
+    jobs = [
+        (ALICE, "node1", "NVIDIA A100-SXM4-40GB", 4, 96, 91, 38000),
+        (ALICE, "node2", "Tesla V100-PCIE-16GB", 1, 30, 78, 9000),
+        (BOB, "node1", "NVIDIA A100-SXM4-40GB", 2, 120, 12, 4100),
+    ]
+    (path := Path("/var/lib/gpuclaim/history.jsonl")).parent.mkdir()
+    with path.open("w") as file:
+        for job, (user, host, model, count, hours, busy, mib) in enumerate(jobs):
+            start, seconds = datetime(2026, 1, 5 + 7 * job).timestamp(), 3600 * hours
+            use = {"model": model, "sampled_seconds": seconds, "utilization_percent": busy}
+            use.update(peak_memory_mib=mib, energy_joules=seconds * (60 + 2 * busy))
+            line = {"version": 1, "host": host, "job": f"{job}.1", "user": user, "start": start}
+            line.update(end=start + seconds, end_is_upper_bound=False)
+            gpus = [{"uuid": f"GPU-{host}-{n}", **use} for n in range(count)]
+            print(json.dumps({**line, "gpus": gpus}), file=file)
+
+
+def test_the_page_on_reports(root_cell, two_nodes_of_a100s):
+    write_january()
+    hold_gpus(root_cell, "node1", 1, ALICE)
+    machine.wait_for(lambda: machine.status()[0]["idle_seconds"] is not None)
+    run_page("docs/reports.md", ALICE)
+    written = re.findall(r"(?m)^# TYPE (\S+)", text_of(WORK / "gpuclaim.prom"))
+    listed = re.findall(r"`(gpuclaim_\w*[a-z])`", (CHECKOUT / "docs/reports.md").read_text())
+    assert sorted(written) == sorted(listed)
+
+
+def test_the_page_on_confinement(cell, confining):
+    machine.configure(confine=True, holder="none")  # Its context might or might not be there yet.
+    run_page("docs/confinement.md", ALICE, kinds=["console"])
+
+
+def test_the_page_on_kinds_of_gpu():
+    varied_node()
+    machine.configure()
+    machine.CONFIG.write_text(blocks("docs/kinds.md", "toml")[0])
+    output = run_page("docs/kinds.md", ALICE, prefix=no_scheduler())
+    assert len(re.findall("(?m)^training on (GPU|MIG)-", output)) == 4
+
+
+def test_the_page_on_settings():
+    machine.configure()
+    machine.CONFIG.write_text(blocks("docs/configuration.md", "toml")[0])
+    assert machine.states() == ["unavailable", "free", "free", "free"]
+    run_page("docs/configuration.md", None)

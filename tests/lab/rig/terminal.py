@@ -49,7 +49,7 @@ class Terminal:
 
 
 def on_terminal(*command, columns, env=None, **options):
-    """What a person sees once the command has ended, without its colours."""
+    """What a person sees once the command has ended, without colours or an erased progress bar."""
     variables = {"COLUMNS": "", **(env or {})}
     with Terminal(*command, columns=columns, env=variables, **options) as terminal:
         machine.wait_for(
@@ -57,4 +57,4 @@ def on_terminal(*command, columns, env=None, **options):
             timeout=120,
             explain=terminal.screen,
         )
-        return re.sub(r"\x1b\[[0-9;]*m|\r", "", terminal.screen())
+        return re.sub(r"\x1b\[[0-9;]*m|\r", "", terminal.screen().rpartition("\x1b[2K")[2])
