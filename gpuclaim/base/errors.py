@@ -13,6 +13,10 @@ class RequestError(GpuClaimError, ValueError):
     """The request is at fault, so repeating it will not help."""
 
 
+class SetUpError(RequestError):
+    """The request cannot be met until an admin has changed the scheduler's set-up."""
+
+
 class DriverError(GpuClaimError):
     """The NVIDIA driver is missing, or fails."""
 

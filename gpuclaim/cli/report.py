@@ -94,6 +94,8 @@ def report(
         print_csv(columns, (row.values() for row in totals.rows()))
     else:
         _print_table(GROUPINGS[by], totals, sources)
+    if hosts and not files and sources.failed:  # Unlike a damaged file, a host may answer later.
+        sys.exit(1)
 
 
 def _model_names(by: str) -> Any:
@@ -137,7 +139,7 @@ def _print_table(columns: tuple[str, ...], totals: "Totals", sources: "Sources")
     overall = totals.overall()
     headers = [*("GPU" if name == "gpu" else name.capitalize() for name in columns), *_HEADERS]
     rows = functools.partial(_rows, columns, totals, overall)
-    tables.show(tables.Table(headers, rows, numbers=_HEADERS))
+    tables.show(tables.Table(headers, rows, numbers=_HEADERS, keys=len(columns)))
     if overall["upper_bound_gpu_hours"]:
         print("<= includes jobs that ended without an epilog, counted until that was noticed")
     if overall["running"]:

@@ -66,7 +66,7 @@ def _collect(hosts: tuple[str, ...], timeout: str) -> "Status | list[RemoteStatu
         if client := cluster_of_login_host(error):
             raise DriverError(
                 f"this host has no GPU. To see {client.title}'s, run `gpuclaim status --hosts @all`"
-                f" or `{client.listing}`"
+                f" or `{client.listing()}`"
             ) from None
         raise
 

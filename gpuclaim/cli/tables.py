@@ -23,6 +23,8 @@ class Table(NamedTuple):
     rows: Callable[[], Iterable[Sequence[object]]]
     numbers: Sequence[str] = ()
     """The headers of the columns that are aligned to the right."""
+    keys: int = 1
+    """How many of the first columns it takes to name a row."""
     has_remarks: bool = False
     """The last column is prose. Where it does not fit, it goes below its row."""
     is_grouped: bool = False
@@ -55,13 +57,13 @@ def wrapped(text: str, width: int | None, first: str = "", later: str = "") -> l
 
 
 def lines(table: Table, width: int | None) -> Iterator[str]:
-    """Yields the lines. Columns that do not fit follow in further tables, each with the first."""
+    """Yields the lines. Columns that do not fit follow in further tables, each with the keys."""
     widths = [len(header) for header in table.headers]
     for row in table.rows():
         widths = list(map(max, widths, map(_width, map(_text, row))))
     columns = list(range(len(widths) - table.has_remarks))
-    has_headings = table.is_grouped and len(_blocks(columns, widths, width)) > 1
-    blocks = _blocks(columns[has_headings:], widths, width)
+    has_headings = table.is_grouped and len(_blocks(columns, table.keys, widths, width)) > 1
+    blocks = _blocks(columns[has_headings:], table.keys, widths, width)
     for block in blocks:
         if block is not blocks[0]:
             yield ""
@@ -69,15 +71,15 @@ def lines(table: Table, width: int | None) -> Iterator[str]:
         yield from _block_lines(table, {n: widths[n] for n in block}, width, with_remarks)
 
 
-def _blocks(columns: list[int], widths: list[int], width: int | None) -> list[list[int]]:
-    """Divides the columns into runs that fit. Each starts with the first column."""
-    blocks = [columns[:2]]
-    for column in columns[2:]:
+def _blocks(columns: list[int], keys: int, widths: list[int], width: int | None) -> list[list[int]]:
+    """Divides the columns into runs that fit. Each starts with the first `keys` of them."""
+    blocks = [columns[: keys + 1]]
+    for column in columns[keys + 1 :]:
         needed = sum(widths[n] + len(_GAP) for n in blocks[-1]) + widths[column]
         if width is None or needed <= width:
             blocks[-1].append(column)
         else:
-            blocks.append([columns[0], column])
+            blocks.append([*columns[:keys], column])
     return blocks
 
 

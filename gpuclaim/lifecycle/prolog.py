@@ -16,6 +16,7 @@ from gpuclaim.base.errors import (
     ProbeError,
     RequestError,
     SchedulerError,
+    SetUpError,
     StateError,
 )
 from gpuclaim.base.text import printable
@@ -106,7 +107,8 @@ class Prolog:
                 return status
         log.write(job, f"refused: {reason}")
         rounds.forget(self._ledger.folder.root, job)
-        return self._adapter.refuse(reason, isinstance(error, RequestError))
+        is_users_fault = isinstance(error, RequestError) and not isinstance(error, SetUpError)
+        return self._adapter.refuse(reason, is_users_fault)
 
     def _count_round(self, error: GpuClaimError) -> tuple[str, bool]:
         """Returns the round's number in words, and whether the job is now to be refused."""

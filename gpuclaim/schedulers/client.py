@@ -84,8 +84,10 @@ class BatchClient(Client):
 
     example: str
     """How a user asks it for GPUs, for messages."""
-    listing: str
-    """Its own command that shows each host's GPUs, for messages."""
+
+    @abstractmethod
+    def listing(self) -> str:
+        """Returns its own command that shows each host's GPUs, for messages."""
 
     @abstractmethod
     def gpu_hosts(self) -> list[str]:

@@ -31,8 +31,7 @@ def exec_with_gpus(
             config = claimant.config._replace(holder=holder or claimant.config.holder)
             held = claimant.acquire(lambda held: _start_holder(held, config))
         variables = held.variables
-        if shares.of(held.claim):
-            _append_to_errors()
+        _append_to_errors()
         for fd in held.descriptors:
             os.set_inheritable(fd, True)
     become(command, containers.within(os.environ, variables), summary, request.need.share)
@@ -62,7 +61,7 @@ def become(
 
 
 def _append_to_errors() -> None:
-    """Keeps the command from writing over the holder's warning, if standard error is a file."""
+    """Keeps the command from writing over the holder's warnings, if standard error is a file."""
     with contextlib.suppress(OSError):
         fcntl.fcntl(2, fcntl.F_SETFL, fcntl.fcntl(2, fcntl.F_GETFL) | os.O_APPEND)
 

@@ -47,4 +47,6 @@ def measure(options):
     cell.stop()
 
     write_history(WORK / "history", 1_000_000)
-    print(f"A report by user on a million lines: {cost('gpuclaim', 'report', 'history')}")
+    for by in ("user", "job"):
+        taken = cost("gpuclaim", "report", "history", "--by", by, "--csv")
+        print(f"A report by {by} on a million lines: {taken}")

@@ -142,6 +142,14 @@ def test_the_sites_own_consumable_is_adopted_and_given_back(bare, driver):
     assert "cards=4" in qconf("-se", "node1")
 
 
+def test_a_second_complex_beside_the_one_in_use_is_a_hazard(root_cell):
+    assert "the hosts offer gpu too" in refusal("--complex", "cards")
+    assert "a meaning of its own" in refusal("--complex", "none")
+    assert "is not a resource's name" in refusal("--complex", "a b")
+    configure(complex="cards")
+    assert any("jobs can ask for gpu here" in each for each in amiss())
+
+
 def with_rsmap(ids):
     """Grid Engine 8.1.9 has no RSMAP, so its qconf is made to show one."""
     answers = f"""case $2 in
@@ -184,7 +192,11 @@ def test_a_dry_run_fails_for_want_of_rights(bare):
 
 def test_the_uninstall_names_all_that_still_uses_the_complex(bare):
     install("--no-task-hook")
+    (COMMON / "sge_request").write_text("# -l gpu=1\n-l h_rt=60 -N gpu\n")
     assert "Dry run" in run(*UNINSTALL, "--dry-run").stdout
+    (COMMON / "sge_request").write_text("-cwd -l h_rt=60,gpu=0\n")
+    assert "the default request" in run(*UNINSTALL, "--dry-run", check=False).stderr
+    (COMMON / "sge_request").unlink()
     waiting = bare.submit("-h", "-l", "gpu=1")
     bare.set_queue(complex_values="NONE,[node1=gpu=2]")
     with added("rqs", "fair", "{\nname fair\nenabled TRUE\nlimit users {*} to gpu=2\n}\n"):
@@ -199,7 +211,12 @@ def test_the_uninstall_names_all_that_still_uses_the_complex(bare):
 
 def test_the_doctor_finds_a_host_that_lacks_the_hooks(node2):
     install("--hosts", "node1")
-    assert "all.q has no hooks on node2" in run("gpuclaim", "doctor").stdout
+    assert amiss() == [
+        "warning: all.q lacks the hooks on node2, so any GPUs there are open to all jobs"
+    ]
+    node2.driver.uninstall()
+    install()
+    assert amiss() == []
     qconf("-mattr", "exechost", "complex_values", "gpu=4", "node2")
     assert amiss() == ["fault: all.q lacks the hooks on node2, so its jobs there see every GPU"]
     qconf("-dattr", "exechost", "complex_values", "gpu=4", "node2")

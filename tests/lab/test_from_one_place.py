@@ -131,7 +131,16 @@ def test_a_report_across_hosts(cell):
 
     def rows(hosts, *options):
         done = run(
-            "gpuclaim", "report", "--hosts", hosts, "--by", "host", "--json", *options, user=ALICE
+            "gpuclaim",
+            "report",
+            "--hosts",
+            hosts,
+            "--by",
+            "host",
+            "--json",
+            *options,
+            user=ALICE,
+            check=False,
         )
         found = json_of(done)
         return {row["host"]: (row["claims"], row["running"]) for row in found["rows"]}, [
@@ -141,4 +150,4 @@ def test_a_report_across_hosts(cell):
     assert rows("@all,down", "--since", "1d") == ({"node1": (1, 0), "node2": (1, 1)}, ["down"])
     assert rows("node2") == ({"node2": (1, 1)}, [])
     assert rows("node[1-2]", "--until", "1d") == ({}, [])
-    assert run("gpuclaim", "report", "--hosts", "down", check=False).returncode == 1
+    assert run("gpuclaim", "report", "--hosts", "node1,down", check=False).returncode == 1

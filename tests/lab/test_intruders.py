@@ -108,13 +108,18 @@ def test_a_task_with_no_task_hook_is_not_taken_for_an_intruder(cell):
 
 
 def test_a_users_claim_is_told_too(driver):
-    with (WORK / "errors").open("a") as errors:
+    with (WORK / "errors").open("w") as errors:
         (WORK / "errors").chmod(0o666)
-        gpuclaim_run(work=("hold", "open"), stderr=errors).started()
+        work = gpuclaim_run("--summary", work=("hold", "open"), stderr=errors)
+    work.started()
     assert intruders() == []
     pid = outsider(driver, 0)
     assert intruders() == [pid]
     wait_for(lambda: f"pid {pid} (python, {BOB}) is using a GPU" in text_of(WORK / "errors"))
+    work.let_go()
+    work.process.wait()
+    # The command's own later lines must not overwrite it.
+    assert text_of(WORK / "errors").startswith(f"gpuclaim: pid {pid} ")
 
 
 def test_a_daemon_that_a_users_claim_has_started_is_its_own(driver):

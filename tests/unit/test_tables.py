@@ -51,3 +51,7 @@ def test_columns_that_do_not_fit_follow_with_the_first():
 @pytest.mark.parametrize(("name", "shown"), [("漢字", "漢字  "), ("a\nb", "a\\nb  ")])
 def test_columns_line_up_whatever_the_text(name, shown):
     assert layout(80, [(name, 7, None, "")], numbers=["GPU"])[1] == f"{shown}  7  -"
+
+
+def test_each_further_table_has_all_the_columns_that_name_a_row():
+    assert layout(20, [("n1", 0, "busy", "too wide")], keys=2)[-1] == "n1    0    too wide"

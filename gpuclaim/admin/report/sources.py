@@ -67,7 +67,8 @@ class Sources:
                 with open(f"{folder}/{host}", "wb") as file:
                     remote.run(host, ["report", "--lines", *options], seconds, cancel, output=file)
             except GpuClaimError as error:
-                self.failed[host] = str(error)
+                is_old = "--lines" in str(error)
+                self.failed[host] = "its gpuclaim is too old; upgrade it" if is_old else str(error)
 
         with (
             files.explained("use", "a temporary folder", "set TMPDIR to one that has room"),

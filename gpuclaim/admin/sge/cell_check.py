@@ -81,6 +81,14 @@ def _offers(host: Host, install: str) -> Iterator[Finding]:
     if entry and entry.type == "RSMAP":
         yield resource_maps.examine(host.name, host.gpus, config)
         config = config._replace(complex_type="rsmap")
+    if (
+        config.complex != (usual := Config().complex)
+        and cell_settings.Capacity(usual, host.name).read()
+    ):
+        message = (
+            f"jobs can ask for {usual} here, but only those that ask for {config.complex} get GPUs"
+        )
+        yield Finding("complex", WARNING, message, f"remove {usual} with `qconf -me {host.name}`")
     devices = node_setup.offers(host.gpus, config)
     yield from kinds_check.examine(host.name, devices, host.notes, config, install)
     has_sensor = "gpuclaim-sensor" in (cell_settings.configured(host.name, "load_sensor") or "")

@@ -41,7 +41,8 @@ def settings(name: str, undone: list[Setting]) -> Iterator[str]:
         yield "the scheduler's configuration (`qconf -msconf`)"
     with contextlib.suppress(OSError):
         path = f"{common_folder()}/sge_request"
-        if any(map(named, re.findall(r"(?m)^[^#]*?-l\s+(.*)", files.read_text(path)))):
+        options = re.sub("#.*", "", files.read_text(path))
+        if any(map(named, re.findall(r"(?<!\S)-l\s+(\S+)", options))):
             yield f"the default request in {path}"
 
 

@@ -55,6 +55,8 @@ class GpuComplex:
             {h: node["settings"] for h, node in nodes.items() if "settings" in node}
         )
         name = asked or self._configured_name()
+        if name.lower() in ("none", "all", "template", "global"):
+            raise RequestError(f"complex_name: Grid Engine gives {name} a meaning of its own")
         self._existing = qconf.find_complex(name)
         if self._existing:
             self._check(self._existing, name, consumable)
@@ -62,9 +64,9 @@ class GpuComplex:
         self.entry = self._existing or Complex(name, name, "INT", "<=", "YES", kind, "0", "0")
         self._wanted = settings_for(self.entry, nodes)
         try:
-            self.config: Config = config.parse({**config.stated(), **self._wanted}, "complex")
+            self.config: Config = config.parse({**config.stated(), **self._wanted}, "")
         except ConfigError as error:
-            raise RequestError(str(error).removeprefix("complex: ")) from None
+            raise RequestError(str(error).removeprefix(": ")) from None
 
     def definition(self) -> Change:
         """Returns the change that defines it. One that exists is left as it is."""
@@ -79,7 +81,8 @@ class GpuComplex:
 
     def _tell(self, setting: ConfigKey, value: object) -> Iterator[Change]:
         if setting.host not in self._stated:  # Release 0.1.0 is taken to be set up as this host is.
-            if value != getattr(config.load(), setting.key):
+            is_ours = self._journal.has(ConfigKey(host_name(), setting.key))
+            if value != getattr(Config() if is_ours else config.load(), setting.key):
                 raise RequestError(f"cannot set {setting}; upgrade that host's gpuclaim")
             return
         stated = self._stated[setting.host]
@@ -93,17 +96,24 @@ class GpuComplex:
             )
 
     def hazards(self) -> Iterator[str]:
-        """Names the site's consumables that seem to count the same GPUs as a new complex would."""
-        if self._existing or self._asked:
-            return
-        for other in filter(self._seems_to_count_gpus, qconf.complexes().values()):
+        """Names the consumables whose jobs would get no GPU, unless the admin has decided."""
+        name, former = self.entry.name, self._configured_name(strictly=False)
+        if former != name and any(Capacity(former, host).read() for host in self._nodes):
             yield (
-                f"the consumable {other.name} seems to count GPUs already, and jobs that ask for "
-                f"it would get none; adopt it with --complex {other.name}, or ask for a new one "
-                f"with --complex {self.entry.name}."
+                f"the hosts offer {former} too, and jobs that ask for that would get no GPU; "
+                "uninstall first, or remove those capacities."
             )
+        if not (self._existing or self._asked):
+            for other in self._rivals():
+                yield (
+                    f"the consumable {other} seems to count GPUs already, and jobs that ask for it "
+                    f"would get none; adopt it with --complex {other}, or ask for a new one with "
+                    f"--complex {name}."
+                )
 
     def explain(self) -> Iterator[str]:
+        for other in self._rivals() if self._existing or self._asked else ():
+            yield f"Note: {other} seems to count GPUs too. A job that asks only for that gets none."
         name = self.entry.name
         if name != Config().complex:
             yield (
@@ -113,13 +123,17 @@ class GpuComplex:
         if self.entry.type == "RSMAP":
             yield f"Note: {name} is an RSMAP, so its ids stay as they are. The doctor checks them."
 
-    def _configured_name(self) -> str:
+    def _rivals(self) -> list[str]:
+        others = (each for each in qconf.complexes().values() if each.name != self.entry.name)
+        return [each.name for each in others if self._seems_to_count_gpus(each)]
+
+    def _configured_name(self, strictly: bool = True) -> str:
         names = {stated["complex"] for stated in self._stated.values() if "complex" in stated}
-        if len(names) > 1:
+        if len(names) > 1 and strictly:
             raise RequestError(
                 f"the hosts use {' and '.join(sorted(names))}; choose with --complex"
             )
-        return str(names.pop()) if names else Config().complex
+        return str(min(names)) if names else Config().complex
 
     def _check(self, entry: Complex, name: str, consumable: str | None) -> None:
         if entry.name != name and not self._asked:

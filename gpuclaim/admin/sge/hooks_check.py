@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.sge import cell_settings, site_hooks, task_hook
-from gpuclaim.admin.sge.cell_settings import QueueHook, unless_none
+from gpuclaim.admin.sge.cell_settings import Capacity, QueueHook, unless_none
 from gpuclaim.admin.sge.journal import Journal
 from gpuclaim.admin.sge.site_hooks import HOOKS
 from gpuclaim.base.text import comma_list
@@ -67,7 +67,7 @@ def _chains(command: str, sites_own: str) -> bool:
 def of_other_hosts(config: Config, checked: Collection[str]) -> Iterator[Finding]:
     """Finds the hosts that lack the hooks, in each queue that offers GPUs anywhere."""
     offering = queues.with_gpus(config)
-    gpu_hosts = {host for _, host in offering}
+    gpu_hosts, without_gpus = {host for _, host in offering}, Journal().hosts_without_gpus
     shown = qconf.show_instances("*@*") if offering else {}
     lacking = [
         (queue, host)
@@ -80,10 +80,14 @@ def of_other_hosts(config: Config, checked: Collection[str]) -> Iterator[Finding
         if faulty := comma_list(host for host in hosts if host in gpu_hosts):
             message = f"{queue} lacks the hooks on {faulty}, so its jobs there see every GPU"
             yield Finding("other hosts", FAULT, message, install)
-        unknown = comma_list(host for host in hosts if host not in gpu_hosts)
-        if unknown and any(each == queue for each, _ in offering):
-            message = f"{queue} has no hooks on {unknown}, and offers no GPU there"
-            yield Finding("other hosts", OK, message, f"if there are GPUs: {install}")
+        if not any(each == queue for each, _ in offering):
+            continue
+        others = (host for host in hosts if host not in gpu_hosts and host not in without_gpus)
+        if unknown := comma_list(h for h in others if Capacity(config.complex, h).read() != "0"):
+            message = (
+                f"{queue} lacks the hooks on {unknown}, so any GPUs there are open to all jobs"
+            )
+            yield Finding("other hosts", WARNING, message, f"{install}; it leaves out CPU nodes")
 
 
 def _runs_ours(settings: dict[str, str], host: str, hook: str) -> bool:

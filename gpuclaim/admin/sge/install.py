@@ -57,6 +57,8 @@ def install(
     for host in (host for host in served if with_task_hook and host not in hooked):
         say(f"{host}: no task hook, since its gpuclaim is too old")
 
+    journal.hosts_without_gpus -= answers.keys()
+    journal.hosts_without_gpus |= answers.keys() - served.keys() - doubtful.keys()
     maker = _Maker(journal, {plan.queue: plan.kinds for plan in plans}, dry_run, say)
     maker.make(first)
     if not dry_run and any(task_hook.is_changed_by(change) for _, change in first):

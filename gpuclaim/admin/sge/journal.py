@@ -46,12 +46,15 @@ class Journal:
     def __init__(self) -> None:
         self._path = f"{common_folder()}/gpuclaim-install.json"
         self.entries: list[dict[str, Any]] = []
+        self.hosts_without_gpus: set[str] = set()
+        """Those that an install has left out. The doctor does not miss the hooks there."""
         if os.path.exists(self._path):
             try:
                 stored = json.loads(files.read_bytes(self._path))
                 if stored["version"] not in (1, VERSION):
                     raise StateError(f"{self._path} is not of version 1 or 2; upgrade gpuclaim")
                 self.entries = stored["settings"]
+                self.hosts_without_gpus = set(stored.get("hosts_without_gpus", ()))
             except (OSError, ValueError, LookupError) as error:
                 raise StateError(f"cannot read {self._path}: {error}") from None
 
@@ -100,6 +103,8 @@ class Journal:
             if self.entries:
                 is_new = any(_KINDS[entry["kind"]] in _NEW_IN_VERSION_2 for entry in self.entries)
                 document = {"version": VERSION if is_new else 1, "settings": self.entries}
+                if self.hosts_without_gpus:
+                    document["hosts_without_gpus"] = sorted(self.hosts_without_gpus)
                 files.replace(self._path, json.dumps(document, indent=1) + "\n", durably=True)
             elif os.path.exists(self._path):
                 os.unlink(self._path)

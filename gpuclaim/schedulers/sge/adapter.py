@@ -8,7 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, NotEnoughGpusError, RequestError, SchedulerError
+from gpuclaim.base.errors import (
+    GpuClaimError,
+    NotEnoughGpusError,
+    RequestError,
+    SchedulerError,
+    SetUpError,
+)
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.claims.need import Need
@@ -141,7 +147,7 @@ class SgeAdapter(Adapter):
         variable, count = f"SGE_HGR_{config.complex}", need.gpu_count
         ids = (self._spool.variable(variable) or "").split()
         if len(ids) != count:
-            raise RequestError(
+            raise SetUpError(
                 f"{variable} has {len(ids)} ids for a request of {count}; "
                 f"if {config.complex} is not an RSMAP, remove complex_type from the configuration"
             )
@@ -214,7 +220,7 @@ class SgeAdapter(Adapter):
         elif self._has_slaves:  # Grid Engine may keep it off its other hosts from now on.
             remedy = f"`qdel {name}`, and submit it again"
         else:
-            remedy = f"the request is not at fault, and `qmod -cj {name}` tries it again"
+            remedy = f"the request is not at fault, so once that is fixed, run `qmod -cj {name}`"
         message = f"{reason}{self._why_not_put_off}. The job is in error state; {remedy}."
         _tell_owner(message)
         with contextlib.suppress(GpuClaimError, OSError):

@@ -32,11 +32,13 @@ class SgeClient(BatchClient):
     """qsub, qstat and qdel."""
 
     name, title, example = "sge", "Grid Engine", "qsub -l gpu=N"
-    listing = "qhost -F gpu"
 
     def is_set_up(self) -> bool:
         # A qsub would prove nothing: PBS and Slurm both ship one.
         return bool(cell.master_name() and shutil.which("qconf"))
+
+    def listing(self) -> str:
+        return f"qhost -F {config.load().complex}"
 
     def gpu_hosts(self) -> list[str]:
         return list(dict.fromkeys(host for _, host in queues.with_gpus(config.load())))

@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base.errors import SetUpError
 from gpuclaim.node.names import parse_name
 
 
@@ -13,7 +13,7 @@ def gpu_name(rsmap_id: str) -> str:
         return parse_name(rsmap_id)
     if numbered := re.fullmatch(r"[A-Za-z_/-]+([0-9]{1,4})", rsmap_id):
         return parse_name(numbered[1])
-    raise RequestError(f"the RSMAP id {rsmap_id!r} names no GPU; use ids such as 0, gpu0 or a UUID")
+    raise SetUpError(f"the RSMAP id {rsmap_id!r} names no GPU; use ids such as 0, gpu0 or a UUID")
 
 
 def parse(complex_values: str, name: str) -> list[str]:

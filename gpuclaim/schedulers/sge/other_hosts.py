@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, OtherHostError, RequestError, SchedulerError
+from gpuclaim.base.errors import (
+    GpuClaimError,
+    OtherHostError,
+    RequestError,
+    SchedulerError,
+    SetUpError,
+)
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.sge.programs import Programs
 from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, Granted
@@ -16,7 +22,7 @@ _MOST_AT_ONCE, _MOST_NAMED = 128, 3
 _SHOW_CLAIM = 'echo "gpuclaim-claim=$GPUCLAIM_CLAIM fault=$GPUCLAIM_FAULT"'
 
 
-class NoTaskHookError(RequestError):
+class NoTaskHookError(SetUpError):
     """A host of the job's cannot give its tasks any GPUs."""
 
     def __init__(self, host: str) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.base.errors import RequestError, SchedulerError, SetUpError
 from gpuclaim.config import Config
 
 PER_SLOT, PER_JOB, PER_HOST = "slot", "job", "host"
@@ -73,7 +73,7 @@ class Submission(NamedTuple):
         found = []
         for request in (request for request in self.requests if request.name == name):
             if not (per := KINDS.get(request.consumable.lower())):
-                raise RequestError(f"the complex {name} is not consumable; fix it with `qconf -mc`")
+                raise SetUpError(f"the complex {name} is not consumable; fix it with `qconf -mc`")
             found.append(ComplexRequest(_amount(request), per, request.scope))
         if len({request.scope for request in found}) < len(found):
             raise SchedulerError(f"qstat's answer has the request for {name} twice")

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 
 from gpuclaim.base import files
-from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.base.errors import RequestError, SchedulerError, SetUpError
 from gpuclaim.base.processes import Process
 from gpuclaim.schedulers.sge.request import Granted
 
@@ -139,7 +139,7 @@ class Spool:
         try:
             files.append(f"{self.folder}/environment", lines)
         except OSError as error:
-            raise RequestError(
+            raise SetUpError(
                 f"cannot add to {self.folder}/environment: {error.strerror}. The prolog must run "
                 "as root@ or as the admin user, with room in the spool and under the job's h_fsize"
             ) from None

@@ -35,7 +35,6 @@ class SlurmClient(BatchClient):
     """sbatch, squeue and scancel."""
 
     name, title, example = "slurm", "Slurm", "srun --gres=gpu:N"
-    listing = "sinfo -N -O nodehost,gres,gresused"
 
     def is_set_up(self) -> bool:
         has_conf = "SLURM_CONF" in os.environ or os.path.exists(usual_path())
@@ -47,6 +46,9 @@ class SlurmClient(BatchClient):
         if not (shutil.which("sbatch") and shutil.which("scontrol")):
             return False
         return "Slurmctld" in commands.run(["scontrol", "ping"]).stdout
+
+    def listing(self) -> str:
+        return "sinfo -N -O nodehost,gres,gresused"
 
     def gpu_hosts(self) -> list[str]:
         rows = map(str.split, commands.output("sinfo", "-haN", "--format=%n %G").splitlines())
