@@ -413,3 +413,10 @@ def test_a_job_over_its_share(bare, kills):
         (1000, False, 0.5),
     ]
     assert uses[0]["utilization_percent"] is None
+
+
+def test_a_dry_run_of_the_uninstall_fails_while_a_models_queue_has_a_job(bare):
+    per_model()
+    assert "Dry run" in run(*UNINSTALL, "--dry-run").stdout
+    held(bare, "gpu=1").started()
+    assert "all.q.v100 has running jobs" in run(*UNINSTALL, "--dry-run", check=False).stderr

@@ -258,6 +258,11 @@ class ModelQueue(NamedTuple):
                 "run this command again to finish."
             ) from None
 
+    def check_is_empty(self) -> None:
+        """Raises SchedulerError if jobs are running in it, so that it could not be deleted."""
+        if commands.run(["qstat", "-u", "*", "-s", "rs", "-q", self.queue]).stdout:
+            raise SchedulerError(f"{self.queue} has running jobs, so a real run would stop there")
+
 
 class QueueMember(NamedTuple):
     """Whether a host is in the list of a model's queue."""

@@ -3,15 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge import cell_settings, exec_hosts, rights, targets, task_hook
 from gpuclaim.admin.sge.gpu_complex import GpuComplex
 from gpuclaim.admin.sge.journal import Change, Journal, summary
 from gpuclaim.admin.sge.kinds import Kinds
 from gpuclaim.admin.sge.queue_plan import Nodes, QueuePlan
 from gpuclaim.base.errors import RequestError
-from gpuclaim.config import Config
-from gpuclaim.schedulers.sge import queues
 
 Steps = list[tuple[str, Change]]
 """Changes, each with a queue that needs it."""
@@ -44,7 +41,8 @@ def install(
     last = [(plan.queue, change) for plan in plans for change in plan.hooks()]
     last += [(plan.queue, change) for plan in plans for change in plan.offers()]
 
-    remarks, doubtful = _left_out(answers, served, gpu.config)
+    others = {host: node for host, node in answers.items() if host not in served}
+    remarks, doubtful = targets.left_out(others, gpu.config)
     hazards = [*_hazards({**served, **doubtful}, served.keys() - hooked), *gpu.hazards()]
     obstacles = list(rights.missing(served))
     if not dry_run and (obstacles or (hazards and not force)):
@@ -58,13 +56,14 @@ def install(
         say(f"{host}: no task hook, since its gpuclaim is too old")
 
     journal.hosts_without_gpus -= answers.keys()
-    journal.hosts_without_gpus |= answers.keys() - served.keys() - doubtful.keys()
+    journal.hosts_without_gpus |= others.keys() - doubtful.keys()
     maker = _Maker(journal, {plan.queue: plan.kinds for plan in plans}, dry_run, say)
     maker.make(first)
     if not dry_run and any(task_hook.is_changed_by(change) for _, change in first):
         task_hook.wait_for_execds(say)
     maker.make(last)
-    for line in dict.fromkeys([*gpu.explain(), *(x for p in plans for x in p.kinds.explain())]):
+    notes = [*gpu.explain(), *(line for plan in plans for line in plan.kinds.explain())]
+    for line in dict.fromkeys(notes):
         say(line)
     if len(hooked) > 1 and gpu.entry.consumable != "JOB":
         task_hook.mention_admin_hosts(hooked, say)
@@ -111,23 +110,6 @@ def _check_split_once(plans: Sequence[QueuePlan]) -> None:
             f"--queue-per-model: {host} is in several of the queues, and a set of copies for each "
             "would count its GPUs twice; give that option with one queue alone"
         )
-
-
-def _left_out(
-    answers: Mapping[str, NodeFacts | None], served: Nodes, config: Config
-) -> tuple[list[str], Nodes]:
-    """Returns a line for each host that is not served, and those of them that may have a GPU."""
-    others = {host: node for host, node in answers.items() if host not in served}
-    offering = {host for _, host in queues.with_gpus(config)} if others else set()
-    without = targets.without_gpus(others, offering)
-    lines = [
-        f"{h}: left out, since it has no {'' if h in without else 'usable '}GPU" for h in others
-    ]
-    for host in (host for host in others if host in offering):
-        lines.append(f"Warning: Grid Engine offers GPUs on {host} all the same; set them to 0.")
-    return lines, {
-        h: node for h, node in others.items() if node and node["error"] and h not in without
-    }
 
 
 def _hazards(nodes: Nodes, without_task_hook: set[str]) -> Iterator[str]:

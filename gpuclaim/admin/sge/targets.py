@@ -6,6 +6,7 @@ from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge import exec_hosts
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import short_host
+from gpuclaim.config import Config
 from gpuclaim.hosts import names
 from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE
 from gpuclaim.schedulers.sge import qconf, queues
@@ -34,15 +35,21 @@ def choose(members: Collection[str], wanted: Sequence[str], owner: str) -> set[s
     return chosen if words else set(members)
 
 
-def without_gpus(nodes: Mapping[str, NodeFacts | None], offering: Collection[str]) -> set[str]:
-    """Returns the hosts that have no GPU. One whose driver is broken is not among them.
-
-    `offering` are the hosts on which Grid Engine offers GPUs already.
-    """
-    found = set()
+def left_out(
+    nodes: Mapping[str, NodeFacts | None], config: Config
+) -> tuple[list[str], dict[str, NodeFacts]]:
+    """Returns lines on the hosts that have nothing to offer, and those that may only be broken."""
+    offering = {host for _, host in queues.with_gpus(config)} if nodes else set()
+    lines, doubtful = [], {}
     for host, node in nodes.items():
         # A node that shares its image with GPU nodes has the library, but cannot load the module.
-        causes = (NO_LIBRARY,) if host in offering else (NO_LIBRARY, NO_MODULE)
-        if not node or (node["error"] in causes and not exec_hosts.has_gpu_on_bus(host)):
-            found.add(host)
-    return found
+        excuses = (NO_LIBRARY,) if host in offering else (NO_LIBRARY, NO_MODULE)
+        if not node or (node["error"] in excuses and not exec_hosts.has_gpu_on_bus(host)):
+            lines.append(f"{host}: left out, since it has no GPU")
+        else:
+            lines.append(f"{host}: left out, since it has no usable GPU")
+            if node["error"]:
+                doubtful[host] = node
+        if host in offering:
+            lines.append(f"Warning: Grid Engine offers GPUs on {host} all the same; set them to 0.")
+    return lines, doubtful

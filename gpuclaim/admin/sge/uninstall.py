@@ -37,6 +37,8 @@ def uninstall(
             if complaint := _why_it_stays(entry, undone if dry_run else []):
                 in_use.append(complaint)
                 continue
+            if dry_run and isinstance(setting, cell_settings.ModelQueue):
+                setting.check_is_empty()
             # A shepherd_cmd that is missing would put the queue in error.
             if isinstance(setting, NextShepherd):
                 _check_unused(setting.host, journal, undone if dry_run else [])
