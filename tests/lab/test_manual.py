@@ -129,6 +129,7 @@ def test_the_page_on_grid_engine(root_cell):
 
 def test_the_page_on_slurm():
     run_page("docs/slurm.md", None)
+    machine.configure()
     machine.CONFIG.write_text(blocks("docs/slurm.md", "toml")[0])
     (WORK / "slurm.sh.j2").write_text(blocks("docs/jobs.md", "jinja")[0])
     script = run("gpuclaim", "render", "--scheduler", "slurm", "--templates", WORK, "true").stdout

@@ -14,11 +14,12 @@ from gpuclaim.schedulers.sge.cell import host_name
 
 
 def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
-    """Checks a GPU node: qstat, what the cell says of the node, and its confinement."""
+    """Checks a GPU node: qstat, its confinement, and what the cell says of it."""
     host = Host(host_name(), node, settings, host_notes.read(), launcher_copies.next_shepherd())
     yield (reach := _qstat(host.name))
     if reach.level != OK:
         return
+    yield from confinement_check.examine(host.name, node, settings)
     if qconf.is_denied():
         yield _offer(host.name, settings)
         yield Finding(
@@ -30,7 +31,6 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     else:
         yield from cell_check.examine(host)
         yield from hooks_check.of_other_hosts(settings, {host.name})
-    yield from confinement_check.examine(host.name, node, settings)
 
 
 def examine_login_host(settings: Config) -> Iterator[Finding]:

@@ -34,8 +34,10 @@ def bare_cell(cell):
     """A cell without gpuclaim, from which whatever the test installs is removed again."""
     cell.set_queue(prolog="NONE", epilog="NONE")
     cell.remove_complex()
-    yield cell
-    run("qdel", "-f", "-u", "*", check=False)
-    machine.kill(*machine.find_processes(f"{machine.LAB}/workload.py"))
-    wait_for(lambda: not cell.has_jobs())
-    cell.uninstall()
+    try:
+        yield cell
+    finally:
+        run("qdel", "-f", "-u", "*", check=False)
+        machine.kill(*machine.find_processes(f"{machine.LAB}/workload.py"))
+        wait_for(lambda: not cell.has_jobs())
+        cell.uninstall()
