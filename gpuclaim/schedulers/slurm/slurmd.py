@@ -36,10 +36,15 @@ class Slurmd:
 
     @staticmethod
     def only_one(conf: SlurmConf, controller: Controller) -> "Slurmd | None":
-        """Returns it without asking, unless several are in sight. Its own children do not count."""
-        running = {process.id.pid: process for process in daemons("slurmd")}
-        parents = [process for process in running.values() if process.parent not in running]
-        return Slurmd(parents[0], conf, controller) if len(parents) == 1 else None
+        """Returns it without asking, unless the host runs several.
+
+        Its forks have its command line, and other Prologs may be running `slurmd -G`.
+        """
+        lines = ((process, process.read("cmdline")) for process in daemons("slurmd"))
+        running = {process: line for process, line in lines if line and "\0-G\0" not in line}
+        if len(set(running.values())) != 1:
+            return None
+        return Slurmd(min(running, key=lambda process: process.id[::-1]), conf, controller)
 
     def devices(self, deadline: Deadline, keep: bool = True) -> list[Device]:
         """Returns the daemon's devices, in its order.
