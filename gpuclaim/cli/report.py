@@ -71,10 +71,8 @@ def report(
     sources = Sources()
     if files:
         named = names.expand(hosts) if hosts else []
-        selection, lines = (
-            selection._replace(hosts=set(map(short_host, named))),
-            sources.files(files),
-        )
+        selection = selection._replace(hosts=set(map(short_host, named)))
+        lines = sources.files(files)
     elif hosts:
         seconds = checked("timeout", parse_duration, timeout)
         lines = sources.hosts(names.expand(hosts), _remote_options(selection.period), seconds)
@@ -84,7 +82,8 @@ def report(
         selection = selection._replace(hosts=[short_host(os.uname().nodename)])
         _print_lines(filter(selection.covers, lines), sources)
         return
-    totals = Totals(filter(selection.covers, lines), by, selection.period, _model_names(by))
+    model_names = config.load().model_names if by == "model" else {}
+    totals = Totals(filter(selection.covers, lines), by, selection.period, model_names)
     _complain(sources, is_own_history=not files and not hosts)
     if as_json:
         head = {"by": by, "skipped_lines": sources.skipped.total(), "unread": sources.failed}
@@ -96,10 +95,6 @@ def report(
         _print_table(GROUPINGS[by], totals, sources)
     if hosts and not files and sources.failed:  # Unlike a damaged file, a host may answer later.
         sys.exit(1)
-
-
-def _model_names(by: str) -> Any:
-    return config.load().model_names if by == "model" else {}
 
 
 def _remote_options(period: "Period") -> list[str]:
