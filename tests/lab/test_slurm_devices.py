@@ -218,6 +218,16 @@ def test_a_prolog_that_runs_inside_the_job_keeps_its_holder_outside(cluster, dri
 
 
 @pytest.mark.cgroups
+def test_a_prolog_inside_the_job_sees_the_whole_node_although_slurmd_is_silent(cluster, driver):
+    if version() < (24, 5):
+        pytest.skip("RunInJob came with Slurm 24.05; `make test-wide` has it")
+    cluster.start(gres_conf=SHUFFLED, confined=True, PrologFlags="Contain,RunInJob")
+    silent = machine.script("echo Socket timed out >&2; exit 1")
+    with machine.mounted("--bind", silent, Path("/usr/bin/scontrol").resolve()):
+        assert opens(cluster, driver, "--gres=gpu:2") == [3, 1]
+
+
+@pytest.mark.cgroups
 def test_a_claim_ends_although_an_epilog_inside_the_job_is_cut_short(cluster, driver):
     if version() < (24, 5):
         pytest.skip("RunInJob came with Slurm 24.05; `make test-wide` has it")

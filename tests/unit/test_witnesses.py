@@ -10,6 +10,7 @@ from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers import witness
 from gpuclaim.schedulers.sge import job_files
+from gpuclaim.schedulers.slurm.slurmd import Slurmd
 from gpuclaim.schedulers.witness import ALIVE, DEAD, IN_DOUBT
 from tests.unit.nodes import NO_SUCH_PID
 
@@ -130,3 +131,18 @@ def test_an_orphan_under_a_sluid_is_traced_through_a_step_of_its_job(proc):
     scope = f"0::/system.slice/slurmstepd.scope/{SLUID}"
     proc.add("slurmstepd", cmdline="slurmstepd: [8.batch]", cgroup=f"{scope}/step_batch/slurm")
     assert schedulers.job_of(proc.add("python", cgroup=f"{scope}/step_batch/user")) == "8"
+
+
+def test_slurmd_is_told_from_its_forks_and_from_namesakes(proc, monkeypatch):
+    line, joined = "slurmd\0-N\0node1\0", []
+    monkeypatch.setattr("gpuclaim.base.files.append", lambda path, _: joined.append(path))
+    proc.add("python", os.getpid())
+    proc.add("slurmd", start=300, cmdline=line, cgroup="0::/fork")
+    proc.add("slurmd", start=100, cmdline=line, cgroup="0::/daemon")
+    proc.add("slurmd", start=50, cmdline="slurmd\0-G\0-N\0node1\0")
+    proc.add("slurmd", start=50, cmdline="")  # It has ended, and is not yet reaped.
+    proc.add("slurmd", start=50, uid=ALICE, cmdline="slurmd\0")
+    Slurmd.only_one(None, None).take_in_this_process()
+    assert joined == ["/sys/fs/cgroup//daemon/cgroup.procs"]
+    proc.add("slurmd", cmdline="slurmd\0-N\0node2\0")
+    assert Slurmd.only_one(None, None) is None

@@ -105,10 +105,10 @@ class _Maker:
 def _check_split_once(plans: Sequence[QueuePlan]) -> None:
     """Raises RequestError if a host is to get queues for its models from two of the queues."""
     hosts = [host for plan in plans for host in plan.kinds.split_hosts]
-    for host in (host for host in hosts if hosts.count(host) > 1):
+    if twice := [host for host in hosts if hosts.count(host) > 1]:
         raise RequestError(
-            f"--queue-per-model: {host} is in several of the queues, and a set of copies for each "
-            "would count its GPUs twice; give that option with one queue alone"
+            f"--queue-per-model: {twice[0]} is in several of the queues, and a set of copies for "
+            "each would count its GPUs twice; give that option with one queue alone"
         )
 
 

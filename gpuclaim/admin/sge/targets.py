@@ -15,8 +15,9 @@ from gpuclaim.schedulers.sge import qconf, queues
 def hosts_by_queue(wanted_queues: Sequence[str], wanted: Sequence[str]) -> dict[str, list[str]]:
     """Returns the full names of each queue's wanted hosts, or of all if none is named."""
     existing = qconf.lines("-sql")
-    for queue in (queue for queue in wanted_queues if queue not in existing):
-        raise RequestError(f"there is no queue {queue!r}; there are {', '.join(existing)}")
+    for queue in wanted_queues:
+        if queue not in existing:
+            raise RequestError(f"there is no queue {queue!r}; there are {', '.join(existing)}")
     members = {queue: queues.hosts(queue) for queue in wanted_queues}
     everywhere = dict.fromkeys(host for hosts in members.values() for host in hosts)
     chosen = choose(everywhere, wanted, " or ".join(wanted_queues))

@@ -44,7 +44,8 @@ class Slurmd:
         running = {process: line for process, line in lines if line and "\0-G\0" not in line}
         if len(set(running.values())) != 1:
             return None
-        return Slurmd(min(running, key=lambda process: process.id[::-1]), conf, controller)
+        oldest = min(running, key=lambda process: (process.id.start, process.id.pid))
+        return Slurmd(oldest, conf, controller)
 
     def devices(self, deadline: Deadline, keep: bool = True) -> list[Device]:
         """Returns the daemon's devices, in its order.
