@@ -16,7 +16,7 @@ from gpuclaim.node.probe_fork import Child, fork_child
 
 # A snapshot that takes longer than this starts the waker.
 _SLOW = 4.0
-# Once one GPU has answered, the next gets this long, and some more if it may be waking.
+# Once one GPU has answered, the next gets this long, and some more for each that may be waking.
 _PATIENCE, _TIME_TO_WAKE = 4.0, 10.0
 _HUNG = "it does not answer the driver; look for Xid errors in dmesg, then reset it or reboot"
 _WAKING_ADVICE = "try again in a minute, and run nvidia-persistenced to avoid the wait"
@@ -54,10 +54,12 @@ class Probe:
         answered: dict[int, Gpu] = {}
         instances: list[Gpu] = []
         # A GPU that hangs must not cost every snapshot the time that waking would take.
-        extra_time = 0.0 if self._waking else _TIME_TO_WAKE
+        time_to_wake = 0.0 if self._waking else _TIME_TO_WAKE
         self._waking = False
         self._send(b"s")
         while len(answered) != count and not _includes([*answered.values(), *instances], only):
+            # The driver may wake all the silent GPUs for others before it answers us for any.
+            extra_time = time_to_wake * (count - len(answered)) if count else 0.0
             message = self._next_of_snapshot(answered.values(), slow, extra_time, deadline)
             if not message:
                 break

@@ -51,6 +51,11 @@ def test_a_users_claim_waits_for_the_driver_and_is_left_no_child(cold):
     assert children == ""
 
 
+def test_a_claim_waits_while_the_driver_wakes_several_gpus_for_others_first(driver):
+    with Driver(uniform_node(4, no_persistence=True)).serving_others_first(seconds=20, awake=0):
+        assert gets("4") == [0, 1, 2, 3]
+
+
 def test_the_sensor_answers_at_once_and_reports_the_gpus_once_they_are_awake(cold):
     sensor = Sensor()
     assert sensor.ask() == "node1:gpu:0"

@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
+import os
 import re
+import threading
 import uuid
 from pathlib import Path
 
@@ -234,6 +237,16 @@ class Driver:
                 inodes.update(map(int, re.findall(r"OFDLCK .*:(\d+) ", details.read_text())))
         files = [self.folder / "dev" / f"nvidia{gpu.minor}" for gpu in self.gpus]
         return [index for index, file in enumerate(files) if file.stat().st_ino in inodes]
+
+    @contextlib.contextmanager
+    def serving_others_first(self, seconds, awake):
+        """For that long the driver wakes no GPU for a newcomer, and only `awake` answers."""
+        gate = os.open(self.folder / "dev", os.O_RDONLY)
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        threading.Timer(seconds, os.close, [gate]).start()
+        with (self.folder / "dev" / f"nvidia{self.gpus[awake].minor}").open() as device:
+            fcntl.lockf(device, fcntl.LOCK_SH)
+            yield
 
     def in_use(self):
         return [index for index in range(len(self.gpus)) if self.pids(index)]
