@@ -10,7 +10,7 @@ from gpuclaim import config
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, NotEnoughGpusError, StateError
 from gpuclaim.base.units import format_duration
-from gpuclaim.claims import allocation, fairness, shares
+from gpuclaim.claims import allocation, availability, fairness, shares
 from gpuclaim.claims.availability import GpuStatus
 from gpuclaim.claims.choice import Choice, choose
 from gpuclaim.claims.folder import DeletedError
@@ -139,7 +139,11 @@ class Claimant:
             return held
 
     def explain(self, shortage: Choice) -> str:
-        return shortage.explain(self._scope.limit)
+        """Words the shortage. A GPU that no longer tells its UUID is not in it, and is added."""
+        listed = {status.gpu.uuid for status in shortage.statuses}
+        nameless = [s for s in self._node if not s.gpu.uuid and "" not in listed]
+        faults = availability.explain(nameless) if self._scope.uuids - listed else ""
+        return ". ".join(filter(None, [shortage.explain(self._scope.limit), faults]))
 
     def statuses(self) -> list[GpuStatus]:
         """Returns how the GPUs within reach stand now. It claims nothing."""

@@ -64,6 +64,16 @@ def test_waiting_outlasts_a_fault_of_the_driver_in_order(driver):
     assert order() == [second.pid]
 
 
+def test_a_waiter_says_so_when_a_gpu_stops_telling_its_name(driver):
+    driver = Driver(uniform_node(4))
+    owner, waiting = holding("1"), waiter("4")
+    driver.change(3, error=GPU_IS_LOST)
+    owner.end()
+    wait_for(lambda: "3 available. GPU 3: it has fallen off the bus" in waiting.errors)
+    driver.change(3, error=0)
+    assert waiting.hear() == [0, 1, 2, 3]
+
+
 def test_waiting_outlasts_a_stuck_lock():
     configure(deadline=3)
     assert gets() == [0]
