@@ -86,13 +86,17 @@ def test_an_intruder_that_hidepid_hides_is_still_recorded(cell, driver):
 @pytest.mark.parametrize("scheduler", ["cell", "cluster"])
 def test_a_jobs_own_processes_and_ignored_ones_are_no_intruders(request, driver, scheduler):
     configure(ignore_processes=["monitor"])
-    script = f'(setsid "$@" &); {machine.BIN}/gpuclaim run -- "$@"'
+    # The stray comes second, since `gpuclaim run` refuses a GPU that is in use.
+    stray = 'until [ -e stray ]; do sleep 0.05; done; (setsid "$@" &)'
+    script = f'{machine.BIN}/gpuclaim run -- "$@" & {stray}; wait'
     job = start_job(request, scheduler, open=True, script=script)
     ignored = Workload("open", "hold")
     (WORK / "monitor").symlink_to(ignored.command[0])
     machine.start(WORK / "monitor", *ignored.command[1:], user=BOB)
     ignored.started()
     job.started()
+    (job.folder / "stray").touch()
+    job.started(2)
     wait_for_next_samples()
     assert intruders() == []
     job.finish()

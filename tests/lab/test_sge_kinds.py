@@ -387,6 +387,7 @@ def test_a_job_over_its_share(bare, kills):
     for job in (modest, greedy):
         job.started()
     stranger = outsider(driver, 0)
+    modest.wait_for(lambda: f"pid {stranger} " in modest.output)
     greedy.grow()
     warning = "this job uses 1200 MiB of GPU memory, more than its share of 1000 MiB"
     greedy.wait_for(lambda: warning in greedy.output)

@@ -224,7 +224,7 @@ def test_a_prolog_inside_the_job_sees_the_whole_node_although_slurmd_is_silent(c
     cluster.start(gres_conf=SHUFFLED, confined=True, PrologFlags="Contain,RunInJob")
     silent = machine.script("echo Socket timed out >&2; exit 1")
     with machine.mounted("--bind", silent, Path("/usr/bin/scontrol").resolve()):
-        assert opens(cluster, driver, "--gres=gpu:2") == [3, 1]
+        assert opens(cluster, driver, "--gres=gpu:2") == [1, 3]
 
 
 @pytest.mark.cgroups

@@ -136,10 +136,14 @@ def test_slurms_word_outranks_a_stale_claim(cluster, driver):
 
 def test_a_busy_gpu_is_a_warning_by_default(cluster, driver):
     cluster.start()
-    warning = f"warning: GPU 1: in use by pid {outsider(driver, 1)} (python, {BOB})"
-    job = cluster.submit("--gres=gpu:2")
+    process = f"pid {outsider(driver, 1)} (python, {BOB})"
+    warning = f"warning: GPU 1: in use by {process}"
+    intrusion = f"{process} is using a GPU of this job's, but is not part of it"
+    job = cluster.submit("--gres=gpu:2", hold=True)
+    job.started()
+    job.wait_for(lambda: intrusion in job.output)
     assert driver.indices(job.finish().bus_ids) == [0, 1]
-    assert job.output == f"gpuclaim: {warning}\n"
+    assert sorted(job.output.splitlines()) == [f"gpuclaim: {intrusion}", f"gpuclaim: {warning}"]
     assert f"slurm job={job.id} user={ALICE} {warning}" in text_of(LOG)
 
 
