@@ -5,20 +5,18 @@ A part that is a plain word is no device: `holder`, `notes` and `usage` belong t
 """
 
 import contextlib
-import fcntl
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from gpuclaim.base import files
+from gpuclaim.base import files, process_lock
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
 
 R = TypeVar("R")
 
 MAX_PART_SIZE = 1 << 16
-_LONGEST_LOCK_PAUSE = 0.02
 
 
 class DeletedError(StateError):
@@ -139,26 +137,13 @@ class RecordFolder(Generic[R]):
         Raises DeletedError if its file goes meanwhile, since others are then locking a new one.
         """
         self.prepare()
-        path, pause = f"{self.root}/lock", 0.001
+        path = f"{self.root}/lock"
         with explained(self.root):
             fd = self._open_lock(path)
-        try:
-            while not self._try_lock(fd):
-                if not deadline.pause(pause):
-                    raise StateError(f"another process keeps {path} locked; `lslocks` names it")
-                pause = min(2 * pause, _LONGEST_LOCK_PAUSE)
+        with process_lock.held(fd, path, deadline):
             yield
             if not files.is_still_at(fd, path):
                 raise DeletedError(self.root)
-        finally:
-            os.close(fd)
-
-    def _try_lock(self, fd: int) -> bool:
-        """Takes the lock that fasteners would, as earlier releases do. That is slow to import."""
-        with explained(self.root), contextlib.suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
 
     def _load(self, record_id: str, uuids: Sequence[str]) -> R | None:
         content = self.read_part(uuids[0], record_id) if uuids else b""

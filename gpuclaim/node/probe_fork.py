@@ -5,7 +5,6 @@ module imports next to nothing. It is only for a short-lived process with one th
 """
 
 import os
-import sys
 
 Child = tuple[int, int, int]
 """A child's pid, and the pipes for its questions and its answers."""
@@ -21,16 +20,8 @@ def fork_child() -> Child:
         os.dup2(child_input, 0)
         os.dup2(child_output, 1)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        _skip_ctypes_util()
         from gpuclaim.node import probe_child
 
         probe_child.serve()
     finally:
         os._exit(0)
-
-
-def _skip_ctypes_util() -> None:
-    """pynvml imports its find_library and never calls it, which costs a tenth of a hook's time."""
-    stand_in = type(sys)("ctypes.util")
-    stand_in.__dict__["find_library"] = lambda name: None
-    sys.modules.setdefault("ctypes.util", stand_in)

@@ -12,13 +12,13 @@ batches/JOB.TASK.log    what a task printed before its trial began
 """
 
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from gpuclaim.base import file_locks, files
+from gpuclaim.base import file_locks, files, process_lock
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, StateError
 from gpuclaim.sweep.trials import Stage, Trials
 
@@ -29,6 +29,7 @@ SUCCEEDED, FAILED = "succeeded", "failed"
 RUNNING, INTERRUPTED, PENDING = "running", "interrupted", "pending"
 FINISHED = (SUCCEEDED, FAILED)
 _ROOM = 4096
+_LOCK_TIME = 300
 
 
 class SweepFolder:
@@ -45,8 +46,9 @@ class SweepFolder:
         with self.explained():
             if new:
                 os.makedirs(self.path, exist_ok=True)
-                with open(f"{self.path}/sweep.lock", "a") as lock:
-                    fcntl.lockf(lock, fcntl.LOCK_EX)
+                lock = f"{self.path}/sweep.lock"
+                fd = os.open(lock, os.O_WRONLY | os.O_CREAT, 0o666)
+                with process_lock.held(fd, lock, Deadline(_LOCK_TIME)):
                     trials, _ = self.with_stage(wanted, extend)  # Another may have been first.
                     self._store(trials)
             for part in ("trials", "finished"):
