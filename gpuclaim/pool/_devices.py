@@ -29,6 +29,8 @@ class Devices(Protocol):
     xp: Any
     noun: str
     count: int
+    lossy_links: list[tuple[int, int]]
+    """Each sender and receiver between which a direct copy has been found to vanish."""
 
     def current(self) -> int: ...
     def select(self, device: int) -> None: ...
@@ -76,6 +78,7 @@ class Cpus:
 
     def __init__(self) -> None:
         self.count = len(os.sched_getaffinity(0))
+        self.lossy_links: list[tuple[int, int]] = []
 
     def current(self) -> int:
         return 0

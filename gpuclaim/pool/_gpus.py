@@ -1,7 +1,9 @@
 """CuPy's devices, streams and copies."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -10,6 +12,8 @@ from gpuclaim.base.errors import DriverError, GpuClaimError
 from gpuclaim.pool._devices import Array, Event, Stream
 
 _PINNED_BYTES = 4 << 20
+_PATTERN_BYTES = 64 << 10
+_PEER_ACCESS_ALREADY_ENABLED, _TOO_MANY_PEERS = 704, 711
 
 
 def import_cupy() -> Any:
@@ -36,6 +40,10 @@ class Gpus:
         self.xp = xp
         self._cuda = xp.cuda
         self._idle_buffers: list[Array] = []
+        self._links: dict[tuple[int, int], bool] = {}
+        """Whether a direct copy arrives, by the devices that it goes from and to."""
+        self.lossy_links: list[tuple[int, int]] = []
+        self._proving = threading.Lock()
         try:
             self.count: int = xp.cuda.runtime.getDeviceCount()
         except xp.cuda.runtime.CUDARuntimeError as error:
@@ -75,25 +83,28 @@ class Gpus:
     def copy_across(self, out: Array, source: Array) -> None:
         """Copies between two devices' arrays, which must be C-contiguous and of one dtype.
 
-        Unlike a kernel, this needs no peer access.
+        Where a direct copy has not been seen to arrive, the data goes through the host.
         """
-        out.data.copy_from_device_async(source.data, source.nbytes)
+        link = int(source.device.id), int(out.device.id)
+        with self._proving:
+            if link not in self._links:
+                self._links[link] = self._may_be_tried(*link) and self._delivers(*link)
+        if self._links[link]:
+            out.data.copy_from_device_async(source.data, source.nbytes)
+            return
+        flat = source.reshape(-1)
+
+        def fetch(span: slice, buffer: Array) -> None:
+            with self.use(link[0]):
+                flat[span].get(out=buffer)
+
+        self.current_stream().synchronize()  # Only this stream has waited for the source.
+        self._send(out, fetch)
 
     def upload(self, out: Array, source: Array) -> None:
-        """Copies a host array into `out`, which must be C-contiguous.
-
-        One pinned buffer is filled while the other is on its way.
-        """
-        out, source = out.reshape(-1), np.ascontiguousarray(source).reshape(-1)
-        stream = self.current_stream()
-        sent: list[Event] = []
-        with self._staging(out) as chunks:
-            for span, buffer in chunks:
-                if len(sent) >= 2:
-                    sent[-2].synchronize()
-                buffer[...] = source[span]
-                out[span].set(buffer)
-                sent.append(stream.record())
+        """Copies a host array into `out`, which must be C-contiguous."""
+        flat = np.ascontiguousarray(source).reshape(-1)
+        self._send(out, lambda span, buffer: np.copyto(buffer, flat[span], "unsafe"))
 
     def download(self, out: Array, source: Array) -> None:
         """Copies a device's array into `out` on the host. Both must be C-contiguous.
@@ -120,6 +131,54 @@ class Gpus:
 
     def release(self) -> None:
         self._idle_buffers.clear()
+
+    def _may_be_tried(self, sender: int, receiver: int) -> bool:
+        """Turns peer access on, as CuPy's copy will. Without NVSwitch, a GPU gets eight peers."""
+        runtime = self._cuda.runtime
+        try:
+            if runtime.deviceCanAccessPeer(sender, receiver):
+                with self.use(sender):
+                    runtime.deviceEnablePeerAccess(receiver)
+        except runtime.CUDARuntimeError as error:
+            if error.status not in (_PEER_ACCESS_ALREADY_ENABLED, _TOO_MANY_PEERS):
+                raise
+            return bool(error.status == _PEER_ACCESS_ALREADY_ENABLED)
+        return True
+
+    def _delivers(self, sender: int, receiver: int) -> bool:
+        """Sends a pattern to the current device. Behind an IOMMU, it can vanish with no error."""
+        pattern = np.random.default_rng().integers(256, size=_PATTERN_BYTES, dtype=np.uint8)
+        with self.use(sender):
+            sent = self.xp.empty(pattern.shape, pattern.dtype)
+            self.upload(sent, pattern)
+        landed, arrived = self.xp.empty(pattern.shape, pattern.dtype), np.empty_like(pattern)
+        landed.data.copy_from_device_async(sent.data, sent.nbytes)
+        self.download(arrived, landed)
+        if np.array_equal(arrived, pattern):
+            return True
+        self.lossy_links.append((sender, receiver))
+        logging.getLogger("gpuclaim").warning(
+            "gpuclaim: direct copies from GPU %d to GPU %d are lost, so the pool goes through the "
+            "host; an admin should check the node's IOMMU and ACS settings",
+            sender,
+            receiver,
+        )
+        return False
+
+    def _send(self, out: Array, fill: Callable[[slice, Array], None]) -> None:
+        """Uploads what `fill` puts into a pinned buffer, for each span of `out` in turn.
+
+        One buffer is filled while the other is on its way.
+        """
+        out, stream = out.reshape(-1), self.current_stream()
+        sent: list[Event] = []
+        with self._staging(out) as chunks:
+            for span, buffer in chunks:
+                if len(sent) >= 2:
+                    sent[-2].synchronize()
+                fill(span, buffer)
+                out[span].set(buffer)
+                sent.append(stream.record())
 
     @contextlib.contextmanager
     def _staging(self, flat: Array) -> Iterator[list[tuple[slice, Array]]]:

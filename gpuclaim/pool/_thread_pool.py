@@ -41,6 +41,7 @@ class ThreadPool:
         self.num_workers: int = len(ids)
         self.device_count: int = devices.count
         self.xp: Any = devices.xp
+        self.lossy_links: list[tuple[int, int]] = devices.lossy_links
         self._crew = Crew(devices, ids)
         self._tasks = Tasks(self._crew)
         if self.xp is not np:

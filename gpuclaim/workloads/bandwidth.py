@@ -92,7 +92,7 @@ def _measure(call: Callable[[], Any], expected: list[Any], repeats: int) -> tupl
 
 
 def run(pool: ThreadPool, args: list[str]) -> int:
-    """Prints each collective's time and verdict. Returns 1 if any result was wrong, or else 0."""
+    """Prints each collective's time and verdict. Returns 1 if a result or a link was bad."""
     options = _parser().parse_args(args)
     shape = pool.num_workers, max(1, options.size // (4 * pool.num_workers))
     # Sums of small whole numbers are exact in any order.
@@ -112,4 +112,6 @@ def run(pool: ThreadPool, args: list[str]) -> int:
             wrong.append(name)
     if wrong:
         print(f"bandwidth: wrong results from {', '.join(wrong)}")
-    return 1 if wrong else 0
+    for sender, receiver in sorted(pool.lossy_links):
+        print(f"bandwidth: direct copies from GPU {sender} to GPU {receiver} are lost")
+    return 1 if wrong or pool.lossy_links else 0

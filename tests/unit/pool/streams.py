@@ -22,6 +22,12 @@ class EarlyFreeError(Exception):
     pass
 
 
+class CUDARuntimeError(RuntimeError):
+    @property
+    def status(self):
+        return self.args[0]
+
+
 Access = collections.namedtuple("Access", "stream tick values writes")
 
 
@@ -39,6 +45,8 @@ class Machine:
         self.null_streams = [Stream(self, device) for device in range(count)]
         self.touched_devices = set()
         self.early_frees = []
+        self.peers = collections.defaultdict(set)
+        self.lossy = set()  # The (sender, receiver) pairs whose direct copies vanish.
         self.live = 0
         self.reset_counts()
 
@@ -50,6 +58,17 @@ class Machine:
     def set_device(self, device):
         self.touched_devices.add(device)
         self.thread.device = device
+
+    def enable_peer_access(self, device, peer):
+        """Returns whether it was off. As without NVSwitch, a device may have eight peers."""
+        with self.lock:
+            if peer in self.peers[device]:
+                return False
+            if 8 in (len(self.peers[device]), len(self.peers[peer])):
+                raise CUDARuntimeError(711)
+            self.peers[device].add(peer)
+            self.peers[peer].add(device)
+            return True
 
     def stream(self):
         device = self.thread.device

@@ -1,11 +1,11 @@
-"""A stand-in for the part of CuPy that gpuclaim uses, on a machine without peer access."""
+"""A stand-in for the part of CuPy that gpuclaim uses, where no kernel can reach another device."""
 
 import functools
 import types
 
 import numpy as np
 
-from tests.unit.pool.streams import Block, Machine, Stream
+from tests.unit.pool.streams import Block, CUDARuntimeError, Machine, Stream
 
 KERNELS = "arange argmax concatenate maximum min ones_like sum zeros".split()
 
@@ -78,8 +78,11 @@ class Pointer:
         if not (size == out.nbytes == source.nbytes and out.dtype == source.dtype):
             raise ValueError("a raw copy neither casts nor broadcasts")
         work = functools.partial(np.copyto, out.values, source.values.reshape(out.shape))
+        link = source.device.id, out.device.id
+        if link[0] != link[1]:  # CuPy turns peer access on for every such copy.
+            machine.enable_peer_access(*link)
         with machine.lock:
-            machine.launch(work, [source], [out])
+            machine.launch((lambda: None) if link in machine.lossy else work, [source], [out])
             if out.device.id != source.device.id:
                 machine.sent[source.device.id] += size
                 machine.received[out.device.id] += size
@@ -168,6 +171,10 @@ def strict_cupy(device_count, free_memory=1 << 30):
             machine.pinned_buffers += 1
         return Pinned(size)
 
+    def enable_peer_access(peer):
+        if not machine.enable_peer_access(machine.thread.device, peer):
+            raise CUDARuntimeError(704)
+
     xp = types.ModuleType("cupy")
     xp.machine, xp.ndarray, xp.asarray = machine, Array, asarray
     xp.empty = functools.partial(empty, machine)
@@ -180,7 +187,9 @@ def strict_cupy(device_count, free_memory=1 << 30):
         alloc_pinned_memory=alloc_pinned_memory,
         driver=types.SimpleNamespace(CUDADriverError=type("CUDADriverError", (RuntimeError,), {})),
         runtime=types.SimpleNamespace(
-            CUDARuntimeError=type("CUDARuntimeError", (RuntimeError,), {}),
+            CUDARuntimeError=CUDARuntimeError,
+            deviceCanAccessPeer=lambda device, peer: 1,
+            deviceEnablePeerAccess=enable_peer_access,
             getDeviceCount=lambda: machine.count,
             getDevice=lambda: machine.thread.device,
             setDevice=machine.set_device,

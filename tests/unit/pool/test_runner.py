@@ -10,7 +10,7 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.pool import ThreadPool
 from gpuclaim.workloads import parse_workload
 from gpuclaim.workloads.__main__ import main
-from tests.unit.pool.strict_cupy import strict_cupy
+from tests.unit.pool.strict_cupy import Pointer, strict_cupy
 
 MINE = """
 from gpuclaim.base.errors import RequestError
@@ -126,5 +126,19 @@ def test_bandwidth_verifies_every_collective(capsys, module):
 def test_bandwidth_fails_on_a_link_that_loses_data(capsys, monkeypatch):
     copy = "tests.unit.pool.strict_cupy.Pointer.copy_from_device_async"
     monkeypatch.setattr(copy, lambda *_: None)
+    assert main(["--gpus", "2", *BANDWIDTH]) == 1
+    printed = capsys.readouterr().out
+    assert "direct copies from GPU 0 to GPU 1 are lost" in printed
+    assert "WRONG" not in printed
+
+
+def test_bandwidth_fails_on_a_link_that_goes_bad_after_its_proof(capsys, monkeypatch):
+    copy = Pointer.copy_from_device_async
+
+    def copy_only_patterns(pointer, source, size):
+        if pointer.array.dtype == "u1":
+            copy(pointer, source, size)
+
+    monkeypatch.setattr(Pointer, "copy_from_device_async", copy_only_patterns)
     assert main(["--gpus", "2", *BANDWIDTH]) == 1
     assert "wrong results from gather, all_gather" in capsys.readouterr().out

@@ -9,6 +9,7 @@ Work is done as it is issued, so a missing event or wait cannot show here. The s
 tests/unit/pool finds those. There are no atomics, warp operations or CUB, and times mean nothing.
 
 LAB_PEER_ACCESS=0            no device can reach another's memory
+LAB_PEER_ACCESS=lossy        copies between peers vanish, as they can behind an IOMMU
 LAB_REAL_LIBRARIES=a,b       CuPy itself looks for these, of nvrtc and cublas
 """
 

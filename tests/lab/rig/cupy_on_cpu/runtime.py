@@ -12,11 +12,14 @@ from .replacing import replace
 
 _COMPUTE_CAPABILITY_MAJOR = 75  # The attribute's number.
 _NEVER_WRITTEN = 0xA5
+_MOST_PEERS, _TOO_MANY_PEERS = 8, 711
+_PEER_ACCESS = os.environ.get("LAB_PEER_ACCESS", "1")
 
 _cuda, _libc = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(None)
 _libc.malloc.restype = c_void_p
 _thread, _contexts, _making_context = threading.local(), {}, threading.Lock()
 _handles, _device_of = itertools.count(64, 64), {}
+_blocks, _peers = {}, set()
 
 
 def _call(name, *arguments):
@@ -63,6 +66,14 @@ def _bus_id(device):
     return text.value.decode()
 
 
+def _enable_peer_access(peer):
+    pair = frozenset([_current_device(), peer])
+    for device in pair:
+        if sum(device in other for other in _peers - {pair}) >= _MOST_PEERS:
+            raise runtime.CUDARuntimeError(_TOO_MANY_PEERS)
+    _peers.add(pair)
+
+
 # Memory
 
 
@@ -71,12 +82,14 @@ def _allocate(size):
     _use_context()
     _call("cuMemAlloc_v2", byref(address), c_size_t(size))
     ctypes.memset(address.value, _NEVER_WRITTEN, size)
+    _blocks[address.value] = size, _current_device()
     return address.value
 
 
 def _free(address):
     _use_context()
     if address:
+        del _blocks[address]
         _call("cuMemFree_v2", c_size_t(address))
 
 
@@ -87,12 +100,18 @@ def _memory_info():
     return free.value, total.value
 
 
+def _holder_of(address):
+    blocks = list(_blocks.items())
+    return next((device for start, (size, device) in blocks if 0 <= address - start < size), None)
+
+
 def _copy(target, source, size, *_):
-    ctypes.memmove(target, source, size)
+    if _PEER_ACCESS != "lossy" or frozenset(map(_holder_of, (target, source))) not in _peers:
+        ctypes.memmove(target, source, size)
 
 
 def _copy_between_devices(target, _target_device, source, _source_device, size, *_):
-    ctypes.memmove(target, source, size)
+    _copy(target, source, size)
 
 
 def _fill(target, value, size, *_):
@@ -133,9 +152,9 @@ _REPLACEMENTS = {
     "deviceGetPCIBusId": _bus_id,
     "getDeviceProperties": lambda device: {"name": b"Simulated"},
     "deviceGetAttribute": lambda number, _: 8 if number == _COMPUTE_CAPABILITY_MAJOR else 0,
-    "deviceCanAccessPeer": lambda *_: int(os.environ.get("LAB_PEER_ACCESS", "1")),
-    "deviceEnablePeerAccess": _nothing,
-    "_deviceEnsurePeerAccess": _nothing,
+    "deviceCanAccessPeer": lambda *_: int(_PEER_ACCESS != "0"),
+    "deviceEnablePeerAccess": _enable_peer_access,
+    "_deviceEnsurePeerAccess": _enable_peer_access,
     "deviceSynchronize": _nothing,
     "malloc": _allocate,
     "free": _free,
