@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuclaim.base import processes
 from gpuclaim.base.text import printable
-from gpuclaim.base.units import format_size
+from gpuclaim.base.units import MIB, format_size
 from gpuclaim.claims import drains
 from gpuclaim.claims.record import AnyClaim, Part, share_of
 from gpuclaim.config import Config
@@ -18,6 +18,9 @@ FREE, CLAIMED, BUSY, UNAVAILABLE = "free", "claimed", "busy", "unavailable"
 WHOLE, SHARE = "whole", "share"
 """The forms in which a GPU is handed out. A MIG instance's form is its profile."""
 _MAX_NAMED_PROCESSES = 5
+# A Wayland desktop can hold hundreds of MiB that no process is listed with. An idle X server, which
+# many nodes have on every GPU, is listed with 4 MiB and is no desktop.
+_DESKTOPS_UNLISTED_MEMORY, _SMALLEST_DESKTOP = 1536 * MIB, 64 * MIB
 
 
 class Rules(NamedTuple):
@@ -139,7 +142,10 @@ class GpuStatus(NamedTuple):
     @property
     def in_use(self) -> bool:
         """Whether the driver shows work on it, under a claim or not."""
-        return bool(self.blockers) or self._unexplained > self.rules.max_unexplained_memory
+        allowed = self.rules.max_unexplained_memory
+        if self.gpu.display or (self.gpu.explained_memory or 0) >= _SMALLEST_DESKTOP:
+            allowed += _DESKTOPS_UNLISTED_MEMORY
+        return bool(self.blockers) or self._unexplained > allowed
 
     @property
     def blockers(self) -> Sequence[GpuProcess]:

@@ -34,6 +34,17 @@ def test_a_desktop_hides_neither_work_nor_unexplained_memory():
     assert state(desktop, unlisted=257) == "busy"
 
 
+@pytest.mark.parametrize("desktop", [{"display": True}, {"explained_memory": 347 * MIB}], ids=str)
+def test_a_desktop_may_hold_more_memory_than_it_is_listed_with(desktop):
+    assert state(unlisted=673, **desktop) == "free"
+    assert state(unlisted=4000, **desktop) == "busy"
+    assert state(process(100), **desktop) == "busy"
+
+
+def test_an_idle_x_server_is_no_desktop():
+    assert state(unlisted=673, explained_memory=4 * MIB) == "busy"
+
+
 @pytest.mark.parametrize(
     ("name", "ignored", "expected"),
     [
