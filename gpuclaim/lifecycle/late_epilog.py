@@ -42,7 +42,8 @@ def main(claim_id: str) -> None:
         with contextlib.suppress(OSError):
             cgroup.parent.add(os.getpid())
         confining.finish(job, cgroup, settings.kill_leftovers, deadline)
-    if claim and any(other.id == claim.id for other in ledger.read()):
+    if claim:
+        # The sensor or a prolog may have ended it just now, but those leave its processes alone.
         ledger.end(claim, deadline)
         with Probe() as probe:
             epilog.look_for_leftovers(claim, ledger, probe, settings, deadline)
