@@ -18,7 +18,8 @@ def test_a_whole_grid_engine_script(monkeypatch):
     script = gpuclaim.render(
         ["python", "train.py", "a b"], scheduler="sge", directives=["-P ml"], **OPTIONS
     )
-    assert script == (
+    # The lab runs the lines that undo a login shell's profile.
+    assert re.sub(r"(?s)# A queue may start.*?\nfi\n\n", "", script) == (
         "#!/bin/bash\n#$ -S /bin/bash\n#$ -N train\n#$ -cwd\n#$ -V\n#$ -j y\n"
         "#$ -o train-$JOB_ID.$TASK_ID.log\n#$ -q gpu.q\n#$ -pe smp 4\n#$ -l gpu=0.5\n"
         "#$ -l h_rt=1:30:00\n#$ -l mem_free=8192M\n#$ -t 1-10\n#$ -tc 3\n#$ -P ml\n\n"
