@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         RequestError,
         SchedulerError,
         StateError,
+        UnknownEndingError,
     )
     from gpuclaim.jobs.rendering import render
     from gpuclaim.jobs.submitting import Job, submit
@@ -29,6 +30,7 @@ __all__ = [
     "RequestError",
     "SchedulerError",
     "StateError",
+    "UnknownEndingError",
     "claim",
     "current",
     "release",

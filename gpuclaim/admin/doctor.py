@@ -2,17 +2,15 @@
 
 import os
 import stat
-import sys
 import time
 from collections.abc import Iterator
 
 from gpuclaim import config, schedulers
-from gpuclaim.admin import hardware, job_check, node_setup
+from gpuclaim.admin import backend_check, hardware, job_check, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.sge import confinement_check
 from gpuclaim.admin.sge import doctor as sge_doctor
 from gpuclaim.admin.slurm import doctor as slurm_doctor
-from gpuclaim.base import commands
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.text import comma_list, counted
 from gpuclaim.claims import drains
@@ -27,7 +25,6 @@ from gpuclaim.schedulers.login_hosts import cluster_of_login_host
 _SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
 _LOGIN_HOST_CHECKS = {"sge": sge_doctor.examine_login_host}
 _STANDS_ASIDE = {"slurm": slurm_doctor.stands_aside}
-_MODULES = {"pycuda": "pycuda.driver", "torch": "torch", "cupy": "cupy"}
 
 
 def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> Iterator[Finding]:
@@ -58,8 +55,8 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     start_seconds = time.monotonic() - began
     yield from _gpus(node, settings, sees_all=not in_job)
     yield from _persistence(node)
-    if not stands_aside:
-        yield _holder(settings.holder)
+    if node:
+        yield backend_check.examine(node, settings)
     if try_hardware:
         yield from hardware.examine(node, start_seconds, settings)
     if in_job:
@@ -137,21 +134,6 @@ def _persistence(node: tuple[Gpu, ...]) -> Iterator[Finding]:
         yield Finding("persistence mode", WARNING, message, remedy)
     elif any(gpu.persistent for gpu in node):
         yield Finding("persistence mode", OK, "on")
-
-
-def _holder(backend: str) -> Finding:
-    """Checks that the holder's back end can be imported."""
-    if backend == "none":
-        return Finding("holder", OK, "none")
-    program = "import ctypes; ctypes.CDLL('libcuda.so.1')"
-    program += f"; import {_MODULES[backend]}" if backend in _MODULES else ""
-    done = commands.run([sys.executable, "-I", "-c", program])
-    if done.returncode:
-        message = f"{backend} cannot start: {(done.stderr.splitlines() or ['it crashed'])[-1]}"
-        return Finding(
-            "holder", FAULT, message, f'install it in {sys.prefix}, or set holder = "auto"'
-        )
-    return Finding("holder", OK, backend)
 
 
 def _permissions() -> Iterator[Finding]:

@@ -1,13 +1,14 @@
 """gpuclaim doctor --submit: a real job on this node, judged by what its CUDA sees."""
 
 import contextlib
+import os
 import re
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuclaim.admin import node_setup
+from gpuclaim.admin import node_setup, ordinary_user
 from gpuclaim.admin.findings import FAULT, OK, Finding
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError
@@ -19,6 +20,7 @@ from gpuclaim.jobs.submitting import Job
 from gpuclaim.node import cuda_view
 from gpuclaim.node.gpus import Gpu, with_uuids
 from gpuclaim.schedulers.client import Client
+from gpuclaim.schedulers.submission import NotTakenError
 
 # The job lists the ledger, since not every set-up gives it gpuclaim's variables.
 _SCRIPT = (
@@ -35,9 +37,11 @@ def examine(client: Client, node: Sequence[Gpu], settings: Config, confined: boo
     """
     script = f"unset CUDA_VISIBLE_DEVICES; {_SCRIPT}" if confined else _SCRIPT
     try:
-        job, output = _run(client, script, _request(node, settings))
+        job, output = _run_as_permitted(client, script, _request(node, settings))
     except RequestError as error:
         return Finding("job", FAULT, f"no job was submitted: {error}", "mend the faults above")
+    except NotTakenError as error:
+        return Finding("job", FAULT, str(error), "run this as a user who may submit jobs here")
     if result := re.search(r"result:[^:]*:([\w-]*) (.*):(\[.*\]):end", output):
         claimed = re.findall(rf"(\S+)@{client.name}-{job.id}-", result[2])
         given = with_uuids(node, [result[1]] if result[1] else claimed)
@@ -55,6 +59,17 @@ def _request(node: Sequence[Gpu], settings: Config) -> spec.JobOptions:
     if not forms or WHOLE in forms:
         return {}
     return {"share": True} if forms[0] == SHARE else {"slice": forms[0]}
+
+
+def _run_as_permitted(client: Client, script: str, kind: spec.JobOptions) -> tuple[Job, str]:
+    """Does what `_run` does. Root may be barred, as by Grid Engine's stock `min_uid`."""
+    try:
+        return _run(client, script, kind)
+    except NotTakenError:
+        if os.geteuid() or not (user := ordinary_user.find()):
+            raise
+    with ordinary_user.acting_as(user):
+        return _run(client, script, kind)
 
 
 def _run(client: Client, script: str, kind: spec.JobOptions) -> tuple[Job, str]:

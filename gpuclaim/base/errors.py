@@ -48,5 +48,9 @@ class SchedulerError(GpuClaimError):
     """The scheduler gave no usable answer."""
 
 
+class UnknownEndingError(SchedulerError):
+    """The scheduler cannot say how a job has ended. It may have succeeded."""
+
+
 class OtherHostError(NotEnoughGpusError):
     """Another of a job's hosts could not claim its GPUs. The message names that host."""

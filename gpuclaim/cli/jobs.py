@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from gpuclaim import schedulers
+from gpuclaim.base.errors import UnknownEndingError
 from gpuclaim.cli.options import (
     given,
     gpu_kind,
@@ -16,6 +17,9 @@ from gpuclaim.cli.options import (
     together,
 )
 from gpuclaim.cli.wording import example
+
+# As timeout, env and docker have it for a failure that is not the command's.
+_UNKNOWN_ENDING = 125
 
 _job_options = together(
     scheduler_found_here,
@@ -75,4 +79,7 @@ def submit(command: tuple[str, ...], scheduler: str | None, wait: bool, **option
         job = submitting.send_for_user(job_spec, client, wait, lambda job: click.echo(job.id))
     except KeyboardInterrupt:
         sys.exit(130)
+    except UnknownEndingError as error:
+        click.echo(f"gpuclaim: {error}", err=True)
+        sys.exit(_UNKNOWN_ENDING)
     sys.exit(job.status)

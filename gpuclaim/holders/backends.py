@@ -68,17 +68,17 @@ def _tensorflow(ordinal: int) -> Context:
     return Context(tensor)
 
 
-def _auto(ordinal: int) -> Context:
-    """Makes a context with pycuda if that can be imported, and otherwise with the driver alone."""
+def automatic() -> str:
+    """Returns the back end that "auto" stands for: pycuda, if that can be imported."""
     try:
         importlib.import_module("pycuda.driver")
     except ImportError:
-        return _driver(ordinal)
-    return _pycuda(ordinal)
+        return "driver"
+    return "pycuda"
 
 
 BACKENDS: dict[str, Callable[[int], Context]] = {
-    "auto": _auto,
+    "auto": lambda ordinal: BACKENDS[automatic()](ordinal),
     "pycuda": _pycuda,
     "driver": _driver,
     "torch": _torch,

@@ -22,6 +22,11 @@ _MPS_SOCKET = "/tmp/nvidia-mps/control"
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 1.0
 
 
+def mps_is_running() -> bool:
+    """Whether a context would go through MPS, whose server then keeps other users waiting."""
+    return os.path.exists(_MPS_SOCKET)
+
+
 class Contexts:
     """A context on each GPU that is to be held. One thread may `make` them while another guards."""
 
@@ -34,7 +39,7 @@ class Contexts:
     def make(self) -> None:
         """Makes the contexts. A GPU on which that fails is noted, and passed over."""
         orders = self._orders
-        if orders.held and os.path.exists(_MPS_SOCKET):
+        if orders.held and mps_is_running():
             notes.write(MPS_NOTE)
             return
         os.environ["CUDA_VISIBLE_DEVICES"] = comma_list(orders.held)

@@ -44,7 +44,8 @@ class Job(NamedTuple):
     def wait(self, timeout: float | str | None = None) -> int:
         """Waits for the job's end. Returns its exit status, which is 0 only if it succeeded.
 
-        Raises TimeoutError after `timeout`, and SchedulerError if the job will never start.
+        Raises TimeoutError after `timeout`, SchedulerError if the job will never start, and
+        UnknownEndingError if the scheduler cannot say how it has ended.
         """
         if self.status is not None:
             return self.status

@@ -5,7 +5,7 @@ import logging
 import sys
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.errors import SchedulerError, UnknownEndingError
 from gpuclaim.base.text import printable
 from gpuclaim.jobs.following import Follower
 from gpuclaim.schedulers.client import Client
@@ -36,6 +36,8 @@ def wait(watch: Watch, client: Client, patience: Deadline, follower: Follower | 
         if stuck:
             raise SchedulerError(stuck)
         if ending:
+            if ending.status is None:
+                raise UnknownEndingError(f"job {watch.job} {ending.reason}")
             if ending.reason:
                 log.warning("gpuclaim: job %s %s", watch.job, ending.reason)
             return ending.status

@@ -1,31 +1,17 @@
 """What submitting a job needs from a scheduler."""
 
 import contextlib
-import logging
 import os
-import re
-import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from collections.abc import Callable
+from typing import IO
 
 from gpuclaim import schedulers
-from gpuclaim.base.errors import SchedulerError
 from gpuclaim.config import Config
-from gpuclaim.schedulers import environment
+from gpuclaim.schedulers import environment, submission
 from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.submission import Submission
 from gpuclaim.schedulers.watch import Watch
-
-
-class Submission(NamedTuple):
-    """A run of qsub or sbatch that has printed the job's id."""
-
-    job: str
-    cluster: str
-    """Empty unless the job went to another cluster."""
-    process: subprocess.Popen[bytes]
-    lines: Iterator[str]
-    """What it goes on to print."""
 
 
 class Client(ABC):
@@ -108,6 +94,10 @@ class BatchClient(Client):
     def variables_of_enclosing_job(self) -> set[str]:
         """Returns the names of the variables that it has set, if this process is in its job."""
 
+    def variables_against(self, script: str) -> set[str]:
+        """Returns the names of the variables by which it would overrule the script."""
+        return set()
+
     def why_never(self, spec: JobSpec, render: Callable[[JobSpec], str]) -> str | None:
         """Says why no host can ever give the job's GPUs, if the scheduler would let it wait."""
         return None
@@ -127,55 +117,15 @@ class BatchClient(Client):
     def submit(
         self, script: IO[bytes], spec: JobSpec, wait: bool, cleanup: contextlib.ExitStack
     ) -> Watch:
-        command = self.submit_command(wait)
-        # Into a pipe, a waiting qsub would not print the job's id until the job had ended.
-        reader, terminal = os.openpty()
-        try:
-            process = subprocess.Popen(
-                command,
-                env=_environment_for_job(),
-                stdin=script,
-                stdout=terminal,
-                stderr=terminal,
-                start_new_session=True,
-            )
-        except OSError as error:
-            os.close(reader)
-            raise SchedulerError(f"cannot run {command[0]}: {error.strerror}") from None
-        finally:
-            os.close(terminal)
-        # Any gentler signal would make a waiting qsub delete the job.
-        cleanup.callback(process.wait)
-        cleanup.callback(process.kill)
-        lines = _lines(reader)
-        try:
-            job, cluster = _read_job_id(lines, command[0])
-        except KeyboardInterrupt:
-            message = "gpuclaim: %s was cut short, and may have submitted the job"
-            logging.getLogger("gpuclaim").warning(message, command[0])
-            raise
-        return self.follow(Submission(job, cluster, process, lines), spec, wait)
+        variables = _environment_for_job(self.variables_against(os.fsdecode(script.read())))
+        script.seek(0)
+        started = submission.start(self.submit_command(wait), cleanup, script, variables)
+        return self.follow(started, spec, wait)
 
 
-def _environment_for_job() -> dict[str, str]:
+def _environment_for_job(unwanted: set[str]) -> dict[str, str]:
     """Returns this process's variables, without those that describe its own job or GPUs."""
     stale = environment.matching(environment.OF_A_SCRIPT) | environment.of_enclosing_claim()
     for client in schedulers.batch_clients():
         stale |= client.variables_of_enclosing_job()
-    return environment.without(stale)
-
-
-def _read_job_id(lines: Iterator[str], program: str) -> tuple[str, str]:
-    """Returns the job's id, and the cluster's name if one follows it."""
-    said = []
-    for line in lines:  # Warnings may come first.
-        if match := re.fullmatch(r"([0-9]+)(?:\.\S*|;(\S+))?\s*", line):
-            return match[1], match[2] or ""
-        said += line.split()
-    raise SchedulerError(f"{program} did not take the job: {' '.join(said)}")
-
-
-def _lines(terminal: int) -> Iterator[str]:
-    # The end of a terminal's output is an error.
-    with open(terminal, errors="replace") as file, contextlib.suppress(OSError):
-        yield from file
+    return environment.without(stale | unwanted)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.errors import SchedulerError, UnknownEndingError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 _FAILURES_BEFORE_WARNING = 3
@@ -17,7 +17,8 @@ _MOST_FAILURES = 360  # About an hour.
 class Ending(NamedTuple):
     """A job's exit status, which is 0 only if it ran and succeeded."""
 
-    status: int
+    status: int | None
+    """None if it is unknown."""
     reason: str = ""
     """Words to follow "job 7", such as "was cancelled". It is empty after a normal exit."""
 
@@ -32,18 +33,23 @@ def killed_by(number: int) -> Ending:
 
 
 def of_tasks(endings: Mapping[str, Ending]) -> Ending:
-    """Returns an array's ending from those of its tasks, by number. A plain job has one, ""."""
+    """Returns an array's ending from those of its tasks, by number. A plain job has one, "".
+
+    One task that is known to have failed decides it, whatever is unknown of the others.
+    """
     failed = {task: ending for task, ending in endings.items() if ending.status}
-    if not failed:
+    unknown = {task: ending for task, ending in endings.items() if ending.status is None}
+    if not (amiss := failed or unknown):
         return Ending(0)
-    task = min(failed, key=lambda task: (not failed[task].reason, len(task), task))
+    task = min(amiss, key=lambda task: (not amiss[task].reason, len(task), task))
     if not task:
-        return failed[task]
+        return amiss[task]
+    if not failed:
+        return Ending(None, f"has ended, but its task {task} {unknown[task].reason}")
     cause = failed[task].reason or f"exited with status {failed[task].status}"
     count = f"{len(failed)} of its {len(endings)} tasks did not succeed"
-    return Ending(
-        max(each.status for each in failed.values()), f"ended, but {count}: {task} {cause}"
-    )
+    highest = max(ending.status or 0 for ending in failed.values())
+    return Ending(highest, f"ended, but {count}: {task} {cause}")
 
 
 class Watch(ABC):
@@ -74,6 +80,8 @@ class PolledWatch(Watch):
         self._pause, self._next = _FIRST_PAUSE, Deadline(0)
 
     def ending(self) -> Ending | None:
+        if self._ending and self._ending.status is None:
+            self._ending = None  # The accounts may have caught up since.
         if not self._ending and not self._next.left:
             try:
                 self._ending, self._failures = self.ask(), 0
@@ -89,7 +97,7 @@ class PolledWatch(Watch):
         if self._failures == _FAILURES_BEFORE_WARNING:
             logging.getLogger("gpuclaim").warning("gpuclaim: %s; trying again", error)
         if self._failures >= _MOST_FAILURES:
-            raise SchedulerError(f"job {self.job} cannot be followed, and may go on: {error}")
+            raise UnknownEndingError(f"job {self.job} cannot be followed, and may go on: {error}")
 
     @abstractmethod
     def ask(self) -> Ending | None:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuclaim.schedulers.sge.watch import parse_accounts
-from gpuclaim.schedulers.slurm.watch import ending_of
+from gpuclaim.schedulers.sge import accounting
+from gpuclaim.schedulers.slurm.watch import ending_of, from_old_sacct
 from gpuclaim.schedulers.watch import CANCELLED, Ending, of_tasks
 
 
@@ -27,9 +27,10 @@ def test_slurms_states(state, code, ending):
     assert ending_of(state, code) == ending
 
 
-def account(failed, status, seconds=1, task="undefined"):
-    lines = [f"taskid  {task}", f"failed  {failed}", f"exit_status  {status}"]
-    return "\n".join(["=" * 62, *lines, f"ru_wallclock  {seconds}s", ""])
+def account(failed, status, seconds=1, **others):
+    fields = {"taskid": "undefined", "granted_pe": "NONE", "failed": failed, **others}
+    fields.update(exit_status=status, ru_wallclock=f"{seconds}s")
+    return "".join(["=" * 62, *(f"\n{key}  {value}" for key, value in fields.items()), "\n"])
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,37 @@ def account(failed, status, seconds=1, task="undefined"):
     ],
 )
 def test_grid_engines_accounts(text, ending):
-    assert parse_accounts(text, time_limit=60).get("") == ending
+    record = accounting.parse(text, time_limit=60, only_masters=True).get("")
+    assert (record and record.ending) == ending
+
+
+def test_a_refusal_may_not_be_a_jobs_last_run():
+    refused = account("30 : application error returned", "0")
+    assert not accounting.parse(refused, None, True)[""].is_last
+    assert accounting.parse(refused + account("0", "0"), None, True) == {"": ((0, ""), True)}
+
+
+def test_a_parallel_jobs_task_does_not_pass_for_the_job_in_any_flavour():
+    marked = account("0", "0", granted_pe="mpi", pe_taskid="1.node2")
+    own = account("0", "3", granted_pe="mpi", pe_taskid="NONE")
+    assert accounting.parse(marked, None, False) == {}
+    assert accounting.parse(own + marked, None, False) == {"": ((3, ""), True)}
+    assert not accounting.parse(account("0", "0", granted_pe="mpi"), None, False)[""].is_last
+
+
+def test_an_older_sacct_leaves_a_failures_status_in_doubt():
+    assert from_old_sacct(Ending(9)).status == 9
+    assert "status 9 or 137" in from_old_sacct(Ending(9)).reason
+    assert [from_old_sacct(each) for each in (Ending(0), CANCELLED)] == [Ending(0), CANCELLED]
+
+
+def test_an_array_with_an_unknown_task_is_no_success_and_fails_only_by_another():
+    unknown = Ending(None, "left no record")
+    assert of_tasks({"1": Ending(0), "2": unknown}) == (
+        None,
+        "has ended, but its task 2 left no record",
+    )
+    assert of_tasks({"1": Ending(3), "2": unknown}).status == 3
 
 
 def test_an_array_has_its_highest_status_and_names_a_task_that_was_cut_short():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.schedulers.slurm import hostlist
 from gpuclaim.schedulers.slurm.conf import SlurmConf
-from gpuclaim.schedulers.slurm.controller import read_grant, read_numbers
+from gpuclaim.schedulers.slurm.controller import read_grant, read_numbers, read_request
 
 
 def conf(tmp_path, node="gpu02", **files):
@@ -82,6 +82,27 @@ def grant_line(gres, nodes="n[1-2]"):
 def test_grants_in_each_notation():
     mine = grant_line("gpu:a100:2(IDX:0,3),claim:a(CNT:1),claim:b(CNT:2),shard:3(1/2,2/2)")
     assert read_grant(mine + grant_line("", "n3"), "n2") == {"gpu": 2, "claim": 3, "shard": 3}
+
+
+def test_amounts_that_slurm_has_shortened():
+    line = grant_line("shard:2K(IDX:0),bandwidth:lustre(CNT:1M)")
+    assert read_grant(line, "n1") == {"shard": 2048, "bandwidth": 1 << 20}
+
+
+@pytest.mark.parametrize(
+    ("text", "types"),
+    [
+        ("gres:gpu:2", ["", ""]),
+        ("gres/gpu:a100:2,gres/nic:1", ["a100", "a100"]),
+        ("gres/nic:1,gres/gpu", [""]),
+        ("gpu:a100", ["a100"]),
+        ("gres/gpu:0", []),
+        ("gres/gpumem:4", []),
+        ("N/A", []),
+    ],
+)
+def test_requests_in_each_notation(text, types):
+    assert read_request(text, "gpu") == types
 
 
 def test_the_numbers_of_a_grant_that_spans_types():

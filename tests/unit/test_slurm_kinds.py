@@ -32,6 +32,7 @@ def options(listed, **wishes):
         (TYPED, {"model": "h100|a100", "gpus": 8}, "--gres=gpu:h100_80gb:8"),
         (TYPED, {"min_memory": "41G"}, "--gres=gpu:h100_80gb:1"),
         (TYPED, {"slice": "1g.10gb"}, "--gres=gpu:a100_1g.10gb:1"),
+        ("a gpu:4,shard:1K (null)\n", {"share": True}, "--gres=shard:1"),
         (TYPED, {"share": True}, "--gres=shard:1"),
         (TYPED, {"share": True, "model": "v100"}, "--gres=shard:1 --exclude=a"),
         (FEATURES, {"model": "h100|a100"}, "--gres=gpu:1 --constraint=a100|h100"),

@@ -143,6 +143,6 @@ def test_slurmd_is_told_from_its_forks_and_from_namesakes(proc, monkeypatch):
     proc.add("slurmd", start=50, cmdline="")  # It has ended, and is not yet reaped.
     proc.add("slurmd", start=50, uid=ALICE, cmdline="slurmd\0")
     Slurmd.only_one(None, None).take_in_this_process()
-    assert joined == ["/sys/fs/cgroup//daemon/cgroup.procs"]
+    assert joined == ["/sys/fs/cgroup/daemon/cgroup.procs"]
     proc.add("slurmd", cmdline="slurmd\0-N\0node2\0")
     assert Slurmd.only_one(None, None) is None

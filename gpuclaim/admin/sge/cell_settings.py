@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from gpuclaim.base import commands
 from gpuclaim.base.errors import SchedulerError
-from gpuclaim.schedulers.sge import qconf
+from gpuclaim.schedulers.sge import qconf, queues
 from gpuclaim.schedulers.sge.cell import common_folder
 
 
@@ -260,7 +260,7 @@ class ModelQueue(NamedTuple):
 
     def check_is_empty(self) -> None:
         """Raises SchedulerError if jobs are running in it, so that it could not be deleted."""
-        if commands.run(["qstat", "-u", "*", "-s", "rs", "-q", self.queue]).stdout:
+        if queues.states_of_jobs(queue=self.queue):
             raise SchedulerError(f"{self.queue} has running jobs, so a real run would stop there")
 
 

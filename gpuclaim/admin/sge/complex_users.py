@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from gpuclaim.admin.sge.cell_settings import Capacity, HostValue, ModelQueue, QueueValue, Setting
-from gpuclaim.base import commands, files
+from gpuclaim.base import files
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.cell import common_folder
@@ -44,13 +44,6 @@ def settings(name: str, undone: list[Setting]) -> Iterator[str]:
         options = re.sub("#.*", "", files.read_text(path))
         if any(map(named, re.findall(r"(?<!\S)-l\s+(\S+)", options))):
             yield f"the default request in {path}"
-
-
-def waiting_jobs(name: str) -> list[str]:
-    """Returns the jobs that request the complex and have not started."""
-    listing = commands.output("qstat", "-r", "-xml", "-s", "p", "-u", "*")
-    jobs = (text for text in listing.split("<JB_job_number>") if f'request name="{name}"' in text)
-    return list(dict.fromkeys(text.partition("<")[0] for text in jobs))
 
 
 def _listed(option: str) -> list[str]:

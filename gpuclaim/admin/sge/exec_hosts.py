@@ -1,7 +1,6 @@
 """What an install needs of each execution host: here directly, and elsewhere over ssh."""
 
 import json
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +9,12 @@ from gpuclaim import config
 from gpuclaim.admin import config_file, launcher_copies, node_setup
 from gpuclaim.admin.launcher_copies import BIN
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
 from gpuclaim.hosts import remote
 from gpuclaim.node import presence
-from gpuclaim.schedulers.sge import host_notes
+from gpuclaim.schedulers.sge import host_notes, queues
 from gpuclaim.schedulers.sge.cell import host_name
 
 _SSH_TIME, _TRANSIT_TIME = 90, 3
@@ -111,8 +109,8 @@ class ConfigKey(NamedTuple):
 
 def _wait_for_jobs_in_transit(host: str) -> None:
     """A job on its way to the host may still call the launchers, but has no shepherd yet."""
-    patience, command = Deadline(_TRANSIT_TIME), ["qstat", "-xml", "-u", "*", "-q", f"*@{host}"]
-    while re.search(r"<state>\w*t", commands.run(command).stdout) and patience.pause(0.2):
+    patience = Deadline(_TRANSIT_TIME)
+    while "t" in "".join(queues.states_of_jobs(host=host)) and patience.pause(0.2):
         pass
 
 

@@ -15,7 +15,7 @@ from gpuclaim.admin.sge.cell_settings import ComplexEntry, Setting, ShepherdComm
 from gpuclaim.admin.sge.exec_hosts import NextShepherd, NodeFiles
 from gpuclaim.admin.sge.journal import Change, Journal, setting_of, summary
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.schedulers.sge import queues
+from gpuclaim.schedulers.sge import job_states, queues
 
 # These kinds of setting go last, and in this order. The others go in the reverse of their making.
 _LAST = "ShepherdCommand NextShepherd HostNote ConfigKey NodeFiles ModelQueue ComplexEntry".split()
@@ -110,7 +110,7 @@ def _undo(entry: dict[str, Any], dry_run: bool, say: Callable[[str], None]) -> b
         restored = setting.without_ours(now, entry["ours"], entry["before"])
     if restored != now:
         say(str(Change(setting, now, restored)))
-        if isinstance(setting, ComplexEntry) and (jobs := complex_users.waiting_jobs(setting.name)):
+        if isinstance(setting, ComplexEntry) and (jobs := job_states.waiting_for(setting.name)):
             say(
                 f"Warning: these waiting jobs ask for {setting.name}, and cannot start without it; "
                 f"`qdel` or `qalter` them: {' '.join(jobs)}"

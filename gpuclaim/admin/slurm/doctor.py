@@ -12,6 +12,7 @@ from gpuclaim.base.errors import GpuClaimError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.launchers import runs_hook
+from gpuclaim.schedulers.slurm.adapter import LINEAR_HIDES_GPUS
 
 _INSTALL = "gpuclaim install slurm"
 
@@ -41,11 +42,24 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     if gres := settings.slurm_gres:
         real = node_setup.schedulable(node, settings)
         yield gres_check.capacity(here.name, gres, here.offered(gres), real)
+    elif "select/linear" in here.values("SelectType"):
+        yield _linear(here)
+        real = node_setup.schedulable(node, settings)
+        yield gres_check.capacity(here.name, "gpu", here.offered("gpu"), real)
     else:
         yield from gres_check.examine(here, node, settings)
     if settings.slurm_on_unhealthy == "refuse":
         message = "Slurm would go on granting a sick GPU, and job after job would be refused"
         yield Finding("sick GPUs", WARNING, message, DRAIN_SETTING)
+
+
+def _linear(here: ThisNode) -> Finding:
+    """Under select/linear, Slurm gives a job whole nodes and names none of their GPUs."""
+    remedy = "set SelectType=select/cons_tres"
+    if here.conf.constrains_devices:
+        return Finding("select type", FAULT, LINEAR_HIDES_GPUS, remedy)
+    message = "under select/linear gpuclaim chooses the GPUs, and Slurm refuses `srun --gres`"
+    return Finding("select type", WARNING, message, remedy)
 
 
 def _runs(here: ThisNode, key: str) -> bool:

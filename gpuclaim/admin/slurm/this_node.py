@@ -3,9 +3,9 @@
 import functools
 import re
 
-from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.config import Config
+from gpuclaim.schedulers.slurm import programs
 from gpuclaim.schedulers.slurm.client import node_name
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf, usual_path
 from gpuclaim.schedulers.slurm.controller import Controller
@@ -17,7 +17,7 @@ class ThisNode:
     """Making one asks the controller, and raises SchedulerError if that is down."""
 
     def __init__(self, settings: Config) -> None:
-        self._settings, self._shown = settings, commands.output("scontrol", "show", "config")
+        self._settings, self._shown = settings, programs.output("scontrol", "show", "config")
         self.name = node_name()
         # The path that scontrol shows is the controller's, which a configless node does not have.
         path = usual_path(otherwise=next(iter(self.values("SLURM_CONF")), DEFAULT_PATH))

@@ -13,11 +13,12 @@ from gpuclaim.base import commands
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.schedulers import environment
-from gpuclaim.schedulers.client import BatchClient, Submission
+from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
-from gpuclaim.schedulers.sge import cell, qconf, queues, resources, shapes, trial_jobs
+from gpuclaim.schedulers.sge import cell, job_states, qconf, queues, resources, shapes, trial_jobs
 from gpuclaim.schedulers.sge.request import PER_JOB, PER_SLOT
-from gpuclaim.schedulers.sge.watch import SgeWatch, SyncWatch, details, listed, states
+from gpuclaim.schedulers.sge.watch import SgeWatch, SyncWatch
+from gpuclaim.schedulers.submission import Submission
 from gpuclaim.schedulers.watch import Watch
 
 _MOST_REASONS = 4
@@ -102,12 +103,14 @@ class SgeClient(BatchClient):
         return f"no host can ever give {spec.describe_gpus()}: {reasons}"
 
     def submit_command(self, wait: bool) -> list[str]:
-        return ["qsub", "-terse", *(["-sync", "y"] if wait else [])]
+        # With `-b y` among the user's defaults, qsub would not read the script.
+        return ["qsub", "-terse", "-b", "n", *(["-sync", "y"] if wait else [])]
 
     def follow(self, submission: Submission, spec: JobSpec, wait: bool) -> Watch:
-        if wait:
-            return SyncWatch(submission, spec.array or (), spec.time)
-        return SgeWatch(submission.job, spec.array or (), spec.time)
+        if not wait:
+            return SgeWatch(submission.job, submission.tasks, spec.time)
+        is_parallel = spec.nodes * spec.cpus > 1 or "-pe" in " ".join(spec.directives).split()
+        return SyncWatch(submission, spec.time, is_parallel)
 
     def watch(self, job: str) -> Watch:
         return SgeWatch(job, is_new=False)
@@ -120,16 +123,16 @@ class SgeClient(BatchClient):
         commands.run(["qdel", job])
 
     def has_job(self, job: str) -> bool:
-        return bool(states(job))
+        return bool(job_states.find(job))
 
     def find_job(self, name: str) -> str | None:
-        return next(iter(listed("JB_job_number", "JB_name", name)), None)
+        return job_states.find(name)
 
     def why_stuck(self, job: str) -> str | None:
-        found = states(job)
+        found = job_states.states(job)
         if not found or not all("E" in state for state in found):
             return None
-        reason = "".join(f" ({text})" for text in details(job, "error reason")[:1])
+        reason = "".join(f" ({text})" for text in job_states.details(job, "error reason")[:1])
         return f"job {job} was refused, and is in error state{reason}; see `qstat -j {job}`"
 
     def array_limit(self) -> int:
@@ -168,7 +171,7 @@ def _why_no_queue(script: str) -> str | None:
     with tempfile.NamedTemporaryFile() as file:
         file.write(os.fsencode(directives))
         file.flush()
-        objections = trial_jobs.verify(file.name)
+        objections = trial_jobs.verify("-b", "n", file.name)
     if objections is None:
         return None
     reasons = list(dict.fromkeys(re.findall(r"cannot run (.*)", objections)))

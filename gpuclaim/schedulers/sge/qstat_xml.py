@@ -15,11 +15,16 @@ def decode(document: str) -> Submission:
 
 
 def _owner(document: str) -> str:
-    """Returns the job's owner. Raises SchedulerError if qstat failed, which its status hides."""
-    if "<djob_info" in document and (owner := re.search(r"<JB_owner>([^<]+)<", document)):
-        return owner[1]
     if "<unknown_jobs" in document:
         raise SchedulerError("qmaster no longer knows the job")
+    check_is_answer(document)
+    return document.partition("<JB_owner>")[2].partition("<")[0]
+
+
+def check_is_answer(document: str) -> None:
+    """Raises SchedulerError if qstat failed, which its status hides."""
+    if "<djob_info" in document and re.search(r"<JB_owner>[^<]+<", document):
+        return
     words = re.findall(r"<AN_text>([^<]*)<", document) or [re.sub(r"<[^<>]*>", " ", document)]
     said = " ".join(" ".join(words).split())[:300]
     if "submit" in said:

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 
 from gpuclaim.base import commands
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.schedulers import submission
 from gpuclaim.schedulers.job_spec import MAX_TASK
 from gpuclaim.schedulers.sge import qstat_xml, request
 
 _NO_JOB = ("-N", "gpuclaim-trial", "-o", "/dev/null", "-j", "y", "-m", "n", "-b", "y", "true")
+# The user's defaults in .sge_request apply to these jobs too, and may have `-now y`.
+_HELD = ("qsub", "-terse", "-h", "-now", "n")
 _MOST_SLOTS = 1024
 
 
 def verify(*arguments: str) -> str | None:
     """Returns qsub's objections to a job, or None if that could run on an empty cluster."""
-    done = commands.run(["qsub", "-terse", "-h", "-w", "v", *arguments])
+    done = commands.run([*_HELD, "-w", "v", *arguments])
     if job := re.match(r"[0-9]+(?=[.\s])", done.stdout):  # A site's JSV may undo `-w v`.
         commands.run(["qdel", job[0]])
     return done.stderr if done.returncode else None
@@ -24,12 +27,11 @@ def verify(*arguments: str) -> str | None:
 def counted_per(names: Sequence[str]) -> dict[str, str | None]:
     """Returns how each resource is counted, such as PER_SLOT. A held job's record tells that."""
     wishes = [word for name in names for word in ("-l", f"{name}=1")]
-    answer = commands.output("qsub", "-terse", "-h", "-w", "n", *wishes, *_NO_JOB)
-    if not (job := re.search(r"(?m)^[0-9]+$", answer)):
-        raise SchedulerError(f"qsub gave no job id: {answer.strip()}")
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(commands.run, ["qdel", job[0]])
-        shown = qstat_xml.decode(commands.output("qstat", "-j", job[0], "-xml")).requests
+        # No option undoes a default of `-sync y`, so qsub may not end.
+        job = submission.start([*_HELD, "-w", "n", *wishes, *_NO_JOB], cleanup).job
+        cleanup.callback(commands.run, ["qdel", job])
+        shown = qstat_xml.decode(commands.output("qstat", "-j", job, "-xml")).requests
     if missing := set(names) - {each.name for each in shown}:
         raise SchedulerError(f"{', '.join(missing)} is only a shortcut; set `complex` to its name")
     return {each.name: request.KINDS.get(each.consumable.lower()) for each in shown}

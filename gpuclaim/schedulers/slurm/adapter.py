@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import SchedulerError, StateError
+from gpuclaim.base.errors import SchedulerError, SetUpError, StateError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import log
 from gpuclaim.claims.need import Need
@@ -26,13 +26,15 @@ from gpuclaim.schedulers.adapter import (
     Limits,
     SchedulerChoice,
 )
-from gpuclaim.schedulers.slurm import task_files
+from gpuclaim.schedulers.slurm import devices, task_files
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.slurm.witness import HAS_EXTERN_STEP, SLUID, SlurmWitnesses
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.slurm.slurmd import Slurmd
+
+LINEAR_HIDES_GPUS = "select/linear grants no GPU's device, so ConstrainDevices hides them all"
 
 
 class SlurmAdapter(Adapter):
@@ -52,7 +54,7 @@ class SlurmAdapter(Adapter):
         self.epilog_is_certain = daemon.name == "slurmd"
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
-        if not self._granted and not config.slurm_gres:
+        if not (self._granted or config.slurm_gres or self._grants_whole_nodes(deadline)):
             return Demand(self.job, Need(0))
         marks: dict[str, object] = {"node": self.node, HAS_EXTERN_STEP: self._conf.has_extern_step}
         if sluid := self._variables.get("SLURM_JOB_SLUID"):
@@ -60,13 +62,29 @@ class SlurmAdapter(Adapter):
         job = self.job._replace(marks=marks)
         if self._granted:
             return Demand(job, self._read_choice(config, deadline))
-        types = self._controller.granted_types(
-            job.job, self.node, config.slurm_gres or "", deadline
-        )
+        types = self._counted_types(config, deadline)
         if types:
             with contextlib.suppress(SchedulerError):
                 self._reach_slurmd(deadline)
         return Demand(job, _need(types, config), drains_if_sick=config.slurm_on_unhealthy == DRAIN)
+
+    def _grants_whole_nodes(self, deadline: Deadline) -> bool:
+        """Whether this is a GPU node under select/linear, which grants no job any device."""
+        with contextlib.suppress(SchedulerError):
+            if self._conf.select_type in ("", "select/linear") and self._conf.offers("gpu"):
+                is_linear = self._conf.select_type or self._controller.version(deadline) < (23, 11)
+                return bool(is_linear) and devices.has_nvidia_files()
+        return False
+
+    def _counted_types(self, config: Config, deadline: Deadline) -> list[str]:
+        """Returns the type of each GPU that Slurm has only counted, and gpuclaim is to choose."""
+        job = self.job.job
+        if config.slurm_gres:
+            return self._controller.granted_types(job, self.node, config.slurm_gres, deadline)
+        types = self._controller.requested_types(job, "gpu", deadline)
+        if types and self._conf.constrains_devices:
+            raise SetUpError(f"{LINEAR_HIDES_GPUS}; have an admin set SelectType=select/cons_tres")
+        return types
 
     def _read_choice(self, config: Config, deadline: Deadline) -> SchedulerChoice | None:
         """Returns Slurm's choice, or None if that has no NVIDIA GPU or instance."""
@@ -96,12 +114,14 @@ class SlurmAdapter(Adapter):
         from gpuclaim.schedulers.slurm.slurmd import Slurmd
 
         if self._daemon.name == "slurmd":
-            return Slurmd(self._daemon, self._conf, self._controller)
-        # A busy slurmd may answer too late, and the node would then be probed from within the job.
-        slurmd = Slurmd.only_one(self._conf, self._controller) or Slurmd.find(
-            self._conf, self._controller, deadline
-        )
-        slurmd.take_in_this_process()
+            slurmd = Slurmd(self._daemon, self._conf, self._controller)
+        else:
+            # A busy slurmd may answer too late, and the node would be probed from within the job.
+            slurmd = Slurmd.only_one(self._conf, self._controller) or Slurmd.find(
+                self._conf, self._controller, deadline
+            )
+            slurmd.take_in_this_process()
+        slurmd.spare_its_memory()
         return slurmd
 
     def _has_shards(self, deadline: Deadline) -> bool:

@@ -6,18 +6,18 @@ import re
 import shutil
 
 from gpuclaim import config
-from gpuclaim.base import commands
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.schedulers import environment
-from gpuclaim.schedulers.client import BatchClient, Submission
+from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
-from gpuclaim.schedulers.slurm import kinds
+from gpuclaim.schedulers.slurm import kinds, programs
 from gpuclaim.schedulers.slurm.conf import usual_path
 from gpuclaim.schedulers.slurm.watch import SlurmWatch
+from gpuclaim.schedulers.submission import Submission
 from gpuclaim.schedulers.watch import Watch
 from gpuclaim.schedulers.witness import daemons
 
@@ -45,19 +45,19 @@ class SlurmClient(BatchClient):
         # With a configuration, scontrol names the controller even if that is down.
         if not (shutil.which("sbatch") and shutil.which("scontrol")):
             return False
-        return "Slurmctld" in commands.run(["scontrol", "ping"]).stdout
+        return "Slurmctld" in programs.run("scontrol", "ping").stdout
 
     def listing(self) -> str:
         return "sinfo -N -O nodehost,gres,gresused"
 
     def gpu_hosts(self) -> list[str]:
-        rows = map(str.split, commands.output("sinfo", "-haN", "--format=%n %G").splitlines())
+        rows = map(str.split, programs.output("sinfo", "-haN", "--format=%n %G").splitlines())
         ours = {"gpu", config.load().slurm_gres}
         offering = (host for host, gres in rows if ours & set(re.findall(r"(?:^|,)(\w+)", gres)))
         return list(dict.fromkeys(offering))
 
     def hosts_in(self, group: str) -> list[str]:
-        listed = commands.output("sinfo", "-hN", f"--partition={group}", "--format=%n")
+        listed = programs.output("sinfo", "-hN", f"--partition={group}", "--format=%n")
         return list(dict.fromkeys(listed.split()))
 
     def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
@@ -67,7 +67,7 @@ class SlurmClient(BatchClient):
     def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
         partition = [f"--partition={spec.queue}"] if spec.queue else []
         try:
-            listed = commands.output(*kinds.SINFO, *partition)
+            listed = programs.output(*kinds.SINFO, *partition)
         except SchedulerError as error:
             return _guess_options(spec, site, error)
         return kinds.options(spec, site, kinds.parse(listed))
@@ -86,24 +86,27 @@ class SlurmClient(BatchClient):
             return set()
         return environment.matching(_OF_A_JOB.split()) - set(_OF_THE_USER.split())
 
+    def variables_against(self, script: str) -> set[str]:
+        return programs.variables_against(script)
+
     def why_stuck(self, job: str) -> str | None:
-        reasons = commands.run(["squeue", "-ah", f"--jobs={job}", "--format=%r"]).stdout
+        reasons = programs.run("squeue", "-ah", f"--jobs={job}", "--format=%r").stdout
         if set(reasons.split()) != {"DependencyNeverSatisfied"}:
             return None
         return f"job {job} will never start (DependencyNeverSatisfied); `scancel {job}` removes it"
 
     def cancel(self, job: str) -> None:
-        commands.run(["scancel", job])
+        programs.run("scancel", job)
 
     def has_job(self, job: str) -> bool:
-        return job in commands.output("squeue", "-ah", "--format=%F").split()
+        return job in programs.output("squeue", "-ah", "--format=%F").split()
 
     def find_job(self, name: str) -> str | None:
-        found = commands.output("squeue", "-ah", f"--name={name}", "--format=%F")
+        found = programs.output("squeue", "-ah", f"--name={name}", "--format=%F")
         return next(iter(found.split()), None)
 
     def array_limit(self) -> int:
-        settings = commands.output("scontrol", "show", "config")
+        settings = programs.output("scontrol", "show", "config")
         # MaxArraySize bounds the index, and ours start at 1.
         limits = [int(size) - 1 for size in re.findall(r"MaxArraySize\s*=\s*([0-9]+)", settings)]
         limits += map(int, re.findall(r"max_array_tasks=([0-9]+)", settings))
@@ -116,7 +119,7 @@ class SlurmClient(BatchClient):
 
     def on_this_host(self) -> list[str]:
         node = node_name()
-        listed = commands.output("sinfo", "-haN", f"--nodes={node}", "--format=%P %a")
+        listed = programs.output("sinfo", "-haN", f"--nodes={node}", "--format=%P %a")
         partitions = re.findall(r"(?m)^(\S+) up$", listed)
         # A star marks the default partition.
         if not partitions or any(name.endswith("*") for name in partitions):
@@ -141,7 +144,7 @@ def _guess_options(spec: JobSpec, site: Config, error: SchedulerError) -> list[s
 
 def configured_name() -> str | None:
     """Returns the name that slurm.conf gives this host, if it has a line for it."""
-    return next(iter(commands.output("scontrol", "show", "aliases").split()), None)
+    return next(iter(programs.output("scontrol", "show", "aliases").split()), None)
 
 
 def running_slurmds() -> list[Process]:

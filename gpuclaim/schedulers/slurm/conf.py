@@ -27,15 +27,25 @@ class SlurmConf:
     @property
     def constrains_devices(self) -> bool:
         """Whether a job can open only the device files that it was granted."""
-        if "cgroup" not in _setting(self._slurm, "taskplugin"):
-            return False
-        setting = _setting(self._optional("cgroup.conf"), "constraindevices")
-        return setting in ("yes", "true", "up", "1")
+        return self._constrains("devices")
+
+    @property
+    def constrains_memory(self) -> bool:
+        return self._constrains("ramspace") or self._constrains("swapspace")
+
+    @property
+    def has_memory_limit(self) -> bool:
+        """Whether MemSpecLimit sets memory aside for slurmd."""
+        return _setting(self._nodes, "memspeclimit") not in ("", "0")
+
+    @property
+    def select_type(self) -> str:
+        """The plug-in that picks a job's resources, or nothing if that is left to the default."""
+        return _setting(self._slurm, "selecttype")
 
     def offers(self, gres: str) -> bool:
         """Whether the node has a GRES of this name, such as "shard"."""
-        nodes = (line for line in self._slurm if "nodename" in line and self._applies(line))
-        return any(gres in re.split("[,:]", line.get("gres", "")) for line in nodes) or any(
+        return any(gres in re.split("[,:]", line.get("gres", "")) for line in self._nodes) or any(
             line.get("name") == gres for line in self._gres
         )
 
@@ -108,6 +118,16 @@ class SlurmConf:
     @functools.cached_property
     def _gres(self) -> list[Line]:
         return list(filter(self._applies, self._optional("gres.conf")))
+
+    @property
+    def _nodes(self) -> list[Line]:
+        return [line for line in self._slurm if "nodename" in line and self._applies(line)]
+
+    def _constrains(self, what: str) -> bool:
+        if "cgroup" not in _setting(self._slurm, "taskplugin"):
+            return False
+        setting = _setting(self._optional("cgroup.conf"), f"constrain{what}")
+        return setting in ("yes", "true", "up", "1")
 
     def _applies(self, line: Line) -> bool:
         nodes = line.get("nodename", "DEFAULT")

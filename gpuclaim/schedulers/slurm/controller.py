@@ -9,7 +9,8 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.text import comma_list
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.schedulers.slurm import hostlist
+from gpuclaim.schedulers.slurm import hostlist, values
+from gpuclaim.schedulers.slurm.values import AMOUNT
 
 REASON_PREFIX = "gpuclaim: "
 """Begins each reason that gpuclaim gives for a node or a job."""
@@ -34,6 +35,15 @@ class Controller:
     def granted_types(self, job: str, node: str, gres: str, deadline: Deadline) -> list[str]:
         """Returns the type of each unit of the GRES that the job has on the node. It may be ""."""
         return read_types(self._describe(job, deadline), node, gres)
+
+    def requested_types(self, job: str, gres: str, deadline: Deadline) -> list[str]:
+        """Returns the same for what the job has asked for on each node."""
+        listed = self._run(deadline, "squeue", "-ah", f"--jobs={job}", "--format=%b")
+        return read_request(listed.partition("\n")[0], gres)
+
+    def version(self, deadline: Deadline) -> tuple[int, ...]:
+        """Returns the release of Slurm. This asks no daemon."""
+        return values.version(self._run(deadline, "scontrol", "--version"))
 
     def granted_numbers(self, job: str, node: str, deadline: Deadline) -> set[int]:
         """Returns the places in the node's list of the job's `gpu` devices."""
@@ -70,8 +80,9 @@ class Controller:
 
     def offered(self, node: str, gres: str, deadline: Deadline) -> int:
         """Returns how much of the GRES the node offers."""
-        entry = rf"(?:^|,){re.escape(gres)}(?::[^:,(]+)??:([0-9]+)(?=[,(]|$)"
-        return sum(map(int, re.findall(entry, self._of_node(node, deadline).get("Gres", ""))))
+        entry = rf"(?:^|,){re.escape(gres)}(?::[^:,(]+)??:({AMOUNT})(?=[,(]|$)"
+        listed = self._of_node(node, deadline).get("Gres", "")
+        return sum(map(values.amount, re.findall(entry, listed)))
 
     def why_out_of_service(self, node: str, deadline: Deadline) -> str | None:
         """Returns the reason for which the node is drained or down, if it is."""
@@ -144,15 +155,22 @@ def read_types(description: str, node: str, gres: str) -> list[str]:
     return [kind for name, kind, n in _amounts(description, node) if name == gres for _ in range(n)]
 
 
+def read_request(text: str, gres: str) -> list[str]:
+    """Returns each unit's type in a request such as gres:gpu:a100:2, gres/gpu:2 or gpu."""
+    entry = rf"(?:^|,)(?:gres[:/])?{re.escape(gres)}(?::([^:,=]+))??(?:[:=]({AMOUNT}))?(?=,|$)"
+    found = re.findall(entry, text.strip())
+    return [kind for kind, count in found for _ in range(values.amount(count or "1"))]
+
+
 def _amounts(description: str, node: str) -> Iterator[tuple[str, str, int]]:
     """Yields the name, the type and the amount of each GRES that the job has on `node`."""
     for entry in _granted_entries(description, node):
         label = entry.partition("(")[0]
-        amount = re.search(r"\(CNT:([0-9]+)", entry) or re.search(r":([0-9]+)$", label)
-        name, _, kind = (label if "(CNT:" in entry else re.sub(r":[0-9]+$", "", label)).partition(
-            ":"
-        )
-        yield name, kind, int(amount[1]) if amount else 1
+        count = re.search(rf"\(CNT:({AMOUNT})", entry)
+        if not count and (count := re.search(rf":({AMOUNT})$", label)):
+            label = label[: count.start()]
+        name, _, kind = label.partition(":")
+        yield name, kind, values.amount(count[1]) if count else 1
 
 
 def read_numbers(description: str, node: str) -> set[int]:

@@ -1,7 +1,6 @@
 """Finds the GPUs that Slurm has granted a job with gres/gpu, and sees that its CUDA opens those."""
 
 import contextlib
-import os
 from collections.abc import Callable, Mapping, Sequence
 
 from gpuclaim import schedulers
@@ -39,7 +38,7 @@ class Grant:
         with contextlib.suppress(GpuClaimError):
             _, granted = self._devices(deadline.within(_FIRST_TRY), is_last_try=False)
             return any(device.is_ours for device in granted)
-        return any(name.startswith("nvidia") for name in os.listdir("/dev"))
+        return devices.has_nvidia_files()
 
     def select(self, node: Sequence[Gpu], deadline: Deadline) -> list[Gpu]:
         """Returns the GPUs that the job's CUDA will open, in the order that it will see them."""

@@ -11,10 +11,11 @@ from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.node.names import PROFILE, gib_of_profile
 from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.slurm.values import AMOUNT, amount
 
 SINFO = ("sinfo", "--noheader", "--all", "--Node", "--format=%N %G %f")
 
-_GRES = r"(?:^|,)([^:,]+)(?::([^:,]+))??:([0-9]+)(?=,|$)"
+_GRES = rf"(?:^|,)([^:,]+)(?::([^:,]+))??:({AMOUNT})(?=,|$)"
 # Slurm knows no GPU's memory, but sites put it in names: a100_80gb, or vram40 and gpu_mem:32GB.
 _SIZE_IN_TYPE = r"(?<![0-9a-z])([0-9]{1,4})gb?(?![0-9a-z.])"
 _SIZE_IN_FEATURE = r"(?:vram|gpu_?mem)[:_-]?([0-9]{1,4})(?:gb?)?$"
@@ -49,7 +50,7 @@ def parse(listed: str) -> list[Stock]:
         entries = re.findall(_GRES, re.sub(r"\(.*?\)", "", gres))
         is_alone = len({kind for _, kind, _ in entries if kind}) <= 1
         own = tuple(features.split(",")) if features != "(null)" else ()
-        stocks += [Stock(node, name, kind, int(n), own, is_alone) for name, kind, n in entries]
+        stocks += [Stock(node, name, kind, amount(n), own, is_alone) for name, kind, n in entries]
     return stocks
 
 

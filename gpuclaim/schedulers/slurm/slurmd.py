@@ -1,15 +1,15 @@
-"""This node's slurmd: its list of devices, and its cgroups."""
+"""This node's slurmd, and its list of devices."""
 
 import contextlib
 import json
 import os
 
-from gpuclaim.base import files, processes
+from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import NotEnoughGpusError, SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.paths import HOOKS_FOLDER
-from gpuclaim.schedulers.slurm import devices
+from gpuclaim.schedulers.slurm import devices, slurmd_cgroups
 from gpuclaim.schedulers.slurm.conf import SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.slurm.devices import Device
@@ -69,16 +69,13 @@ class Slurmd:
 
     def take_in_this_process(self) -> None:
         """Moves this process and its children into the daemon's cgroups."""
-        me = processes.current()
-        relatives = processes.mentioning("stat", f" {me.id.pid} ")
-        family = [me, *(process for process in relatives if process.parent == me.id.pid)]
-        ours = me.read("cgroup").splitlines()
-        for line in set(self._process.read("cgroup").splitlines()).difference(ours):
-            _, controllers, path = line.split(":", 2)
-            members = f"/sys/fs/cgroup/{controllers.removeprefix('name=')}{path}/cgroup.procs"
-            for process in family:
-                with contextlib.suppress(OSError):
-                    files.append(members, str(process.id.pid))
+        slurmd_cgroups.join(self._process)
+
+    def spare_its_memory(self) -> None:
+        """Keeps this process, and so the holder, from counting against a MemSpecLimit."""
+        is_dynamic_limit = "memspeclimit=" in self._process.read("cmdline").lower()
+        if (self._conf.has_memory_limit or is_dynamic_limit) and self._conf.constrains_memory:
+            slurmd_cgroups.leave_memory_limit(self._process)
 
     def _ask(self, deadline: Deadline) -> str:
         """Returns the lines of `slurmd -G` that describe devices."""
@@ -88,10 +85,14 @@ class Slurmd:
             folder = os.path.dirname(os.readlink(f"/proc/{self._process.id.pid}/exe"))
         except OSError:
             raise SchedulerError("only root can ask slurmd for its GPUs") from None
-        command = [f"{folder}/slurmd", "-G", "-N", self._conf.node, *self._dynamic_options()]
+        # Without -D, 24.11.0 to 24.11.2 detach before they print.
+        command = [f"{folder}/slurmd", "-D", "-G", "-N", self._conf.node, *self._dynamic_options()]
         variables = {**self._process.environment(), "SLURM_CONF": self._conf.path}
         environment = {name: variables[name] for name in _PASSED_ON if name in variables}
-        done = commands.run(command, environment, deadline, name="slurmd -G")
+        # Without this, under auth/slurm up to 25.11.2 it takes the daemon's socket and leaves.
+        environment["SLURM_CONFIG_FETCH"] = "1"
+        with slurmd_cgroups.apart_from(self._process) as prefix:
+            done = commands.run([*prefix, *command], environment, deadline, name="slurmd -G")
         lines = (done.stdout + done.stderr).splitlines()
         if done.returncode:
             raise SchedulerError(f"`slurmd -G` failed: {' '.join(lines[-2:])}")

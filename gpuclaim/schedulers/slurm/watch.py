@@ -1,12 +1,15 @@
 """Follows a Slurm job. `sbatch --wait` would not do: it gives 0 for some cancelled jobs."""
 
-import contextlib
+import math
 import os
+import re
+import time
 from collections.abc import Sequence
 
-from gpuclaim.base import commands
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers import watch
+from gpuclaim.schedulers.slurm import programs, values
 from gpuclaim.schedulers.watch import CANCELLED, OUT_OF_TIME, Ending, PolledWatch
 
 # The states in which a job has ended without a status of its own.
@@ -19,8 +22,9 @@ _CUT_SHORT = {
     "BOOT_FAIL": Ending(1, "did not start, because its node failed to boot"),
     "PREEMPTED": Ending(1, "was preempted"),
 }
-_FORGOTTEN = Ending(1, "has ended, but Slurm no longer knows how")
-_UNLISTED_TASK = Ending(1, "was cancelled, or ended too long ago for Slurm to know how")
+_FORGOTTEN = Ending(None, "is no longer known to Slurm or its accounts, so its status is unknown")
+# After a restart of slurmdbd, slurmctld takes some seconds to send what it has kept back.
+_ACCOUNTING_TIME = 20.0
 
 
 def ending_of(state: str, code: str) -> Ending | None:
@@ -39,6 +43,14 @@ def ending_of(state: str, code: str) -> Ending | None:
     return Ending(status) if status or state == "COMPLETED" else Ending(1, "failed to start")
 
 
+def from_old_sacct(ending: Ending) -> Ending:
+    """Says what a status may have been. Before 25.11, sacct takes 128 off any from 128 up."""
+    if ending.reason or not ending.status:
+        return ending
+    either = f"{ending.status} or {ending.status + 128}"
+    return ending._replace(reason=f"exited with status {either}, which sacct does not tell apart")
+
+
 class SlurmWatch(PolledWatch):
     """Collects the endings of a job's tasks. Slurm forgets each after some minutes."""
 
@@ -48,33 +60,38 @@ class SlurmWatch(PolledWatch):
         self._cluster = [f"--clusters={cluster}"] if cluster else []
         self._endings: dict[str, Ending] = {}
         self._reasons: list[str] = []
+        self._last_look, self._longest_gap = time.time(), 0.0
+        self._patience: Deadline | None = None
 
     def cancel(self) -> None:
-        if not self.ask():  # A job that has ended needs no scancel.
-            commands.output("scancel", *self._cluster, self.job)
+        if not all(ending_of(state, code) for _, state, code, _ in self._listed()):
+            programs.output("scancel", *self._cluster, self.job)
 
     def why_waiting(self) -> str | None:
         return ", ".join(self._reasons) or None
 
     def ask(self) -> Ending | None:
         rows = self._listed()
+        now = time.time()
+        self._last_look, self._longest_gap = now, max(self._longest_gap, now - self._last_look)
         self._reasons = sorted({why for _, state, _, why in rows if state == "PENDING"} - {"None"})
         found = {_task(name): ending_of(state, code) for name, state, code, _ in rows}
         self._endings.update({task: ending for task, ending in found.items() if ending})
         self._tasks.update(filter(None, found))  # A directive may have made it an array.
         if None in found.values():
             return None
-        # A queued task that is cancelled by itself leaves no trace in the list.
-        unlisted = dict.fromkeys(self._tasks, _UNLISTED_TASK)
-        if not rows or unlisted.keys() - self._endings.keys():
-            self._endings.update(self._from_accounting())
-        return watch.of_tasks({**unlisted, **self._endings}) if self._endings else _FORGOTTEN
+        if not (unlisted := (self._tasks or {""}) - self._endings.keys()):
+            return watch.of_tasks(self._endings)
+        # A queued task that is cancelled by itself is the only one to leave the list at once.
+        if self._tasks and self._longest_gap < self._min_job_age():
+            return watch.of_tasks({**dict.fromkeys(unlisted, CANCELLED), **self._endings})
+        return self._from_accounting(unlisted)
 
     def _listed(self) -> list[list[str]]:
         """Returns the id, state, exit code and reason for waiting of each of the job's tasks."""
         fields = "--Format=JobArrayID:|,State:|,exit_code:|,Reason:"
         try:
-            listed = commands.output(
+            listed = programs.output(
                 "squeue", *self._cluster, "-ahr", "--states=all", f"--jobs={self.job}", fields
             )
         except SchedulerError as error:
@@ -83,13 +100,36 @@ class SlurmWatch(PolledWatch):
             return []
         return [line.strip().split("|", 3) for line in listed.splitlines() if "|" in line]
 
-    def _from_accounting(self) -> dict[str, Ending]:
-        endings, fields = {}, "--format=JobID,State,ExitCode"
-        with contextlib.suppress(SchedulerError):  # A site need not keep accounts.
-            listed = commands.output("sacct", *self._cluster, "-nPX", f"--jobs={self.job}", fields)
-            for name, state, code in (line.split("|") for line in listed.splitlines()):
-                if ending := ending_of(state.split()[0], code):
-                    endings[_task(name)] = ending
+    def _min_job_age(self) -> float:
+        """Returns the seconds for which a task that has ended stays in the list."""
+        settings = programs.output("scontrol", *self._cluster, "show", "config")
+        found = re.search(r"(?m)^MinJobAge\s*= ([0-9]+)", settings)
+        return (int(found[1]) or math.inf) if found else 0
+
+    def _from_accounting(self, unlisted: set[str]) -> Ending | None:
+        """Returns the job's ending, or None while slurmdbd may yet hear of these tasks."""
+        recorded = self._accounts()
+        if recorded is not None and not unlisted <= recorded.keys():
+            self._patience = self._patience or Deadline(_ACCOUNTING_TIME)
+            if self._patience.left:
+                return None
+        unknown = dict.fromkeys(unlisted, _FORGOTTEN)
+        return watch.of_tasks({**unknown, **(recorded or {}), **self._endings})
+
+    def _accounts(self) -> dict[str, Ending] | None:
+        """Returns the endings that sacct has, by task, or None if the site keeps no accounts."""
+        fields = "--format=JobID,State,ExitCode"
+        try:
+            listed = programs.output("sacct", *self._cluster, "-nPX", f"--jobs={self.job}", fields)
+        except SchedulerError as error:
+            if re.search("storage is disabled|^cannot run", str(error)):
+                return None
+            raise
+        is_old = values.version(programs.output("sacct", "--version")) < (25, 11)
+        endings = {}
+        for name, state, code in (line.split("|") for line in listed.splitlines()):
+            if ending := ending_of(state.split()[0], code):
+                endings[_task(name)] = from_old_sacct(ending) if is_old else ending
         return endings
 
 

@@ -1,0 +1,76 @@
+"""What qstat says of a user's job, whatever defaults are in sge_qstat and ~/.sge_qstat.
+
+Filters there, such as `-q` or `-l`, hide jobs from qstat's list, and no option turns them off.
+They do not apply to `qstat -j`, so that has the last word.
+"""
+
+import re
+from xml.etree import ElementTree
+
+from gpuclaim.base import commands
+from gpuclaim.schedulers.sge import qstat_xml
+
+
+def find(name_or_id: str) -> str | None:
+    """Returns the id of such a job, if one is queued or running."""
+    found = re.search(r"<JB_job_number>([0-9]+)<", _record(name_or_id))
+    return found[1] if found else None
+
+
+def states(job: str) -> list[str]:
+    """Returns the states of the job's tasks, such as "r" or "Eqw", or none once it has ended."""
+    if not (record := _record(job)):
+        return []
+    tried = _tried(record)
+    return [*(state for state in tried if state == "r"), *(_listed(job) or tried or ["qw"])]
+
+
+def waiting_for(resource: str) -> list[str]:
+    """Returns the jobs that request the resource, and may have a task that has not started."""
+    waiting = []
+    for record in _record("*").split("<JB_job_number>")[1:]:
+        tasks = record.partition("<JB_ja_structure>")[2]
+        first, last, step = map(int, re.findall(r"<RN_\w+>([0-9]+)<", tasks)[:3] or [1, 1, 1])
+        is_running = _tried(record).count("r") == len(range(first, last + 1, step))
+        if f"<CE_name>{resource}<" in record and not is_running:
+            waiting.append(record.partition("<")[0])
+    return waiting
+
+
+def details(job: str, label: str) -> list[str]:
+    """Returns the lines that `qstat -j` has under this label."""
+    shown = commands.run(["qstat", "-u", "*", "-j", job]).stdout
+    found = re.findall(rf"(?m)^{label}[ \d]*:(.*(?:\n[ \t].*)*)", shown)
+    return list(dict.fromkeys(line.strip() for text in found for line in text.splitlines()))
+
+
+def _record(job: str) -> str:
+    """Returns qmaster's record of the job as XML, or nothing if it has none."""
+    done = commands.run(["qstat", "-u", "*", "-j", job, "-xml"])
+    if "<unknown_jobs" in done.stdout:
+        return ""
+    qstat_xml.check_is_answer(done.stdout or done.stderr)
+    return done.stdout
+
+
+def _tried(record: str) -> list[str]:
+    """Returns the states of the tasks that have been sent to a host. The record has no others."""
+    return [_state_of(task) for task in record.split("<JAT_status>")[1:]]
+
+
+def _state_of(task: str) -> str:
+    """Reads a task's part of the record, which begins with its status. 0 is idle."""
+    if not task.startswith("0<"):
+        return "r"
+    return "Eqw" if "<QIM_message>" in task else "qw"
+
+
+def _listed(job: str) -> list[str]:
+    """Returns the states in qstat's list, unless the defaults hide the job or spoil the list."""
+    shown = commands.run(["qstat", "-xml", "-u", "*", "-s", "a"]).stdout
+    try:
+        listing = ElementTree.fromstring(shown)
+    except ElementTree.ParseError:
+        return []
+    rows = (row for row in listing.iter("job_list") if row.findtext("JB_job_number") == job)
+    return [row.findtext("state", "") for row in rows]
