@@ -1,6 +1,6 @@
 # Every target sets up what it needs, in .venv/, .cache/ and wheels/. Nothing is installed on the host.
 PYTHON ?= python3
-LABS ?= 8
+LABS ?= 10
 
 BIN := .venv/bin
 READY := .venv/ready
@@ -38,19 +38,20 @@ lint: $(READY)
 		.cache/tree/usr/bin/shellcheck $(SHELL_SCRIPTS)
 
 unit: $(READY)
-	$(BIN)/pytest -q tests/unit
+	$(BIN)/pytest -q --numprocesses auto tests/unit
 
 lab: $(READY)
 	@$(BIN)/python tests/lab/rig/build.py
 
 lab-tests: lab
-	$(IN_LABS) tests/lab
+	$(IN_LABS) -m 'not slow' tests/lab
 
-# First the unit and lab tests on the lowest allowed versions, then the slow real parts.
+# First `make test` on the lowest allowed versions, then the slow lab tests and the slow real parts.
 test-wide: lab
 	@$(BIN)/python -m tests.wide.build
 	.cache/lowest/bin/python -m pytest -q tests/unit
-	LAB_ENVIRONMENT=lowest $(IN_LABS) --maxfail 8 -m 'not cupy' tests/lab
+	LAB_ENVIRONMENT=lowest $(IN_LABS) --maxfail 8 -m 'not cupy and not slow' tests/lab
+	$(IN_LABS) -m slow tests/lab
 	$(IN_LABS) tests/wide
 	$(MAKE) test-slurm test-guest
 

@@ -4,7 +4,7 @@ import contextlib
 
 from tests.benchmarks.hooks import STOPWATCH, median_ms, timings
 from tests.lab.rig import machine
-from tests.lab.rig.cell import Cell
+from tests.lab.rig.cell import NO_SENSOR, Cell
 from tests.lab.rig.cluster import COUNT_ONLY, Cluster
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import ALICE, BIN, configure
@@ -43,7 +43,7 @@ def compare(title, system, request, before, rounds):
 
 
 def grid_engine(prolog, rounds):
-    cell, request = Cell(), ["-l", "gpu=1"]
+    cell, request = Cell(set_up=NO_SENSOR), ["-l", "gpu=1"]
     cell.set_queue(prolog=f"root@{prolog}")
 
     def other_job(shepherd_dies, job_dies):

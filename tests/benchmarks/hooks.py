@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from tests.lab.rig import cgroups, machine
-from tests.lab.rig.cell import HOOKS, Cell
+from tests.lab.rig.cell import HOOKS, NO_SENSOR, Cell
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import BIN, WORK
 
@@ -42,17 +42,14 @@ sys.exit(os.waitstatus_to_exitcode(status))
 # The hook's Python, with a clock on the calls that take and drop the lock.
 LOCK_CLOCK = f"""
 import fcntl, json, os, runpy, sys, time
-sys.argv, lockf, close, taken = sys.argv[3:], fcntl.lockf, os.close, {{}}
-def timed_lockf(fd, operation):
-    lockf(fd, operation)
-    taken[fd] = time.perf_counter()
-def timed_close(fd):
-    close(fd)
-    if fd in taken:
-        held = time.perf_counter() - taken.pop(fd)
+sys.argv, lockf, taken = sys.argv[3:], fcntl.lockf, []
+def timed_lockf(file, operation):
+    lockf(file, operation)
+    taken.append(time.perf_counter())
+    if operation == fcntl.LOCK_UN:
         with open("{WORK}/times", "a") as times:
-            print(json.dumps(["lock", held, 0]), file=times)
-fcntl.lockf, os.close = timed_lockf, timed_close
+            print(json.dumps(["lock", taken[-1] - taken[-2], 0]), file=times)
+fcntl.lockf = timed_lockf
 runpy.run_module("gpuclaim.lifecycle", run_name="__main__")
 """
 
@@ -171,7 +168,7 @@ def crowd(cell, stopwatch, rounds):
 
 def measure(options):
     Driver(uniform_node(8))
-    cell, stopwatch = Cell(), machine.script(STOPWATCH, shell=f"{BIN}/python -IS")
+    cell, stopwatch = Cell(set_up=NO_SENSOR), machine.script(STOPWATCH, shell=f"{BIN}/python -IS")
     turn_about(cell, stopwatch, [Path(peer).resolve() for peer in options.peer], options.rounds)
     confined(cell, stopwatch, options.rounds)
     crowd(cell, stopwatch, options.rounds)

@@ -3,9 +3,9 @@
 import itertools
 
 from tests.lab.rig import machine
-from tests.lab.rig.cell import Cell, qconf
+from tests.lab.rig.cell import BARE, Cell, qconf
 from tests.lab.rig.driver import Driver, uniform_node
-from tests.lab.rig.machine import BIN, wait_for
+from tests.lab.rig.machine import wait_for
 
 JOBS, SECONDS = 4, 45
 
@@ -21,13 +21,13 @@ def gaps(cell):
 
 def measure(options):
     Driver(uniform_node(4))
-    cell = Cell()
+    cell = Cell(set_up=BARE)
+    cell.define_consumables(gpu="JOB")
     print(f"Seconds between {JOBS} jobs of {SECONDS} s that each take the whole node")
     cell.reconfigure(load_report_time="00:00:40")
-    cell.set_queue(prolog="NONE", epilog="NONE")
     print(f"  no gpuclaim       {gaps(cell)}", flush=True)
-    cell.use_hooks()
-    cell.reconfigure(load_sensor=BIN / "gpuclaim-sensor")
+    cell.reset()
+    cell.reconfigure(load_report_time="00:00:40")
     wait_for(lambda: "gpu=" in qconf("-se", "node1").partition("load_values")[2], timeout=150)
     print(f"  hooks and sensor  {gaps(cell)}")
     cell.stop()

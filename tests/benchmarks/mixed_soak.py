@@ -11,7 +11,7 @@ import time
 from collections import Counter
 
 from tests.lab.rig import machine
-from tests.lab.rig.cell import Cell, qconf
+from tests.lab.rig.cell import BARE, Cell, qconf
 from tests.lab.rig.kinds import SHARES, install, varied_node, wait_for_load_value
 from tests.lab.rig.machine import ALICE, BOB, CAROL, LOG, run, text_of, wait_for
 from tests.lab.rig.runs import overlaps
@@ -69,8 +69,7 @@ def main():
     options = parser.parse_args()
     random.seed(options.seed)
     machine.reset()
-    driver, cell = varied_node(), Cell()
-    cell.set_queue(prolog="NONE", epilog="NONE")
+    driver, cell = varied_node(), Cell(set_up=BARE)
     # With no time to wait, even a miscount that would soon pass puts its job off.
     machine.configure(holder="driver", wait=0, **SHARES)
     install("--queue-per-model")

@@ -12,7 +12,7 @@ from tests.lab.rig import cgroups, machine, upgrades
 from tests.lab.rig.cell import Cell, qconf, shepherds
 from tests.lab.rig.cluster import DEFAULTS, Cluster
 from tests.lab.rig.driver import uniform_node
-from tests.lab.rig.machine import ALICE, LAUNCHERS, run
+from tests.lab.rig.machine import ALICE, run
 from tests.lab.rig.programs import write_program
 from tests.lab.rig.runs import Workload
 
@@ -45,10 +45,8 @@ class GridEngine(System):
     work = '"$@"'
 
     def __init__(self):
-        self.environment = upgrades.Environment()
         self.cell = Cell()
-        self.cell.use_hooks(LAUNCHERS)
-        self.cell.use_task_hook(LAUNCHERS)
+        self.environment = upgrades.Environment()
         self.cell.reconfigure(load_sensor=upgrades.FOLDER / "bin/gpuclaim-sensor")
         self.failed, self.queue_errors = set(), 0
         self.cell.define_consumables(capacity=GPUS, gpu="JOB")
@@ -182,7 +180,7 @@ class Slurm(System):
     def __init__(self):
         machine.configure(slurm_gres="claim", holder="driver")
         self.environment, self.failed = upgrades.Environment(), set()
-        settings = {"GresTypes": "claim", "PrologFlags": "Contain", **upgrades.SLURM_HOOKS}
+        settings = {"GresTypes": "claim"}
         # A job that is requeued waits this long, and not two minutes.
         settings["AuthInfo"] = f"{DEFAULTS['AuthInfo']},cred_expire=20"
         self.cluster = Cluster().start(gres=f"claim:{GPUS}", gres_conf="", **settings)

@@ -2,9 +2,9 @@
 
 from tests.benchmarks.hooks import median_ms
 from tests.lab.rig import machine
-from tests.lab.rig.cell import Cell
+from tests.lab.rig.cell import NO_SENSOR, Cell
 from tests.lab.rig.driver import Driver
-from tests.lab.rig.machine import LAUNCHERS, WORK, run
+from tests.lab.rig.machine import LAUNCHERS, WORK
 
 NOTE_TIME = f'echo "$EPOCHREALTIME" >>{WORK}/times'
 ONE_TASK = 'qrsh -inherit {} "$@"'.format
@@ -12,10 +12,9 @@ ONE_TASK = 'qrsh -inherit {} "$@"'.format
 
 def measure(options):
     Driver()
-    cell = Cell()
+    cell = Cell(set_up=NO_SENSOR)
     cell.add_node2()
     cell.define_consumables(gpu="YES")
-    run("gpuclaim", "install", "node")
     # One script notes the time before the hook, and another after it. Turn about, it is left out.
     last = machine.script(f"{NOTE_TIME}; exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
     for host in ("node1", "node2"):

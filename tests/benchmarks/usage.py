@@ -34,7 +34,6 @@ def write_history(path, count):
 
 def measure(options):
     driver, cell = Driver(uniform_node(8)), Cell()
-    cell.define_consumables(capacity=8, gpu="JOB")
     cell.submit("-l", "gpu=8", script="exec sleep 600")
     wait_for(lambda: len(driver.in_use()) == 8)
     (holder,) = holders()
@@ -43,7 +42,7 @@ def measure(options):
     time.sleep(WATCHED)
     share = (cpu_seconds(holder) - before) / WATCHED
     print(f"A holder sampling 8 GPUs, over {WATCHED} s: {share:.3%} of a core")
-    cell.reset()
+    cell.end_jobs()
     cell.stop()
 
     write_history(WORK / "history", 1_000_000)

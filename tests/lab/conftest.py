@@ -3,8 +3,8 @@ import os
 import pytest
 
 from tests.lab.rig import cgroups, machine
-from tests.lab.rig.build import RELEASES
-from tests.lab.rig.cell import Cell
+from tests.lab.rig.build import LATEST_RELEASE, RELEASES
+from tests.lab.rig.cell import BARE, ENVIRONMENT, INSTALLED, NO_SENSOR, Cell, kill_grid_engine
 from tests.lab.rig.cluster import Cluster
 from tests.lab.rig.driver import Driver
 from tests.lab.rig.releases import Release, Site
@@ -14,57 +14,81 @@ from tests.lab.rig.two_nodes import TwoNodes
 give_up = pytest.fail if os.environ.get("CI") else pytest.skip
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leaves all but the first case of a test with `variants` to the wide tier."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("variants") and item.function in seen:
+            item.add_marker("slow")
+        seen.add(item.function)
+
+
 def pytest_runtest_setup(item):
     if not machine.INSIDE:
         give_up("needs the lab: `make lab-tests`, or `make lab` and `tests/lab/python -m pytest`")
-    if (item.get_closest_marker("root") or "root_cell" in item.fixturenames) and not machine.ROOT:
+    if item.get_closest_marker("root") and not machine.ROOT:
         give_up("needs a lab started by root")
     if item.get_closest_marker("cgroups") and not cgroups.available():
-        give_up("needs root, and the devices and freezer controllers of cgroup v1")
+        give_up("needs root, and the devices, freezer and memory controllers of cgroup v1")
 
 
 @pytest.fixture
 def driver():
     """A clean machine with four simulated GPUs."""
     machine.reset()
+    for name in ENVIRONMENT:  # Only a test that asks for the cell is to find it.
+        os.environ.pop(name, None)
     return Driver()
 
 
 @pytest.fixture(scope="session")
 def running():
-    """The schedulers that are up. They take seconds to start, so tests share them."""
+    """Holds the cell. It takes seconds to set up, so tests share it."""
     return {}
 
 
-def use_cell(running, admin):
-    if running.get("admin") != admin:
-        if "cell" in running:
-            running.pop("cell").stop()
-        running.update(cell=Cell(admin), admin=admin)
-    cell = running["cell"]
-    try:
-        yield cell
-        # The third promise holds in every test.
-        assert cell.queue_errors() == []
-    finally:
-        # If the reset fails, the next test starts a new cell.
-        del running["admin"]
-        cell.reset()
-        running["admin"] = admin
+@pytest.fixture
+def cell(request, driver, running):
+    """Grid Engine as the README leaves it, unless the test is `bare` or marked `no_sensor`."""
+    marked = request.node.get_closest_marker
+    set_up = NO_SENSOR if marked("no_sensor") else INSTALLED
+    if marked("bare") or "bare" in request.fixturenames:
+        set_up = BARE
+    # It is kept for the next test only if this one leaves it in order.
+    if cell := running.pop("cell", None):
+        cell.reset(set_up)
+    else:
+        kill_grid_engine()
+        cell = Cell(set_up=set_up)
+    yield cell
+    errors = cell.queue_errors()
+    cell.shut_down()
+    running["cell"] = cell
+    assert errors == []  # The third promise holds in every test.
 
 
 @pytest.fixture
-def cell(driver, running):
-    yield from use_cell(running, "sgeadmin")
+def bare(cell):
+    """A cell without gpuclaim, from which whatever the test installs must come off again."""
+    yield cell
+    cell.end_jobs()
+    cell.uninstall()
 
 
 @pytest.fixture
-def root_cell(driver, running):
-    """A cell with `admin_user none`, which interactive jobs need where there is no task hook."""
-    yield from use_cell(running, "none")
+def new_cell(driver, running):
+    """Makes a cell of another kind, in place of the shared one."""
+    running.pop("cell", None)
+    kill_grid_engine()
+    yield Cell
+    kill_grid_engine()
 
 
-@pytest.fixture(params=[2] if cgroups.IN_GUEST else [2, 1], ids="cgroup-v{}".format)
+@pytest.fixture(
+    params=[2] if cgroups.IN_GUEST else [2, pytest.param(1, marks=pytest.mark.slow)],
+    ids="cgroup-v{}".format,
+)
 def confining(request, cell):
     """execd's own cgroup, in a cell that confines its jobs. None of theirs may be left in it."""
     if cgroups.IN_GUEST and request.param == 1:
@@ -111,10 +135,10 @@ def two_nodes(request, driver):
     )
 
 
-@pytest.fixture(params=RELEASES)
+@pytest.fixture
 def old(request, driver):
-    """Each earlier release. A shallow clone has none, so this skips even in CI."""
-    version = request.param
+    """The latest release, or the one that the test names. A shallow clone has none, even in CI."""
+    version = getattr(request, "param", LATEST_RELEASE)
     release = Release(machine.LAB / f"release-{version}", version)
     if not release.bin.is_dir():
         pytest.skip(
@@ -131,4 +155,5 @@ def site(request, old):
     It is Grid Engine, unless the test names other kinds with `@on(...)`.
     """
     kind = getattr(request, "param", "sge")
+    request.applymarker("bare")  # Nothing of today's may run until the test installs it.
     return Site(kind, request.getfixturevalue("cell" if kind == "sge" else "cluster"), old)

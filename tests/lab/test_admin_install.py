@@ -1,6 +1,5 @@
 """install, uninstall and doctor, on the real schedulers."""
 
-import contextlib
 import json
 import os
 import re
@@ -9,33 +8,18 @@ import signal
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.cell import COMMON, SPOOL, edited, load, qconf
+from tests.lab.rig.cell import COMMON, SPOOL, configuration, edited, load, qconf
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
 from tests.lab.rig.helpers import without_package
 from tests.lab.rig.hosts import start_ssh
 from tests.lab.rig.machine import ALICE, BIN, LAUNCHERS, WORK, configure, run, text_of, wait_for
-from tests.lab.rig.runs import Workload, outsider
+from tests.lab.rig.runs import outsider
 
 pytestmark = pytest.mark.root
 ON_NODE2 = 'qrsh -inherit node2 "$@"'
 INSTALL, UNINSTALL = (
     ["gpuclaim", verb, "sge", "--queue", "all.q"] for verb in ("install", "uninstall")
 )
-
-
-def as_new(cell):
-    cell.set_queue(prolog="NONE", epilog="NONE")
-    cell.remove_complex()
-
-
-@pytest.fixture
-def bare(root_cell):
-    as_new(root_cell)
-    yield root_cell
-    if root_cell.has_jobs():
-        run("qdel", "-f", "-u", "*")
-    wait_for(lambda: not root_cell.has_jobs())
-    root_cell.uninstall()
 
 
 def everything():
@@ -77,7 +61,7 @@ def without_notes(output):
 
 def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     before = everything()
-    assert set(faults("sge")) == {"complex", "capacity", "hooks"}
+    assert set(faults("sge")) == {"complex", "capacity", "hooks", "admin user"}
     planned = run(*INSTALL, "--dry-run").stdout.splitlines()
     assert everything() == before
     made = [line for line in run(*INSTALL).stdout.splitlines() if " -> " in line]
@@ -95,9 +79,7 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     assert not machine.STATE.exists()
 
 
-def test_the_sensor_keeps_jobs_from_gpus_that_are_not_really_free(bare, driver):
-    run(*INSTALL)
-
+def test_the_sensor_keeps_jobs_from_gpus_that_are_not_really_free(cell, driver):
     def offered(count):
         wait_for(lambda: f":gpu={count}." in run("qhost", "-F", "gpu").stdout)
 
@@ -105,7 +87,7 @@ def test_the_sensor_keeps_jobs_from_gpus_that_are_not_really_free(bare, driver):
     offered(3)
     run("gpuclaim", "drain", "1", "--reason", "fan")
     offered(2)
-    job = bare.submit("-l", "gpu=3")
+    job = cell.submit("-l", "gpu=3")
     driver.unload()
     offered(0)
     assert (job.states(), job.output) == (["qw"], "")
@@ -138,9 +120,10 @@ def test_existing_hooks_keep_their_arguments_and_users(bare, driver):
     assert everything() == before
 
 
+@pytest.mark.slow
 def test_installing_on_one_host_first(bare):
     start_ssh()
-    node2 = bare.add_node2(capacity=False).reset(uniform_node(2))
+    node2 = bare.add_node2().reset(uniform_node(2))
     run("qconf", "-ds", "node2")
     before = everything()
     run(*INSTALL, "--hosts", "node2")
@@ -157,6 +140,7 @@ def test_installing_on_one_host_first(bare):
     assert everything() == before
 
 
+@pytest.mark.slow
 def test_what_two_queues_share_stays_until_both_are_done(bare):
     load("-Aq", edited(qconf("-sq", "all.q"), qname="other.q"))
     try:
@@ -170,8 +154,7 @@ def test_what_two_queues_share_stays_until_both_are_done(bare):
         qconf("-dq", "other.q")
 
 
-def test_the_install_stops_where_hooks_would_do_harm(cell):
-    as_new(cell)
+def test_the_install_stops_where_hooks_would_do_harm(bare):
     configure()
     machine.CONFIG.chmod(0o666)
     before = everything()
@@ -182,47 +165,34 @@ def test_the_install_stops_where_hooks_would_do_harm(cell):
     run(*INSTALL, "--no-task-hook", "--force")
     assert "shepherd_cmd" not in qconf("-sconf", "node1")
     assert set(faults("sge")) == {"admin user", "permissions"}
-    cell.uninstall()
-
-
-def test_debians_default_cell_needs_no_change_for_terminals(cell, driver):
-    as_new(cell)
-    run(*INSTALL)
-    assert faults("sge") == {}
-    for _ in range(3):
-        work = Workload()
-        run("qrsh", "-now", "n", "-l", "gpu=1", *work.command, user=ALICE)
-        assert len(work.started().bus_ids) == 1
-    wait_for(lambda: not cell.has_jobs())
-    cell.uninstall()
 
 
 @pytest.mark.parametrize("scope", ["global", "host"])
+@pytest.mark.variants
 def test_the_sites_own_shepherd_cmd_goes_on_running(bare, scope):
     own = machine.script(
         f"echo >>{WORK}/ran; exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash"
     )
-    with contextlib.ExitStack() as undo:
-        if scope == "global":
-            bare.reconfigure(shepherd_cmd=own)
-        else:
-            undo.enter_context(bare.host_setting("node1", shepherd_cmd=own))
-        before = everything(), run("qconf", "-sconf", "node1", check=False).stdout
-        run(*INSTALL)
-        assert without_notes(run(*INSTALL).stdout) == "Nothing to change.\n"
-        job = bare.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit node1 "$@"')
-        assert len(job.finish().bus_ids) == 1
-        assert text_of(WORK / "ran") == "\n\n"
-        bare.uninstall()
-        assert (everything(), run("qconf", "-sconf", "node1", check=False).stdout) == before
-
-
-def test_the_task_hook_stays_while_the_cell_names_it(bare):
+    if scope == "global":
+        bare.reconfigure(shepherd_cmd=own)
+    else:
+        bare.configure_host("node1", shepherd_cmd=own)
+    before = everything(), configuration("node1")
     run(*INSTALL)
+    assert without_notes(run(*INSTALL).stdout) == "Nothing to change.\n"
+    job = bare.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit node1 "$@"')
+    assert len(job.finish().bus_ids) == 1
+    assert text_of(WORK / "ran") == "\n\n"
+    bare.uninstall()
+    assert (everything(), configuration("node1")) == before
+
+
+def test_the_task_hook_stays_while_the_cell_names_it(cell):
     assert "shepherd_cmd names it" in run("gpuclaim", "uninstall", "node").stdout
-    assert len(bare.submit("-l", "gpu=1").finish().bus_ids) == 1
+    assert len(cell.submit("-l", "gpu=1").finish().bus_ids) == 1
 
 
+@pytest.mark.slow
 def test_jobs_go_on_starting_through_an_install_and_an_uninstall(bare):
     array = bare.submit("-t", "1-1000", "-tc", "1")
     array.started()
@@ -231,15 +201,17 @@ def test_jobs_go_on_starting_through_an_install_and_an_uninstall(bare):
     array.started(len(array.reports()) + 2)
 
 
+@pytest.mark.slow
 def test_a_new_complex_may_be_counted_per_slot(bare):
     start_ssh()
-    bare.add_node2(capacity=False)
+    bare.add_node2()
     assert "qconf -ah node2" in run(*INSTALL, "--consumable", "slot").stdout
     job = bare.submit("-pe", "mpi", "2", "-masterq", "all.q@node1", "-l", "gpu=2", script=ON_NODE2)
     assert len(job.finish().bus_ids) == 2
     assert "not counted per job" in run(*INSTALL, "--consumable", "job", check=False).stderr
 
 
+@pytest.mark.slow
 def test_a_load_report_that_arrives_during_the_uninstall(bare):
     run(*INSTALL)
     wait_for_sensor("node1")
@@ -253,9 +225,9 @@ def test_a_load_report_that_arrives_during_the_uninstall(bare):
     assert "\ngpu " not in qconf("-sc")
 
 
-def test_the_doctor_finds_mistakes_on_grid_engine(root_cell, driver):
-    root_cell.define_consumables(capacity=6, default=1, gpu="YES")
-    root_cell.set_queue(epilog=BIN / "gpuclaim-epilog")
+def test_the_doctor_finds_mistakes_on_grid_engine(cell, driver):
+    cell.define_consumables(capacity=6, default=1, gpu="YES")
+    cell.set_queue(epilog=BIN / "gpuclaim-epilog")
     configure(holder="torch")
     driver.change(1, ecc_errors=1)
     driver.change(2, compute_mode=EXCLUSIVE_PROCESS)
@@ -269,8 +241,8 @@ def test_the_doctor_finds_mistakes_on_grid_engine(root_cell, driver):
     )
 
 
-def test_the_doctor_finds_a_node_that_is_not_a_submit_host(root_cell):
-    node2 = root_cell.add_node2()
+def test_the_doctor_finds_a_node_that_is_not_a_submit_host(cell):
+    node2 = cell.add_node2()
     run("qconf", "-ds", "node2")
     assert (
         "Remedy: qconf -as node2"
@@ -278,9 +250,35 @@ def test_the_doctor_finds_a_node_that_is_not_a_submit_host(root_cell):
     )
 
 
-def test_a_trial_job_shows_missing_hooks(root_cell):
-    root_cell.set_queue(prolog="NONE")
+def test_a_trial_job_shows_missing_hooks(cell):
+    cell.set_queue(prolog="NONE")
     assert "did not get exactly one GPU" in faults("sge", "--submit")["job"]["message"]
+
+
+@pytest.mark.parametrize(("variables", "user"), [({}, "nobody"), ({"SUDO_USER": "bob"}, "bob")])
+def test_roots_trial_job_is_an_ordinary_users(cell, variables, user):
+    """A stock cell takes no job of root's."""
+    spy = machine.wrapped("qsub", f'echo "$(id -un) $SECRET" >>{WORK}/qsub.$(id -un); exec "$@"')
+    variables = {**variables, **spy, "SECRET": "root's"}
+    said = run("gpuclaim", "doctor", "--scheduler", "sge", "--submit", env=variables).stdout
+    assert "saw GPU 0, and no other" in said
+    assert f"user={user} claimed" in text_of(machine.LOG)
+    assert set(text_of(WORK / f"qsub.{user}").split()) == {user}
+
+
+def test_the_doctor_has_the_holder_make_a_context(driver):
+    def holder():
+        return next(each for each in doctor("local") if each["check"] == "holder")
+
+    assert holder()["message"] == "pycuda"
+    with without_package("pycuda"):
+        assert holder()["message"] == "driver, since pycuda cannot be imported"
+    driver.change(3, context_mib=99_999)
+    assert holder()["level"] == "fault"
+    assert "pycuda cannot make a context on GPU 3" in holder()["message"]
+    outsider(driver, 0, 1, 2)
+    driver.change(3, compute_mode=EXCLUSIVE_PROCESS)
+    assert holder()["message"] == "pycuda; no GPU was free for a context"
 
 
 def test_the_doctor_on_a_workstation(driver):
@@ -292,6 +290,7 @@ def test_the_doctor_on_a_workstation(driver):
     assert found["driver"]["remedy"] == "try `modprobe nvidia`"
 
 
+@pytest.mark.slow
 def test_what_an_admin_adds_between_installs_outlasts_the_uninstall(bare):
     run(*INSTALL)
     bare.set_queue(prolog="NONE,[node1=/bin/true later]")
@@ -308,6 +307,7 @@ def test_a_chain_that_cannot_change_user_spares_the_queue(cell):
     assert "nobody-knows" in cell.submit("-l", "gpu=1").wait_until_refused()
 
 
+@pytest.mark.slow
 def test_the_uninstall_names_a_load_value_that_stays_and_its_advice_works(bare):
     run(*INSTALL)
     wait_for_sensor("node1")
@@ -334,6 +334,7 @@ def test_an_uninstall_under_a_running_job_leaves_its_epilog(bare):
     assert "released" in text_of(machine.LOG)
 
 
+@pytest.mark.slow
 def test_an_uninstall_that_qmaster_refuses_says_how_to_finish(bare):
     run(*INSTALL)
     refusal = machine.wrapped("qconf", '[ "$2" != -Mc ] || { echo denied >&2; exit 1; }; exec "$@"')

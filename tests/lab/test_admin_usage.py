@@ -40,7 +40,9 @@ def test_a_drain_spares_the_running_job(cell, driver):
     assert job.finish().ended is not None  # A job that is killed leaves no end time.
 
 
+@pytest.mark.bare
 def test_a_drain_outlasts_a_reboot_until_the_gpu_is_resumed(cell, driver):
+    cell.wire_by_hand()  # On an installed node, only jobs may claim GPUs.
     run("gpuclaim", "drain", "0", "--reason", "fan", umask=0o077)
     machine.remove(STATE)
     assert gets() == [1]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.cluster import COUNT_ONLY
-from tests.lab.rig.machine import BIN, CONFIG, LOG, configure, text_of
+from tests.lab.rig.machine import CONFIG, LOG, configure, text_of
 from tests.lab.rig.runs import outsider
 
 
@@ -16,6 +16,8 @@ def misconfigure(text):
 @pytest.mark.parametrize(
     "text", ['complex = "ngpu"\npolcy = "pci"', 'complx = "ngpu"', "complex: ngpu"]
 )
+@pytest.mark.no_sensor
+@pytest.mark.variants
 def test_a_mistake_stops_only_the_grid_engine_jobs_that_need_gpus(cell, text):
     cell.define_consumables(ngpu="JOB", licence="JOB")
     misconfigure(text)
@@ -35,12 +37,11 @@ def test_a_mistake_stops_only_the_slurm_jobs_that_need_gpus(cluster, gres):
     assert str(CONFIG) in cluster.submit(f"--gres={gres}:1", "--no-requeue").wait_until_refused()
 
 
-@pytest.mark.parametrize("with_sensor", [False, True])
-def test_an_array_gets_through_a_node_that_is_short_of_gpus(cell, driver, with_sensor):
+@pytest.mark.parametrize("sensor", [pytest.param("off", marks=pytest.mark.no_sensor), "on"])
+@pytest.mark.variants
+def test_an_array_gets_through_a_node_that_is_short_of_gpus(cell, driver, sensor):
     configure(wait=0, max_rounds=1)
     outsider(driver, 0, 1)
-    if with_sensor:
-        cell.reconfigure(load_sensor=BIN / "gpuclaim-sensor")
     job = cell.submit("-l", "gpu=1", "-t", "1-6", hold=True)
     job.started(2)
     job.wait_for(lambda: "(round 1). The job goes back" in job.output)
@@ -48,6 +49,7 @@ def test_an_array_gets_through_a_node_that_is_short_of_gpus(cell, driver, with_s
     assert [driver.indices(report.bus_ids) in ([2], [3]) for report in job.reports()] == [True] * 6
 
 
+@pytest.mark.no_sensor
 def test_an_array_waits_for_a_node_that_has_no_gpu_at_all(cell, driver):
     configure(wait=0, max_rounds=1)
     driver.unload()

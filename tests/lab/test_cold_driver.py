@@ -15,6 +15,7 @@ def cold(request, driver):
     return cold_driver(2, seconds=16, where=request.param)
 
 
+@pytest.mark.variants
 def test_a_grid_engine_job_goes_round_and_then_runs(cell, cold):
     configure(wait=0)
     job = cell.submit("-l", "gpu=2", open=True)
@@ -23,6 +24,7 @@ def test_a_grid_engine_job_goes_round_and_then_runs(cell, cold):
     assert "reboot" not in job.output
 
 
+@pytest.mark.variants
 def test_a_slurm_job_is_requeued_and_the_node_is_not_drained(cluster, cold):
     configure(wait=0, slurm_on_unhealthy="drain")
     job = cluster.start("gpu:2", "Name=gpu File=/dev/nvidia[1,0]").submit("--gres=gpu:2")
@@ -43,6 +45,7 @@ def test_a_sick_gpu_drains_its_node_although_another_may_be_waking(cluster, driv
     job.wait_for(lambda: cluster.node_states() == ["drained"])
 
 
+@pytest.mark.variants
 def test_a_users_claim_waits_for_the_driver_and_is_left_no_child(cold):
     indices, children = says("""
         say(gpuclaim.claim(2).indices, open("/proc/thread-self/children").read())
@@ -51,11 +54,13 @@ def test_a_users_claim_waits_for_the_driver_and_is_left_no_child(cold):
     assert children == ""
 
 
+@pytest.mark.slow
 def test_a_claim_waits_while_the_driver_wakes_several_gpus_for_others_first(driver):
     with Driver(uniform_node(4, no_persistence=True)).serving_others_first(seconds=20, awake=0):
         assert gets("4") == [0, 1, 2, 3]
 
 
+@pytest.mark.variants
 def test_the_sensor_answers_at_once_and_reports_the_gpus_once_they_are_awake(cold):
     sensor = Sensor()
     assert sensor.ask() == "node1:gpu:0"
@@ -63,6 +68,7 @@ def test_the_sensor_answers_at_once_and_reports_the_gpus_once_they_are_awake(col
     sensor.quit()
 
 
+@pytest.mark.slow
 def test_the_doctor_advises_persistence_and_the_waker_leaves_once_it_is_on(cold):
     doctor = run("gpuclaim", "doctor", "--scheduler", "local").stdout
     assert "warning persistence mode: it is off for GPUs 0,1" in doctor
@@ -73,6 +79,7 @@ def test_the_doctor_advises_persistence_and_the_waker_leaves_once_it_is_on(cold)
     wait_for(lambda: not machine.wakers())
 
 
+@pytest.mark.slow
 def test_a_hung_driver_gets_one_waker_however_often_it_is_asked(driver):
     configure(deadline=3)
     driver.load(hangs=True)
@@ -89,6 +96,7 @@ def test_a_hung_gpu_beside_persistent_ones_gets_no_waker_to_block_its_reset(driv
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_driver_that_has_had_its_time_to_start_is_called_hung(driver):
     configure(deadline=3)
     driver.load(hangs=True)

@@ -58,6 +58,7 @@ def test_safe_gpus_lock_is_held_shared_until_the_placeholder_shows(driver, start
         assert driver.in_use() == [0]
 
 
+@pytest.mark.slow
 def test_safe_gpus_lock_is_not_waited_for_for_ever():
     with open("/tmp/gpu_allocation_lock", "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)

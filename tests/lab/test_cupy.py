@@ -43,8 +43,19 @@ def check_the_pools_hardware_tests(peer_access="1"):
 
 
 @pytest.mark.parametrize("peer_access", ["0", "1"])
+@pytest.mark.slow
 def test_the_pools_hardware_tests_pass(peer_access):
     check_the_pools_hardware_tests(peer_access)
+
+
+@pytest.mark.parametrize(("gpus", "peer_access"), [(2, "lossy"), (10, "1")])
+def test_every_collective_is_right_where_direct_copies_will_not_do(gpus, peer_access):
+    Driver(uniform_node(gpus))
+    check = ["bandwidth", "--", "--size", "4K", "--repeats", "1"]
+    done = workload(*check, gpus=gpus, LAB_PEER_ACCESS=peer_access)
+    assert done.stdout.count(" ok\n") == 10, done.stderr
+    assert done.returncode == (peer_access == "lossy")
+    assert ("from GPU 0 to GPU 1 are lost" in done.stderr) == (peer_access == "lossy")
 
 
 def test_kmeans_finds_the_centres_that_numpy_does():
@@ -76,11 +87,12 @@ def test_a_submitted_workload_computes_on_the_gpus_that_its_job_was_given(system
     assert driver.indices(bus_ids.split()) == [0, 1]
 
 
-def test_the_demos_last_job_gives_the_right_centres(cell):
-    demo.write_points(WORK)
-    submit = ["gpuclaim", "submit", "--scheduler", "sge", "--gpus", "2", "--wait"]
-    done = run(*submit, *demo.KMEANS, user=ALICE, timeout=COMPILE_TIME)
-    assert "2 workers: converged" in done.stdout
+def test_the_demo(new_cell, capsys):
+    demo.main()
+    printed = capsys.readouterr().out
+    assert "waits while the demo has the fasteners lock" in printed
+    assert printed.count("the pycuda holder of job") == 4
+    assert "2 workers: converged" in printed
     assert np.allclose(sorted(np.load(WORK / "centres.npy").tolist()), demo.CENTRES, atol=0.1)
 
 

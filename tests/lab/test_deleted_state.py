@@ -120,6 +120,7 @@ def test_a_sweep_goes_on_and_leaves_nothing(driver):
     assert_no_claim_or_holder(USER_STATE)
 
 
+@pytest.mark.slow
 def test_racing_claims_while_the_folder_is_deleted_over_and_over():
     Driver(uniform_node(2))
     body = f"""

@@ -128,6 +128,7 @@ def test_a_holder_that_stays_listed_after_its_end_is_a_fault():
     ],
     ids=["container", "no list", "exclusive"],
 )
+@pytest.mark.variants
 def test_what_limits_a_holder_is_a_warning(driver, state, warning):
     driver.change(0, **state)
     findings = examine()
@@ -141,6 +142,7 @@ def test_a_driver_that_opens_every_gpu_for_the_holder_is_noticed(driver):
 
 
 @pytest.mark.parametrize("system", ["sge", "slurm"], indirect=True)
+@pytest.mark.variants
 def test_on_a_schedulers_node_the_doctor_says_to_use_a_job_and_that_works(system):
     submit = ["gpuclaim", "submit", "--scheduler", system, "--gpus", "2", "--wait", "--"]
     output = run(*submit, *DOCTOR, user=ALICE).stdout

@@ -14,6 +14,7 @@ from tests.lab.rig.driver import (
     FABRIC_NOT_STARTED,
     GPU_IS_LOST,
     NVSWITCH,
+    PROHIBITED,
     UNKNOWN_ERROR,
     Driver,
     jetson,
@@ -25,6 +26,26 @@ from tests.lab.rig.runs import Workload
 
 pytestmark = pytest.mark.usefixtures("driver")
 NOT_UTF8 = b"\xf8\xa1\xb2".decode(errors="surrogateescape")
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"error": GPU_IS_LOST}, "fallen off the bus; reset it"),
+        ({"error": UNKNOWN_ERROR}, "the driver fails on it (Unknown Error); reset it"),
+        ({"hangs": True}, "does not answer the driver; look for Xid errors"),
+        ({"ecc_errors": 2}, "uncorrected ECC errors (2); reset it"),
+        ({"remap_failed": True}, "failed to remap faulty memory; have it replaced"),
+        ({"compute_mode": PROHIBITED}, "prohibited; `nvidia-smi -c DEFAULT`"),
+        ({"mig": True}, "MIG mode, but has no instances"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_a_sick_gpu_has_its_cause_and_remedy(driver, fault, reason):
+    driver.change(0, **fault)
+    (sick,) = (gpu for gpu in machine.status() if gpu["state"] != "free")
+    assert sick["state"] == "unavailable"
+    assert reason in sick["reason"]
 
 
 # Figures that cannot be read

@@ -7,7 +7,6 @@ import pytest
 from tests.lab.rig import machine
 from tests.lab.rig.cell import qconf
 from tests.lab.rig.hosts import second_host, start_ssh
-from tests.lab.rig.kinds import bare_cell, install
 from tests.lab.rig.machine import ALICE, WORK, run
 from tests.lab.rig.runs import Workload
 
@@ -26,29 +25,26 @@ def json_of(done):
 @pytest.fixture
 def login_host(cell):
     """node2, with no GPU and no driver. It is a submit host, and no admin host."""
-    start_ssh()
+    cell.configure_host("node2", load_sensor="none")
     cell.add_node2().driver.uninstall()
     qconf("-rattr", "exechost", "complex_values", "NONE", "node2")
     cell.set_queue(hostlist="node1")
 
 
-def test_the_doctor_on_a_node_that_is_no_admin_host_and_from_the_admin_host(root_cell):
-    start_ssh()
-    root_cell.add_node2()
-    with bare_cell(root_cell):
-        install()
-        alone = on_node2("doctor", "--submit", "--json")
-        assert alone.returncode == 0, alone.stdout
-        assert [f["check"] for f in json_of(alone)["findings"] if f["level"] != "ok"] == ["cell"]
+@pytest.mark.slow
+def test_the_doctor_on_a_node_that_is_no_admin_host_and_from_the_admin_host(cell):
+    cell.add_node2()
+    alone = on_node2("doctor", "--submit", "--json")
+    assert alone.returncode == 0, alone.stdout
+    assert [f["check"] for f in json_of(alone)["findings"] if f["level"] != "ok"] == ["cell"]
 
-        sound = run("gpuclaim", "doctor", "--hosts", "@all").stdout
-        assert [line.split()[:2] for line in sound.splitlines()] == [
-            ["ok", "node1:"],
-            ["ok", "node2:"],
-        ]
-        qconf("-mattr", "exechost", "complex_values", "gpu=9", "node2")
-        done = run("gpuclaim", "doctor", "--hosts", "node2,down", "--json", check=False)
-        qconf("-mattr", "exechost", "complex_values", "gpu=4", "node2")
+    sound = run("gpuclaim", "doctor", "--hosts", "@all").stdout
+    assert [line.split()[:2] for line in sound.splitlines()] == [
+        ["ok", "node1:"],
+        ["ok", "node2:"],
+    ]
+    qconf("-mattr", "exechost", "complex_values", "gpu=9", "node2")
+    done = run("gpuclaim", "doctor", "--hosts", "node2,down", "--json", check=False)
     assert (done.returncode, json_of(done)["ok"]) == (1, False)
     node2, down = (
         [f["message"] for f in host["findings"] if f["level"] != "ok"]
@@ -104,6 +100,7 @@ def test_submit_finds_a_parallel_environment_without_qconf(cell):
     assert script == run("gpuclaim", *options, user=ALICE).stdout
 
 
+@pytest.mark.slow
 def test_an_array_sweep_keeps_to_the_limit_without_qconf(cell, login_host):
     cell.reconfigure(max_aj_tasks=2)
     options = ("-p", "n=1,2,3", "--out", "runs", "--scheduler", "sge", "--wait", "--json", "true")
@@ -123,6 +120,7 @@ def test_a_drain_on_another_host(driver):
     assert run("gpuclaim", "resume", "1", "--host", "node2").stdout == f"node2: Resumed {uuid}\n"
 
 
+@pytest.mark.slow
 def test_a_report_across_hosts(cell):
     start_ssh()
     cell.add_node2()

@@ -20,6 +20,7 @@ def uses_pycuda(pid):
 
 
 @pytest.mark.parametrize("backend", ["auto", "pycuda", "driver"])
+@pytest.mark.variants
 def test_one_holder_keeps_a_context_on_each_gpu_as_the_jobs_owner(cell, driver, backend):
     configure(holder=backend)
     job = held_job(cell, driver)

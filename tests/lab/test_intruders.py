@@ -45,6 +45,7 @@ def wait_for_next_samples(state=STATE):
 
 @pytest.mark.parametrize("scheduler", ["cell", "cluster"])
 @pytest.mark.parametrize("user", [BOB, ALICE], ids=["another user", "the job's own user"])
+@pytest.mark.variants
 def test_an_outsider_is_shown_named_to_the_job_and_recorded(request, driver, scheduler, user):
     victim = start_job(request, scheduler, open=True)
     victim.started()

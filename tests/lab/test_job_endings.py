@@ -77,6 +77,7 @@ def test_a_scheduler_that_cannot_be_asked_is_mentioned_and_outwaited(cluster):
 
 
 @pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGKILL], ids=lambda n: n.name)
+@pytest.mark.variants
 def test_a_signal_is_named(system, number):
     done = outcome(system, "--time", "1h", "sh", "-c", f"kill -{number:d} $$")
     assert done.returncode == 128 + number
@@ -140,18 +141,34 @@ def test_a_job_can_be_waited_for_and_cancelled(system):
 
 
 @batch
-def test_a_job_that_nobody_remembers_is_no_success(system):
-    assert says(f"say(gpuclaim.Job('999999', {system!r}, '').wait())") == 1
+def test_a_job_that_nobody_remembers_is_neither_a_success_nor_a_failure(system):
+    error = says(f"say(failure(gpuclaim.Job('999999', {system!r}, '').wait))")
+    assert re.match("UnknownEndingError: job 999999 .* its status is unknown", error)
     array = f"gpuclaim.Job('1', {system!r}, 'x-1.{{task}}.log')"
     assert "only the process that submitted" in says(f"say(failure({array}.wait))")
 
 
-def test_a_job_that_slurm_has_forgotten_is_found_in_its_accounts(cluster):
-    """The lab has no slurmdbd, so a script stands in for sacct."""
+def test_a_wait_that_loses_its_job_has_a_status_of_its_own(cluster):
     cluster.start()
-    program = "say(gpuclaim.Job('999999', 'slurm', '').wait())"
-    for line, status in {"FAILED|3:0": 3, "CANCELLED by 7|0:0": 1, "COMPLETED|0:0": 0}.items():
-        assert says(program, env=machine.wrapped("sacct", f"echo '999999|{line}'")) == status
+    forgetful = machine.wrapped("squeue", "echo Invalid job id specified >&2; exit 1")
+    done = machine.finish(start("slurm", "true", env=forgetful)[0])
+    assert done.returncode == 125
+    assert "its status is unknown" in done.stderr
+
+
+def test_a_run_that_ended_in_error_is_not_taken_for_the_one_that_follows(cell):
+    """The first run is in the accounting file well before the second is."""
+    program = Program("""
+        job = gpuclaim.submit(["sh", "-c", "[ -e ran ] || { touch ran; exit 100; }"])
+        say(job.id); input()
+        say(job.wait())
+    """)
+    job = program.hear()
+    wait_for(lambda: run("qacct", "-j", job, check=False).returncode == 0)
+    run("qmod", "-cj", job, check=False)  # It gives 1 even when it succeeds.
+    wait_for(lambda: not cell.has_jobs())
+    program.go_on()
+    assert program.hear() == 0
 
 
 @batch
@@ -185,6 +202,7 @@ def test_a_scheduler_that_is_only_installed_is_not_picked(driver, master):
 
 
 @pytest.mark.parametrize("launcher", [[], ["--launcher", "each"]], ids=["plain", "launcher"])
+@pytest.mark.variants
 def test_a_jobs_summary(system, driver, launcher):
     options = ["--summary", "-n", "2", *launcher, "sh", "-c", "printf work; exit 3"]
     done = outcome(system, *options)

@@ -10,10 +10,9 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.build import CHECKOUT
-from tests.lab.rig.cell import qconf
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.hosts import second_host, start_ssh
-from tests.lab.rig.kinds import A100, bare_cell, install, varied_node
+from tests.lab.rig.kinds import A100, install, varied_node
 from tests.lab.rig.machine import ALICE, BIN, BOB, CAROL, WORK, run, text_of
 from tests.lab.rig.manual import blocks, matches, run_page
 from tests.lab.rig.runs import outsider
@@ -56,10 +55,10 @@ def users_files(driver):
 
 
 @pytest.fixture
-def two_nodes_of_a100s(root_cell):
+def two_nodes_of_a100s(cell):
     start_ssh()
-    root_cell.add_node2().reset(uniform_node(2, **A100))
-    qconf("-mattr", "exechost", "complex_values", "gpu=2", "node2")
+    cell.add_node2().reset(uniform_node(2, **A100))
+    run("qconf", "-mattr", "exechost", "complex_values", "gpu=2", "node2", check=False)
     return Driver(uniform_node(4, **A100))
 
 
@@ -111,16 +110,15 @@ def test_the_page_on_jobs(cell):
     assert_has_lines(output, [saved, r"(\d+) sge \S+/train-\1\.log 0", "status 0"])
 
 
-def test_the_page_for_users(root_cell, two_nodes_of_a100s):
-    hold_gpus(root_cell, "node2", 2, BOB)
+def test_the_page_for_users(cell, two_nodes_of_a100s):
+    hold_gpus(cell, "node2", 2, BOB)
     run_page("docs/users.md", ALICE)
 
 
-def test_the_page_on_grid_engine(root_cell):
+def test_the_page_on_grid_engine(bare):
     Driver(uniform_node(4, **A100))
     start_ssh()
-    with bare_cell(root_cell):
-        output = run_page("docs/grid-engine.md", None)
+    output = run_page("docs/grid-engine.md", None)
     sensor = r"\S+/gpuclaim-sensor"
     assert_has_lines(
         output, [r"ok +node1: \d+ checks passed", rf"node1: load_sensor: {sensor} -> .*"]
@@ -137,16 +135,15 @@ def test_the_page_on_slurm():
     assert "\nmodule load cuda\n" in script
 
 
-def test_the_page_for_admins(root_cell, two_nodes_of_a100s):
+def test_the_page_for_admins(bare, two_nodes_of_a100s):
     driver = two_nodes_of_a100s
-    with bare_cell(root_cell):
-        install()
-        hold_gpus(root_cell, "node1", 1, ALICE)
-        outsider(driver, 0, user=CAROL)
-        outsider(driver, 1)
-        driver.change(0, utilization=97)
-        driver.change(3, ecc_errors=2)
-        run_page("docs/admin.md", None)
+    install()
+    hold_gpus(bare, "node1", 1, ALICE)
+    outsider(driver, 0, user=CAROL)
+    outsider(driver, 1)
+    driver.change(0, utilization=97)
+    driver.change(3, ecc_errors=2)
+    run_page("docs/admin.md", None)
 
 
 def write_january():
@@ -168,9 +165,9 @@ def write_january():
             print(json.dumps({**line, "gpus": gpus}), file=file)
 
 
-def test_the_page_on_reports(root_cell, two_nodes_of_a100s):
+def test_the_page_on_reports(cell, two_nodes_of_a100s):
     write_january()
-    hold_gpus(root_cell, "node1", 1, ALICE)
+    hold_gpus(cell, "node1", 1, ALICE)
     machine.wait_for(lambda: machine.status()[0]["idle_seconds"] is not None)
     run_page("docs/reports.md", ALICE)
     written = re.findall(r"(?m)^# TYPE (\S+)", text_of(WORK / "gpuclaim.prom"))

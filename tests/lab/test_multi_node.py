@@ -8,9 +8,11 @@ from tests.lab.rig import machine
 from tests.lab.rig.helpers import AWKWARD
 from tests.lab.rig.hosts import second_host
 from tests.lab.rig.machine import ALICE, BIN, LAB, WORK, finish, run, wait_for
+from tests.lab.rig.programs import says
 from tests.lab.rig.runs import Workload
 from tests.lab.rig.two_nodes import submit
 
+on_grid_engine = pytest.mark.parametrize("two_nodes", ["sge"], indirect=True)
 # A rank that adds up all the ranks' numbers, and then runs the workload.
 MPI_RANK = f"""
 import ctypes, os, runpy, sys
@@ -62,6 +64,38 @@ def test_mpi_ranks_reach_each_other_and_see_their_nodes_gpus(two_nodes):
     assert variable(work, "TOTAL") == 4 * ["6"]
 
 
+@on_grid_engine
+def test_a_job_that_fails_while_it_has_a_task_is_not_called_cancelled(two_nodes):
+    other = '"$SGE_ROOT/bin/$ARC/qrsh" -inherit -cwd "${GPUCLAIM_HOSTS#*,}"'
+    script = (
+        f"{other} 'touch began; exec sleep 700' & until [ -e began ]; do sleep 0.1; done; exit 3"
+    )
+    done = finish(two_nodes.submit("sh", "-c", script))
+    assert (done.returncode, done.stderr) == (3, "")
+
+
+@on_grid_engine
+def test_mpi_needs_no_support_for_grid_engine(two_nodes):
+    work, unaware = Workload(), "--setup=export OMPI_MCA_ras=^gridengine"
+    succeeds(two_nodes.submit("--gpus", "2", "--launcher", "mpi", unaware, "--", *work.command))
+    assert two_nodes.seen(work) == 2 * [("node1", [0, 1])] + 2 * [("node2", [1, 2])]
+
+
+@on_grid_engine
+def test_the_prologs_task_does_not_pass_for_the_job_in_the_accounts(two_nodes):
+    """Like any long job, this one ends after the task's record has been written."""
+    script = "until qacct -j $JOB_ID >/dev/null 2>&1; do sleep 1; done; exit 3"
+    job = f"gpuclaim.submit(['sh', '-c', {script!r}], scheduler='sge', nodes=2)"
+    assert says(f"say({job}.wait())") == 3
+
+
+@on_grid_engine
+@pytest.mark.slow
+def test_a_job_that_reaches_its_time_limit_on_two_nodes(two_nodes):
+    assert finish(two_nodes.submit("--time", "17s", "sleep", "700")).returncode == 124
+
+
+@pytest.mark.slow
 def test_without_a_launcher_the_command_runs_once(two_nodes):
     work = Workload()
     succeeds(two_nodes.submit("--", *work.command))
@@ -70,6 +104,7 @@ def test_without_a_launcher_the_command_runs_once(two_nodes):
 
 
 @pytest.mark.parametrize("launcher", ["each", "mpi"])
+@pytest.mark.variants
 def test_text_stays_text_on_every_node(two_nodes, launcher):
     words = [*AWKWARD, ":", "--mca", "x" * 20_000]
     program = [BIN / "python", "-c", SHOW_ARGUMENTS]
@@ -80,18 +115,29 @@ def test_text_stays_text_on_every_node(two_nodes, launcher):
 @pytest.mark.parametrize(
     ("launcher", "host"), [("each", "node1"), ("each", "node2"), ("mpi", "node2")]
 )
+@pytest.mark.variants
 def test_a_failure_on_any_node_fails_the_job_and_stops_the_rest(two_nodes, launcher, host):
     work = Workload("hold")
-    command = ["sh", "-c", f'"$@"; [ "$(uname -n)" != {host} ] || exit 99; exec sleep 700', "sh"]
+    command = ["sh", "-c", f'"$@"; [ "$(uname -n)" != {host} ] || exit 3; exec sleep 700', "sh"]
     job = two_nodes.submit("--launcher", launcher, "--", *command, *work.command)
     work.started(2)
     work.let_go()
-    assert finish(job).returncode != 0
+    done = finish(job)
+    # srun may give the status of a task that it has stopped.
+    assert done.returncode == 3 or (two_nodes.name == "slurm" and done.returncode), done.stderr
+    assert "cancelled" not in done.stderr
     wait_for(lambda: not machine.find_processes("sleep 700"))
     wait_for(lambda: len(machine.holders()) == 1)
     assert len(work.reports()) == 2
 
 
+@on_grid_engine
+@pytest.mark.slow
+def test_a_status_of_99_does_not_send_a_parallel_job_round_again(two_nodes):
+    assert finish(two_nodes.submit("sh", "-c", "exit 99")).returncode == 1
+
+
+@pytest.mark.slow
 def test_what_a_failed_node_leaves_running_does_not_keep_the_job(two_nodes):
     command = ["sh", "-c", '[ "$GPUCLAIM_NODE_RANK" = 0 ] || { "$@" & exit 3; }', "sh"]
     job = two_nodes.submit("--launcher", "each", *command, *Workload("hold").command)
@@ -99,6 +145,7 @@ def test_what_a_failed_node_leaves_running_does_not_keep_the_job(two_nodes):
 
 
 @pytest.mark.parametrize(("launcher", "runs"), [("each", 1), ("mpi", 2)])
+@pytest.mark.variants
 def test_launchers_work_on_one_node(system, driver, launcher, runs):
     second_host()  # Open MPI does not start on a machine that has only a loopback interface.
     work = Workload()
@@ -135,10 +182,10 @@ def test_the_parallel_environment_that_fits_best_is_chosen(cell):
     assert "#$ -pe of-2 4\n" in render("--gpus", "0")
 
 
+@pytest.mark.slow
 def test_one_slot_on_each_node_is_enough(cell):
     cell.add_node2()
     cell.define_consumables(gpu="YES")
-    cell.use_task_hook()
     cell.offer_parallel_environment("one-each", "1", job_is_first_task=True)
     work = Workload()
     succeeds(

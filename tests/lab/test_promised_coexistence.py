@@ -1,9 +1,7 @@
 """An earlier release and today's code share one node, as during an upgrade or a rollback."""
 
-import contextlib
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +13,8 @@ from tests.lab.rig.runs import outsider
 from tests.lab.rig.sensor import Sensor
 from tests.promises.compare import assert_kept
 
-TIMES_AND_WORDING = ["age_seconds", "idle_seconds", "reason"]
+pytestmark = pytest.mark.slow
+TIMES_AND_WORDING = ["age_seconds", "idle_seconds", "reason", "advice"]
 
 
 @pytest.fixture(params=["old, then new", "new, then old"])
@@ -77,7 +76,8 @@ def test_both_show_the_jobs_of_both_in_full(old, site, driver):
     claims = [[{**details, "job": site.name_of(job)}] for job in (first, second, second)]
     assert_kept([*claims, []], [gpu["claims"] for gpu in gpus], varying=["age_seconds"])
     if machine.ROOT:
-        assert gpus[3]["intruders"] == [{"pid": stray, "job": site.name_of(second), "user": ALICE}]
+        intruder = {"pid": stray, "job": site.name_of(second), "user": ALICE}
+        assert_kept([intruder], gpus[3]["intruders"])
 
 
 @on("sge", "count-only")
@@ -89,6 +89,7 @@ def test_the_new_prolog_respects_an_old_job(site, driver):
 
 
 @on("misordered")
+@pytest.mark.parametrize("old", ["0.1.0"], indirect=True)
 def test_slurms_numbers_are_not_translated_until_the_old_jobs_have_ended(site, driver):
     before = site.submit(2, hold=True)
     assert driver.indices(before.started().bus_ids) == [0, 1]  # It was granted GPUs 2 and 3.
@@ -192,12 +193,6 @@ def test_a_place_in_the_queue_keeps_its_turn(releases):
     assert small.hear() == [0]
 
 
-def has_open(pid, path):
-    with contextlib.suppress(FileNotFoundError):
-        return path in [descriptor.readlink() for descriptor in Path(f"/proc/{pid}/fd").iterdir()]
-    return False
-
-
 def test_a_new_claim_waits_while_an_old_one_is_being_written(old):
     pausing_before_it_writes = """
         sys.addaudithook(lambda event, _: event == "os.link" and (say("chosen"), input()))
@@ -206,7 +201,9 @@ def test_a_new_claim_waits_while_an_old_one_is_being_written(old):
     first = Program(pausing_before_it_writes, python=old.python)
     assert first.hear() == "chosen"
     second = claimant("1, placeholder=None", user=BOB)
-    wait_for(lambda: has_open(second.pid, USER_STATE / "lock") or machine.claim_files(USER_STATE))
+    wait_for(
+        lambda: machine.has_open(second.pid, USER_STATE / "lock") or machine.claim_files(USER_STATE)
+    )
     first.go_on()
     assert first.hear() == [0]
     assert second.hear() == [1]

@@ -1,13 +1,15 @@
 """What an earlier release stored opens, whole, after an upgrade. That release writes the files."""
 
+import csv
 import json
 
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.build import RELEASES
 from tests.lab.rig.cell import COMMON, qconf
 from tests.lab.rig.machine import ALICE, CONFIG, STATE, WORK, run, text_of, wait_for
-from tests.lab.rig.programs import gets, says
+from tests.lab.rig.programs import claimant, gets, holding, says, wait_until_queued
 from tests.lab.rig.releases import (
     NEW,
     history,
@@ -18,6 +20,8 @@ from tests.lab.rig.releases import (
 )
 from tests.lab.rig.runs import Workload
 from tests.promises.compare import assert_kept
+
+pytestmark = pytest.mark.parametrize("old", RELEASES, indirect=True)
 
 # Every key of 0.1.0, and none at its default.
 EVERY_SETTING = """\
@@ -130,6 +134,8 @@ def test_an_old_copy_of_a_claim_becomes_a_history_line_after_a_reboot(site, driv
 
 @pytest.mark.root
 @pytest.mark.parametrize("reinstall", [False, True], ids=["at once", "after a new install"])
+@pytest.mark.bare
+@pytest.mark.variants
 def test_the_new_uninstall_undoes_an_old_install(old, cell, reinstall):
     def configuration():
         shown = [qconf(*options.split()) for options in ("-sc", "-sq all.q", "-sconf", "-ss")]
@@ -138,8 +144,7 @@ def test_the_new_uninstall_undoes_an_old_install(old, cell, reinstall):
         files = [*machine.installed_files(), *COMMON.glob("gpuclaim*")]
         return "".join(shown).replace("\\\n", "").split(), files
 
-    cell.set_queue(prolog="NONE", epilog="NONE,[node1=bob@/bin/true one two]")
-    cell.remove_complex()
+    cell.set_queue(epilog="NONE,[node1=bob@/bin/true one two]")
     before = configuration()
     old.run("install", "sge", "--queue", "all.q", "--force")
     try:
@@ -172,6 +177,7 @@ def test_an_old_sweep_is_resumed_where_it_was_interrupted(old):
 
 
 @on("sge", "slurm")
+@pytest.mark.variants
 def test_an_array_sweep_that_was_queued_before_the_upgrade_runs_once(site):
     hold, release = {"sge": ("-h", "qrls"), "slurm": ("--hold", "scontrol release")}[site.scheduler]
     workload = Workload()
@@ -202,6 +208,7 @@ def render_then_upgrade(old, scheduler):
 
 
 @on("sge", "slurm")
+@pytest.mark.variants
 def test_an_old_job_script_runs_after_the_upgrade(old, site):
     render_then_upgrade(old, site.scheduler)
     run({"sge": "qsub", "slurm": "sbatch"}[site.scheduler], "job.sh", user=ALICE)
@@ -213,3 +220,43 @@ def test_an_old_local_script_runs_after_the_upgrade(old):
     render_then_upgrade(old, "local")
     run("bash", "job.sh", user=ALICE)
     assert "task 7 2 ['a b']\n" in text_of(WORK / "7.log")
+
+
+def test_reports_of_an_old_history(old, site, driver):
+    def report(release, by):
+        rows = list(csv.reader(release.run("report", "--by", by, "--csv").stdout.splitlines()))
+        return json.loads(release.run("report", "--by", by, "--json").stdout), rows
+
+    driver.change(0, utilization=70)
+    job = site.submit(2, hold=True)
+    wait_until_sampled()
+    job.finish()
+    for by in ("user", "job", "gpu"):
+        (before, old_rows), (today, rows) = report(old, by), report(NEW, by)
+        assert before["rows"][0]["utilization_percent"] > 0
+        # 0.1.0 also counted as idle some hours that nobody had sampled.
+        assert_kept(before, today, varying=["idle_gpu_hours"])
+        assert today["rows"][0]["idle_gpu_hours"] <= before["rows"][0]["idle_gpu_hours"]
+        # Scripts cut CSV by position, so new columns go at the end.
+        idle = old_rows[0].index("idle_gpu_hours")
+        assert rows[0][: len(old_rows[0])] == old_rows[0]
+        assert [row[:idle] for row in rows] == [row[:idle] for row in old_rows]
+
+
+def test_a_claim_that_an_old_prolog_made_is_released(site, driver):
+    job = site.submit(2, hold=True)
+    job.started()
+    install(NEW)
+    assert [gpu["job"] for gpu in NEW.status()["gpus"]] == 2 * [site.name_of(job)] + [None, None]
+    job.finish()
+    assert [len(line["gpus"]) for line in history()] == [2]
+
+
+def test_an_old_users_claim_and_place_in_the_queue_count(old):
+    owner = holding("3", python=old.python)
+    waiter = claimant("2, wait=True", python=old.python)
+    wait_until_queued(waiter.pid)
+    shown = NEW.status()
+    assert [len(gpu["claims"]) for gpu in shown["gpus"]] == [1, 1, 1, 0]
+    assert shown["gpus"][0]["claims"][0]["pid"] == owner.pid
+    assert [(place["pid"], place["count"]) for place in shown["queue"]] == [(waiter.pid, 2)]

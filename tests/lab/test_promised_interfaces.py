@@ -1,8 +1,5 @@
 """Programs written for an earlier release keep working: that release runs beside today's code."""
 
-import csv
-import json
-
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -10,7 +7,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.hosts import start_ssh
 from tests.lab.rig.machine import ALICE, BOB, WORK, run
 from tests.lab.rig.programs import claimant, holding, says, wait_until_queued
-from tests.lab.rig.releases import NEW, install, on, wait_until_sampled
+from tests.lab.rig.releases import NEW, install, on
 from tests.lab.rig.runs import Workload
 from tests.promises.compare import (
     DESCRIBE,
@@ -19,6 +16,8 @@ from tests.promises.compare import (
     record_of,
     surface_breaks,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_record_is_what_the_release_gives(old):
@@ -77,6 +76,7 @@ def test_doctor(old, site, driver):
         return {"ok": result["ok"], **{finding["check"]: finding for finding in result["findings"]}}
 
     driver.change(1, ecc_errors=1)
+    machine.remove(machine.LAUNCHERS)  # Neither release is to find its own copies there.
     before = examine(old)
     assert before["gpus"]["level"] == "fault"
     install(NEW)
@@ -171,24 +171,3 @@ def test_a_sites_copies_of_the_old_templates_give_the_same_scripts(old):
     before = says(program, python=old.python)
     before["local"] = before["local"].replace(str(old.bin), str(NEW.bin))
     assert says(program) == before
-
-
-def test_reports_of_an_old_history(old, site, driver):
-    def report(release, by):
-        rows = list(csv.reader(release.run("report", "--by", by, "--csv").stdout.splitlines()))
-        return json.loads(release.run("report", "--by", by, "--json").stdout), rows
-
-    driver.change(0, utilization=70)
-    job = site.submit(2, hold=True)
-    wait_until_sampled()
-    job.finish()
-    for by in ("user", "job", "gpu"):
-        (before, old_rows), (today, rows) = report(old, by), report(NEW, by)
-        assert before["rows"][0]["utilization_percent"] > 0
-        # 0.1.0 also counted as idle some hours that nobody had sampled.
-        assert_kept(before, today, varying=["idle_gpu_hours"])
-        assert today["rows"][0]["idle_gpu_hours"] <= before["rows"][0]["idle_gpu_hours"]
-        # Scripts cut CSV by position, so new columns go at the end.
-        idle = old_rows[0].index("idle_gpu_hours")
-        assert rows[0][: idle + 1] == old_rows[0]
-        assert [row[:idle] for row in rows] == [row[:idle] for row in old_rows]

@@ -51,6 +51,7 @@ def test_containers(driver):
     assert done.stdout == "(0, 1)\n", done.stderr
 
 
+@pytest.mark.slow
 def test_dependent_jobs(system):
     (WORK / "evaluate.py").write_text("open('seen', 'a').write(open('model').read())")
     waiting, slurm, sge = recipe("Jobs that depend on each other")
@@ -66,6 +67,7 @@ def test_dependent_jobs(system):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_going_on_after_a_time_limit(system):
     (WORK / "train.py").write_text(
         "import os, time\n"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node
-from tests.lab.rig.machine import BIN, LOG, configure, run, text_of, wait_for
+from tests.lab.rig.machine import LOG, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
 from tests.lab.rig.sensor import Sensor
 
@@ -19,6 +19,7 @@ def sensor(driver):
     started.quit()
 
 
+@pytest.mark.no_sensor
 def test_only_what_the_scheduler_cannot_count_lowers_the_report(cell, driver, sensor):
     cell.submit("-l", "gpu=2", hold=True, open=True).started()
     sensor.comes_to_report(4)
@@ -39,6 +40,7 @@ def test_only_what_the_scheduler_cannot_count_lowers_the_report(cell, driver, se
 
 
 @pytest.mark.root
+@pytest.mark.no_sensor
 def test_an_orphan_counts_until_it_ends_and_its_claim_is_cleared(cell, driver, sensor):
     job = cell.submit("-l", "gpu=3", hold=True)
     (holder,) = wait_for(lambda: driver.pids(2))
@@ -81,6 +83,7 @@ def test_a_broken_configuration_gives_none_of_the_sites_own_complex(sensor):
     sensor.comes_to_report(0, "ngpu")
 
 
+@pytest.mark.no_sensor
 def test_a_capacity_that_is_too_high_makes_it_report_the_free_gpus(cell, sensor):
     Driver(uniform_node(2))
     configure(wait=0, max_rounds=1)
@@ -94,7 +97,6 @@ def test_a_capacity_that_is_too_high_makes_it_report_the_free_gpus(cell, sensor)
 
 
 def test_the_scheduler_still_counts_running_jobs_itself(cell):
-    cell.reconfigure(load_sensor=BIN / "gpuclaim-sensor")
     wait_for(lambda: "gpu=4" in run("qconf", "-se", "node1").stdout.partition("load_values")[2])
     cell.submit("-l", "gpu=3", hold=True).started()
     assert "hc:gpu=1." in run("qhost", "-F", "gpu").stdout

@@ -47,7 +47,6 @@ def node2(cell, confining):
         pytest.skip("the guest is too slow to start a task within a prolog's deadline")
     host = cell.add_node2()
     cell.define_consumables(gpu="YES")
-    cell.use_task_hook()
     return host
 
 
@@ -115,6 +114,7 @@ def test_the_holder_stays_outside_and_the_epilog_removes_the_cgroup(cell, driver
 
 
 @pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.variants
 def test_a_deleted_job_leaves_no_cgroup(cell, confining, count):
     job = cell.submit("-l", f"gpu={count}", hold=True)
     job.started()
@@ -124,6 +124,8 @@ def test_a_deleted_job_leaves_no_cgroup(cell, confining, count):
 
 
 @pytest.mark.parametrize(("count", "next_one"), [(0, "sensor"), (2, "job")])
+@pytest.mark.no_sensor
+@pytest.mark.variants
 def test_whoever_is_next_removes_the_cgroup_of_a_job_that_had_no_epilog(
     cell, confining, count, next_one
 ):
@@ -156,6 +158,7 @@ def test_the_cgroup_is_a_witness_where_the_group_id_is_not(cell, driver, confini
 
 
 @pytest.mark.parametrize("count", [0, 1])
+@pytest.mark.variants
 def test_kill_leftovers_empties_the_cgroup_and_spares_outsiders(cell, driver, confining, count):
     configure(confine=True, kill_leftovers=True)
     cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")
@@ -209,6 +212,7 @@ def test_a_sites_own_program_stays_in_force(cell, confining, flags):
 
 
 @on_version_2
+@pytest.mark.no_sensor
 def test_a_program_that_allows_no_other_puts_jobs_off(cell, confining):
     configure(confine=True, max_rounds=1)
     attach_the_sites_program(confining, 0)
@@ -228,6 +232,7 @@ def test_a_rule_that_is_accepted_and_does_not_hold_puts_jobs_off(cell, confining
 
 
 @on_version_2
+@pytest.mark.no_sensor
 def test_the_sensor_keeps_jobs_away_until_confinement_works_again(cell, driver, confining):
     configure(confine=True, max_rounds=99)
     (limit := confining.folder / "cgroup.max.descendants").write_text("0")
@@ -241,15 +246,18 @@ def test_the_sensor_keeps_jobs_away_until_confinement_works_again(cell, driver, 
 
 
 @on_version_2
+@pytest.mark.bare
 def test_hooks_that_are_not_root_say_so(cell):
     run("install", "-d", "-o", "sgeadmin", machine.STATE)
-    cell.use_hooks(user="sgeadmin")
+    cell.wire_by_hand("sgeadmin")
     assert "run the hooks as root@" in put_off(cell.submit())
     said = run("gpuclaim", "doctor", "--scheduler", "sge", check=False).stdout
     assert "does not run as root" in said
 
 
 @on_version_2
+@pytest.mark.no_sensor
+@pytest.mark.slow
 def test_a_gpu_whose_file_is_unknown_puts_jobs_off(cell, driver):
     driver.change(0, failing_call="GetMinorNumber")
     assert "does not tell GPU 0's device file" in put_off(cell.submit("-l", "gpu=1"))
@@ -257,6 +265,7 @@ def test_a_gpu_whose_file_is_unknown_puts_jobs_off(cell, driver):
 
 
 @on_version_2
+@pytest.mark.slow
 def test_gpuclaim_stands_aside_for_a_shepherd_that_makes_scopes(cell, driver, node2, confining):
     """8.1.9 makes none. This copy of its shepherd only has the name of the key."""
     real = "/usr/lib/gridengine/sge_shepherd"
@@ -286,7 +295,9 @@ def doctor(*options, **settings):
     return [finding for finding in findings if finding["check"] in ("confinement", "job")]
 
 
+@pytest.mark.bare
 def test_the_doctor_tries_it_and_wants_the_task_hook(cell, confining):
+    cell.wire_by_hand()
     trial, tasks = doctor()
     assert trial["message"] == f"a trial on cgroup v{confining.version} could open no GPU"
     assert tasks["level"] == "fault"
@@ -319,6 +330,7 @@ def test_tasks_are_confined_on_every_host_also_after_a_pause(cell, driver, node2
     other.finish()
 
 
+@pytest.mark.slow
 def test_the_tasks_of_a_job_without_gpus_open_none(cell, driver, node2):
     job = cell.submit(*SPREAD, script=on_both(GREEDY))
     job.finish()
@@ -326,6 +338,7 @@ def test_the_tasks_of_a_job_without_gpus_open_none(cell, driver, node2):
 
 
 @on_version_2
+@pytest.mark.slow
 def test_a_task_that_outlives_its_job_keeps_the_cgroup_only_so_long(cell, node2, confining):
     job = cell.submit(*SPREAD, "-l", "gpu=1", hold=True, script='qrsh -inherit node2 "$@"')
     job.started()
@@ -337,6 +350,7 @@ def test_a_task_that_outlives_its_job_keeps_the_cgroup_only_so_long(cell, node2,
 
 
 @on_version_2
+@pytest.mark.slow
 def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
     script = f'"$@"; qrsh -inherit node2 {GREEDY}; echo status $?'
     job = cell.submit(*SPREAD, "-l", "gpu=1", hold=True, script=script)
@@ -353,11 +367,13 @@ def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
 
 
 @on_version_2
+@pytest.mark.slow
 def test_a_host_that_cannot_confine_puts_off_even_a_job_without_gpus(cell, node2):
     cell.use_task_hook(machine.hooks_with_interpreter("exit 1"))
     assert "on node2, the task hook failed" in put_off(cell.submit(*SPREAD))
 
 
+@pytest.mark.no_sensor
 def test_a_job_opens_its_own_instance_and_none_of_the_others(cell, driver):
     driver.split(2, "1c.3g.20gb", "1c.3g.20gb", "1g.5gb")
     cell.define_consumables(gpu="JOB", **{"gpu_1c.3g.20gb": "JOB"})
@@ -374,6 +390,7 @@ def test_a_job_opens_its_own_instance_and_none_of_the_others(cell, driver):
     assert [[each["name"] for each in gpu["instances"]] for gpu in inside["gpus"]] == [["0.1"]]
 
 
+@pytest.mark.no_sensor
 def test_an_instance_without_its_files_is_not_taken_for_confined(cell, driver):
     configure(confine=True, wait=0)
     driver.split(2, "1g.5gb")

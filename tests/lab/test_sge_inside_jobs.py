@@ -43,6 +43,7 @@ def on_gpus_1_and_2(cell, driver, script, counts_all=False, count=2):
 @confined
 @either_nvml
 @pytest.mark.parametrize("count", [2, 0])
+@pytest.mark.variants
 def test_status_shows_the_jobs_own_gpus_and_none_as_lost(
     cell, driver, confining, counts_all, count
 ):
@@ -57,6 +58,7 @@ def test_status_shows_the_jobs_own_gpus_and_none_as_lost(
 
 @confined
 @either_nvml
+@pytest.mark.variants
 def test_nested_claims_count_as_cuda_does(cell, driver, confining, counts_all):
     program = write_program("""
         import gpuclaim.placement, workload
@@ -118,7 +120,6 @@ def test_the_doctor_and_the_installer_do_not_count_a_jobs_gpus_as_the_nodes(
 @confined
 @SHELLS
 def test_a_login_shell_gets_the_jobs_own_numbers(cell, driver, confining, user, prompt):
-    cell.use_task_hook()
     run("gpuclaim", "install", "node")
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     workload = Workload()
@@ -136,7 +137,6 @@ def test_what_sshd_moves_out_of_the_cgroup_still_finds_its_own_gpu(cell, driver,
     as_pam_systemd_does = f"echo $$ >{confining.folder}/cgroup.procs"
     daemon = machine.script(f"{as_pam_systemd_does}; exec /usr/sbin/sshd -i -f {LAB}/ssh/server")
     cell.reconfigure(rsh_daemon=daemon, rsh_command="/usr/bin/ssh")
-    cell.use_task_hook()
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     task = cell.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit node1 "$@"')
     assert driver.indices(task.finish().bus_ids) == [1]
@@ -161,8 +161,8 @@ def in_container(report, prefix):
 
 
 @pytest.mark.parametrize("prefix", ["APPTAINERENV_", "SINGULARITYENV_"])
+@pytest.mark.variants
 def test_containers_get_the_variables_of_the_job_or_of_the_nested_claim(cell, driver, prefix):
-    cell.use_task_hook()
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     script = f"""
         "$@"
@@ -190,7 +190,6 @@ def test_a_site_can_leave_the_copies_out(cell):
 @confined
 @pytest.mark.parametrize("stale", [False, True])
 def test_a_confined_job_may_choose_its_containers_gpu(cell, confining, stale):
-    cell.use_task_hook()
     options = ["-v", "APPTAINERENV_CUDA_VISIBLE_DEVICES=3"] if stale else []
     script = '"$@"; qrsh -inherit -V node1 "$@"'
     job = cell.submit("-pe", "smp", "2", "-l", "gpu=1", *options, script=script)
@@ -227,7 +226,6 @@ def test_a_job_runs_on_the_numa_nodes_of_its_gpus(cell, cpus):
 
 
 def test_its_tasks_do_too(cell, cpus):
-    cell.use_task_hook()
     script = f"qrsh -inherit node1 {machine.script(SHOW_CPUS)}"
     assert cpus_of(cell, "-pe", "smp", "1", "-l", "gpu=1", script=script) == [cpus[:1]]
 

@@ -11,56 +11,37 @@ from tests.lab.rig.runs import Workload
 from tests.lab.rig.terminal import Terminal
 
 
-def test_qrsh_with_a_command(root_cell, driver):
+def test_qrsh_with_a_command(cell, driver):
     workload = Workload("hold")
     client = machine.start("qrsh", "-now", "n", "-l", "gpu=2", *workload.command, user=ALICE)
     assert driver.indices(workload.started().bus_ids) == [0, 1]
     wait_for(lambda: driver.in_use() == [0, 1])
     workload.let_go()
     assert machine.finish(client).returncode == 0
-    wait_for(lambda: not root_cell.has_jobs())
+    wait_for(lambda: not cell.has_jobs())
     assert_no_claim_or_holder()
 
 
-def test_a_crash_with_closed_descriptors_spares_the_queue(root_cell):
-    root_cell.use_hooks(machine.hooks_with_interpreter("exit 1"))
+def test_a_crash_with_closed_descriptors_spares_the_queue(cell):
+    cell.use_hooks(machine.hooks_with_interpreter("exit 1"))
     client = machine.start("qrsh", "-now", "n", "-l", "gpu=1", "true", user=ALICE)
     wait_for(lambda: "the prolog failed" in machine.text_of(machine.LOG))
     wait_for(lambda: "Eqw" in run("qstat", "-u", "*").stdout)
     client.kill()
-    assert root_cell.queue_errors() == []
-
-
-def test_qrsh_without_a_pty_avoids_the_shepherds_bug(cell, driver):
-    workload = Workload()
-    run("qrsh", "-now", "n", "-pty", "n", "-l", "gpu=1", *workload.command, user=ALICE)
-    assert driver.indices(workload.started().bus_ids) == [0]
+    assert cell.queue_errors() == []
 
 
 @pytest.mark.root
 @pytest.mark.parametrize(("user", "prompt"), [(ALICE, "$ "), (CAROL, "> ")], ids=["bash", "tcsh"])
 @pytest.mark.parametrize(("client", "count"), [("qlogin", 2), ("qrsh", 1), ("qlogin", 0)])
-def test_a_login_shell_gets_its_gpus_from_the_profile(
-    root_cell, driver, user, prompt, client, count
-):
-    run("gpuclaim", "install", "node")
+@pytest.mark.variants
+def test_a_login_shell_gets_its_gpus_from_the_profile(cell, driver, user, prompt, client, count):
     workload = Workload()
     with Terminal(client, "-now", "n", "-l", f"gpu={count}", user=user) as terminal:
         terminal.expect(prompt)
         terminal.type(shlex.join(workload.command) + "; exit\n")
         assert driver.indices(workload.started().bus_ids) == list(range(count))
-        wait_for(lambda: not root_cell.has_jobs())
-
-
-def test_gpus_debited_on_other_hosts_are_refused_unless_the_site_allows(cell, driver):
-    cell.add_node2()
-    cell.define_consumables(gpu="YES")
-    spread = ["-pe", "mpi", "4", "-masterq", "all.q@node1"]
-    assert "on other hosts" in cell.submit(*spread, "-l", "gpu=1").wait_until_refused()
-    assert cell.submit(*spread).finish().bus_ids == []
-
-    configure(allow_multi_host=True)
-    assert driver.indices(cell.submit(*spread, "-l", "gpu=1").finish().bus_ids) == [0, 1]
+        wait_for(lambda: not cell.has_jobs())
 
 
 def test_a_per_job_consumable_is_debited_on_the_master_alone(cell, driver):
@@ -76,6 +57,7 @@ def granted(cell, count, ids, **settings):
     return cell.submit("-l", f"gpu={count}", "-v", f"SGE_HGR_gpu={ids}", **settings)
 
 
+@pytest.mark.no_sensor
 def test_an_rsmap_grant_is_adopted(cell, driver):
     configure(complex_type="rsmap", wait=0, max_rounds=1)
     job = granted(cell, 3, f"3 gpu1 {driver.uuids(2)}", hold=True)
@@ -88,6 +70,7 @@ def test_an_rsmap_grant_is_adopted(cell, driver):
     assert cell.submit("-v", "SGE_HGR_gpu=0").finish().bus_ids == []
 
 
+@pytest.mark.no_sensor
 def test_shares_of_an_rsmap_may_name_one_gpu(cell, driver):
     configure(complex_type="shared-rsmap")
     first = granted(cell, 2, "1 1", hold=True, open=True)

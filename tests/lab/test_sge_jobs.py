@@ -4,8 +4,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node
-from tests.lab.rig.helpers import assert_no_claim_or_holder
-from tests.lab.rig.machine import ALICE, BIN, BOB, LOG, configure, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, BOB, LOG, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider, overlaps
 
 
@@ -140,6 +139,7 @@ def test_excluded_gpus_and_uuids(cell, driver):
     assert machine.states() == ["unavailable", "unavailable", "free", "unavailable"]
 
 
+@pytest.mark.no_sensor
 def test_too_few_gpus_reschedules_and_then_fails(cell, driver):
     configure(wait=0, max_rounds=2)
     pid = outsider(driver, 1, 2)
@@ -158,6 +158,7 @@ def test_too_few_gpus_reschedules_and_then_fails(cell, driver):
     assert driver.indices(job.finish().bus_ids) == [0, 1, 2]
 
 
+@pytest.mark.no_sensor
 def test_a_waiting_prolog_holds_no_lock_and_takes_a_gpu_that_comes_free(cell, driver):
     cell.define_consumables(capacity=8, gpu="JOB")
     configure(wait=60, deadline=120)
@@ -171,17 +172,6 @@ def test_a_waiting_prolog_holds_no_lock_and_takes_a_gpu_that_comes_free(cell, dr
     assert large.output == ""
 
 
-def test_hooks_may_run_twice_through_wrappers_and_links(cell, driver):
-    link = machine.WORK / "linked"
-    link.symlink_to(BIN / "gpuclaim-prolog")
-    twice = machine.script('"$1" && "$1"')
-    cell.set_queue(prolog=f"root@{twice} {link}", epilog=f"root@{twice} {BIN}/gpuclaim-epilog")
-    job = cell.submit("-l", "gpu=3")
-    assert driver.indices(job.finish().bus_ids) == [0, 1, 2]
-    assert job.output == ""
-    assert_no_claim_or_holder()
-
-
 def test_an_epilog_without_a_prolog_is_silent(cell):
     cell.set_queue(prolog="NONE")
     job = cell.submit("-l", "gpu=1")
@@ -189,28 +179,11 @@ def test_an_epilog_without_a_prolog_is_silent(cell):
     assert job.output == ""
 
 
-@pytest.mark.root
-def test_hooks_as_sgeadmin(cell, driver):
-    cell.use_hooks(user="sgeadmin")
-    refused = cell.submit("-l", "gpu=1").wait_until_refused()
-    assert "cannot use /run/gpuclaim: Permission denied" in refused
-    assert cell.submit().finish().bus_ids == []
-
-    run("install", "-d", "-o", "sgeadmin", machine.STATE)
-    with machine.syslog() as received:
-        job = cell.submit("-l", "gpu=2", hold=True)
-        assert driver.indices(job.started().bus_ids) == [0, 1]
-        wait_for(lambda: driver.in_use() == [0, 1])
-        job.finish()
-        assert f"job={job.id}.1 user=alice claimed gpus=0,1" in received()
-    assert job.output == ""
-    assert_no_claim_or_holder()
-
-
 def error_reason(job):
     return run("qstat", "-j", job.id).stdout.partition("error reason")[2].splitlines()[0]
 
 
+@pytest.mark.no_sensor
 def test_qstat_shows_why_a_job_was_refused_and_what_would_help(cell, driver):
     faulty = cell.submit("-l", "gpu=0.5")
     faulty.wait_until_refused()

@@ -11,7 +11,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.cell import edited, load, qconf
 from tests.lab.rig.driver import GPU_IS_LOST, Driver, uniform_node
 from tests.lab.rig.hosts import start_ssh
-from tests.lab.rig.kinds import A100, SHARES, bare_cell, install, varied_node, wait_for_load_value
+from tests.lab.rig.kinds import A100, SHARES, install, varied_node, wait_for_load_value
 from tests.lab.rig.machine import ALICE, BOB, LOG, configure, run, text_of, wait_for
 from tests.lab.rig.runs import Workload, outsider
 from tests.lab.rig.sensor import Sensor
@@ -19,12 +19,6 @@ from tests.lab.rig.sensor import Sensor
 pytestmark = pytest.mark.root
 UNINSTALL = ("gpuclaim", "uninstall", "sge", "--queue", "all.q")
 HISTORY = Path("/var/lib/gpuclaim/history.jsonl")
-
-
-@pytest.fixture
-def bare(root_cell):
-    with bare_cell(root_cell):
-        yield root_cell
 
 
 def per_model(*options):
@@ -66,7 +60,7 @@ def cell_as_text():
 def test_hosts_of_one_model_offer_it_and_its_memory(bare):
     Driver(uniform_node(4))
     start_ssh()
-    node2 = bare.add_node2(capacity=False).reset(uniform_node(2, **A100))
+    node2 = bare.add_node2().reset(uniform_node(2, **A100))
     install()
     requests = {
         "gpu_model=a100": "node2",
@@ -85,6 +79,7 @@ def test_hosts_of_one_model_offer_it_and_its_memory(bare):
     assert job.reports() == []
 
 
+@pytest.mark.slow
 def test_patterns_mean_what_they_mean_to_grid_engine(bare):
     Driver(uniform_node(1, **A100))
     install()
@@ -96,6 +91,7 @@ def test_patterns_mean_what_they_mean_to_grid_engine(bare):
         assert models.matches(pattern, "a100") == bool(selected), pattern
 
 
+@pytest.mark.slow
 def test_a_mixed_host_offers_no_model_and_its_smallest_memory(bare, driver):
     assert "node1 offers no model, since it has several" in install().stdout
     assert "gpu_mem=16384M" in qconf("-se", "node1")
@@ -111,6 +107,7 @@ def test_a_mixed_host_offers_no_model_and_its_smallest_memory(bare, driver):
     qconf("-dattr", "exechost", "complex_values", "gpu_model=a100", "node1")
 
 
+@pytest.mark.slow
 def test_a_lost_gpu_changes_nothing_that_the_host_offers(bare):
     driver = Driver(uniform_node(3, **A100))
     install()
@@ -120,12 +117,14 @@ def test_a_lost_gpu_changes_nothing_that_the_host_offers(bare):
     assert driver.indices(bare.submit("-l", "gpu=1,gpu_model=a100").finish().bus_ids) == [1]
 
 
+@pytest.mark.slow
 def test_one_model_in_two_sizes_is_pointed_out(bare):
     Driver(uniform_node(2, **A100)).change(1, total_mib=81920)
     assert "node1 has a100 in several sizes" in install("--queue-per-model").stdout
     assert findings("models")[-1][1].startswith("this host has a100 in several sizes")
 
 
+@pytest.mark.slow
 def test_the_copies_of_a_disabled_queue_are_disabled(bare):
     run("qmod", "-d", "all.q@node1")
     try:
@@ -136,6 +135,7 @@ def test_the_copies_of_a_disabled_queue_are_disabled(bare):
 
 
 @pytest.mark.parametrize("installs_again", [False, True])
+@pytest.mark.slow
 def test_the_uninstall_keeps_what_an_admin_has_added_to_the_queue(bare, installs_again):
     per_model()
     qconf("-aattr", "queue", "complex_values", "h_vmem=100G", "all.q@node1")
@@ -174,15 +174,17 @@ def test_a_queue_for_each_model_keeps_the_count_exact(bare, driver):
     assert machine.installed_files() == []
 
 
+@pytest.mark.slow
 def test_a_plain_job_gets_the_model_that_its_queue_was_debited(bare, driver):
     per_model()
     assert opened(driver, held(bare, "gpu=1", "-q", "all.q.a100")) == ["2"]
     assert opened(driver, held(bare, "gpu=1", "-soft", "-l", "gpu_model=a100")) == ["3"]
 
 
+@pytest.mark.slow
 def test_a_parallel_job_gets_what_each_queue_was_debited_on_each_host(bare, driver):
     start_ssh()
-    node2 = bare.add_node2(capacity=False)
+    node2 = bare.add_node2()
     per_model("--consumable", "slot")
     wait_for_load_value("gpu_free_a100", "node2")
     bare.offer_parallel_environment("three", "3")
@@ -197,6 +199,7 @@ def test_a_parallel_job_gets_what_each_queue_was_debited_on_each_host(bare, driv
     assert seen == {"node1": [1, 2, 3], "node2": [1, 2, 3]}
 
 
+@pytest.mark.slow
 def test_a_model_whose_gpus_are_sick_swallows_no_job(bare, driver):
     per_model()
     driver.change(0, ecc_errors=1)
@@ -210,6 +213,7 @@ def test_a_model_whose_gpus_are_sick_swallows_no_job(bare, driver):
     assert "put off" not in text_of(LOG)
 
 
+@pytest.mark.slow
 def test_a_job_outlasts_a_drained_gpu_of_its_model(bare, driver):
     configure(max_rounds=1, wait=0)
     per_model()
@@ -220,6 +224,7 @@ def test_a_job_outlasts_a_drained_gpu_of_its_model(bare, driver):
     assert driver.indices(job.finish().bus_ids) == [2, 3]
 
 
+@pytest.mark.slow
 def test_the_copies_add_no_slots_and_other_queues_are_pointed_out(bare):
     load("-Aq", edited(qconf("-sq", "all.q"), qname="other.q", slots=2))
     try:
@@ -232,6 +237,7 @@ def test_the_copies_add_no_slots_and_other_queues_are_pointed_out(bare):
         qconf("-dq", "other.q")
 
 
+@pytest.mark.slow
 def test_a_sites_own_resources_keep_their_meaning(bare, driver):
     add_complex("gpu_model gm RESTRING == YES NO NONE 0")
     qconf("-mattr", "exechost", "complex_values", "gpu_model=Volta", "node1")
@@ -245,6 +251,7 @@ def test_a_sites_own_resources_keep_their_meaning(bare, driver):
     assert "gpu_model=a100" in qconf("-se", "node1")
 
 
+@pytest.mark.slow
 def test_a_sites_own_gpu_share_is_left_to_the_site(bare):
     add_complex("gpu_share gpu_share INT <= YES JOB 0 0")
     qconf("-mattr", "exechost", "complex_values", "gpu_share=100", "node1")
@@ -252,6 +259,7 @@ def test_a_sites_own_gpu_share_is_left_to_the_site(bare):
     assert bare.submit("-l", "gpu_share=50").finish().bus_ids == []
 
 
+@pytest.mark.slow
 def test_a_sites_resource_can_be_tied_to_a_model_that_it_has_renamed(bare, driver):
     configure()
     machine.CONFIG.write_text(
@@ -269,6 +277,7 @@ def test_a_sites_resource_can_be_tied_to_a_model_that_it_has_renamed(bare, drive
 
 
 @pytest.mark.parametrize("version", [550, 580])
+@pytest.mark.variants
 def test_each_profile_is_a_consumable_and_a_plain_request_gets_no_instance(bare, version):
     driver = Driver(uniform_node(2, **A100))
     driver.load(version=version)
@@ -297,6 +306,7 @@ def history():
     return [json.loads(line) for line in text_of(HISTORY).splitlines()]
 
 
+@pytest.mark.slow
 def test_a_new_layout_is_found_by_the_doctor_and_followed_by_the_installer(bare):
     driver = Driver(uniform_node(1, **A100))
     driver.split(0, "1g.5gb", "1g.5gb")
@@ -313,6 +323,7 @@ def test_a_new_layout_is_found_by_the_doctor_and_followed_by_the_installer(bare)
     assert driver.labels(bare.submit("-l", "gpu_3g.20gb=1").finish().uuids) == ["0.0"]
 
 
+@pytest.mark.slow
 def test_the_sensor_reports_each_kind(bare):
     driver = varied_node()
     configure(**SHARES)
@@ -336,6 +347,7 @@ def test_the_sensor_reports_each_kind(bare):
     sensor.quit()
 
 
+@pytest.mark.slow
 def test_requests_that_do_not_go_together_are_refused(bare):
     driver = Driver(uniform_node(3, **A100))
     driver.split(0, "1g.5gb", "1g.5gb")
@@ -378,6 +390,7 @@ def test_shares_spread_before_they_pack_and_keep_to_their_gpus(bare):
 
 
 @pytest.mark.parametrize("kills", [False, True])
+@pytest.mark.variants
 def test_a_job_over_its_share(bare, kills):
     driver = Driver(uniform_node(1, total_mib=2480))
     configure(shared_gpus=[0], shares_per_gpu=2, kill_over_share=kills, record_usage=False)
@@ -416,6 +429,7 @@ def test_a_job_over_its_share(bare, kills):
     assert uses[0]["utilization_percent"] is None
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_the_uninstall_fails_while_a_models_queue_has_a_job(bare):
     per_model()
     assert "Dry run" in run(*UNINSTALL, "--dry-run").stdout

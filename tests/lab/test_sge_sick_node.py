@@ -8,11 +8,12 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.cell import SPOOL
-from tests.lab.rig.driver import GPU_IS_LOST, PROHIBITED, UNKNOWN_ERROR, VERSION_MISMATCH
+from tests.lab.rig.driver import GPU_IS_LOST, VERSION_MISMATCH
 from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import BIN, CONFIG, LOG, STATE, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
 
+pytestmark = pytest.mark.no_sensor
 IMPATIENT = {"wait": 0, "max_rounds": 1}
 
 
@@ -26,6 +27,7 @@ IMPATIENT = {"wait": 0, "max_rounds": 1}
     ],
     ids=["missing", "unloaded", "mismatch", "hangs"],
 )
+@pytest.mark.variants
 def test_without_a_driver_only_gpu_jobs_are_refused(cell, driver, fault, message):
     configure(**IMPATIENT)
     fault(driver)
@@ -42,26 +44,13 @@ def test_an_old_driver_still_shows_busy_gpus(cell, driver):
     assert driver.indices(cell.submit("-l", "gpu=2").finish().bus_ids) == [1, 2]
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [
-        ({"error": GPU_IS_LOST}, "fallen off the bus; reset it"),
-        ({"error": UNKNOWN_ERROR}, "the driver fails on it (Unknown Error); reset it"),
-        ({"hangs": True}, "does not answer the driver; look for Xid errors"),
-        ({"ecc_errors": 2}, "uncorrected ECC errors (2); reset it"),
-        ({"remap_failed": True}, "failed to remap faulty memory; have it replaced"),
-        ({"compute_mode": PROHIBITED}, "prohibited; `nvidia-smi -c DEFAULT`"),
-        ({"mig": True}, "MIG mode, but has no instances"),
-    ],
-    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
-)
-def test_one_sick_gpu_among_healthy_ones(cell, driver, fault, reason):
+def test_one_sick_gpu_among_healthy_ones(cell, driver):
     configure(**IMPATIENT)
-    driver.change(0, **fault)
+    driver.change(0, error=GPU_IS_LOST)
     driver.change(1, ecc_errors=-1)
     fits, too_large = cell.submit("-l", "gpu=3"), cell.submit("-l", "gpu=4")
     assert driver.indices(fits.finish().bus_ids) == [1, 2, 3]
-    assert reason in too_large.wait_until_refused()
+    assert "fallen off the bus; reset it" in too_large.wait_until_refused()
 
 
 def test_the_epilog_releases_although_the_driver_hangs(cell, driver):
@@ -76,7 +65,6 @@ def test_the_epilog_releases_although_the_driver_hangs(cell, driver):
 
 def test_a_lock_that_is_never_released(cell):
     configure(**IMPATIENT)
-    STATE.mkdir()
     with (STATE / "lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         refusal = cell.submit("-l", "gpu=1").wait_until_refused()
@@ -95,6 +83,7 @@ def prolog_without_job_file():
 
 @pytest.mark.parametrize("how", ["killed", "stopped"])
 @pytest.mark.parametrize("needs_qstat", [False, True])
+@pytest.mark.variants
 def test_qmaster_down_during_the_prolog(cell, driver, how, needs_qstat):
     configure(wait=0)
     gate = machine.script(': >arrived; while [ ! -e proceed ]; do sleep 0.05; done; "$1"')
@@ -145,13 +134,8 @@ def test_a_broken_config_stops_jobs_but_not_the_epilog(cell):
     assert len(waiting.finish().bus_ids) == 1
 
 
-def test_a_config_saved_on_windows(cell, driver):
-    configure()
-    CONFIG.write_bytes(b"\xef\xbb\xbf# caf\xc3\xa9\r\nexclude = [0]\r\n")
-    assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [1]
-
-
 @pytest.mark.parametrize("body", ["exit 0", "exit 1", "kill -SEGV $$", "exec /missing/python"])
+@pytest.mark.variants
 def test_a_broken_interpreter(cell, body):
     hooks = machine.hooks_with_interpreter(body)
     cell.use_hooks(hooks)

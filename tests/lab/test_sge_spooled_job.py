@@ -13,6 +13,7 @@ from tests.lab.rig.machine import ALICE, BIN, run
 from tests.lab.rig.runs import Workload
 
 JOBS = SPOOL / "execd/node1/jobs"
+pytestmark = pytest.mark.no_sensor
 KINDS_OF_REQUEST = [
     [],
     ["-l", "gpu=0"],

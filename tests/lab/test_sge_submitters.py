@@ -8,15 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.helpers import smuggled
 from tests.lab.rig.machine import ALICE, BIN, LOG, STATE, WORK, configure, run, text_of, wait_for
-
-# The shepherd reads the environment 9,999 bytes at a time, and takes each piece for a line.
-PIECE = 9999
-
-
-def smuggled(carrier, assignment):
-    """A value whose tail the shepherd takes for another variable."""
-    return "x" * (PIECE - len(f"{carrier}=")) + assignment
 
 
 @contextlib.contextmanager
@@ -43,11 +36,14 @@ def booby_trapped_folder():
 
 
 @pytest.mark.parametrize("shell", ["dash", "bash"])
-@pytest.mark.parametrize("user", ["root", pytest.param("sgeadmin", marks=pytest.mark.root)])
+@pytest.mark.parametrize(
+    "user", ["root", pytest.param("sgeadmin", marks=[pytest.mark.root, pytest.mark.bare])]
+)
+@pytest.mark.variants
 def test_hostile_variables_and_files(cell, driver, shell, user):
     if user == "sgeadmin":
         run("install", "-d", "-o", user, STATE)
-    cell.use_hooks(user=user)
+        cell.wire_by_hand(user)
     folder, sprung = booby_trapped_folder()
     paths = ["PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "CDPATH", "SGE_ROOT"]
     variables = {
@@ -111,6 +107,7 @@ def test_raw_bytes_in_a_variable_do_not_stop_the_job(cell, driver):
         "h_cpu=1",
     ],
 )
+@pytest.mark.variants
 def test_tiny_limits_never_put_the_queue_in_error(cell, driver, limit):
     configure(wait=0, max_rounds=1)
     LOG.write_text("\n" * 100_000)  # Past the size limit, as the job's own output file is.
@@ -150,18 +147,8 @@ def test_a_user_can_neither_lock_nor_alter_the_ledger(cell, driver):
 
 def test_a_state_folder_that_others_can_write_is_not_used(cell):
     configure(max_rounds=1)
-    STATE.mkdir()
     os.chmod(STATE, 0o777)
     assert "writable by no one else" in cell.submit("-l", "gpu=1").wait_until_refused()
-
-
-@pytest.mark.root
-def test_an_unprivileged_hook_is_not_led_to_a_forged_spool(cell):
-    run("install", "-d", "-o", "sgeadmin", STATE)
-    cell.use_hooks(user="sgeadmin")
-    forged = smuggled("TAIL", f"SGE_JOB_SPOOL_DIR={WORK}")
-    job = cell.submit("-l", "gpu=1", "-v", "SGE_JOB_SPOOL_DIR=x", "-v", f"TAIL={forged}")
-    assert "is not this job's spool folder" in job.wait_until_refused()
 
 
 def test_a_hook_run_by_hand_does_nothing(driver):

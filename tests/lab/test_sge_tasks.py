@@ -10,7 +10,7 @@ import pytest
 from tests.lab.rig import machine, upgrades
 from tests.lab.rig.cell import SPOOL, shepherds
 from tests.lab.rig.helpers import assert_no_claim_or_holder
-from tests.lab.rig.machine import ALICE, BOB, LAUNCHERS, LOG, configure, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, BOB, LOG, configure, run, text_of, wait_for
 from tests.lab.rig.runs import Workload, outsider
 
 pytestmark = pytest.mark.root
@@ -22,10 +22,9 @@ ON_BOTH = f'qrsh -inherit -V node1 "$@" & {ON_NODE2}; wait'
 
 @pytest.fixture
 def node2(cell):
-    """The second host of a cell that has the task hook, and counts GPUs per slot."""
+    """The second host of a cell that counts GPUs per slot."""
     host = cell.add_node2()
     cell.define_consumables(gpu="YES")
-    cell.use_task_hook()
     return host
 
 
@@ -39,7 +38,8 @@ def status(node2):
 
 
 def wait_until_all_is_released(node2):
-    wait_for(lambda: not machine.find_processes("gpuclaim."), explain=lambda: text_of(LOG))
+    wait_for(lambda: not machine.find_processes("gpuclaim.lifecycle"), explain=lambda: text_of(LOG))
+    wait_for(lambda: not machine.holders())
     assert_no_claim_or_holder(node2.state)
     assert "claimed" not in machine.states()
 
@@ -50,7 +50,6 @@ def task_shepherd(job):
 
 
 def test_a_task_on_the_master_host_shares_the_jobs_claim(cell, driver):
-    cell.use_task_hook()
     cell.submit("-l", "gpu=2", hold=True, user=BOB).started()
     script = 'qrsh -inherit node1 "$@"'
     job = cell.submit("-pe", "smp", "2", "-l", "gpu=1", hold=True, open=True, script=script)
@@ -58,6 +57,7 @@ def test_a_task_on_the_master_host_shares_the_jobs_claim(cell, driver):
     assert machine.states() == ["claimed", "claimed", "claimed", "free"]
 
 
+@pytest.mark.no_sensor
 def test_each_host_has_one_claim_that_lasts_between_tasks(cell, driver, node2):
     cell.submit("-q", "all.q@node2", "-l", "gpu=1", hold=True, user=BOB).started()
     pause = "touch paused; until [ -e resume ]; do sleep 0.1; done"
@@ -78,6 +78,7 @@ def test_each_host_has_one_claim_that_lasts_between_tasks(cell, driver, node2):
 
 
 @pytest.mark.parametrize(("count", "on_master"), [(0, []), (3, [0, 1, 2])])
+@pytest.mark.variants
 def test_a_host_that_was_debited_nothing_shows_nothing(cell, driver, node2, count, on_master):
     cell.define_consumables(gpu="JOB")
     job = cell.submit(*SPREAD, "-l", f"gpu={count}", script=ON_BOTH)
@@ -101,6 +102,7 @@ def test_status_names_a_task_that_strays(cell, node2):
 
 
 @pytest.mark.parametrize("ending", ["by itself", "qdel", "qdel -f", "shepherd", "task's shepherd"])
+@pytest.mark.variants
 def test_the_claims_end_with_the_job(cell, node2, ending):
     job = cell.submit(*WITH_GPUS, hold=True, script=ON_NODE2)
     job.started()
@@ -129,15 +131,16 @@ def test_a_task_that_outlives_its_job_keeps_its_gpus(cell, node2):
 def test_what_a_task_leaves_on_a_gpu_is_killed_if_the_site_wishes(cell, node2):
     configure(kill_leftovers=True)
     leave = 'setsid "$@" </dev/null >/dev/null 2>&1 & until [ -e done ]; do sleep 0.1; done'
-    with cell.host_setting("node2", execd_params="ENABLE_ADDGRP_KILL=false"):
-        script = f'qrsh -inherit -cwd -noshell node2 {machine.script(leave)} "$@"'
-        job = cell.submit(*WITH_GPUS, hold=True, open=True, script=script)
-        leftover = job.started().pid
-        (job.folder / "done").touch()
-        job.wait_for(lambda: "killed on GPU-" in text_of(LOG))
+    cell.configure_host("node2", execd_params="ENABLE_ADDGRP_KILL=false")
+    script = f'qrsh -inherit -cwd -noshell node2 {machine.script(leave)} "$@"'
+    job = cell.submit(*WITH_GPUS, hold=True, open=True, script=script)
+    leftover = job.started().pid
+    (job.folder / "done").touch()
+    job.wait_for(lambda: "killed on GPU-" in text_of(LOG))
     assert not machine.alive(leftover)
 
 
+@pytest.mark.slow
 def test_a_claim_outlasts_a_restart_of_execd_and_deleted_state(cell, node2):
     job = cell.submit(*WITH_GPUS, hold=True)
     job.started()
@@ -152,6 +155,7 @@ def test_a_claim_outlasts_a_restart_of_execd_and_deleted_state(cell, node2):
     wait_until_all_is_released(node2)
 
 
+@pytest.mark.no_sensor
 def test_a_job_starts_only_once_every_host_holds_its_gpus(cell, driver, node2):
     configure(wait=0, max_rounds=99)
     for index in (0, 1, 2):
@@ -166,6 +170,8 @@ def test_a_job_starts_only_once_every_host_holds_its_gpus(cell, driver, node2):
     wait_until_all_is_released(node2)
 
 
+@pytest.mark.no_sensor
+@pytest.mark.slow
 def test_a_job_that_the_master_puts_off_is_not_barred_from_its_other_host(cell, driver, node2):
     configure(wait=2, max_rounds=99)
     pid = outsider(driver, 0, 1, 2)
@@ -176,10 +182,9 @@ def test_a_job_that_the_master_puts_off_is_not_barred_from_its_other_host(cell, 
     assert seen(job, driver, node2) == [("node1", [0, 1]), ("node2", [0, 1])]
 
 
+@pytest.mark.slow
 def test_a_job_waits_out_an_upgrade_on_both_hosts(cell, driver, node2):
     environment = upgrades.Environment()
-    cell.use_hooks(LAUNCHERS)
-    cell.use_task_hook(LAUNCHERS)
     with environment.without(""):
         job = cell.submit(*WITH_GPUS, script=ON_BOTH)
         job.wait_for(lambda: "goes back to the queue" in text_of(LOG))
@@ -187,6 +192,7 @@ def test_a_job_waits_out_an_upgrade_on_both_hosts(cell, driver, node2):
     assert seen(job, driver, node2) == [("node1", [0, 1]), ("node2", [0, 1])]
 
 
+@pytest.mark.no_sensor
 def test_a_master_that_may_not_put_the_job_off_names_the_remedy(cell, driver, node2):
     configure(wait=0)
     outsider(driver, 0, 1, 2)
@@ -195,6 +201,7 @@ def test_a_master_that_may_not_put_the_job_off_names_the_remedy(cell, driver, no
     wait_until_all_is_released(node2)
 
 
+@pytest.mark.no_sensor
 def test_a_task_that_cannot_have_its_gpus_fails_with_the_reason(cell, node2):
     configure(wait=0)
     cell.set_queue(prolog="NONE")
@@ -212,17 +219,19 @@ def test_a_parallel_environment_that_does_not_control_its_slaves_is_refused(cell
     assert "`control_slaves TRUE`" in job.wait_until_refused()
 
 
+@pytest.mark.slow
 def test_a_host_without_the_hook_is_refused_unless_the_site_allows(cell, driver, node2):
     plain = machine.script("exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
-    with cell.host_setting("node2", shepherd_cmd=plain):
-        job = cell.submit(*WITH_GPUS)
-        assert "node2 has no task hook" in job.wait_until_refused()
-        run("qdel", job.id)
-        configure(allow_multi_host=True)
-        assert driver.indices(cell.submit(*WITH_GPUS).finish().bus_ids) == [0, 1]
+    cell.configure_host("node2", shepherd_cmd=plain)
+    job = cell.submit(*WITH_GPUS)
+    assert "node2 has no task hook" in job.wait_until_refused()
+    run("qdel", job.id)
+    configure(allow_multi_host=True)
+    assert driver.indices(cell.submit(*WITH_GPUS).finish().bus_ids) == [0, 1]
 
 
 @pytest.mark.parametrize("interpreter", ["exit 0", "exit 1", "kill -9 $$"])
+@pytest.mark.variants
 def test_whatever_python_does_the_shepherd_starts_and_no_gpu_shows(
     cell, driver, node2, interpreter
 ):
@@ -246,6 +255,7 @@ def test_a_chained_shepherd_that_is_missing_is_passed_over(cell, driver):
     assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [0]
 
 
+@pytest.mark.slow
 def test_qdel_while_the_hook_is_at_work_ends_the_job(cell, node2):
     cell.set_queue(prolog="NONE")
     cell.use_task_hook(machine.hooks_with_interpreter("kill -STOP $$"))
@@ -273,7 +283,6 @@ def test_the_shepherd_starts_even_if_execd_has_died_meanwhile(cell, driver):
 
 
 def test_terminals_work_under_debians_admin_user(cell, driver):
-    cell.use_task_hook()
     for _ in range(3):
         work = Workload()
         run("qrsh", "-now", "n", "-l", "gpu=1", *work.command, user=ALICE)

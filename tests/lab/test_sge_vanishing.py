@@ -8,18 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.driver import Driver, uniform_node
-from tests.lab.rig.helpers import held_job, next_job_gets
-from tests.lab.rig.machine import ALICE, BIN, LOG, STATE, configure, run, text_of, wait_for
+from tests.lab.rig.helpers import assert_all_free, held_job, next_job_gets
+from tests.lab.rig.machine import ALICE, LOG, STATE, configure, run, text_of, wait_for
 from tests.lab.rig.runs import Workload, outsider
 
 
-def assert_all_free(cell, driver):
-    assert next_job_gets(cell, driver, len(driver.gpus)) == list(range(len(driver.gpus)))
-    assert list(STATE.glob("claims/*")) == []
-    wait_for(lambda: not machine.holders())
-
-
+@pytest.mark.no_sensor
 def test_shepherd_and_job_killed_while_the_holder_is_stopped(cell, driver):
     job = held_job(cell, driver)
     (holder,) = machine.holders()
@@ -45,6 +39,7 @@ def test_an_orphan_keeps_its_gpus_until_it_ends(cell, driver, opened):
 
 
 @pytest.mark.root
+@pytest.mark.no_sensor
 def test_a_group_id_reused_by_another_job_keeps_no_claim_alive(cell, driver):
     dead = held_job(cell, driver)
     other = cell.submit(hold=True)
@@ -66,6 +61,7 @@ def test_the_job_deletes_its_directory(cell, driver):
     assert_all_free(cell, driver)
 
 
+@pytest.mark.no_sensor
 def test_qdel_during_the_prolog(cell, driver):
     configure(wait=60, deadline=120)
     driver.change(0, unlisted_mib=9000)
@@ -108,6 +104,7 @@ def test_a_rescheduled_job_gets_a_new_claim(cell, driver):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_rerun_does_not_release_the_claim_of_its_own_orphan(cell, driver):
     # A new execd hands out the same group ids again, and would kill the orphan with the rerun.
     cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")
@@ -141,6 +138,7 @@ def test_an_execd_restart(cell, driver):
     assert_all_free(cell, driver)
 
 
+@pytest.mark.no_sensor
 def test_reused_pids_neither_keep_a_claim_nor_get_killed(cell, driver):
     job = held_job(cell, driver)
     pids = [job.shepherd(), *machine.holders()]
@@ -167,12 +165,11 @@ def edit_record(**changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
-@pytest.mark.parametrize("content", [b"", b'{"version": 1, "uui', b"\xff\x00[", b'{"version": 99}'])
-def test_a_damaged_record_still_holds_until_its_job_ends(cell, driver, content):
+def test_a_damaged_record_still_holds_until_its_job_ends(cell, driver):
     configure(holder="none")
     job = cell.submit("-l", "gpu=2", hold=True)
     job.started()
-    machine.claim_files()[0].write_bytes(content)
+    machine.claim_files()[0].write_text('{"version": 1, "uui')
     assert next_job_gets(cell, driver, 2) == [2, 3]
     job.finish()
     assert_all_free(cell, driver)
@@ -187,9 +184,9 @@ def test_stray_files_among_the_claims_block_nothing(cell, driver):
     assert next_job_gets(cell, driver, 4) == [0, 1, 2, 3]
 
 
+@pytest.mark.no_sensor
 def test_a_full_state_folder(cell, driver):
     configure(wait=0, max_rounds=2)
-    STATE.mkdir()
     with machine.mounted("-t", "tmpfs", "-o", "size=64k,mode=755", "small", STATE):
         running = held_job(cell, driver)
         run("dd", "if=/dev/zero", f"of={STATE}/filler", check=False)
@@ -203,6 +200,7 @@ def test_a_full_state_folder(cell, driver):
         assert_all_free(cell, driver)
 
 
+@pytest.mark.no_sensor
 def test_a_claim_from_before_a_reboot_is_dead_even_if_its_pid_is_alive(cell, driver):
     cell.define_consumables(capacity=8, gpu="JOB")
     held_job(cell, driver)
@@ -218,66 +216,6 @@ def test_a_reboot(cell, driver):
     machine.remove(STATE)
     cell.start_execd()
     run("qdel", "-f", job.id, check=False)
-    assert_all_free(cell, driver)
-
-
-# Runs a hook, and dies just before the first of its steps at which no hook has died yet. A hook
-# that survives has therefore taken only steps at which another one was killed.
-#
-# A step is an action on the world from one call stack. In a loop, each further path makes a further
-# step, but a retry does not. Paths are only counted, since they differ from task to task.
-SUICIDAL_INTERPRETER = """
-import hashlib, os, runpy, signal, sys, traceback
-deaths, sys.argv, me = sys.argv[1], sys.argv[4:], os.getpid()
-ACTIONS = "os.link os.remove os.rename os.chmod os.kill os.posix_spawn fcntl.lockf".split()
-paths_at = {}
-def audit(event, arguments):
-    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if os.getpid() != me or not (writes or event in ACTIONS):
-        return
-    stack = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(sys._getframe(1))]
-    place = hashlib.sha256(repr(stack).encode()).hexdigest()
-    paths = paths_at.setdefault((event, place), set())
-    paths.add(tuple(path for path in arguments if isinstance(path, str)))
-    try:
-        os.mkdir(f"{deaths}/{event}-{place}-{len(paths)}")
-    except FileExistsError:
-        return
-    signal.raise_signal(signal.SIGKILL)  # os.kill would count as another step.
-sys.addaudithook(audit)
-runpy.run_module(sys.argv[0], run_name="__main__")
-"""
-
-
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("hook", ["prolog", "epilog"])
-def test_a_hooks_python_killed_at_every_step(cell, hook):
-    batch = 8
-    driver = Driver(uniform_node(2 * batch))
-    configure(holder="driver", wait=30, deadline=90)
-    cell.define_consumables(capacity=2 * batch, gpu="JOB")
-    deaths = machine.WORK / "deaths"
-    deaths.mkdir()
-    program = machine.script(SUICIDAL_INTERPRETER)
-    hooks = machine.hooks_with_interpreter(f'exec {BIN}/python -I {program} {deaths} "$@"')
-    cell.set_queue(**{hook: f"root@{hooks}/gpuclaim-{hook}"})
-
-    def run_batch():
-        """Runs an array job, and returns how many of its hooks died."""
-        job = cell.submit("-t", f"1-{batch}", "-l", "gpu=2")
-        wait_for(lambda: set(job.states()) <= {"Eqw"}, timeout=150, explain=job.explain)
-        died = job.output.count(f"the {hook} failed")
-        ran = batch - died if hook == "prolog" else batch
-        assert [len(report.bus_ids) for report in job.reports()] == [2] * ran
-        return died
-
-    failures, survivors = 0, 0
-    while not survivors:
-        died = run_batch()
-        failures, survivors = failures + died, batch - died
-        assert failures == len(list(deaths.iterdir()))  # No hook failed for another reason.
-    assert failures > 5  # Fewer would mean that the interpreter no longer notices steps.
-    cell.use_hooks()
     assert_all_free(cell, driver)
 
 

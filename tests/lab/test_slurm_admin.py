@@ -93,6 +93,7 @@ def test_tasks_are_shown_as_squeue_shows_them_and_stored_by_id(cluster):
 
 
 @pytest.mark.parametrize("gres", ["gpu", "claim"])
+@pytest.mark.variants
 def test_a_drained_gpu_costs_no_job(cluster, driver, gres):
     if gres == "claim":
         configure(slurm_gres=gres)
@@ -114,6 +115,7 @@ def test_a_drained_gpu_costs_no_job(cluster, driver, gres):
 
 
 @pytest.mark.parametrize("admin_is_first", [True, False])
+@pytest.mark.variants
 def test_resume_leaves_a_drain_that_is_not_its_own(cluster, admin_is_first):
     cluster.start().may_drain = True
     steps = [
@@ -158,6 +160,7 @@ def test_resume_never_drains_a_node(cluster):
         {"slurmd_options": ["-Z", "-N", "gpu7", "--conf", "CPUs=2 Gres=gpu:4"], **DYNAMIC},
     ],
 )
+@pytest.mark.variants
 def test_a_node_that_is_hard_to_find_is_drained_too(cluster, settings):
     cluster.start(**settings).may_drain = True
     drain("1")
@@ -316,6 +319,7 @@ def test_the_doctor_wants_a_driver_where_slurm_offers_nvidia_gpus(cluster, drive
     assert finding("driver")[0] == "fault"
 
 
+@pytest.mark.slow
 def test_the_doctor_notices_pyxis_and_passes_a_node_without_the_task_prolog(cluster, tidy):
     def add_pyxis():
         (FOLDER / "plugstack.conf").write_text(f"# none here\ninclude {FOLDER}/plugstack.d/*\n")
@@ -351,6 +355,7 @@ def test_a_configless_node(cluster, driver, tidy, monkeypatch):
     assert amiss("--submit") == []
     assert "the TaskProlog translates them" in finding("gres.conf")[1]
     assert driver.indices(cluster.submit("--gres=gpu:1").finish().bus_ids) == [2]
+    shutil.move(FOLDER / "that-too", FOLDER / "slurm.conf")  # sinfo would look for it for a minute.
 
 
 def test_the_doctor_does_not_pass_a_list_that_it_could_not_get(cluster):
@@ -362,6 +367,6 @@ def test_the_doctor_does_not_pass_a_list_that_it_could_not_get(cluster):
     )
     counted = ("ok", "Slurm offers 4 of gpu, and the node has 4 to give")
     assert finding("capacity", user=BOB)[:2] == counted
-    assert not STATE.exists()
+    assert list(STATE.iterdir()) == []
     cluster.submit("--gres=gpu:1").finish()
     assert finding("gres.conf", user=BOB)[0] == "ok"

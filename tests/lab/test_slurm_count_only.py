@@ -177,6 +177,7 @@ def test_scancel_during_the_prolog(cluster, driver):
     assert_no_claim_or_holder()
 
 
+@pytest.mark.slow
 def test_a_time_limit(cluster):
     cluster.start(**COUNT_ONLY)
     job = cluster.submit("--gres=claim:2", "--time=5", hold=True)

@@ -35,6 +35,7 @@ def needs_nvml_plugin():
 
 @pytest.mark.parametrize("confined", [False, CONFINED])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.variants
 def test_a_random_layout(cluster, seed, confined):
     layouts.check(cluster, seed, confined)
 
@@ -97,6 +98,7 @@ def test_without_the_task_prolog_the_claim_follows_cuda(cluster, driver, confine
         ("# exec {bin}/gpuclaim-task-prolog", [2]),
     ],
 )
+@pytest.mark.variants
 def test_claim_and_job_agree_however_a_site_runs_the_task_prolog(cluster, driver, script, expected):
     (folder := machine.WORK / "task-prolog.d").mkdir()
     (folder / "10-gpus").symlink_to(machine.BIN / "gpuclaim-task-prolog")
@@ -269,6 +271,7 @@ def by_hand(driver):
 
 @pytest.mark.root
 @pytest.mark.parametrize("confined", [False, CONFINED])
+@pytest.mark.variants
 def test_instances_and_other_devices_beside_whole_gpus(cluster, confined):
     driver = Driver(uniform_node(3))
     driver.split(0, "3g.20gb", None, "1g.5gb")

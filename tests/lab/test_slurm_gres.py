@@ -100,6 +100,7 @@ def test_the_normal_path_makes_no_call_to_the_controller(cluster):
 
 
 @pytest.mark.parametrize(("kind", "total", "share"), [("shard", 8, 1), ("mps", 400, 50)])
+@pytest.mark.variants
 def test_shard_and_mps_jobs_may_name_one_gpu_and_get_no_context(
     cluster, driver, kind, total, share
 ):
@@ -191,6 +192,7 @@ def test_a_requeued_job_runs_once_the_fault_has_gone(cluster, driver):
         ({"unlisted_mib": 4096}, "GPU 0: 4.0 GiB in use by no listed process"),
     ],
 )
+@pytest.mark.variants
 def test_a_node_is_drained_only_on_request_and_with_the_reason(cluster, driver, fault, reason):
     configure(slurm_on_busy="drain", slurm_on_unhealthy="drain", wait=0)
     cluster.start()
@@ -222,6 +224,7 @@ def test_without_gpuclaims_python_or_state_jobs_run_as_slurm_chose(cluster, driv
     assert views(driver) == [[]]
 
     (machine.WORK / "mended").touch()
+    machine.remove(machine.STATE)
     machine.STATE.touch()
     assert views(driver, "--gres=gpu:2") == [[0, 1]]
     assert views(driver) == [[]]

@@ -19,6 +19,7 @@ def submit(system, *arguments):
     return run("gpuclaim", "submit", "--scheduler", system, *arguments, user=ALICE, check=False)
 
 
+@pytest.mark.variants
 def test_kmeans_finds_the_centres(system, driver):
     centres = numpy.array([[-20.0, 0], [0, 30], [25, 5]])
     noise = numpy.random.default_rng(0).normal(size=(3, 400, 2))
@@ -55,6 +56,7 @@ def test_text_stays_text_and_the_status_comes_back(system):
     assert not (WORK / "x").exists()
 
 
+@pytest.mark.variants
 def test_an_array_keeps_to_its_cap(system):
     workload = Workload("seconds=0.3")
     job = submit(system, "--array", "2-6:2", "--max-parallel", "1", "--", *workload.command).stdout

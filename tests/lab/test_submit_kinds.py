@@ -7,7 +7,7 @@ import pytest
 from tests.lab.rig import device_files, machine
 from tests.lab.rig.cell import qconf
 from tests.lab.rig.driver import Driver, uniform_node
-from tests.lab.rig.kinds import A100, SHARES, bare_cell, install, varied_node, wait_for_load_value
+from tests.lab.rig.kinds import A100, SHARES, install, varied_node, wait_for_load_value
 from tests.lab.rig.machine import ALICE, WORK, configure, run
 from tests.lab.rig.runs import Workload
 
@@ -25,17 +25,16 @@ def gres_conf(driver):
     return "\n".join(lines)
 
 
-@pytest.fixture(params=["sge", "slurm", "local"])
+@pytest.fixture(params=[pytest.param("sge", marks=pytest.mark.bare), "slurm", "local"])
 def site(request, driver):
     """Each scheduler's name, on a node with every kind of device, and that node's driver."""
     if request.param == "sge":
-        cell = request.getfixturevalue("root_cell")
+        request.getfixturevalue("bare")
         driver = varied_node()
         configure(**SHARES)
-        with bare_cell(cell):
-            install("--queue-per-model")
-            wait_for_load_value("gpu_free_a100")
-            yield "sge", driver
+        install("--queue-per-model")
+        wait_for_load_value("gpu_free_a100")
+        yield "sge", driver
     elif request.param == "slurm":
         cluster, driver = request.getfixturevalue("cluster"), varied_node()
         with device_files.kernel_module(driver):
@@ -91,6 +90,7 @@ def test_a_share_is_one_of_slurms_shards(cluster, driver):
     assert "JOB_GRES=shard:1" in run("scontrol", "-d", "show", "job").stdout
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_the_same_options(site):
     scheduler, driver = site
     workload = Workload()
@@ -101,6 +101,7 @@ def test_a_sweep_takes_the_same_options(site):
     assert set(opened) <= {"4.2", "4.3"}
 
 
+@pytest.mark.slow
 def test_a_cell_says_what_it_lacks_and_load_values_refuse_nothing(cell):
     done = submit("sge", "--share", "true")
     assert "cannot give 1 share, since it has no gpu_share. It offers gpu;" in done.stderr

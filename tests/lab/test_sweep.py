@@ -87,6 +87,7 @@ def gpus_of(driver, workload):
         ("--gpus-per-trial 0 --max-parallel 3", {(): 3}),
     ],
 )
+@pytest.mark.variants
 def test_how_trials_are_spread(driver, options, expected):
     workload = Workload("hold")
     at_once = sum(expected.values())
@@ -272,6 +273,7 @@ def test_a_sweep_as_array_jobs(request, scheduler):
 
 
 @pytest.mark.parametrize("scheduler", ["sge", "slurm"])
+@pytest.mark.variants
 def test_the_cap_holds_across_the_arrays_of_a_split_sweep(request, scheduler):
     if scheduler == "sge":
         request.getfixturevalue("cell").reconfigure(max_aj_tasks=2)

@@ -61,6 +61,7 @@ def test_a_full_disk_stops_new_trials_and_kills_none(disk, is_freed):
 
 
 @batch
+@pytest.mark.variants
 def test_a_failed_setup_shows_its_cause_and_leaves_the_trials_to_be_resumed(system):
     options = ["--scheduler", system, "--wait", "-p", "n=1,2"]
     done = machine.finish(start(*options, "--setup", "ls no-such-module", "true"))
@@ -86,6 +87,7 @@ def test_trials_whose_job_is_cancelled_say_so(system):
 
 
 @batch
+@pytest.mark.variants
 def test_an_array_sweep_is_extended_while_it_runs_and_looked_at_without_a_new_job(system):
     workload = Workload("hold")
     options, command = ["--scheduler", system, "--max-parallel", "1"], [*workload.command, "n={n}"]

@@ -6,7 +6,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.cluster import COUNT_ONLY
 from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import BIN, LAUNCHERS, LOG, WORK, configure, run, text_of, wait_for
-from tests.lab.rig.upgrades import FOLDER, SLURM_HOOKS, Environment
+from tests.lab.rig.upgrades import FOLDER, Environment
 
 pytestmark = pytest.mark.root
 PARTS = ["", "gpuclaim", "gpuclaim/claims/choice.py", "gpuclaim/node/nvml", "pynvml.py"]
@@ -14,14 +14,15 @@ PARTS = ["", "gpuclaim", "gpuclaim/claims/choice.py", "gpuclaim/node/nvml", "pyn
 
 @pytest.fixture
 def environment(driver):
+    """Takes the place of the lab's own. List it after `cell`, which would put that back."""
     return Environment()
 
 
 @pytest.mark.parametrize("part", PARTS)
+@pytest.mark.variants
 def test_a_grid_engine_job_is_put_off_until_the_environment_is_back(
     cell, driver, environment, part
 ):
-    cell.use_hooks(LAUNCHERS)
     with environment.without(part):
         job = cell.submit("-l", "gpu=2")
         job.wait_for(lambda: "goes back to the queue" in job.output)
@@ -29,9 +30,9 @@ def test_a_grid_engine_job_is_put_off_until_the_environment_is_back(
     assert_no_claim_or_holder()
 
 
+@pytest.mark.slow
 def test_the_rounds_are_bounded(cell, environment):
     configure(max_rounds=2)
-    cell.use_hooks(LAUNCHERS)
     with environment.without(""):
         first, last = cell.submit("-l", "gpu=1").wait_until_refused().splitlines()
     assert f"gpuclaim is missing from {FOLDER}/bin" in first
@@ -40,7 +41,6 @@ def test_the_rounds_are_bounded(cell, environment):
 
 
 def test_a_job_that_ends_while_the_environment_is_gone_leaks_nothing(cell, driver, environment):
-    cell.use_hooks(LAUNCHERS)
     job = cell.submit("-l", "gpu=4", hold=True)
     job.started()
     with environment.without(""):
@@ -49,8 +49,8 @@ def test_a_job_that_ends_while_the_environment_is_gone_leaks_nothing(cell, drive
     assert_no_claim_or_holder()
 
 
+@pytest.mark.slow
 def test_real_upgrades_under_a_running_array(cell, environment):
-    cell.use_hooks(LAUNCHERS)
     job = cell.submit("-l", "gpu=2", "-t", "1-12")
     while len(job.reports()) < 6 and "Eqw" not in job.states():
         environment.upgrade()
@@ -60,9 +60,10 @@ def test_real_upgrades_under_a_running_array(cell, environment):
 
 @pytest.mark.parametrize("part", ["", "pynvml.py"])
 @pytest.mark.parametrize("gres", ["gpu", "claim"])
+@pytest.mark.variants
 def test_a_slurm_job_is_requeued_and_the_node_stays(cluster, driver, environment, gres, part):
     configure(slurm_on_unhealthy="drain", **({"slurm_gres": gres} if gres == "claim" else {}))
-    cluster.start(**SLURM_HOOKS, **(COUNT_ONLY if gres == "claim" else {}))
+    cluster.start(**(COUNT_ONLY if gres == "claim" else {}))
     with environment.without(part):
         job = cluster.submit(f"--gres={gres}:2", hold=True)
         job.wait_for(lambda: job.field("restartcnt") == "1")
@@ -73,8 +74,9 @@ def test_a_slurm_job_is_requeued_and_the_node_stays(cluster, driver, environment
     assert len(job.reports()) == 1
 
 
+@pytest.mark.slow
 def test_slurm_requeues_one_task_of_an_array_and_no_job_without_gpus(cluster, environment):
-    cluster.start(**SLURM_HOOKS)
+    cluster.start()
     array = cluster.submit("--gres=gpu:1", "--array=1-2", "--hold", hold=True)
     run("scontrol", "release", f"{array.id}_1")
     first = array.started().pid
@@ -87,6 +89,7 @@ def test_slurm_requeues_one_task_of_an_array_and_no_job_without_gpus(cluster, en
     assert machine.alive(first)
 
 
+@pytest.mark.slow
 def test_execd_restarts_the_sensor_after_an_upgrade(cell, environment):
     def sensors():
         return machine.find_processes(f"{FOLDER}/bin/gpuclaim-sensor")
@@ -97,13 +100,16 @@ def test_execd_restarts_the_sensor_after_an_upgrade(cell, environment):
     wait_for(lambda: sensors() and set(sensors()).isdisjoint(old))
 
 
+@pytest.mark.bare
+@pytest.mark.slow
 def test_the_launchers_stay_while_they_may_be_called(cell, cluster, environment):
+    cell.define_consumables(gpu="JOB")
     cell.use_hooks(LAUNCHERS)
     job = cell.submit("-l", "gpu=1", hold=True)
     job.started()
     assert "running jobs may need its epilog" in run("gpuclaim", "uninstall", "node").stdout
     job.finish()
-    cluster.start(**SLURM_HOOKS)
+    cluster.start()
     assert "slurm.conf names it" in run("gpuclaim", "uninstall", "node").stdout
     cluster.stop()
     assert run("gpuclaim", "uninstall", "node").stdout == ""
@@ -143,6 +149,7 @@ def short_of_processes(driver):
 
 @pytest.mark.parametrize("hook", ["prolog", "epilog"])
 @pytest.mark.parametrize("way", ["directly", "by a link", "in a chain"])
+@pytest.mark.variants
 def test_a_failed_fork_at_any_point_spares_the_queue(cell, short_of_processes, hook, way):
     (WORK / "link").symlink_to(BIN / f"gpuclaim-{hook}")
     command = {

@@ -190,3 +190,9 @@ def test_a_version_1_record_opens_whole(tmp_path):
     assert open_ledger(tmp_path).read() == [
         JobClaim("sge", "7.2", (41, 99), ("GPU-b", "GPU-a"), *details)
     ]
+
+
+@pytest.mark.parametrize("content", [b"", b'{"version": 1, "uui', b"\xff\x00[", b'{"version": 99}'])
+def test_a_damaged_record_still_has_its_job_and_its_gpus(content):
+    claim = decode_job_claim("sge-7.1-40-900", ["GPU-a", "GPU-b"], content)
+    assert (claim.job, claim.owner, claim.uuids) == ("7.1", (40, 900), ("GPU-a", "GPU-b"))

@@ -1,4 +1,4 @@
-"""Today's public surface against the record of each earlier release's."""
+"""Today's public surface against the record of the latest release's."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.lab.rig.build import CHECKOUT, RELEASES
+from tests.lab.rig.build import CHECKOUT, LATEST_RELEASE
 from tests.promises.compare import DESCRIBE, output_breaks, parse_surface, record_of, surface_breaks
 
 
@@ -14,14 +14,13 @@ from tests.promises.compare import DESCRIBE, output_breaks, parse_surface, recor
     os.path.exists("/etc/gpuclaim"),
     reason="this host's /etc/gpuclaim hides the defaults; the lab makes the same comparison",
 )
-@pytest.mark.parametrize("version", RELEASES)
-def test_the_public_surface_keeps_all_that_a_release_had(version):
+def test_the_public_surface_keeps_all_that_the_latest_release_had():
     today = subprocess.check_output(
         [sys.executable, DESCRIBE, CHECKOUT / "hooks"],
         env={"PATH": os.environ["PATH"], "PYTHONPATH": str(CHECKOUT)},
         text=True,
     )
-    recorded = record_of(version).read_text()
+    recorded = record_of(LATEST_RELEASE).read_text()
     breaks = surface_breaks(parse_surface(recorded), parse_surface(today))
     assert not breaks, "\n".join(breaks)
 

@@ -3,10 +3,12 @@
 import functools
 import os
 import sys
+from pathlib import Path
 
 from gpuclaim.base import toml
 from tests.lab.rig import build
 from tests.lab.rig.build import CACHE, CHECKOUT, run, step
+from tests.wide import torch_on_driver
 
 PYPROJECT = toml.load(str(CHECKOUT / "pyproject.toml"))
 DEPENDENCIES = PYPROJECT["project"]["dependencies"]
@@ -73,6 +75,10 @@ def build_all():
         install = functools.partial(install_cupy_extra, extra)
         step(extra, f"installing the extra {extra} (over 1 GB)", inputs, install)
     step("torch", "installing PyTorch", (TORCH, python), install_torch)
+    recipe = (python, build.contents(torch_on_driver.RUNTIME, Path(torch_on_driver.__file__)))
+    step(
+        "torch-cuda", "putting PyTorch's CUDA build on the driver", recipe, torch_on_driver.install
+    )
     tools = (RESEARCH_TOOLS, python)
     step("research", "installing Hydra and Jupyter", tools, install_research_tools)
     tier = build.contents(CHECKOUT / "tests/hardware/tier.py")

@@ -2,6 +2,7 @@ from tests.lab.conftest import (  # noqa: F401
     cell,
     cluster,
     driver,
+    new_cell,
     pytest_runtest_setup,
     running,
     system,

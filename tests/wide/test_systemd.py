@@ -79,7 +79,6 @@ class Systemd:
 
 @pytest.fixture(params=[2, 1], ids="cgroup-v{}".format)
 def systemd(request, cell):
-    cell.use_task_hook()
     cell.stop_execd()
     parent, systemd = cgroups.ForExecd(2), Systemd(request.param)
     systemd.version = request.param

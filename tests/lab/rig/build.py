@@ -24,6 +24,7 @@ DEBIAN_PACKAGES = [
     *(f"gridengine-{part}" for part in ("master", "exec", "client", "common")),
     *SLURM_PACKAGES,
     *("iproute2", "openssh-client", "openssh-server", "shellcheck", "tcsh", "tmux"),
+    *("slurmdbd", "slurm-wlm-mysql-plugin", "mariadb-server-core"),
     *("openmpi-bin", "openmpi-common"),
 ]
 HEADER_PACKAGES = [
@@ -36,9 +37,12 @@ PYCUDA = "pycuda==2026.1"
 CUPY = ["cupy-cuda13x==14.2.0", "cuda-pathfinder==1.*"]
 ALICE_UID = 42001
 RIVAL = "safe-gpu==2.0.0"
-PLAIN_HOOKS_LOCK = "fasteners==0.20"
-# The commit of each release that today's code must stay compatible with.
-RELEASES = {"0.1.0": "9706756b55b229e02379d37ea5524550eb380087"}
+# The commit of each release whose stored data today's code must open.
+RELEASES = {
+    "0.1.0": "9706756b55b229e02379d37ea5524550eb380087",
+    "0.2.0": "d13f3a45c1f4ff9caa6d962b8ebd405d93757bde",
+}
+LATEST_RELEASE = list(RELEASES)[-1]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 
@@ -222,7 +226,7 @@ def make_environment(environment):
 def install_dependencies(environment):
     (wheel,), (pycuda,) = (CACHE / "wheel").glob("*.whl"), (CACHE / "pycuda").glob("*.whl")
     python = make_environment(environment)
-    run(*PIP, "--python", python, "install", pycuda, f"{wheel}[pycuda]", RIVAL, PLAIN_HOOKS_LOCK)
+    run(*PIP, "--python", python, "install", pycuda, f"{wheel}[pycuda]", RIVAL)
 
 
 def install_wheel(environment, wheel_folder):
@@ -291,7 +295,7 @@ def build_all():
     project = contents(CHECKOUT / "pyproject.toml")
     source = shipped_files()
     step("wheel", "building gpuclaim's wheel", (project, source), build_wheel)
-    needs = (project, python, PYCUDA, RIVAL, PLAIN_HOOKS_LOCK, str(CACHE))
+    needs = (project, python, PYCUDA, RIVAL, str(CACHE))
     step("env", "making the cluster's environment", needs, install_dependencies)
     step(
         "installed",

@@ -1,14 +1,18 @@
-"""A real Grid Engine cell on the lab machine: host node1, queue all.q and consumable gpu."""
+"""A real Grid Engine cell on the lab machine, as Debian ships it and the README then sets it up.
+
+Its queue is all.q, on node1. A test may add node2.
+"""
 
 import contextlib
 import getpass
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from tests.lab.rig import machine
-from tests.lab.rig.hosts import second_host
+from tests.lab.rig.hosts import second_host, start_ssh
 from tests.lab.rig.machine import ALICE, BIN, run, wait_for
 from tests.lab.rig.runs import Workload
 
@@ -23,7 +27,22 @@ ENVIRONMENT = {
     "SGE_EXECD_PORT": "6445",
 }
 HOOKS = {"prolog": f"root@{BIN}/gpuclaim-prolog", "epilog": f"root@{BIN}/gpuclaim-epilog"}
-SLOTS = 64
+HOSTS = ("node1", "node2")
+INSTALL = ("gpuclaim", "install", "sge", "--queue", "all.q")
+# How a test finds the cell. Without the sensor, jobs reach a node that is short of GPUs.
+BARE, INSTALLED, NO_SENSOR = "bare", "installed", "no sensor"
+
+# All that differs from a stock cell. The accounting file keeps its 15 s, which can change a result.
+SHORT_LOAD_REPORTS = {"load_report_time": "00:00:01"}
+QUICK_SCHEDULER = {
+    "schedule_interval": "0:0:1",
+    "flush_submit_sec": 1,
+    "flush_finish_sec": 1,
+    "job_load_adjustments": "NONE",
+}
+NO_MAIL = {"mailer": "/bin/true", "administrator_mail": "none"}
+# The labs, and each one's two hosts, share one machine's cores and /tmp.
+SHARED_MACHINE = {"slots": 64, "load_thresholds": "NONE", "tmpdir": "/tmp,[node2=/dev/shm]"}
 
 
 def edited(text, **settings):
@@ -37,9 +56,84 @@ def qconf(*arguments):
     return run("qconf", *arguments).stdout
 
 
-def load(option, text):
-    (FOLDER / "global").write_text(text)  # -Mconf takes the file's name for the host's.
-    qconf(option, FOLDER / "global")
+def load(option, text, name="global"):
+    (FOLDER / name).write_text(text)  # -Mconf takes the file's name for the host's.
+    qconf(option, FOLDER / name)
+
+
+def configuration(host="global"):
+    """The global configuration, or a host's own. That is empty if it has none."""
+    return edited(run("qconf", "-sconf", host, check=False).stdout.partition("\n")[2])
+
+
+def set_configuration(host, text):
+    if text == (before := configuration(host)):
+        return
+    load("-Mconf" if before else "-Aconf", text, host) if text else qconf("-dconf", host)
+
+
+def without(text, *keys):
+    return "".join(line for line in text.splitlines(True) if line.split()[0] not in keys)
+
+
+def names_in(text):
+    return [line.split()[0] for line in text.splitlines()]
+
+
+def capacities(host):
+    return re.search(r"complex_values +(.*)", edited(qconf("-se", host)))[1].replace(" ", "")
+
+
+def set_capacities(values, *hosts):
+    qconf("-rattr", "exechost", "complex_values", values or "NONE", *hosts)
+
+
+def set_complexes(text):
+    (FOLDER / "complexes").write_text(text)
+    done = run("qconf", "-Mc", FOLDER / "complexes", check=False)
+    assert done.returncode == 0 or "not been changed" in done.stderr, done.stderr
+
+
+class SetUp(NamedTuple):
+    """All of a cell that an install changes, so that each test can start from a copy."""
+
+    complexes: str
+    queue: str
+    configurations: dict
+    capacities: dict
+    submit_hosts: list
+    files: dict
+
+    @staticmethod
+    def save():
+        return SetUp(
+            qconf("-sc"),
+            edited(qconf("-sq", "all.q"), hostlist="node1"),
+            {host: configuration(host) for host in ("global", *HOSTS)},
+            {host: capacities(host) for host in HOSTS},
+            qconf("-ss").split(),
+            machine.save_files(*machine.installed_files(), *COMMON.glob("gpuclaim*")),
+        )
+
+    def without_sensor(self):
+        hosts = {host: without(self.configurations[host], "load_sensor") for host in HOSTS}
+        return self._replace(configurations={**self.configurations, **hosts})
+
+    def restore(self):
+        load("-Mq", self.queue)
+        for host, text in self.configurations.items():
+            set_configuration(host, text)
+        set_capacities("", *HOSTS)
+        if (defined := qconf("-sc")) != self.complexes:
+            # A test's own complex may have taken the name of one of these as its shortcut.
+            set_complexes(without(defined, *set(names_in(defined)) - set(names_in(self.complexes))))
+            set_complexes(self.complexes)
+        for host, values in self.capacities.items():
+            set_capacities(values, host)
+            run("qconf", "-as" if host in self.submit_hosts else "-ds", host, check=False)
+        for path in (*machine.installed_files(), *COMMON.glob("gpuclaim*")):
+            path.unlink()
+        machine.restore_files(self.files)
 
 
 def shepherds(folder):
@@ -47,6 +141,11 @@ def shepherds(folder):
     texts = map(machine.text_of, SPOOL.glob(f"execd/*/active_jobs/{folder}/pid"))
     running = machine.find_processes("sge_shepherd")
     return [int(text) for text in texts if text.strip() and int(text) in running]
+
+
+def kill_grid_engine():
+    for name in ("/usr/lib/gridengine/sge_", "sge_shepherd", "gpuclaim-sensor"):
+        machine.kill(*machine.find_processes(name))
 
 
 class Job(Workload):
@@ -82,37 +181,27 @@ class Job(Workload):
 
 
 class Cell:
-    def __init__(self, admin="sgeadmin"):
+    def __init__(self, admin="sgeadmin", set_up=INSTALLED, short_intervals=True):
         """`admin` is the bootstrap file's admin_user: "sgeadmin", as Debian has it, or "none"."""
         self.admin = admin if machine.ROOT else getpass.getuser()
         self._daemons = {}
         os.environ.update(ENVIRONMENT)
-        self._spool_defaults()
+        self._spool_defaults(SHORT_LOAD_REPORTS if short_intervals else {})
         self.start_qmaster()
-        scheduler = {"schedule_interval": "0:0:1", "flush_submit_sec": 1, "flush_finish_sec": 1}
-        load("-Msconf", edited(qconf("-ssconf"), job_load_adjustments="NONE", **scheduler))
+        if short_intervals:
+            load("-Msconf", edited(qconf("-ssconf"), **QUICK_SCHEDULER))
+        self._add_hosts()
         self._add_parallel_environment("smp", "$pe_slots")
         self._add_parallel_environment("mpi", "$round_robin")
-        self._queue = edited(
-            qconf("-sq"),
-            qname="all.q",
-            hostlist="node1",
-            slots=SLOTS,
-            pe_list="smp mpi",
-            load_thresholds="NONE",
-            shell="/bin/sh",
-            tmpdir="/tmp,[node2=/dev/shm]",  # Each execd removes a job's folder there.
-            shell_start_mode="unix_behavior",
-            **HOOKS,
-        )
-        load("-Aq", self._queue)
-        self._complexes, self._original = qconf("-sc"), {}
-        self.start_execd()
-        self.reset()
+        queue = {"qname": "all.q", "hostlist": "node1", "pe_list": "smp mpi", **SHARED_MACHINE}
+        load("-Aq", edited(qconf("-sq"), **queue))
+        self._set_ups = {BARE: SetUp.save()}
+        self.reset(set_up)
 
-    def _spool_defaults(self):
+    def _spool_defaults(self, intervals):
+        """Does what Debian's init_cluster does, in the lab's folders."""
         machine.remove(FOLDER)
-        for folder in (COMMON, SPOOL / "qmaster", SPOOL / "execd"):
+        for folder in (COMMON, SPOOL / "qmaster", SPOOL / "spooldb", SPOOL / "execd"):
             folder.mkdir(parents=True)
         for name in ("bin", "lib", "util", "utilbin"):
             (FOLDER / "root" / name).symlink_to(f"/var/lib/gridengine/{name}")
@@ -120,35 +209,66 @@ class Cell:
         (COMMON / "settings.sh").write_text(
             "".join(f"{name}={value}; export {name}\n" for name, value in ENVIRONMENT.items())
         )
-        spooling = f"{COMMON};{SPOOL}/qmaster"
         bootstrap = edited(
             (SHARE / "default-bootstrap").read_text(),
             admin_user=self.admin,
-            spooling_method="classic",
-            spooling_lib="libspoolc",
-            spooling_params=spooling,
+            spooling_params=SPOOL / "spooldb",
             qmaster_spool_dir=SPOOL / "qmaster",
         )
         (COMMON / "bootstrap").write_text(bootstrap)
-        configuration = edited(
-            (SHARE / "default-configuration").read_text(),
-            execd_spool_dir=SPOOL / "execd",
-            mailer="/bin/true",
-            administrator_mail="none",
-            min_uid=0,
-            min_gid=0,
-            load_report_time="00:00:01",
-            login_shells="none",
-            reporting_params="accounting=true reporting=false accounting_flush_time=00:00:00",
-        )
-        (FOLDER / "global").write_text(configuration)
+        own = {"execd_spool_dir": SPOOL / "execd", **NO_MAIL, **intervals}
+        if not machine.ROOT:  # Every job is the caller's, whatever ids those are.
+            own.update(min_uid=0, min_gid=0)
+        (FOLDER / "global").write_text(edited((SHARE / "default-configuration").read_text(), **own))
         self._give_to_admin()
-        run("spoolinit", "classic", "libspoolc", spooling, "init")
+        run("spoolinit", "berkeleydb", "libspoolb", SPOOL / "spooldb", "init")
         run("spooldefaults", "configuration", FOLDER / "global")
         run("spooldefaults", "complexes", SHARE / "util/resources/centry")
         run("spooldefaults", "usersets", SHARE / "util/resources/usersets")
         run("spooldefaults", "managers", "root" if self.admin == "none" else self.admin)
         self._give_to_admin()
+
+    def _add_hosts(self):
+        unset = ("load_scaling", "complex_values", "user_lists", "xuser_lists", "projects")
+        unset += ("xprojects", "usage_scaling", "report_variables")
+        for host in HOSTS:
+            load("-Ae", edited("", hostname=host, **dict.fromkeys(unset, "NONE")))
+        # The hosts share their processes, so each execd would kill the other's by group id.
+        set_configuration("node2", edited("", gid_range="30000-30099"))
+        qconf("-as", "node1")
+
+    def _install(self):
+        """Runs the README's command for both hosts, and keeps what it has made."""
+        self._set_ups[BARE].restore()
+        start_ssh()
+        second_host().reset()
+        self.set_queue(hostlist=" ".join(HOSTS))
+        # In a lab that root has not started, all the files belong to an ordinary user.
+        run(*INSTALL, *([] if machine.ROOT else ["--force"]), timeout=200)
+        installed = SetUp.save()
+        self._set_ups.update({INSTALLED: installed, NO_SENSOR: installed.without_sensor()})
+
+    def reset(self, set_up=INSTALLED):
+        """Undoes all that a test may have done, and starts node1's execd."""
+        os.environ.update(ENVIRONMENT)
+        self.shut_down()
+        if set_up not in self._set_ups:
+            self._install()
+        self._set_up = self._set_ups[set_up]
+        self._set_up.restore()
+        self.start_execd()
+
+    def end_jobs(self):
+        if self.has_jobs():
+            run("qdel", "-f", "-u", "*", check=False)
+        machine.kill(*machine.find_processes(f"{machine.LAB}/workload.py"))
+        wait_for(lambda: not self.has_jobs() and not machine.find_processes("sge_shepherd"))
+
+    def shut_down(self):
+        """Ends all jobs, and the execds. A load sensor would meddle in the next test."""
+        self.end_jobs()
+        run("qmod", "-cq", "*", check=False)
+        self._shut_down_execds(*self._hosts_with_execd())
 
     def _give_to_admin(self):
         if self.admin == "sgeadmin":
@@ -157,7 +277,7 @@ class Cell:
     def offer_parallel_environment(self, name, rule, **settings):
         """Adds one to the queue, until the next reset."""
         self._add_parallel_environment(name, rule, **settings)
-        qconf("-aattr", "queue", "pe_list", name, "all.q")
+        run("qconf", "-aattr", "queue", "pe_list", name, "all.q", check=False)  # It may be there.
 
     def _add_parallel_environment(self, name, rule, **own):
         unused = ("user_lists", "xuser_lists", "start_proc_args", "stop_proc_args", "qsort_args")
@@ -184,7 +304,8 @@ class Cell:
         raise TimeoutError(f"{daemon} does not start")
 
     def _stop(self, pid_file):
-        machine.kill(self._daemons.pop(pid_file))
+        if pid := self._daemons.pop(pid_file, None):
+            machine.kill(pid)
 
     def start_qmaster(self):
         self._start("sge_qmaster", SPOOL / "qmaster/qmaster.pid")
@@ -209,73 +330,53 @@ class Cell:
         dead = (file for file, pid in self._daemons.items() if not machine.alive(pid))
         return [file.parent.name for file in dead if file.name == "execd.pid"]
 
-    def add_node2(self, capacity=True):
+    def _hosts_with_execd(self):
+        return [host for host in HOSTS if SPOOL / f"execd/{host}/execd.pid" in self._daemons]
+
+    def _shut_down_execds(self, *hosts):
+        """Unlike a kill, this makes qmaster forget their load values."""
+        if not hosts:
+            return
+        pids = [self._daemons.pop(SPOOL / f"execd/{host}/execd.pid") for host in hosts]
+        sensors = [pid for pid in machine.find_processes("") if machine.descends_from(pid, pids)]
+        qconf("-ke", ",".join(hosts))
+        wait_for(lambda: not any(map(machine.alive, pids)))
+        machine.kill(*(pid for pid in sensors if pid in machine.find_processes("gpuclaim")))
+
+    def add_node2(self):
         """Puts the second host in the queue, as an execution and submit host."""
-        if SPOOL / "execd/node2/execd.pid" not in self._daemons:
-            unset = ("load_scaling", "complex_values", "user_lists", "xuser_lists", "projects")
-            unset += ("xprojects", "usage_scaling", "report_variables")
-            load("-Ae", edited("", hostname="node2", **dict.fromkeys(unset, "NONE")))
-            # The hosts share their processes, so each execd would kill the other's by group id.
-            self._configure_host("-Aconf", "node2", edited("", gid_range="30000-30099"))
-            self.set_queue(hostlist="node1 node2")
-            self.start_execd("node2")
-        self.set_queue(hostlist="node1 node2")
+        node2 = second_host().reset()
+        if self._set_up.files:
+            node2.state.mkdir()
+        self.set_queue(hostlist=" ".join(HOSTS))
         run("qconf", "-as", "node2", check=False)
-        self._set_capacities("gpu=4" if capacity else "NONE")
-        return second_host().reset()
+        if "node2" not in self._hosts_with_execd():
+            self.start_execd("node2")
+        return node2
 
     def stop(self):
-        machine.kill(*self._daemons.values(), *machine.find_processes("sge_shepherd"))
-
-    def reset(self):
-        """Undoes what a test may do to a cell, short of stopping its daemons."""
-        if self.has_jobs():
-            run("qdel", "-f", "-u", "*", check=False)
-        machine.kill(*machine.find_processes(f"{machine.LAB}/workload.py"))
-        wait_for(lambda: not self.has_jobs() and not machine.find_processes("sge_shepherd"))
-        run("qmod", "-cq", "*", check=False)
-        run("qconf", "-as", "node1", check=False)
-        load("-Mq", self._queue)
-        self.define_consumables(gpu="JOB")
-        if self._original:
-            self.reconfigure(**self._original)
-            self._original = {}
-        self._forget_sensors()
+        kill_grid_engine()
 
     def reconfigure(self, **settings):
-        """Changes the global configuration until the next reset."""
-        text = edited(qconf("-sconf").partition("\n")[2])
-        current = dict(line.split(None, 1) for line in text.splitlines())
-        self._original = {**{key: current[key] for key in settings}, **self._original}
-        load("-Mconf", edited(text, **settings))
+        """Changes the global configuration, and takes any host's own value away."""
+        set_configuration("global", edited(configuration(), **settings))
+        for host in HOSTS:
+            set_configuration(host, without(configuration(host), *settings))
         if "max_aj_tasks" not in settings:
             # execd fetches a new configuration in its own time, but at once when it starts.
             self.restart_execds()
 
     def restart_execds(self):
-        for host in ("node1", "node2"):
-            if SPOOL / f"execd/{host}/execd.pid" in self._daemons:
-                self.stop_execd(host)
-                self.start_execd(host)
+        for host in self._hosts_with_execd():
+            self.stop_execd(host)
+            self.start_execd(host)
 
     def use_task_hook(self, folder=BIN):
         self.reconfigure(shepherd_cmd=folder / "gpuclaim-shepherd")
 
-    @contextlib.contextmanager
-    def host_setting(self, host, **settings):
-        """Changes one host's own configuration, for the length of the block."""
-        own = run("qconf", "-sconf", host, check=False).stdout.partition("\n")[2]
-        self._configure_host("-Mconf" if own else "-Aconf", host, edited(own, **settings))
+    def configure_host(self, host, **settings):
+        set_configuration(host, edited(configuration(host), **settings))
         self.restart_execds()
-        try:
-            yield
-        finally:
-            self._configure_host("-Mconf", host, own) if own else qconf("-dconf", host)
-            self.restart_execds()
-
-    def _configure_host(self, option, host, text):
-        (FOLDER / host).write_text(text)
-        qconf(option, FOLDER / host)
 
     def uninstall(self, queue="all.q", command="gpuclaim", **options):
         """Runs `gpuclaim uninstall sge`, and follows its advice if a load value stays."""
@@ -291,24 +392,8 @@ class Cell:
 
     def follow_advice(self, text):
         for host in re.search(r"`qconf -ke (\S+)`", text)[1].split(","):
-            self._clear_load_values(host)
-
-    def _clear_load_values(self, host):
-        pid = self._daemons[SPOOL / f"execd/{host}/execd.pid"]
-        qconf("-ke", host)
-        wait_for(lambda: not machine.alive(pid))
-        self.start_execd(host)
-
-    def _forget_sensors(self, name="gpu"):
-        """qmaster may keep the last report of an earlier test's sensor."""
-        for host in qconf("-sel").split():
-            if f"{name}=" in qconf("-se", host).partition("load_values")[2]:
-                self._clear_load_values(host)
-
-    def remove_complex(self, name="gpu"):
-        self._forget_sensors(name)
-        self.define_consumables()
-        assert f"\n{name} " not in qconf("-sc")
+            self._shut_down_execds(host)
+            self.start_execd(host)
 
     def has_jobs(self):
         return bool(run("qstat", "-u", "*").stdout)
@@ -317,24 +402,30 @@ class Cell:
         return run("qselect", "-qs", "E", check=False).stdout.split()
 
     def define_consumables(self, capacity=4, default=0, **kinds):
-        """Each kind is JOB (counted per job) or YES (per slot). "gpu" has the shortcut "g"."""
-        self._set_capacities("NONE")
+        """Replaces the cell's own. Each kind is JOB (counted per job) or YES (per slot).
+
+        "gpu" has the shortcut "g".
+        """
+        set_capacities("", *HOSTS)
         rows = [
             f"{name} {'g' if name == 'gpu' else name} INT <= YES {kind} {default} 0\n"
             for name, kind in kinds.items()
         ]
-        (FOLDER / "complexes").write_text(self._complexes + "".join(rows))
-        run("qconf", "-Mc", FOLDER / "complexes", check=False)  # It fails if nothing changes.
-        self._set_capacities(",".join(f"{name}={capacity}" for name in kinds) or "NONE")
-
-    def _set_capacities(self, values):
-        qconf("-rattr", "exechost", "complex_values", values, *qconf("-sel").split())
+        set_complexes(without(self._set_up.complexes, "gpu") + "".join(rows))
+        for host, values in self._set_up.capacities.items():
+            traits = [value for value in values.split(",") if value.startswith("gpu_")]
+            set_capacities(",".join([*traits, *(f"{name}={capacity}" for name in kinds)]), host)
 
     def set_queue(self, **settings):
         load("-Mq", edited(qconf("-sq", "all.q"), **settings))
 
     def use_hooks(self, folder=BIN, user="root"):
         self.set_queue(**{hook: f"{user}@{folder}/gpuclaim-{hook}" for hook in HOOKS})
+
+    def wire_by_hand(self, user="root"):
+        """Gives a bare cell only a consumable and the two hooks, straight from the environment."""
+        self.define_consumables(gpu="JOB")
+        self.use_hooks(user=user)
 
     def submit(self, *options, hold=False, open=False, extra=(), script='exec "$@"', **start):
         """Runs qsub. In `script`, "$@" is the workload; False runs that with no shell at all."""

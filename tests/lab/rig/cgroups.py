@@ -9,7 +9,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.hosts import second_host
 
 ROOT = Path("/sys/fs/cgroup")
-CONTROLLERS = [ROOT / "devices", ROOT / "freezer"]
+CONTROLLERS = [ROOT / "devices", ROOT / "freezer", ROOT / "memory"]
 # tests/wide/guest sets this. Its kernel is the lab's own, and has cgroup v2 alone.
 IN_GUEST = "LAB_GUEST" in os.environ
 
@@ -19,7 +19,7 @@ set -e
 for group in {groups}; do echo $$ >"$group/cgroup.procs"; done
 exec unshare --cgroup --mount sh -ec '
     mount -t tmpfs -o mode=755 lab /sys/fs/cgroup
-    for name in devices freezer; do
+    for name in devices freezer memory; do
         mkdir /sys/fs/cgroup/$name
         mount -t cgroup -o $name lab /sys/fs/cgroup/$name
     done

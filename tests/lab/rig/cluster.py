@@ -1,5 +1,9 @@
-"""A real Slurm cluster on the lab machine: slurmctld, and slurmd on node1 and optionally node2."""
+"""A real Slurm cluster on the lab machine, set up as the README says.
 
+It has slurmctld, and slurmd on node1 and optionally node2.
+"""
+
+import functools
 import getpass
 import os
 import re
@@ -9,7 +13,7 @@ from pathlib import Path
 
 from tests.lab.rig import cgroups, machine
 from tests.lab.rig.hosts import second_host
-from tests.lab.rig.machine import ALICE, BIN, WITHOUT_CAPABILITIES, run, wait_for
+from tests.lab.rig.machine import ALICE, LAUNCHERS, WITHOUT_CAPABILITIES, run, wait_for
 from tests.lab.rig.runs import Workload
 
 FOLDER = machine.LAB / "slurm"
@@ -27,19 +31,32 @@ DEFAULTS = {
     "SlurmdPidFile": FOLDER / "slurmd-%n.pid",
     "SlurmctldLogFile": FOLDER / "slurmctld.log",
     "SlurmdLogFile": FOLDER / "slurmd-%n.log",
+    # Only some tests can have cgroups.
     "ProctrackType": "proctrack/linuxproc",
     "TaskPlugin": "task/none",
+    # Jobs share a node, which claims more cores than the machine has.
     "SelectType": "select/cons_tres",
     "SelectTypeParameters": "CR_CPU",
-    "SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=1",
     "SlurmdParameters": "config_overrides",
-    "ReturnToService": 2,
-    "KillWait": 2,
     "GresTypes": "gpu",
-    "PrologFlags": "Alloc",
-    "Prolog": BIN / "gpuclaim-prolog",
-    "Epilog": BIN / "gpuclaim-epilog",
-    "TaskProlog": BIN / "gpuclaim-task-prolog",
+}
+SHORT_INTERVALS = {
+    "SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=1",
+    "KillWait": 2,
+}
+WITH_SLURMDBD = {
+    "AccountingStorageType": "accounting_storage/slurmdbd",
+    "AccountingStorageHost": "node1",
+    "AccountingStorageTRES": "gres/gpu",
+}
+SLURMDBD = {
+    "AuthInfo": DEFAULTS["AuthInfo"],
+    "DbdHost": "node1",
+    "SlurmUser": OWNER,
+    "PidFile": FOLDER / "slurmdbd.pid",
+    "StorageType": "accounting_storage/mysql",
+    "StorageHost": "127.0.0.1",
+    "StorageUser": "root",
 }
 IN_PCI_ORDER = "Name=gpu File=/dev/nvidia[2,3,0,1]"
 DYNAMIC = {"MaxNodeCount": 4, "TreeWidth": 65533}
@@ -49,6 +66,21 @@ COUNT_ONLY = {"gres": "claim:4", "gres_conf": "", "GresTypes": "claim"}
 def version():
     """Returns the lab's release of Slurm, such as (22, 5)."""
     return tuple(map(int, re.search(r"(\d+)\.(\d+)", run("slurmd", "-V", cwd="/").stdout).groups()))
+
+
+def _is_listening(port):
+    return f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+
+
+@functools.cache
+def _installation():
+    """Runs the README's commands, once. Returns the node's files, and the lines for slurm.conf."""
+    earlier = machine.save_files(*machine.installed_files())
+    run("gpuclaim", "install", "node")
+    files = machine.save_files(*machine.installed_files())
+    machine.restore_files(earlier)
+    printed = run("gpuclaim", "install", "slurm").stdout.splitlines()
+    return files, dict(line.split("=") for line in printed if not line.startswith("#"))
 
 
 class Job(Workload):
@@ -108,6 +140,8 @@ class Cluster:
         partitions=("main Nodes=ALL Default=YES",),
         cgroup_conf="",
         slurmd_options=(),
+        node_settings="",
+        short_intervals=True,
         **settings,
     ):
         """With -Z among `slurmd_options`, the node is dynamic: slurm.conf has no line for it."""
@@ -123,18 +157,25 @@ class Cluster:
             cgroup_conf = "CgroupPlugin=disabled"
         if cgroup_conf:
             (FOLDER / "cgroup.conf").write_text(f"{cgroup_conf}\n")
-        lines = [f"{key}={value}" for key, value in {**DEFAULTS, **settings}.items() if value]
+        files, hooks = _installation()
+        if not (LAUNCHERS / "gpuclaim-environment").exists():  # A test may have installed another.
+            machine.restore_files(files)
+        settings = {**DEFAULTS, **(SHORT_INTERVALS if short_intervals else {}), **hooks, **settings}
+        lines = [f"{key}={value}" for key, value in settings.items() if value]
         cpus = "CPUs=16"
         if "AutoDetect" in gres_conf:
             # Slurm checks a GPU's cores against the real ones, which the jobs then have to share.
             cpus = re.search(r"CPUs=.*ThreadsPerCore=\d+", run("slurmd", "-C").stdout)[0]
             partitions = [f"{partition} OverSubscribe=FORCE:16" for partition in partitions]
         if "-Z" not in slurmd_options:
-            lines.append(f"NodeName=node[1-{nodes}] {cpus} Gres={gres}")
+            lines.append(f"NodeName=node[1-{nodes}] {cpus} Gres={gres} {node_settings}")
         lines += [f"PartitionName={partition}" for partition in partitions]
         (FOLDER / "slurm.conf").write_text("\n".join([*lines, ""]))
         (FOLDER / "gres.conf").write_text(f"{gres_conf}\n")
         self._start_munge()
+        if settings.get("AccountingStorageType"):
+            self._start_database()
+            self.start_slurmdbd()
         self.start_controller()
         for number in range(1, nodes + 1):
             self.start_slurmd(f"node{number}")
@@ -148,9 +189,9 @@ class Cluster:
             self._daemons[name] = machine.start(*clean, *command, stdout=log, stderr=log, cwd="/")
 
     def _start_munge(self):
-        key = FOLDER / "munge.key"
-        key.write_bytes(os.urandom(128))
-        key.chmod(0o600)
+        for key in (FOLDER / "munge.key", FOLDER / "slurm.key"):  # The second is for auth/slurm.
+            key.write_bytes(os.urandom(1024))
+            key.chmod(0o600)
         files = [f"--{part}-file={FOLDER}/munge.{part}" for part in ("key", "pid", "seed")]
         self._start("munged", "/usr/sbin/munged", "-Ff", f"--socket={FOLDER}/munge.socket", *files)
         wait_for((FOLDER / "munge.pid").exists, explain=self.logs)
@@ -161,7 +202,22 @@ class Cluster:
     def start_controller(self):
         self._start("slurmctld", *WITHOUT_CAPABILITIES, "/usr/sbin/slurmctld", "-D")
         # A client or slurmd that comes too early backs off for seconds.
-        wait_for(lambda: ":1AA1 00000000:0000 0A" in Path("/proc/net/tcp").read_text())
+        wait_for(lambda: _is_listening(6817))
+
+    def _start_database(self):
+        """With no grant tables, MariaDB starts on an empty folder. The loopback is private."""
+        (data := FOLDER / "mariadb").mkdir()
+        options = [f"--datadir={data}", f"--socket={data}/socket", "--bind-address=127.0.0.1"]
+        options += ["--skip-grant-tables", f"--user={OWNER}", "--innodb-log-file-size=8M"]
+        self._start("mariadbd", "/usr/sbin/mariadbd", "--no-defaults", *options)
+        wait_for((data / "socket").exists, explain=self.logs)
+
+    def start_slurmdbd(self):
+        conf = FOLDER / "slurmdbd.conf"
+        conf.write_text("".join(f"{key}={value}\n" for key, value in SLURMDBD.items()))
+        conf.chmod(0o600)
+        self._start("slurmdbd", *WITHOUT_CAPABILITIES, "/usr/sbin/slurmdbd", "-D")
+        wait_for(lambda: _is_listening(6819), explain=self.logs)
 
     def start_slurmd(self, node="node1"):
         prefix = [] if node == "node1" else second_host().enter

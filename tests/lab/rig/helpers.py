@@ -30,16 +30,31 @@ sys.meta_path[sys.meta_path.index(PathFinder)] = HidingFinder
 """
 
 
+def smuggled(carrier, assignment):
+    """A value whose tail the shepherd takes for another variable.
+
+    It reads the environment 9,999 bytes at a time, and takes each piece for a line.
+    """
+    return "x" * (9999 - len(f"{carrier}=")) + assignment
+
+
 @contextlib.contextmanager
 def without_package(name):
     """Makes a package missing, whether or not it is installed, for hooks and holders too."""
-    (packages,) = machine.BIN.parent.glob("lib/*/site-packages")
     layer = Path(tempfile.mkdtemp(dir=machine.LAB, prefix="without-"))
     layer.chmod(0o755)
     (layer / "hide_package.py").write_text(_HIDE_PACKAGE.format(name=name))
     (layer / "hide_package.pth").write_text("import hide_package\n")
-    with machine.mounted("-t", "overlay", "-o", f"ro,lowerdir={layer}:{packages}", "lab", packages):
+    with with_packages(layer):
         yield
+
+
+def with_packages(folder):
+    """Lays the folder over the packages of the lab's environment, for the length of a block."""
+    (packages,) = machine.BIN.parent.glob("lib/*/site-packages")
+    return machine.mounted(
+        "-t", "overlay", "-o", f"ro,lowerdir={folder}:{packages}", "lab", packages
+    )
 
 
 def held_job(cell, driver, *options, **settings):
@@ -60,3 +75,9 @@ def assert_no_claim_or_holder(state=machine.STATE):
     claims, holders = machine.claim_files(state), machine.holders()
     assert not claims, f"claims are left: {claims}"
     assert not holders, f"holders are left: {holders}"
+
+
+def assert_all_free(cell, driver):
+    assert next_job_gets(cell, driver, len(driver.gpus)) == list(range(len(driver.gpus)))
+    assert list(machine.STATE.glob("claims/*")) == []
+    machine.wait_for(lambda: not machine.holders())

@@ -1,8 +1,5 @@
 """A node with every kind of device, and a cell on which the installer has set it up."""
 
-import contextlib
-
-from tests.lab.rig import machine
 from tests.lab.rig.cell import qconf
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import run, wait_for
@@ -27,17 +24,3 @@ def install(*options, queue="all.q", **settings):
 
 def wait_for_load_value(name, host="node1"):
     wait_for(lambda: f"{name}=" in qconf("-se", host).partition("load_values")[2])
-
-
-@contextlib.contextmanager
-def bare_cell(cell):
-    """A cell without gpuclaim, from which whatever the test installs is removed again."""
-    cell.set_queue(prolog="NONE", epilog="NONE")
-    cell.remove_complex()
-    try:
-        yield cell
-    finally:
-        run("qdel", "-f", "-u", "*", check=False)
-        machine.kill(*machine.find_processes(f"{machine.LAB}/workload.py"))
-        wait_for(lambda: not cell.has_jobs())
-        cell.uninstall()

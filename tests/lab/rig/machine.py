@@ -33,12 +33,16 @@ WITHOUT_CAPABILITIES = [] if ROOT else ["setpriv", "--ambient-caps=-all", "--inh
 def wait_for(condition, timeout=60, explain=lambda: ""):
     """The first true value that `condition` returns."""
     deadline, pause = time.monotonic() + timeout, 0.02
-    while not (value := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
+        if began > deadline:
             place = getattr(condition, "__code__", condition)
             raise TimeoutError(f"still waiting for {place} after {timeout} s\n{explain()}")
-        time.sleep(pause := min(1.3 * pause, 0.2))
-    return value
+        # A check that runs a program must not take the cores from what it is waiting for.
+        pause = min(1.3 * pause, 0.2)
+        time.sleep(max(pause, min(8 * (time.monotonic() - began), 1)))
 
 
 def as_user(user):
@@ -149,6 +153,19 @@ def parent_of(pid):
     return int(stat_fields(pid)[1])
 
 
+def descends_from(pid, ancestors):
+    while fields := stat_fields(pid):
+        if (pid := int(fields[1])) in ancestors:
+            return True
+    return False
+
+
+def has_open(pid, path):
+    with contextlib.suppress(FileNotFoundError):
+        return path in [descriptor.readlink() for descriptor in Path(f"/proc/{pid}/fd").iterdir()]
+    return False
+
+
 def command_lines():
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
@@ -220,6 +237,20 @@ def installed_files():
         *Path("/etc/csh").glob("*.d/gpuclaim*"),
         *LAUNCHERS.glob("*"),
     ]
+
+
+def save_files(*paths):
+    return {path: (path.read_bytes(), path.stat().st_mode) for path in paths}
+
+
+def restore_files(saved):
+    """Puts back what an install wrote, with the folder that it made for the ledger."""
+    for path, (content, mode) in saved.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        path.chmod(mode)
+    if saved:
+        STATE.mkdir(exist_ok=True)
 
 
 def reset():

@@ -82,6 +82,7 @@ class Site:
         self.configure()
         install(release)
         if kind == "sge":
+            system.define_consumables(gpu="JOB")
             system.use_hooks(INSTALLED.bin)
         else:
             system.start(

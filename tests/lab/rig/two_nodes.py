@@ -25,7 +25,6 @@ class TwoNodes:
             node2 = scheduler.add_node2()
             scheduler.define_consumables(gpu="YES")
             scheduler.offer_parallel_environment("two-each", "2")
-            scheduler.use_task_hook()
             others_job = ["-q", "all.q@node2", "-l", "gpu=1"]
         else:
             node2 = second_host().reset()

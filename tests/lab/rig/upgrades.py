@@ -5,14 +5,9 @@ import sys
 
 from tests.lab.rig import machine
 from tests.lab.rig.build import CACHE
-from tests.lab.rig.machine import BIN, LAB, LAUNCHERS, run
+from tests.lab.rig.machine import BIN, LAB, run
 
 FOLDER = LAB / "opt"
-SLURM_HOOKS = {
-    "Prolog": LAUNCHERS / "gpuclaim-prolog",
-    "Epilog": LAUNCHERS / "gpuclaim-epilog",
-    "TaskProlog": LAUNCHERS / "gpuclaim-task-prolog",
-}
 
 
 class Environment:

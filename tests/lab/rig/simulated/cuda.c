@@ -372,6 +372,13 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice ordinal) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned *flags, int *active) {
+    REQUIRE_DEVICE(ordinal);
+    *flags = 0;
+    *active = devices[ordinal].primary.references > 0;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxReset(CUdevice ordinal) {
     REQUIRE_DEVICE(ordinal);
     if (devices[ordinal].primary.references) detach(&devices[ordinal]);

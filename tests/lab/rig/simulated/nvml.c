@@ -57,6 +57,10 @@ nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
 
 nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 
+/* PyTorch counts GPUs through the name without a version, which nvml.h would rename. */
+#undef nvmlInit
+nvmlReturn_t nvmlInit(void) { return nvmlInitWithFlags(0); }
+
 nvmlReturn_t nvmlShutdown(void) {
     if (!starts) return NVML_ERROR_UNINITIALIZED;
     if (--starts) return NVML_SUCCESS;
