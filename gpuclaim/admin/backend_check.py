@@ -6,25 +6,17 @@ from collections.abc import Sequence
 
 from gpuclaim import schedulers
 from gpuclaim.admin.findings import FAULT, OK, Finding
-from gpuclaim.base import commands
+from gpuclaim.base import children, commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims.availability import FREE, WHOLE, Rules, assess
 from gpuclaim.claims.record import AnyClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config
-from gpuclaim.holders import backends, contexts
+from gpuclaim.holders import backends, contexts, trial
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers import environment
-
-_MAKE_CONTEXT = "from gpuclaim.holders.backends import BACKENDS; BACKENDS[{!r}](0)"
-# Each of these starts CUDA through its back end, and makes no context.
-_START = {
-    "driver": "from gpuclaim.node import cuda; cuda.start()",
-    "pycuda": "import pycuda.driver; pycuda.driver.init()",
-    "torch": "import torch; torch.cuda.init()",
-    "cupy": "import cupy; cupy.cuda.runtime.getDeviceCount()",
-}
+from gpuclaim.schedulers.adapter import DRAIN, REFUSE
 
 
 def examine(node: Sequence[Gpu], settings: Config) -> Finding:
@@ -42,13 +34,18 @@ def examine(node: Sequence[Gpu], settings: Config) -> Finding:
     message = backend
     if (settings.holder, backend) == ("auto", "driver"):
         message += ", since pycuda cannot be imported"
-    return Finding("holder", OK, message if gpu else f"{message}; no GPU was free for a context")
+    if not gpu:
+        message += "; it made no context, since no GPU can be spared"
+    return Finding("holder", OK, message)
 
 
 def _spare_gpu(node: Sequence[Gpu], settings: Config) -> Gpu | None:
     """Returns the free GPU that the next job is least likely to get, if a holder could use one."""
     # Within a job or a claim, the free GPUs are not this process's to open.
     if "CUDA_VISIBLE_DEVICES" in os.environ or contexts.mps_is_running():
+        return None
+    # Slurm may grant the GPU meanwhile, and its Prolog would take our context for a stranger's.
+    if settings.slurm_on_busy in (REFUSE, DRAIN):
         return None
     try:
         claims: list[AnyClaim] = [*schedulers.job_ledger().live(), *UserLedger().live()]
@@ -61,14 +58,12 @@ def _spare_gpu(node: Sequence[Gpu], settings: Config) -> Gpu | None:
 
 def _try(backend: str, gpu: Gpu | None, deadline: Deadline) -> str | None:
     """Returns what went wrong, if anything did."""
-    program = _MAKE_CONTEXT.format(backend) if gpu else _START[backend]
+    command = children.module_command(trial.__name__, backend)
     variables = environment.without({"CUDA_VISIBLE_DEVICES"})
     if gpu:
         variables["CUDA_VISIBLE_DEVICES"] = gpu.uuid
     try:
-        done = commands.run(
-            [sys.executable, "-I", "-c", program], variables, deadline, name=backend
-        )
+        done = commands.run(command, variables, deadline, name=backend)
     except GpuClaimError as error:
         return str(error)
     return (done.stderr.strip().splitlines() or ["it crashed"])[-1] if done.returncode else None

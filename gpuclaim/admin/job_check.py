@@ -1,6 +1,7 @@
 """gpuclaim doctor --submit: a real job on this node, judged by what its CUDA sees."""
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -8,10 +9,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpuclaim import schedulers
 from gpuclaim.admin import node_setup, ordinary_user
 from gpuclaim.admin.findings import FAULT, OK, Finding
+from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.claims.availability import SHARE, WHOLE
 from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.config import Config
@@ -43,14 +46,14 @@ def examine(client: Client, node: Sequence[Gpu], settings: Config, confined: boo
     except NotTakenError as error:
         return Finding("job", FAULT, str(error), "run this as a user who may submit jobs here")
     if result := re.search(r"result:[^:]*:([\w-]*) (.*):(\[.*\]):end", output):
-        claimed = re.findall(rf"(\S+)@{client.name}-{job.id}-", result[2])
+        claimed = re.findall(rf"(\S+)@{client.name}-{job}-", result[2])
         given = with_uuids(node, [result[1]] if result[1] else claimed)
         seen = cuda_view.decode(result[3]).devices
         if len(given) == len(seen) == 1 and seen[0].matches(given[0].identity):
-            return Finding("job", OK, f"job {job.id} saw GPU {given[0].label}, and no other")
+            return Finding("job", OK, f"job {job} saw GPU {given[0].label}, and no other")
     said = " ".join(output.split())[-300:] or "it did not start"
     remedy = "mend the faults above, free a GPU, or run this as an ordinary user"
-    return Finding("job", FAULT, f"job {job.id} did not get exactly one GPU: {said}", remedy)
+    return Finding("job", FAULT, f"job {job} did not get exactly one GPU: {said}", remedy)
 
 
 def _request(node: Sequence[Gpu], settings: Config) -> spec.JobOptions:
@@ -61,19 +64,27 @@ def _request(node: Sequence[Gpu], settings: Config) -> spec.JobOptions:
     return {"share": True} if forms[0] == SHARE else {"slice": forms[0]}
 
 
-def _run_as_permitted(client: Client, script: str, kind: spec.JobOptions) -> tuple[Job, str]:
+def _run_as_permitted(client: Client, script: str, kind: spec.JobOptions) -> tuple[str, str]:
     """Does what `_run` does. Root may be barred, as by Grid Engine's stock `min_uid`."""
     try:
         return _run(client, script, kind)
     except NotTakenError:
         if os.geteuid() or not (user := ordinary_user.find()):
             raise
-    with ordinary_user.acting_as(user):
-        return _run(client, script, kind)
+    # The user's own templates are code, so they need a process that cannot become root again.
+    command = children.module_command(__name__, client.name, script, json.dumps(kind))
+    try:
+        done = ordinary_user.run(user, command)
+    except OSError as error:
+        raise NotTakenError(f"root may not submit, and {user.pw_name} cannot: {error}") from None
+    if done.returncode:
+        raise NotTakenError(f"as {user.pw_name}: {' '.join(done.stderr.split())[-300:]}")
+    job, _, output = done.stdout.partition("\n")
+    return job, output
 
 
-def _run(client: Client, script: str, kind: spec.JobOptions) -> tuple[Job, str]:
-    """Runs the job, and returns it with its output. If it does not end, it is cancelled."""
+def _run(client: Client, script: str, kind: spec.JobOptions) -> tuple[str, str]:
+    """Runs the job, and returns its id and output. If it does not end, it is cancelled."""
     # The epilog writes to the log too, so its folder has to stay until the job has gone.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as unless_ended:
         log = Path(folder, "log")
@@ -89,7 +100,7 @@ def _run(client: Client, script: str, kind: spec.JobOptions) -> tuple[Job, str]:
             if not client.has_job(job.id):
                 unless_ended.pop_all()
                 break
-        return job, log.read_text(errors="replace") if log.exists() else ""
+        return job.id, log.read_text(errors="replace") if log.exists() else ""
 
 
 def _cancel(client: Client, job: Job) -> None:
@@ -97,3 +108,15 @@ def _cancel(client: Client, job: Job) -> None:
     patience = Deadline(_CANCEL_TIME)
     while client.has_job(job.id) and patience.pause(0.2):
         pass
+
+
+def main(scheduler: str, script: str, kind: str) -> None:
+    """Prints the job's id on one line, and then its output."""
+    try:
+        print(*_run(schedulers.client_for(scheduler), script, json.loads(kind)), sep="\n")
+    except GpuClaimError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import pwd
-from collections.abc import Iterator
+import signal
+import subprocess
+from collections.abc import Sequence
 
 from gpuclaim.schedulers import environment
 
@@ -20,22 +22,26 @@ def find() -> pwd.struct_passwd | None:
     return None
 
 
-@contextlib.contextmanager
-def acting_as(user: pwd.struct_passwd) -> Iterator[None]:
-    """Makes this process the user's, for the block. What it starts cannot become root again."""
-    roots, needed = dict(os.environ), environment.matching(_NEEDED)
-    with contextlib.ExitStack() as undo:
-        undo.callback(os.chdir, os.getcwd())
-        os.chdir("/")
-        undo.callback(os.environ.update, roots)
-        undo.callback(os.environ.clear)
-        os.environ.clear()
-        os.environ.update({name: roots[name] for name in needed})
-        os.environ.update(HOME=user.pw_dir, USER=user.pw_name, LOGNAME=user.pw_name)
-        undo.callback(os.setgroups, os.getgroups())
-        os.initgroups(user.pw_name, user.pw_gid)
-        undo.callback(os.setresgid, *os.getresgid())
-        os.setresgid(user.pw_gid, user.pw_gid, 0)
-        undo.callback(os.setresuid, *os.getresuid())
-        os.setresuid(user.pw_uid, user.pw_uid, 0)
-        yield
+def run(user: pwd.struct_passwd, command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    """Runs the command as the user. If we are interrupted, so is it, and it may clean up first."""
+    variables = {name: os.environ[name] for name in environment.matching(_NEEDED)}
+    process = subprocess.Popen(
+        command,
+        user=user.pw_uid,
+        group=user.pw_gid,
+        extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
+        env={**variables, "HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name},
+        cwd="/",
+        start_new_session=True,  # It must not reach root's terminal.
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+    )
+    try:
+        said, complained = process.communicate()
+    except BaseException:
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+        raise
+    return subprocess.CompletedProcess(command, process.returncode, said, complained)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 
 import pytest
@@ -266,6 +267,26 @@ def test_roots_trial_job_is_an_ordinary_users(cell, variables, user):
     assert set(text_of(WORK / f"qsub.{user}").split()) == {user}
 
 
+@pytest.mark.root
+def test_the_users_template_cannot_become_root_again(cell):
+    folder = machine.LAB / "home/bob/.config/gpuclaim/templates"
+    folder.mkdir(parents=True)
+    note_ids = f"lipsum.__globals__.os.system('grep ^Uid /proc/$PPID/status >{WORK}/ids')"
+    (folder / "sge.sh.j2").write_text(f"{{{{ {note_ids} }}}}")
+    try:
+        run(
+            "gpuclaim",
+            "doctor",
+            "--scheduler=sge",
+            "--submit",
+            env={"SUDO_USER": "bob"},
+            check=False,
+        )
+    finally:
+        shutil.rmtree(folder.parents[1])
+    assert set(text_of(WORK / "ids").split()[1:]) == {run("id", "-u", "bob").stdout.strip()}
+
+
 def test_the_doctor_has_the_holder_make_a_context(driver):
     def holder():
         return next(each for each in doctor("local") if each["check"] == "holder")
@@ -273,12 +294,15 @@ def test_the_doctor_has_the_holder_make_a_context(driver):
     assert holder()["message"] == "pycuda"
     with without_package("pycuda"):
         assert holder()["message"] == "driver, since pycuda cannot be imported"
+    configure(slurm_on_busy="refuse")
+    assert holder()["message"] == "pycuda; it made no context, since no GPU can be spared"
+    configure()
     driver.change(3, context_mib=99_999)
     assert holder()["level"] == "fault"
     assert "pycuda cannot make a context on GPU 3" in holder()["message"]
     outsider(driver, 0, 1, 2)
     driver.change(3, compute_mode=EXCLUSIVE_PROCESS)
-    assert holder()["message"] == "pycuda; no GPU was free for a context"
+    assert holder()["message"] == "pycuda; it made no context, since no GPU can be spared"
 
 
 def test_the_doctor_on_a_workstation(driver):

@@ -31,7 +31,8 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     """Checks the hooks, and what Slurm offers of the node's GPUs."""
     here = ThisNode(settings)
     yield from _hooks(here)
-    yield _task_prolog(here, needed=bool(settings.slurm_gres))
+    is_linear = bool(node) and "select/linear" in here.values("SelectType")
+    yield _task_prolog(here, needed=bool(settings.slurm_gres) or is_linear)
     yield from _prolog_flags(here)
     if settings.confine or settings.bind_cpus:
         message = "`confine` and `bind_cpus` do nothing here, since Slurm makes its own cgroups"
@@ -42,7 +43,7 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     if gres := settings.slurm_gres:
         real = node_setup.schedulable(node, settings)
         yield gres_check.capacity(here.name, gres, here.offered(gres), real)
-    elif "select/linear" in here.values("SelectType"):
+    elif is_linear:
         yield _linear(here)
         real = node_setup.schedulable(node, settings)
         yield gres_check.capacity(here.name, "gpu", here.offered("gpu"), real)
@@ -84,7 +85,7 @@ def _prolog_flags(here: ThisNode) -> Iterator[Finding]:
 
 
 def _task_prolog(here: ThisNode, needed: bool) -> Finding:
-    """Checks the TaskProlog, which a count-only GRES needs and which Pyxis cannot run."""
+    """Checks the TaskProlog, which is needed where gpuclaim chooses. Pyxis cannot run it."""
     runs, launcher = _runs(here, "TaskProlog"), HOOKS["TaskProlog"]
     if needed and not runs:
         return Finding("hooks", FAULT, f"TaskProlog does not run {launcher}", _INSTALL)
@@ -97,7 +98,7 @@ def _task_prolog(here: ThisNode, needed: bool) -> Finding:
         message = "Pyxis runs the TaskProlog inside each container, and fails tasks that lack it"
         remedy = "remove TaskProlog from slurm.conf; docs/slurm.md says what is lost"
         if needed:
-            remedy = "use gres/gpu, which works without a TaskProlog"
+            remedy = "use gres/gpu under select/cons_tres, which works without a TaskProlog"
         return Finding("hooks", WARNING, message, remedy)
     if runs:
         return Finding("hooks", OK, f"TaskProlog runs {launcher}")
