@@ -1,5 +1,6 @@
 """Neither a user's profile nor their defaults for the scheduler change what gpuclaim does."""
 
+import concurrent.futures
 import os
 
 import pytest
@@ -116,3 +117,20 @@ def test_options_win_over_sbatch_variables_and_the_rest_stay_defaults(cluster):
 
     assert gets("--gpus=2", "--queue=gpu", "--time=2h") == ["kept", "0,1", "gpu", "2:00:00"]
     assert gets("--gpus=0") == ["kept", "cpu", "7:00"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("qacct", "status"), [('exec "$@"', 1), ("exit 1", 125)], ids=["", "none"])
+def test_only_the_accounts_can_tell_that_a_parallel_job_was_deleted(cell, qacct, status):
+    """qsub says the same of one that has ended by itself. A default makes this one parallel."""
+    earlier = cell.submit()
+    earlier.finish()
+    machine.wait_for(lambda: run("qacct", "-j", earlier.id, check=False).returncode == 0)
+    (HOME / ".sge_request").write_text("-pe smp 2 -h\n")
+    variables = machine.wrapped("qacct", qacct)
+    command = ["gpuclaim", "submit", "--wait", "--scheduler=sge", "true"]
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        waiting = threads.submit(run, *command, user=ALICE, env=variables, check=False)
+        machine.wait_for(cell.has_jobs)
+        run("qdel", "-u", ALICE)
+    assert waiting.result().returncode == status

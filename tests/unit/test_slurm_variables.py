@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuclaim.schedulers.slurm import programs
 from gpuclaim.schedulers.slurm.programs import variables_against
 
 
@@ -25,3 +26,8 @@ def test_a_variable_is_a_default_until_the_script_sets_its_option(directive, var
 def test_no_variable_adds_gpus_or_tasks_or_takes_output_or_variables_away():
     names = "GRES GPUS_PER_NODE ARRAY_INX ERROR EXPORT".split()
     assert {f"SBATCH_{name}" for name in names} <= variables_against("#!/bin/sh\n")
+
+
+def test_queries_go_to_the_cluster_that_sbatch_submits_to(monkeypatch):
+    monkeypatch.setenv("SBATCH_CLUSTERS", "far")
+    assert programs.output("printenv", "SLURM_CLUSTERS") == "far\n"

@@ -59,6 +59,8 @@ def forgotten(cluster, lines, **settings):
     program = Program(f"""
         jobs = [gpuclaim.submit(["sh", "-c", line], scheduler="slurm") for line in {lines}]
         jobs.append(gpuclaim.submit(["true"], scheduler="slurm", array=2))
+        last_fails = ["sh", "-c", "exit $((SLURM_ARRAY_TASK_ID - 1))"]
+        jobs.append(gpuclaim.submit(last_fails, scheduler="slurm", directives=["--array=1-3"]))
         say(); input()
         say([failure(job.wait) or job.wait() for job in jobs])
     """)
@@ -74,11 +76,32 @@ def test_forgotten_jobs_are_found_in_the_database_also_after_its_restart(cluster
     program.go_on()
     machine.wait_for(lambda: "trying again" in program.errors)
     cluster.start_slurmdbd()
-    assert program.hear() == [*endings.values(), 0]
+    assert program.hear() == [*endings.values(), 0, 2]
     assert "exited with status 9 or 137" in program.errors
 
 
 def test_without_a_database_a_forgotten_job_or_array_is_unknown(cluster):
     program = forgotten(cluster, ["true"])
     program.go_on()
-    assert [error.partition(":")[0] for error in program.hear()] == 2 * ["UnknownEndingError"]
+    assert [error.partition(":")[0] for error in program.hear()] == 3 * ["UnknownEndingError"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "result"), [({}, "UnknownEndingError"), (WITH_SLURMDBD, "3")], ids=["bare", "dbd"]
+)
+def test_a_task_that_was_forgotten_before_the_first_look_still_counts(cluster, settings, result):
+    """A directive makes the array, so gpuclaim does not know its size."""
+    cluster.start(MinJobAge=2, **settings)
+    go_on = machine.WORK / "go-on"
+    line = f"[ $SLURM_ARRAY_TASK_ID != 1 ] || exit 3; until [ -e {go_on} ]; do sleep 0.1; done"
+    program = Program(f"""
+        job = gpuclaim.submit(["sh", "-c", {line!r}], scheduler="slurm", directives=["-a 1-2"])
+        say(job.id); input()
+        say(str(failure(job.wait) or job.wait()))
+    """)
+    job = program.hear()
+    listing = ["squeue", "-hr", "--states=all", "--format=%i"]
+    wait_for(lambda: run(*listing).stdout.split() == [f"{job}_2"], timeout=200)
+    go_on.touch()
+    program.go_on()
+    assert result in program.hear()

@@ -23,8 +23,8 @@ class Record(NamedTuple):
     """False if a later record may yet take its place."""
 
 
-def read(job: str, options: Sequence[str], time_limit: int | None) -> dict[str, Record]:
-    """Returns the job's records by task, or none if qacct does not work here.
+def read(job: str, options: Sequence[str], time_limit: int | None) -> dict[str, Record] | None:
+    """Returns the job's records by task, or None if qacct does not work here.
 
     Each `qrsh -inherit` leaves a record too, well before its job's. Only some flavours can leave
     those out, and some others mark them.
@@ -32,9 +32,10 @@ def read(job: str, options: Sequence[str], time_limit: int | None) -> dict[str, 
     with contextlib.suppress(SchedulerError):
         usage = commands.run(["qacct", "-help"])
         only_masters = ["-m"] if "[-m]" in usage.stdout + usage.stderr else []
-        shown = commands.run(["qacct", *only_masters, "-j", job, *options]).stdout
-        return parse(shown, time_limit, bool(only_masters))
-    return {}
+        done = commands.run(["qacct", *only_masters, "-j", job, *options])
+        if not done.returncode or "not found" in done.stdout + done.stderr:
+            return parse(done.stdout, time_limit, bool(only_masters))
+    return None
 
 
 def parse(text: str, time_limit: int | None, only_masters: bool) -> dict[str, Record]:

@@ -109,8 +109,7 @@ class SgeClient(BatchClient):
     def follow(self, submission: Submission, spec: JobSpec, wait: bool) -> Watch:
         if not wait:
             return SgeWatch(submission.job, submission.tasks, spec.time)
-        is_parallel = spec.nodes * spec.cpus > 1 or "-pe" in " ".join(spec.directives).split()
-        return SyncWatch(submission, spec.time, is_parallel)
+        return SyncWatch(submission, spec.time)
 
     def watch(self, job: str) -> Watch:
         return SgeWatch(job, is_new=False)

@@ -8,6 +8,7 @@ import re
 from xml.etree import ElementTree
 
 from gpuclaim.base import commands
+from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qstat_xml
 
 
@@ -23,6 +24,15 @@ def states(job: str) -> list[str]:
         return []
     tried = _tried(record)
     return [*(state for state in tried if state == "r"), *(_listed(job) or tried or ["qw"])]
+
+
+def may_be_parallel(job: str) -> bool:
+    """Whether the job has a parallel environment, as it may from a default, or nobody can say."""
+    try:
+        record = _record(job)
+    except SchedulerError:
+        return True
+    return not record or "<JB_pe>" in record
 
 
 def waiting_for(resource: str) -> list[str]:

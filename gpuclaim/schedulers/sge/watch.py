@@ -78,6 +78,10 @@ class SgeWatch(PolledWatch):
         self._patience = self._patience or Deadline(_ACCOUNTING_TIME)
         may_change = bool(self._patience.left)
         records = accounting.read(self.job, self._since, self._time_limit)
+        if records is None:
+            # Only accounts that lack the task can confirm that it was deleted before it ran.
+            deleted = (task for task, ending in assumed.items() if ending == _DELETED)
+            assumed, records = {**assumed, **dict.fromkeys(deleted, _UNRECORDED)}, {}
         if may_change and not all(task in records and records[task].is_last for task in assumed):
             return None
         return {**assumed, **{task: record.ending for task, record in records.items()}}
@@ -86,14 +90,15 @@ class SgeWatch(PolledWatch):
 class SyncWatch(SgeWatch):
     """Reads what `qsub -sync y` says of each task. qsub's own status is 0 for a deleted job."""
 
-    def __init__(self, submission: Submission, time_limit: int | None, is_parallel: bool) -> None:
+    def __init__(self, submission: Submission, time_limit: int | None) -> None:
         super().__init__(submission.job, submission.tasks, time_limit)
-        self._qsub, self._is_parallel = submission.process, is_parallel
+        self._qsub = submission.process
         # It says nothing of a success.
         self._said = dict.fromkeys(map(str, submission.tasks), Ending(0))
         # qsub would stop if nobody read it.
         self._reader = threading.Thread(target=self._read, args=(submission.lines,), daemon=True)
         self._reader.start()
+        self._is_parallel = job_states.may_be_parallel(self.job)
 
     def ending(self) -> Ending | None:
         return None if self._reader.is_alive() else super().ending()
@@ -118,7 +123,9 @@ class SyncWatch(SgeWatch):
         A SIGKILL may have been for a limit. And qsub takes a parallel job for deleted if it ends
         while it has tasks, since qmaster then deletes those.
         """
-        return said in (_KILLED, _UNRECORDED) or (said == _DELETED and self._is_parallel)
+        return said in (_KILLED, _UNRECORDED) or (
+            said == _DELETED and self._is_parallel and not self._was_cancelled
+        )
 
     def _read(self, lines: Iterable[str]) -> None:
         for line in lines:

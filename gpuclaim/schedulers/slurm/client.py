@@ -79,7 +79,7 @@ class SlurmClient(BatchClient):
         return SlurmWatch(submission.job, spec.array or (), submission.cluster)
 
     def watch(self, job: str) -> Watch:
-        return SlurmWatch(job)
+        return SlurmWatch(job, is_new=False)
 
     def variables_of_enclosing_job(self) -> set[str]:
         if "SLURM_JOB_ID" not in os.environ:

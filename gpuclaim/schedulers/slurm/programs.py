@@ -37,16 +37,20 @@ _VARIABLES_OF_OPTION = {
 
 
 def run(*command: str) -> subprocess.CompletedProcess[str]:
-    return commands.run(command, _for_queries())
+    return commands.run(command, _variables_for(command[0]))
 
 
 def output(*command: str) -> str:
     """Returns what the program prints. Raises SchedulerError if it fails."""
-    return commands.output(*command, environment=_for_queries())
+    return commands.output(*command, environment=_variables_for(command[0]))
 
 
-def _for_queries() -> dict[str, str]:
-    return environment.without(environment.matching(_DEFAULTS_OF_QUERIES))
+def _variables_for(program: str) -> dict[str, str]:
+    variables = environment.without(environment.matching(_DEFAULTS_OF_QUERIES))
+    # Ask where sbatch submits. That may be several clusters, and scontrol takes only one.
+    if (clusters := variables.get("SBATCH_CLUSTERS")) and program != "scontrol":
+        variables.setdefault("SLURM_CLUSTERS", clusters)
+    return variables
 
 
 def variables_against(script: str) -> set[str]:

@@ -54,13 +54,17 @@ def from_old_sacct(ending: Ending) -> Ending:
 class SlurmWatch(PolledWatch):
     """Collects the endings of a job's tasks. Slurm forgets each after some minutes."""
 
-    def __init__(self, job: str, tasks: Sequence[int] = (), cluster: str = "") -> None:
+    def __init__(
+        self, job: str, tasks: Sequence[int] = (), cluster: str = "", is_new: bool = True
+    ) -> None:
         super().__init__(job)
         self._tasks = set(map(str, tasks))
         self._cluster = [f"--clusters={cluster}"] if cluster else []
         self._endings: dict[str, Ending] = {}
         self._reasons: list[str] = []
-        self._last_look, self._longest_gap = time.time(), 0.0
+        self._last_look, self._longest_gap = time.time() if is_new else 0.0, 0.0
+        # The seconds from the submission until we knew which tasks the job has.
+        self._blind_time = 0.0 if tasks else None
         self._patience: Deadline | None = None
 
     def cancel(self) -> None:
@@ -74,16 +78,21 @@ class SlurmWatch(PolledWatch):
         rows = self._listed()
         now = time.time()
         self._last_look, self._longest_gap = now, max(self._longest_gap, now - self._last_look)
+        if self._blind_time is None:
+            self._blind_time = self._longest_gap
         self._reasons = sorted({why for _, state, _, why in rows if state == "PENDING"} - {"None"})
         found = {_task(name): ending_of(state, code) for name, state, code, _ in rows}
         self._endings.update({task: ending for task, ending in found.items() if ending})
         self._tasks.update(filter(None, found))  # A directive may have made it an array.
         if None in found.values():
             return None
-        if not (unlisted := (self._tasks or {""}) - self._endings.keys()):
+        unlisted = (self._tasks or {""}) - self._endings.keys()
+        if self._tasks and self._blind_time and self._blind_time >= self._min_job_age():
+            unlisted.add("")  # It stands for any tasks that were forgotten by then.
+        if not unlisted:
             return watch.of_tasks(self._endings)
         # A queued task that is cancelled by itself is the only one to leave the list at once.
-        if self._tasks and self._longest_gap < self._min_job_age():
+        if rows and self._longest_gap < self._min_job_age():
             return watch.of_tasks({**dict.fromkeys(unlisted, CANCELLED), **self._endings})
         return self._from_accounting(unlisted)
 
@@ -109,15 +118,17 @@ class SlurmWatch(PolledWatch):
     def _from_accounting(self, unlisted: set[str]) -> Ending | None:
         """Returns the job's ending, or None while slurmdbd may yet hear of these tasks."""
         recorded = self._accounts()
-        if recorded is not None and not unlisted <= recorded.keys():
+        if recorded:
+            unlisted = (unlisted - {""}) | (recorded.keys() - self._endings.keys())
+        endings = {task: (recorded or {}).get(task) or _FORGOTTEN for task in unlisted}
+        if recorded is not None and _FORGOTTEN in endings.values():
             self._patience = self._patience or Deadline(_ACCOUNTING_TIME)
             if self._patience.left:
                 return None
-        unknown = dict.fromkeys(unlisted, _FORGOTTEN)
-        return watch.of_tasks({**unknown, **(recorded or {}), **self._endings})
+        return watch.of_tasks({**endings, **self._endings})
 
-    def _accounts(self) -> dict[str, Ending] | None:
-        """Returns the endings that sacct has, by task, or None if the site keeps no accounts."""
+    def _accounts(self) -> dict[str, Ending | None] | None:
+        """Returns sacct's tasks with their endings, or None if the site keeps no accounts."""
         fields = "--format=JobID,State,ExitCode"
         try:
             listed = programs.output("sacct", *self._cluster, "-nPX", f"--jobs={self.job}", fields)
@@ -128,8 +139,8 @@ class SlurmWatch(PolledWatch):
         is_old = values.version(programs.output("sacct", "--version")) < (25, 11)
         endings = {}
         for name, state, code in (line.split("|") for line in listed.splitlines()):
-            if ending := ending_of(state.split()[0], code):
-                endings[_task(name)] = from_old_sacct(ending) if is_old else ending
+            ending = ending_of(state.split()[0], code)
+            endings[_task(name)] = from_old_sacct(ending) if ending and is_old else ending
         return endings
 
 
