@@ -9,7 +9,8 @@ setting() {
 
 # Slurm tells whether a job has GPUs, unless gpuclaim was to choose them.
 may_need_gpus() {
-    [ "$scheduler" != slurm ] || [ -n "${SLURM_JOB_GPUS-}" ] || [ -n "$(setting slurm_gres)" ]
+    [ "$scheduler" != slurm ] || [ -n "${SLURM_JOB_GPUS-}" ] || [ -n "$(setting slurm_gres)" ] ||
+        [ -e /run/gpuclaim/slurm-linear ]
 }
 
 # Adds a line to the job's file of rounds. It fails if this round is the last, or was not counted.

@@ -102,8 +102,8 @@ class Admission:
             return []
 
     def _arrange_epilog(self, job: JobClaim) -> None:
-        if not self._adapter.epilog_is_certain:
+        if self._adapter.epilog_may_be_killed or not self._adapter.has_epilog:
             from gpuclaim.lifecycle import late_epilog
 
             with contextlib.suppress(OSError):
-                late_epilog.start(job)
+                late_epilog.start(job, is_only_epilog=not self._adapter.has_epilog)

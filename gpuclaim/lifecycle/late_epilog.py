@@ -20,15 +20,15 @@ from gpuclaim.lifecycle import confining, epilog, hook
 from gpuclaim.node.probe import Probe
 
 
-def start(claim: JobClaim) -> None:
-    command = children.module_command(__name__, claim.id)
+def start(claim: JobClaim, is_only_epilog: bool) -> None:
+    command = children.module_command(__name__, claim.id, "only" if is_only_epilog else "spare")
     pid = children.spawn(command, os.environ, (None, None, None))
     if CGROUP in claim.marks:
         # This keeps the cgroup in use between tasks. systemd may remove one that is empty.
         Cgroup(claim.marks[CGROUP]).add(pid)
 
 
-def main(claim_id: str) -> None:
+def main(claim_id: str, is_only_epilog: bool) -> None:
     children.close_other_descriptors()
     ledger = schedulers.job_ledger()
     claim = next((claim for claim in ledger.read() if claim.id == claim_id), None)
@@ -42,12 +42,12 @@ def main(claim_id: str) -> None:
         with contextlib.suppress(OSError):
             cgroup.parent.add(os.getpid())
         confining.finish(job, cgroup, settings.kill_leftovers, deadline)
-    if claim:
-        # The sensor or a prolog may have ended it just now, but those leave its processes alone.
+    # The sensor or a prolog may have ended the claim, but only an epilog looks for leftovers.
+    if claim and (is_only_epilog or any(each.id == claim_id for each in ledger.read())):
         ledger.end(claim, deadline)
         with Probe() as probe:
             epilog.look_for_leftovers(claim, ledger, probe, settings, deadline)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], is_only_epilog=sys.argv[2] == "only")

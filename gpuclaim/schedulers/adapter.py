@@ -62,8 +62,10 @@ class Adapter(ABC):
     """Whether the job's owner gets to see what a hook prints."""
     can_requeue = True
     """False if every failure is final."""
-    epilog_is_certain = True
-    """False if the scheduler runs no epilog for the job on this node, or may kill it."""
+    has_epilog = True
+    """False if the scheduler runs no epilog for the job on this node."""
+    epilog_may_be_killed = False
+    """Whether the scheduler may kill the epilog with the job."""
     needs_uuids = False
     """Whether the job may number its GPUs otherwise than the hook does."""
     can_be_confined = False

@@ -33,6 +33,25 @@ def test_a_job_gets_the_gpus_that_it_asked_for_under_any_select_type(cluster, dr
     assert findings("--submit")["job"]["level"] == "ok"
 
 
+@pytest.mark.slow
+def test_under_select_linear_no_job_starts_without_its_gpus_when_python_fails(cluster):
+    broken = machine.WORK / "broken"
+    hooks = machine.hooks_with_interpreter(f'[ ! -e {broken} ] && exec {machine.BIN}/python "$@"')
+    cluster.start(Prolog=hooks / "gpuclaim-prolog", **LINEAR)
+    assert len(cluster.submit("--gres=gpu:1").finish().bus_ids) == 1
+    broken.touch()
+    job = cluster.submit("--gres=gpu:1", "--no-requeue")
+    assert "gave this job no verdict" in job.wait_until_refused()
+
+
+@pytest.mark.slow
+def test_select_linear_needs_the_task_prolog(cluster):
+    cluster.start(TaskProlog=None, **LINEAR)
+    said = run("gpuclaim", "doctor", "--scheduler=slurm", check=False)
+    assert said.returncode == 1
+    assert "TaskProlog does not run" in said.stdout
+
+
 @pytest.mark.cgroups
 def test_a_job_is_refused_where_select_linear_would_hide_its_gpus(cluster):
     cluster.start(confined=True, **LINEAR)

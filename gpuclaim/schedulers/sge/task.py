@@ -20,7 +20,7 @@ class TaskAdapter(SgeAdapter):
     """A task as its spool folder shows it. Its shepherd, yet to start, is the claim's owner."""
 
     can_requeue = False
-    epilog_is_certain = False
+    has_epilog = False
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
         submission = self._submission(config, deadline)

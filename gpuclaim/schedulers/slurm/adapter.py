@@ -51,10 +51,12 @@ class SlurmAdapter(Adapter):
         self._controller = Controller(conf_path, _search_path(daemon))
         self._verdict_file = f"jobs/slurm-{job}"
         # Under PrologFlags=RunInJob the hooks are part of the job, and can be killed with it.
-        self.epilog_is_certain = daemon.name == "slurmd"
+        self.epilog_may_be_killed = daemon.name != "slurmd"
 
     def demand(self, config: Config, deadline: Deadline) -> Demand:
-        if not (self._granted or config.slurm_gres or self._grants_whole_nodes(deadline)):
+        is_linear = not (self._granted or config.slurm_gres) and self._grants_whole_nodes(deadline)
+        _mark_linear(is_linear)
+        if not (self._granted or config.slurm_gres or is_linear):
             return Demand(self.job, Need(0))
         marks: dict[str, object] = {"node": self.node, HAS_EXTERN_STEP: self._conf.has_extern_step}
         if sluid := self._variables.get("SLURM_JOB_SLUID"):
@@ -187,6 +189,15 @@ class SlurmAdapter(Adapter):
 
     def _write_verdict(self, verdict: str, lines: list[str]) -> None:
         task_files.write(self._verdict_file, "\n".join([verdict, *lines]) + "\n")
+
+
+def _mark_linear(is_linear: bool) -> None:
+    """Tells the hooks' scripts that gpuclaim chooses the GPUs, for when Python cannot run."""
+    with contextlib.suppress(StateError):
+        if is_linear:
+            task_files.write("slurm-linear", "")
+        else:
+            task_files.remove("slurm-linear")
 
 
 def _need(types: Sequence[str], config: Config) -> Need:
