@@ -182,8 +182,7 @@ def test_a_leftover_that_is_spared_stays_confined(cell, confining):
     assert "left in its cgroup: pid " in text_of(LOG)
     (job.folder / "late").touch()
     assert job.started().bus_ids == []
-    wait_for(lambda: not text_of(confining.children()[0] / "cgroup.procs"))
-    cell.submit().finish()
+    wait_for(lambda: confining.children() == [])  # The load sensor removes it once it is empty.
 
 
 @on_version_1
