@@ -126,6 +126,11 @@ class Job(Workload):
         return machine.find_processes(f"slurmstepd: [{self.id}.")
 
 
+def _make_key(name):
+    (FOLDER / name).write_bytes(os.urandom(1024))
+    (FOLDER / name).chmod(0o600)
+
+
 class Cluster:
     def __init__(self):
         self._daemons, self._cgroups, self._slurmd_options = {}, None, ()
@@ -173,6 +178,8 @@ class Cluster:
         (FOLDER / "slurm.conf").write_text("\n".join([*lines, ""]))
         (FOLDER / "gres.conf").write_text(f"{gres_conf}\n")
         self._start_munge()
+        if settings.get("AuthType") == "auth/slurm":  # A configless slurmd uses any key it finds.
+            _make_key("slurm.key")
         if settings.get("AccountingStorageType"):
             self._start_database()
             self.start_slurmdbd()
@@ -189,9 +196,7 @@ class Cluster:
             self._daemons[name] = machine.start(*clean, *command, stdout=log, stderr=log, cwd="/")
 
     def _start_munge(self):
-        for key in (FOLDER / "munge.key", FOLDER / "slurm.key"):  # The second is for auth/slurm.
-            key.write_bytes(os.urandom(1024))
-            key.chmod(0o600)
+        _make_key("munge.key")
         files = [f"--{part}-file={FOLDER}/munge.{part}" for part in ("key", "pid", "seed")]
         self._start("munged", "/usr/sbin/munged", "-Ff", f"--socket={FOLDER}/munge.socket", *files)
         wait_for((FOLDER / "munge.pid").exists, explain=self.logs)
