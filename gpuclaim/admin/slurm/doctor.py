@@ -32,7 +32,8 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     here = ThisNode(settings)
     yield from _hooks(here)
     is_linear = bool(node) and "select/linear" in here.values("SelectType")
-    yield _task_prolog(here, needed=bool(settings.slurm_gres) or is_linear)
+    gpuclaim_chooses = bool(settings.slurm_gres) or is_linear
+    yield _task_prolog(here, needed=gpuclaim_chooses)
     yield from _prolog_flags(here)
     if settings.confine or settings.bind_cpus:
         message = "`confine` and `bind_cpus` do nothing here, since Slurm makes its own cgroups"
@@ -40,13 +41,11 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
         yield Finding("confinement", WARNING, message, remedy)
     if not node:
         return
-    if gres := settings.slurm_gres:
-        real = node_setup.schedulable(node, settings)
-        yield gres_check.capacity(here.name, gres, here.offered(gres), real)
-    elif is_linear:
+    if is_linear and not settings.slurm_gres:
         yield _linear(here)
-        real = node_setup.schedulable(node, settings)
-        yield gres_check.capacity(here.name, "gpu", here.offered("gpu"), real)
+    if gpuclaim_chooses:
+        gres, real = settings.slurm_gres or "gpu", node_setup.schedulable(node, settings)
+        yield gres_check.capacity(here.name, gres, here.offered(gres), real)
     else:
         yield from gres_check.examine(here, node, settings)
     if settings.slurm_on_unhealthy == "refuse":
