@@ -175,20 +175,28 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "slurm_on_unhealthy": one_of("warn", "refuse", "drain"),
 }
 _TABLES = ("model_names", "model_resources")
-# What `salvage` looks for, with how it reads each value, and how many lines it reads.
-_SALVAGED: dict[str, Callable[[str], object]] = {
+# What `load_partial` looks for, with how it reads each value, and how many lines it reads.
+_ESSENTIAL: dict[str, Callable[[str], object]] = {
     "complex": str,
     "complex_default": float,
     "slurm_gres": str,
     "max_rounds": int,
     "confine": lambda word: word.lower() not in ("false", "no", "off", "0"),
 }
-_MOST_SALVAGED = 1000
+_MOST_LINES = 1000
 
 
 def load(path: str = PATH) -> Config:
     """Returns the file's settings, or the defaults if there is no file."""
     return parse(stated(path), path)
+
+
+def load_leniently() -> tuple[Config, ConfigError | None]:
+    """Returns the site's settings, or else what can be read of them and what is wrong."""
+    try:
+        return load(), None
+    except ConfigError as error:
+        return load_partial(), error
 
 
 def stated(path: str = PATH) -> dict[str, Any]:
@@ -217,7 +225,7 @@ def parse(table: Mapping[str, Any], path: str = PATH) -> Config:
     return Config(**settings)
 
 
-def salvage(path: str = PATH) -> Config:
+def load_partial(path: str = PATH) -> Config:
     """Returns the defaults, with the settings that matter to jobs without GPUs, from a faulty file.
 
     It reads each line by itself, and forgives a misspelt key or wrong quotes. Otherwise a job that
@@ -226,11 +234,11 @@ def salvage(path: str = PATH) -> Config:
     settings = {}
     with contextlib.suppress(ConfigError):
         text = toml.read_text(path, errors="replace")
-        lines = re.findall(r"(?m)^[^\w#\n]*([\w-]{1,40})[^\w#\n]+([\w.-]+)", text)[:_MOST_SALVAGED]
+        lines = re.findall(r"(?m)^[^\w#\n]*([\w-]{1,40})[^\w#\n]+([\w.-]+)", text)[:_MOST_LINES]
         for key, word in sorted(lines, key=lambda line: line[0] in _PARSERS):  # Exact keys win.
             meant = closest(key, _PARSERS) or ""
             # A stray key such as `config` must not switch confinement on.
-            if meant in _SALVAGED and (key == meant or meant != "confine"):
+            if meant in _ESSENTIAL and (key == meant or meant != "confine"):
                 with contextlib.suppress(ValueError):
-                    settings[meant] = _PARSERS[meant](_SALVAGED[meant](word))
+                    settings[meant] = _PARSERS[meant](_ESSENTIAL[meant](word))
     return Config(**settings)

@@ -1,34 +1,83 @@
 # shellcheck shell=sh disable=SC2154,SC2034
-# What gpuclaim-hook.sh does when Python gave no answer: it puts the job off if it may, and says why.
+# What gpuclaim-hook.sh does when Python gave no answer. A job without GPUs starts all the same.
+# Any other is requeued if that may help, and is told why.
 
-# setting KEY: prints the start of that key's value in the configuration.
+# setting KEY: prints nothing for a default, and "unknown" if Python has yet to read the
+# configuration as it is now. gpuclaim/lifecycle/shell_settings.py writes the file.
 setting() {
-    tr -d '\000' 2>/dev/null </etc/gpuclaim/config.toml | tr '\r' '\n' |
-        sed -n "s/^[^#=]*$1[^#=]*=[^#[:alnum:]]*\([[:alnum:]_]*\).*/\1/p" | head -n 1
+    settings=/var/lib/gpuclaim/settings.$host config=/etc/gpuclaim/config.toml
+    [ -e "$config" ] || return 0
+    # shellcheck disable=SC3013
+    if [ ! -r "$settings" ] || [ "$config" -nt "$settings" ] || [ "$config" -ot "$settings" ]; then
+        echo unknown
+    else
+        sed -n "s/^$1=//p" "$settings"
+    fi
 }
 
 # Slurm tells whether a job has GPUs, unless gpuclaim was to choose them.
-may_need_gpus() {
-    [ "$scheduler" != slurm ] || [ -n "${SLURM_JOB_GPUS-}" ] || [ -n "$(setting slurm_gres)" ] ||
-        [ -e /run/gpuclaim/slurm-linear ]
+start_slurm_job() {
+    [ -z "${SLURM_JOB_GPUS-}$(setting slurm_gres)" ] && [ ! -e /run/gpuclaim/slurm-linear ]
 }
 
-# Adds a line to the job's file of rounds. It fails if this round is the last, or was not counted.
-count_round() {
+# Whether execd's file of the job shows that it requests no GPU, slice or share.
+# gpuclaim/schedulers/sge/spooled_job.py describes that file. Its NULs are spaces here.
+requests_no_gpu() {
+    job=$(readlink "$spool") && job=${job##*/} || return
+    file=$(printf '%010d' "${job%.*}" | sed -E 's,(..)(....),\1/\2/,').${job#*.}
+    names=$(setting gpu_resources)
+    tr '\0\n' '  ' 2>/dev/null <"$spool/../../jobs/$file" | sed -nE "
+        # Only the layout of Son of Grid Engine is known.
+        /^ {4}\x10\x02 {5}. {3}U/!q
+        # The granted queues follow, with their capacities.
+        s/ \x02'\^.*//
+        # A request has 15 fields, and begins with its name, its type and its amount.
+        /\x0f..(${names:-gpu}|gpu_share|gpu_[0-9][^ ]*) {5}.([^0]|0[^ ])/!=" | grep -q .
+}
+
+# Hides the GPUs in each place where the prolog would have: from the job, its tasks and its login.
+start_sge_job() {
+    [ -z "$(setting confine)$(setting complex_default)" ] && requests_no_gpu || return
+    variables=$(for prefix in '' APPTAINERENV_ SINGULARITYENV_; do
+        printf '%s\n' "${prefix}CUDA_VISIBLE_DEVICES=" "${prefix}GPUCLAIM_UUIDS=" "${prefix}GPUCLAIM_CLAIM="
+    done)
+    read -r boot </proc/sys/kernel/random/boot_id
+    echo "$variables" >>"$spool/environment" && printf '\n\n\n\n' >"$spool/gpuclaim.$boot.limits" &&
+        echo "$variables" >"$spool/gpuclaim.$boot" || return
+    group=$(sed -n '/^add_grp_id=/{s/.*=//p;q}' "$spool/config")
+    mkdir -p /run/gpuclaim/jobs &&
+        printf '%s\n' "$daemon $job" "$variables" >"/run/gpuclaim/jobs/sge-group-$group"
+    result=0
+}
+
+can_start_without_python() {
+    [ -n "$scheduler" ] && "start_${scheduler}_job" 2>/dev/null || return
+    log "the prolog failed, and the job starts since it needs no GPU: $cause"
+}
+
+# Adds a byte to the job's file of attempts, as gpuclaim/lifecycle/attempts.py does.
+# It fails if this attempt is the last, or was not counted.
+count_attempt() {
     job=${SLURM_JOB_ID-}
     if [ "$scheduler" = sge ]; then
-        job=$(readlink "/proc/$daemon/cwd") || return
+        job=$(readlink "$spool") || return
         job=${job##*/}
     fi
-    rounds=/run/gpuclaim/rounds/$scheduler-$job
-    mkdir -p "${rounds%/*}" && echo >>"$rounds" && round=$(wc -l <"$rounds") || return
+    attempts=/run/gpuclaim/rounds/$scheduler-$job
+    mkdir -p "${attempts%/*}" && echo >>"$attempts" && attempt=$(wc -c <"$attempts") || return
     most=$(setting max_rounds)
     case $most in '' | *[!0-9]*) most=10 ;; esac
-    cause="$cause (round $round of $most)"
-    [ "$round" -lt "$most" ] || ! rm -f "$rounds"
+    cause="$cause (attempt $attempt of $most)"
+    [ "$attempt" -lt "$most" ] || ! rm -f "$attempts"
 }
 
-# Only batch jobs can be requeued. The verdict keeps the job from starting meanwhile.
+# Keeps a Slurm job's tasks from starting, and tells them why.
+write_failure() {
+    verdict=/run/gpuclaim/jobs/slurm-$SLURM_JOB_ID
+    mkdir -p "${verdict%/*}" && printf 'refused\nprint gpuclaim: %s\n' "$1" >"$verdict"
+}
+
+# Only batch jobs can be requeued. The job must not start meanwhile.
 requeue_slurm_job() {
     program=$(readlink "/proc/$daemon/exe")
     PATH=${program%/*/*}/bin:/usr/local/bin:$PATH
@@ -36,8 +85,7 @@ requeue_slurm_job() {
     name=$(timeout 3 squeue -ah --jobs="$job" --format='%A %T %i' |
         sed -n "/ PENDING /d; s/^$job [^ ]* //p")
     case $name in '') return 1 ;; *_*) ;; *) name=$job ;; esac
-    verdict=/run/gpuclaim/jobs/slurm-$job
-    mkdir -p "${verdict%/*}" && printf 'refused\nprint gpuclaim: %s\n' "$cause" >"$verdict"
+    write_failure "$cause"
     expiry=$(timeout 3 scontrol show config | sed -n 's/.*cred_expire=\([0-9]*\).*/\1/p')
     timeout 3 scontrol requeue "$name" || ! rm -f "$verdict" || return
     # SlurmConf.requeue_delay explains this.
@@ -47,7 +95,7 @@ requeue_slurm_job() {
 # gpuclaim/schedulers/sge/other_hosts.py explains why the status is not enough for a parallel job.
 requeue_sge_job() {
     result=99
-    [ "$(wc -l 2>/dev/null <"/proc/$daemon/cwd/pe_hostfile")" -gt 1 ] 2>/dev/null || return 0
+    [ "$(wc -l 2>/dev/null <"$spool/pe_hostfile")" -gt 1 ] 2>/dev/null || return 0
     program=$(readlink "/proc/$daemon/exe")
     # The shepherd has execd's own variables. The launcher's are the submitter's.
     grep -zE '^(SGE_ROOT|SGE_CELL|SGE_QMASTER_PORT|LD_LIBRARY_PATH)=' "/proc/$daemon/environ" |
@@ -55,8 +103,8 @@ requeue_sge_job() {
         timeout 5 xargs -0 env -i >/dev/null 2>&1 || :
 }
 
-put_off() {
-    count_round || return
+requeue() {
+    count_attempt || return
     "requeue_${scheduler}_job" || return
     cause="$cause. The job goes back to the queue."
 }
@@ -65,8 +113,14 @@ report() {
     echo "gpuclaim: the $hook failed: $cause" >&2
     # `qstat -j` shows the first line of this file.
     [ "$hook.$scheduler.$result" != prolog.sge.100 ] ||
-        echo "gpuclaim: the $hook failed: $cause" 2>/dev/null >>"/proc/$daemon/cwd/error"
+        echo "gpuclaim: the $hook failed: $cause" 2>/dev/null >>"$spool/error"
+    # A job whose GPUs Slurm has chosen can start without a claim.
+    [ "$hook.$scheduler.${SLURM_JOB_GPUS-}" != prolog.slurm. ] || write_failure "the prolog failed: $cause"
+    log "the $hook failed: $cause"
+}
+
+log() {
     umask 027
-    echo "$(date +%Y-%m-%dT%H:%M:%S%z) ${scheduler:-?} daemon=$daemon the $hook failed: $cause" \
-        2>/dev/null >>/var/log/gpuclaim.log || logger -t gpuclaim "the $hook failed: $cause"
+    echo "$(date +%Y-%m-%dT%H:%M:%S%z) ${scheduler:-?} daemon=$daemon $1" \
+        2>/dev/null >>/var/log/gpuclaim.log || logger -t gpuclaim "$1"
 }

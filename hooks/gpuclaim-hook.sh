@@ -47,6 +47,16 @@ done
 [ "$scheduler" != sge ] || result=100
 read -r host </proc/sys/kernel/hostname
 
+fault=
+if [ "$hook.$scheduler" = prolog.sge ]; then
+    spool=/proc/$daemon/cwd
+    # A site's own prolog may have run this one already.
+    admitted=$spool/gpuclaim.admitted.$daemon
+    [ ! -e "$admitted" ] || { result=0 && exit; }
+    trap '[ "$result" != 0 ] || true 2>/dev/null >"$admitted"; exit "$result"' EXIT
+    read -r fault 2>/dev/null <"$spool/gpuclaim.fault"
+fi
+
 # A requeued job keeps its id, and must not meet the verdict on its last run.
 [ "$scheduler" != slurm ] || rm -f "/run/gpuclaim/jobs/slurm-$SLURM_JOB_ID" \
     "/var/lib/gpuclaim/slurm.$host"/*".slurm-$SLURM_JOB_ID"
@@ -106,14 +116,16 @@ try_python() {
     *.142 | *.154) cause="it ran past its deadline" && return 0 ;;
     esac
     cause="$bin/python3 ended with status $status; check that it runs, or reinstall gpuclaim"
-    patience=$((patience - 2))
+    tries=$((tries - 2))
     return 1
 }
 
 may_pass=
-patience=8
+tries=8
 if [ -z "$scheduler" ]; then
     cause="no scheduler started it, or /proc hides the daemon from its user"
+elif [ -n "$fault" ]; then
+    cause=$fault
 elif [ -n "$limited" ] && { cramped -v || cramped -d; }; then
     # Short of memory, Python can spin for good before it runs a line of ours.
     cause="the job's h_vmem or h_data is under 64M, too little for the hooks; ask for more"
@@ -123,11 +135,13 @@ fi
 
 # shellcheck source=hooks/gpuclaim-failure.sh
 . "$folder/gpuclaim-failure.sh"
-if [ -n "$may_pass" ] && { [ "$hook" = epilog ] || may_need_gpus; }; then
+if [ "$hook" = prolog ] && [ -z "$fault" ] && can_start_without_python; then
+    exit
+elif [ -n "$may_pass" ]; then
     # An upgrade takes only a few seconds.
-    while patience=$((patience - 1)) && [ "$patience" -gt 0 ] && sleep 1; do
+    while tries=$((tries - 1)) && [ "$tries" -gt 0 ] && sleep 1; do
         ! try_python || break
     done
-    [ "$hook" = epilog ] || put_off
+    [ "$hook" = epilog ] || requeue
 fi
 report

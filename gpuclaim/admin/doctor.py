@@ -22,6 +22,7 @@ from gpuclaim.node.probe import take_snapshot
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.login_hosts import cluster_of_login_host
 
+_ASK_DRIVER = "see what `nvidia-smi` says"
 _SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
 _LOGIN_HOST_CHECKS = {"sge": sge_doctor.examine_login_host}
 _STANDS_ASIDE = {"slurm": slurm_doctor.stands_aside}
@@ -51,7 +52,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
             yield from _login_host(cluster, settings, submit or try_hardware)
             return
         else:
-            yield _split("driver", FAULT, str(error))
+            yield Finding("driver", FAULT, error.cause, error.remedy or _ASK_DRIVER)
     start_seconds = time.monotonic() - began
     yield from _gpus(node, settings, sees_all=not in_job)
     yield from _persistence(node)
@@ -88,12 +89,6 @@ def _login_host(client: BatchClient, settings: config.Config, wants_gpu: bool) -
         yield Finding("job", WARNING, message, "add --hosts NODE")
 
 
-def _split(check: str, level: str, text: str) -> Finding:
-    """Makes a finding of one of the probe's messages, which all read "CAUSE; REMEDY"."""
-    message, _, remedy = text.partition("; ")
-    return Finding(check, level, message, remedy or "see what `nvidia-smi` says")
-
-
 def _gpus(node: tuple[Gpu, ...], settings: config.Config, sees_all: bool) -> Iterator[Finding]:
     """Checks each GPU's health, drain and compute mode."""
     for gpu, _, rules in assess(node, [], Rules.of_site(settings)):
@@ -101,15 +96,22 @@ def _gpus(node: tuple[Gpu, ...], settings: config.Config, sees_all: bool) -> Ite
             continue
         # An instance has its GPU's fault and drain, which are told once.
         inherited = [card.fault for card in cards(node) if gpu in instances_of(card, node)]
-        if gpu.fault not in (None, SPLIT, *inherited):
+        if gpu.fault and gpu.fault not in (SPLIT, *inherited):
             level = WARNING if gpu.mig and not instances_of(gpu, node) else FAULT
-            yield _split("gpus", level, f"GPU {gpu.label}: {gpu.fault}")
+            yield Finding(
+                "gpus",
+                level,
+                f"GPU {gpu.label}: {gpu.fault.cause}",
+                gpu.fault.remedy or _ASK_DRIVER,
+            )
         elif reason := rules.drained.get(gpu.uuid):
             yield Finding(
                 "gpus", WARNING, f"GPU {gpu.number}: {reason}", f"gpuclaim resume {gpu.number}"
             )
         for warning in gpu.warnings:
-            yield _split("gpus", WARNING, f"GPU {gpu.label}: {warning}")
+            yield Finding(
+                "gpus", WARNING, f"GPU {gpu.label}: {warning.cause}", warning.remedy or _ASK_DRIVER
+            )
         if gpu.exclusive and not gpu.instance and is_named(gpu, settings.shared_gpus):
             message = f"GPU {gpu.number} is in exclusive mode, so it has room for only one share"
             yield Finding("gpus", WARNING, message, f"nvidia-smi -i {gpu.bus_id} -c DEFAULT")

@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from gpuclaim import config
 from gpuclaim.admin.slurm import draining as slurm
 from gpuclaim.base import processes
 from gpuclaim.base.checks import checked
 from gpuclaim.base.errors import DriverError, RequestError, SchedulerError, StateError
 from gpuclaim.claims import drains, log
-from gpuclaim.lifecycle.hook import load_settings
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_own_name, parse_name
 from gpuclaim.node.probe import take_snapshot
@@ -68,7 +68,7 @@ def _look(name: str) -> Sequence[Gpu]:
     """Returns the node's GPUs. For a whole UUID, a driver that is too sick to answer will do."""
     if not _WHOLE_UUID.fullmatch(name):
         # A mistake in the configuration must not stop a drain.
-        return take_snapshot(load_settings()[0].driver_wait)
+        return take_snapshot(config.load_leniently()[0].driver_wait)
     with contextlib.suppress(DriverError):
         return take_snapshot(_PATIENCE_WITH_A_UUID)
     return []

@@ -28,7 +28,7 @@ def examine(node: Sequence[Gpu], start_seconds: float, settings: Config) -> Iter
     yield _versions(node, settings)
     if node:
         message = f"starting the driver and reading every GPU took {start_seconds:.2f} s"
-        gpus = [gpu._replace(processes=None)._asdict() for gpu in node]
+        gpus = list(map(_describe, node))
         yield Finding("driver start", OK, message, details={"seconds": start_seconds, "gpus": gpus})
     try:
         yield from _try_free_gpus(node, settings)
@@ -38,6 +38,11 @@ def examine(node: Sequence[Gpu], start_seconds: float, settings: Config) -> Iter
         yield Finding(
             "hardware", FAULT, f"the check stopped: {error}", "mend that, and run it again"
         )
+
+
+def _describe(gpu: Gpu) -> dict[str, object]:
+    texts = {"fault": gpu.fault and str(gpu.fault), "warnings": list(map(str, gpu.warnings))}
+    return {**gpu._replace(processes=None)._asdict(), **texts}
 
 
 def _versions(node: Sequence[Gpu], settings: Config) -> Finding:
@@ -61,7 +66,7 @@ def _try_free_gpus(node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
     for gpu in (gpu for gpu in node if gpu.fault != SPLIT):
         status = statuses.get(gpu.uuid)
         if not status:
-            yield _not_tried(gpu, gpu.fault or "it cannot be claimed from here")
+            yield _not_tried(gpu, str(gpu.fault or "it cannot be claimed from here"))
         elif reason := status.reason():
             yield _not_tried(gpu, reason)
         else:

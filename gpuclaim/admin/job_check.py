@@ -14,7 +14,7 @@ from gpuclaim.admin import node_setup, ordinary_user
 from gpuclaim.admin.findings import FAULT, OK, Finding
 from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, RequestError
+from gpuclaim.base.errors import GpuClaimError, RequestError, SchedulerError
 from gpuclaim.claims.availability import SHARE, WHOLE
 from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.config import Config
@@ -24,6 +24,7 @@ from gpuclaim.node import cuda_view
 from gpuclaim.node.gpus import Gpu, with_uuids
 from gpuclaim.schedulers.client import Client
 from gpuclaim.schedulers.submission import NotTakenError
+from gpuclaim.schedulers.watch import ENDED, JobState
 
 # The job lists the ledger, since not every set-up gives it gpuclaim's variables.
 _SCRIPT = (
@@ -93,21 +94,25 @@ def _run(client: Client, script: str, kind: spec.JobOptions) -> tuple[str, str]:
         job = submitting.send(
             spec.parse(["sh", "-c", script, sys.executable], {**options, **kind}),
             client,
-            announce=lambda job: unless_ended.callback(_cancel, client, job),
+            announce=lambda job: unless_ended.callback(_cancel, job),
         )
-        patience = Deadline(_JOB_TIME)
-        while patience.pause(0.5) and not client.why_stuck(job.id):
-            if not client.has_job(job.id):
-                unless_ended.pop_all()
-                break
+        if _comes_to(["ended", "stuck"], job, _JOB_TIME) == ENDED:
+            unless_ended.pop_all()
         return job.id, log.read_text(errors="replace") if log.exists() else ""
 
 
-def _cancel(client: Client, job: Job) -> None:
-    client.cancel(job.id)
-    patience = Deadline(_CANCEL_TIME)
-    while client.has_job(job.id) and patience.pause(0.2):
+def _cancel(job: Job) -> None:
+    with contextlib.suppress(SchedulerError):
+        job.cancel()
+    _comes_to(["ended"], job, _CANCEL_TIME)
+
+
+def _comes_to(phases: Sequence[str], job: Job, seconds: float) -> JobState:
+    """Returns the job's state, once it is in one of the phases or the time is up."""
+    watch, timeout = submitting.watch_of(job), Deadline(seconds)
+    while watch.state().phase not in phases and timeout.pause(0.2):
         pass
+    return watch.state()
 
 
 def main(scheduler: str, script: str, kind: str) -> None:

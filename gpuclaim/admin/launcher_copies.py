@@ -13,7 +13,8 @@ import sysconfig
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims.paths import LAUNCHERS_FOLDER
-from gpuclaim.schedulers.sge import host_notes
+from gpuclaim.schedulers.launchers import runs_hook
+from gpuclaim.schedulers.sge import cell, host_notes
 from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 from gpuclaim.schedulers.witness import daemons
 
@@ -53,6 +54,12 @@ def install() -> None:
 def next_shepherd() -> str | None:
     """Returns the program to which the task hook hands over, or None if the hook is not in use."""
     return (_stored(f"{_NEXT_SHEPHERD}.{os.uname().nodename}") or "").strip() or None
+
+
+def has_lost_shepherd_hook() -> bool:
+    """Whether the installer has set this host's shepherd_cmd, and someone has replaced it."""
+    command = cell.shepherd_command() if next_shepherd() else None
+    return bool(command) and not runs_hook(command, "gpuclaim-shepherd")
 
 
 def set_next_shepherd(program: str | None) -> None:

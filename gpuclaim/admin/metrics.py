@@ -72,7 +72,7 @@ def _add_devices(
         intruders.labels(*labels).set(len(gpu["intruders"]))
         for each in gpu["intruders"]:
             whose.labels(*labels, each["job"] or "", printable(each["user"] or "")).inc()
-        info.labels(*labels, printable(gpu["model"] or ""), gpu.get("short_model") or "").set(1)
+        info.labels(*labels, printable(gpu["model"] or ""), gpu["short_model"] or "").set(1)
         for field, factor, figure in figures:
-            if (value := gpu.get(field)) is not None:
+            if (value := gpu[field]) is not None:
                 figure.labels(*labels).set(value * factor)

@@ -1,34 +1,41 @@
 """The part of an installation that lies on each node."""
 
 import contextlib
+import importlib.metadata
 import itertools
 import os
+import re
 import shutil
 import stat
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
+from typing import Any
+
+import msgspec
 
 import gpuclaim
 from gpuclaim import config, schedulers
-from gpuclaim.admin import launcher_copies
+from gpuclaim.admin import execd_unit, launcher_copies
 from gpuclaim.admin.launcher_copies import BIN
-from gpuclaim.admin.sge import execd_unit
-from gpuclaim.base import files
+from gpuclaim.base import files, toml
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, RequestError
+from gpuclaim.base.errors import GpuClaimError, Problem, RequestError
 from gpuclaim.claims import log
 from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
-from gpuclaim.lifecycle import confining
+from gpuclaim.lifecycle import confining, shell_settings
+from gpuclaim.node import presence
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import take_snapshot
 from gpuclaim.schedulers.sge import host_notes, resources
 from gpuclaim.schedulers.sge.host_notes import HostNotes
 from gpuclaim.schedulers.sge.resources import Offer
+from gpuclaim.schedulers.witness import daemons
 
 _HEADER = "# Written by `gpuclaim install`.\n"
+_REMARK = "# Set by `gpuclaim install`."
+_INSTALLERS_LINE = rf"(?m)^{{}} = .*{re.escape(_REMARK)}\n?"
 _SH, _CSH = (f"'{LAUNCHERS_FOLDER}/gpuclaim-profile.{shell}'" for shell in ("sh", "csh"))
 # Debian's csh has a folder of its own.
 _CSH_FOLDER = "/etc/csh/login.d" if os.path.isdir("/etc/csh/login.d") else "/etc/profile.d"
@@ -56,7 +63,7 @@ def _is_ours(path: str) -> bool:
 
 def _wanted() -> dict[str, str]:
     """Returns each file's text, by path. execd's unit gets a drop-in only if jobs are confined."""
-    if config.salvage().confine and (unit := execd_unit.name()):
+    if config.load_partial().confine and (unit := execd_unit.name()):
         return {**FILES, execd_unit.drop_in(unit): _HEADER + execd_unit.SETTINGS}
     return FILES
 
@@ -79,6 +86,7 @@ def install() -> None:
             files.make_folder(os.path.dirname(path) if path in wanted else path)
             if path in wanted:
                 files.replace(path, wanted[path])
+    shell_settings.load_and_store()
     if set(missing) & set(execd_unit.drop_ins()):
         execd_unit.reload()
 
@@ -93,6 +101,7 @@ def uninstall() -> str:
             os.unlink(path)
         execd_unit.remove(list(filter(_is_ours, execd_unit.drop_ins())))
         confining.remove_abandoned()
+        shell_settings.remove()
         if os.path.isdir(HOOKS_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
             shutil.rmtree(HOOKS_FOLDER)
         return launcher_copies.uninstall()
@@ -108,57 +117,109 @@ def schedulable(node: Sequence[Gpu], settings: config.Config) -> int:
     return sum(offer.form == WHOLE for offer in offers(node, settings))
 
 
-class _LaterFacts(TypedDict, total=False):
-    """What a node with release 0.1.0 does not tell."""
-
-    launchers: str
-    next_shepherd: str | None
-    devices: list[Offer]
-    notes: dict[str, str]
-    settings: dict[str, Any]
-    """What its configuration file states."""
-    snapshot: list[Gpu]
-    read_only: str | None
-    """A folder that the installer has to write to, and this user may not."""
-
-
-class NodeFacts(_LaterFacts):
+class NodeFacts(msgspec.Struct):
     """What an installer on another host needs to know of this node."""
 
-    bin: str
-    writable: str | None
-    missing: list[str]
-    error: str | None
-    gpus: int
+    release: str = ""
+    bin: str = BIN
+    error: Problem | None = None
+    """Why its GPUs could not be read."""
+    has_gpu_on_bus: bool = False
+    snapshot: tuple[Gpu, ...] = ()
+    devices: list[Offer] = []
+    missing: list[str] = []
+    writable: str | None = None
+    """A path through which an ordinary user could change what the hooks run."""
+    read_only: str | None = None
+    """A folder that the installer has to write to, and this user may not."""
+    read_only_spool: str | None = None
+    next_shepherd: str | None = None
+    notes: HostNotes = HostNotes()
+    settings: dict[str, Any] = {}
+    """What its configuration file states."""
+    installers_keys: list[str] = []
+    """Those of the settings that an install has put there."""
+
+    @property
+    def gpus(self) -> int:
+        return sum(device.form == WHOLE for device in self.devices)
+
+
+class NodeChanges(msgspec.Struct):
+    """What an installer on another host wants changed here. None leaves a thing as it is."""
+
+    files: bool | None = None
+    next_shepherd: str | None = None
+    """Empty to remove it."""
+    notes: dict[str, str] = {}
+    settings: dict[str, str | None] = {}
+    """Each value as in TOML, or None to remove the installer's line."""
 
 
 def inspect() -> NodeFacts:
-    devices, notes, problem = list[Offer](), HostNotes(), None
-    stated, node = dict[str, Any](), list[Gpu]()
+    facts = NodeFacts(
+        release=importlib.metadata.version("gpuclaim"),
+        has_gpu_on_bus=presence.has_gpu_on_bus(),
+        missing=missing_files(),
+        writable=writable_by_users(),
+        read_only=read_only_folder(),
+        read_only_spool=read_only_spool(),
+        next_shepherd=launcher_copies.next_shepherd(),
+    )
     try:
-        notes = host_notes.read()
-        settings, stated = config.load(), config.stated()
+        facts.notes, facts.settings = host_notes.read(), config.stated()
+        facts.installers_keys = re.findall(_INSTALLERS_LINE.format(r"(\w+)"), _config_text())
+        settings = config.load()
         if schedulers.is_confined():
             raise RequestError("this command is inside a job, and so cannot count the node's GPUs")
-        node = list(take_snapshot(settings.driver_wait))
-        devices = offers(node, settings)
+        facts.snapshot = take_snapshot(settings.driver_wait)
+        facts.devices = offers(facts.snapshot, settings)
     except GpuClaimError as error:
-        problem = str(error)
-    writable, missing = writable_by_users(), missing_files()
-    return NodeFacts(
-        bin=BIN,
-        launchers=LAUNCHERS_FOLDER,
-        next_shepherd=launcher_copies.next_shepherd(),
-        writable=writable,
-        missing=missing,
-        error=problem,
-        gpus=sum(device.form == WHOLE for device in devices),
-        devices=devices,
-        notes=notes._asdict(),
-        settings=stated,
-        snapshot=node,
-        read_only=read_only_folder(),
-    )
+        facts.error = Problem(error.cause, error.remedy)
+    return facts
+
+
+def apply(changes: NodeChanges) -> str:
+    """Makes the changes. Returns what has to remain and how to finish, or nothing."""
+    for key, value in changes.settings.items():
+        _set_config_key(key, value)
+    if changes.files:
+        install()
+    elif changes.settings and os.path.isdir(LAUNCHERS_FOLDER):
+        shell_settings.load_and_store()
+    for field, text in changes.notes.items():
+        host_notes.write(field, text)
+    if changes.next_shepherd is not None:
+        launcher_copies.set_next_shepherd(changes.next_shepherd)
+    return uninstall() if changes.files is False else ""
+
+
+def _config_text() -> str:
+    return toml.read_text(config.PATH) if os.path.exists(config.PATH) else ""
+
+
+def _set_config_key(key: str, value: str | None) -> None:
+    """Sets or removes the installer's own line, and leaves the rest of the file as it is."""
+    path, before = os.path.realpath(config.PATH), _config_text()
+    rest = re.sub(_INSTALLERS_LINE.format(re.escape(key)), "", before)
+    # At the top, since below a section's heading it would belong to that section.
+    text = f"{key} = {value}  {_REMARK}\n{rest}" if value else rest
+    with files.explained("change", path, "are you root?"):
+        if text and text != before:
+            files.make_folder(os.path.dirname(path))
+            files.replace(path, text, durably=True)
+        elif before and not text:
+            os.unlink(path)
+
+
+def read_only_spool() -> str | None:
+    """Returns execd's spool folder if root cannot write there, as on an export with root_squash."""
+    for execd in daemons("sge_execd") if os.geteuid() == 0 else ():
+        with contextlib.suppress(OSError):
+            spool = os.readlink(f"/proc/{execd.id.pid}/cwd")
+            if os.path.isdir(spool) and not os.access(spool, os.W_OK):
+                return spool
+    return None
 
 
 def read_only_folder() -> str | None:

@@ -6,16 +6,17 @@ from typing import TypedDict
 
 from gpuclaim import config
 from gpuclaim.admin.findings import FAULT, Finding
-from gpuclaim.admin.sge import cell_check, exec_hosts
+from gpuclaim.admin.sge import doctor as sge_doctor
+from gpuclaim.admin.sge import exec_hosts
+from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.text import short_host
 from gpuclaim.hosts import remote
-from gpuclaim.schedulers.sge import qconf, queues
-from gpuclaim.schedulers.sge.host_notes import HostNotes
+from gpuclaim.schedulers.sge import qconf
 
 
 class _Finding(TypedDict):
-    """What every release tells of a finding."""
+    """A finding, less its details."""
 
     check: str
     level: str
@@ -34,11 +35,13 @@ def examine(
 ) -> dict[str, list[Finding]]:
     """Returns each host's findings. `options` are passed on to its doctor."""
 
+    cell = Cell()
+
     def ask(host: str, cancel: threading.Event) -> list[Finding]:
         try:
             said = remote.run(host, ["doctor", "--json", *options], seconds, cancel, may_fail=True)
             findings = (Finding(**entry) for entry in remote.decode(said, _Answer)["findings"])
-            return [each for finding in findings for each in _completed(host, finding)]
+            return [each for finding in findings for each in _completed(host, finding, cell)]
         except GpuClaimError as error:
             remedy = "check that it has gpuclaim, and that ssh needs no password"
             return [Finding("host", FAULT, f"it could not be checked: {error}", remedy)]
@@ -46,15 +49,12 @@ def examine(
     return dict(zip(hosts, remote.on_each(hosts, ask), strict=True))
 
 
-def _completed(host: str, finding: Finding) -> Iterator[Finding]:
+def _completed(host: str, finding: Finding, cell: Cell) -> Iterator[Finding]:
     """Yields the finding or, for the checks that need an admin host, their results from here."""
-    if finding.check != cell_check.NOT_CHECKED or qconf.is_denied():
+    if finding.check != sge_doctor.NOT_CHECKED or qconf.is_denied():
         yield finding
         return
-    facts, wanted = exec_hosts.inspect(host), short_host(host.rpartition("@")[2])
-    name = next((each for each in queues.hosts("*") if short_host(each) == wanted), host)
-    gpus, settings = tuple(facts["snapshot"]), config.parse(facts["settings"])
-    notes = HostNotes(**facts["notes"])
-    yield from cell_check.examine(
-        cell_check.Host(name, gpus, settings, notes, facts["next_shepherd"])
-    )
+    wanted = short_host(host.rpartition("@")[2])
+    name = next((each for each in cell.hosts if short_host(each) == wanted), host)
+    cell.nodes[name] = facts = exec_hosts.inspect(host)
+    yield from sge_doctor.examine_host(name, config.parse(facts.settings), cell)

@@ -1,8 +1,24 @@
 """The errors that gpuclaim raises on purpose. Each message names the cause and any remedy."""
 
+from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    """Something that is wrong, and what to do about it."""
+
+    cause: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, self))
+
 
 class GpuClaimError(RuntimeError):
     """The base of all of gpuclaim's errors."""
+
+    def __init__(self, cause: str = "", remedy: str = "") -> None:
+        super().__init__(str(Problem(cause, remedy)))
+        self.cause, self.remedy = cause, remedy
 
 
 class ConfigError(GpuClaimError):
@@ -40,8 +56,8 @@ class StateError(GpuClaimError):
 class ConfinementError(GpuClaimError):
     """A job cannot be kept to its GPUs."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"jobs cannot be confined: {cause}")
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"jobs cannot be confined: {cause}", remedy)
 
 
 class SchedulerError(GpuClaimError):

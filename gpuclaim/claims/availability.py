@@ -76,7 +76,7 @@ class GpuStatus(NamedTuple):
     def unavailable_reason(self) -> str | None:
         """Why the GPU would not be handed out even if nobody were using it."""
         if reason := self.rules.drained.get(self.gpu.card_uuid) or self.gpu.fault:
-            return reason
+            return str(reason)
         if is_named(self.gpu, self.rules.exclude):
             return "the site's configuration excludes it"
         if not self.gpu.bus_id and any(":" in name for name in self.rules.exclude):

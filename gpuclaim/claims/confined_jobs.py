@@ -13,8 +13,6 @@ from gpuclaim.claims.folder import make_protected
 from gpuclaim.claims.paths import LASTING_FOLDER
 from gpuclaim.claims.record import JobClaim, decode_job_claim
 
-CGROUP = "cgroup"
-"""The stored name of the mark that holds the folder of a job's cgroup."""
 # Cgroups outlast a tidy-up of /run, so these records must too. Hosts may share the folder.
 _NAME = f"cgroups.{os.uname().nodename}"
 

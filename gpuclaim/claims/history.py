@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gpuclaim.base import files, processes
 from gpuclaim.base.units import MIB
 from gpuclaim.claims import log, shares
-from gpuclaim.claims.ledger import Ending
+from gpuclaim.claims.ledger import FOUND_DEAD, TAKEN_BACK, ClaimEnd
 from gpuclaim.claims.paths import LASTING_FOLDER
 from gpuclaim.claims.record import JobClaim
 
@@ -18,9 +18,11 @@ PATH = f"{LASTING_FOLDER}/history.jsonl"
 VERSION = 1
 
 
-def write(claim: JobClaim, ending: Ending) -> None:
-    """Logs the claim's ending, and adds its line to the history."""
+def write(claim: JobClaim, ending: ClaimEnd) -> None:
+    """Logs the claim's ending, and adds its line to the history if its job has run."""
     log.write_ending(claim, ending)
+    if ending.how == TAKEN_BACK:
+        return
     line = json.dumps(describe(claim, ending), separators=(",", ":"))
     try:
         files.make_folder(LASTING_FOLDER)
@@ -29,7 +31,7 @@ def write(claim: JobClaim, ending: Ending) -> None:
         log.write(claim, f"is missing from {PATH}: {error.strerror}")
 
 
-def describe(claim: JobClaim, ending: Ending) -> "Line":
+def describe(claim: JobClaim, ending: ClaimEnd) -> "Line":
     """Returns the claim's line."""
     end = ending.time
     # The clock may have been set since the boot.
@@ -43,7 +45,7 @@ def describe(claim: JobClaim, ending: Ending) -> "Line":
         "user": claim.user,
         "start": claim.created and round(claim.created, 2),
         "end": round(end, 2),
-        "end_is_upper_bound": not ending.released,
+        "end_is_upper_bound": ending.how == FOUND_DEAD,
         "shared": claim.shared,
         "gpus": [_describe_use(claim, uuid, ending) for uuid in ending.usage],
     }
@@ -52,7 +54,7 @@ def describe(claim: JobClaim, ending: Ending) -> "Line":
     return line
 
 
-def _describe_use(claim: JobClaim, uuid: str, ending: Ending) -> "GpuUse":
+def _describe_use(claim: JobClaim, uuid: str, ending: ClaimEnd) -> "GpuUse":
     usage = ending.usage[uuid]
     use: GpuUse = {
         "uuid": uuid,
@@ -63,7 +65,7 @@ def _describe_use(claim: JobClaim, uuid: str, ending: Ending) -> "GpuUse":
     }
     if model := claim.models.get(uuid):
         use["model"] = model
-    if intruders := [each._asdict() for each in ending.intrusions if each.uuid == uuid]:
+    if intruders := [each._asdict() for each in ending.intruders if each.uuid == uuid]:
         use["intruders"] = [{k: v for k, v in each.items() if k != "uuid"} for each in intruders]
     for part in (part for part in claim.parts if part.uuid == uuid):
         use["fraction"] = round(part.fraction, 6)

@@ -27,7 +27,7 @@ class _Part(TypedDict, total=False):
 
 
 class _Model(TypedDict, total=False):
-    """The field that 0.1.0 does not write."""
+    """A stored line may have no model."""
 
     model: str
 

@@ -11,11 +11,10 @@ from typing import Generic, NamedTuple, TypeVar
 from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import ProcessId
-from gpuclaim.claims import intrusions, usage
+from gpuclaim.claims import usage
 from gpuclaim.claims.folder import DeletedError, RecordFolder, explained
-from gpuclaim.claims.intrusions import Intrusion
 from gpuclaim.claims.record import AnyClaim
-from gpuclaim.claims.usage import Usage
+from gpuclaim.claims.usage import IntruderRecord, Usage
 
 C = TypeVar("C", bound=AnyClaim)
 
@@ -24,15 +23,22 @@ HOLDER_MODULE = "gpuclaim.holders"
 _HOLDER_EXIT_TIME = 2.0
 
 
-class Ending(NamedTuple):
+RELEASED = "released"
+FOUND_DEAD = "found dead"
+"""Its owner had gone some time before."""
+TAKEN_BACK = "taken back"
+"""Its job never started on it."""
+
+
+class ClaimEnd(NamedTuple):
     """How a claim ended, and what its holder had to report."""
 
-    released: bool
-    """False if the claim was found dead, some time after its owner had gone."""
+    how: str
+    """RELEASED, FOUND_DEAD or TAKEN_BACK."""
     time: float
     notes: str
     usage: dict[str, Usage]
-    intrusions: Sequence[Intrusion] = ()
+    intruders: Sequence[IntruderRecord] = ()
 
 
 class Ledger(Generic[C]):
@@ -46,7 +52,7 @@ class Ledger(Generic[C]):
         self,
         folder: RecordFolder[C],
         find_dead: Callable[[Sequence[C]], list[C]],
-        on_end: Callable[[C, Ending], None] = lambda claim, ending: None,
+        on_end: Callable[[C, ClaimEnd], None] = lambda claim, ending: None,
     ) -> None:
         self.folder, self._find_dead, self._on_end = folder, find_dead, on_end
 
@@ -63,7 +69,7 @@ class Ledger(Generic[C]):
         """Ends the dead claims, and returns the others."""
         dead, patience = self._find_dead(claims := self.read()), deadline.within(_HOLDER_EXIT_TIME)
         for claim in [*self._abandoned(), *dead]:
-            self.end(claim, patience, released=False)
+            self.end(claim, patience, FOUND_DEAD)
         return [claim for claim in claims if claim not in dead]
 
     def add(self, claim: C) -> None:
@@ -76,25 +82,28 @@ class Ledger(Generic[C]):
         if self.folder.was_deleted(claim.id, claim.uuids):
             raise DeletedError(self.folder.root)
 
-    def end(self, claim: C, deadline: Deadline, released: bool = True) -> Ending:
+    def end(self, claim: C, deadline: Deadline, how: str = RELEASED) -> ClaimEnd:
         """Kills the claim's holder, removes its record, and tells `on_end`.
 
-        Every claim ends here, whether it is released or found dead. The record goes after the
+        Every claim ends here. The record goes after the
         holder, so that whoever comes next can finish an ending that was interrupted.
         """
         if holder := self.holder_of(claim):
             holder.kill()
             holder.wait_until_gone(deadline.within(_HOLDER_EXIT_TIME))
-        ending = self.ending_now(claim, released)
+        ending = self.ending_now(claim, how)
         if self.folder.remove(claim.id, claim.uuids):
             self._on_end(claim, ending)
         return ending
 
-    def ending_now(self, claim: C, released: bool) -> Ending:
+    def ending_now(self, claim: C, how: str) -> ClaimEnd:
         """Returns what there would be to record if the claim ended now. It changes nothing."""
         measured, now = self.folder.read_part("usage", claim.id), time.time()
-        figures, others = usage.decode(measured, claim, now), intrusions.decode(measured, claim)
-        return Ending(released, now, self.notes_of(claim), figures, others)
+        figures, others = (
+            usage.decode(measured, claim, now),
+            usage.decode_intruders(measured, claim),
+        )
+        return ClaimEnd(how, now, self.notes_of(claim), figures, others)
 
     def set_holder(self, claim: C, holder: ProcessId) -> None:
         path = self.folder.path("holder", claim.id)

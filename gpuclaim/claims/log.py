@@ -5,11 +5,16 @@ import time
 from gpuclaim.base import files
 from gpuclaim.base.text import comma_list, printable
 from gpuclaim.claims import shares
-from gpuclaim.claims.ledger import Ending
+from gpuclaim.claims.ledger import FOUND_DEAD, RELEASED, TAKEN_BACK, ClaimEnd
 from gpuclaim.claims.record import JobClaim
 
 PATH = "/var/log/gpuclaim.log"
 _MAX_HOLDER_NOTES = 500
+_EVENTS = {
+    RELEASED: "released",
+    FOUND_DEAD: "dropped the claim of a job that has gone:",
+    TAKEN_BACK: "took back",
+}
 
 
 def write(job: JobClaim, event: str) -> None:
@@ -28,12 +33,11 @@ def write_line(text: str) -> None:
         syslog.syslog(line)
 
 
-def write_ending(claim: JobClaim, ending: Ending) -> None:
+def write_ending(claim: JobClaim, ending: ClaimEnd) -> None:
     if ending.notes:
         write(claim, f"holder: {ending.notes[:_MAX_HOLDER_NOTES]}")
     for overrun in shares.overruns(claim, ending.usage):
         write(claim, f"used up to {overrun}")
-    for each in ending.intrusions:
+    for each in ending.intruders:
         write(claim, f"intruder on {each.uuid}: {each.describe()}, seen for {each.seen_seconds} s")
-    event = "released" if ending.released else "dropped the claim of a job that has gone:"
-    write(claim, f"{event} uuids={comma_list(claim.uuids)}")
+    write(claim, f"{_EVENTS[ending.how]} uuids={comma_list(claim.uuids)}")

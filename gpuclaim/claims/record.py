@@ -1,7 +1,8 @@
 """The three kinds of record, and the JSON in which they are stored.
 
-Earlier releases read these files too. So keep each stored key, and add new ones without raising
-VERSION: a reader drops all the details of a version that it does not know.
+Stored keys never change. Add new ones without raising VERSION: a reader drops all the details of
+a version that it does not know. The types are checked by hand, since every prolog reads records,
+and msgspec takes longer to import than a prolog can spare.
 """
 
 import contextlib
@@ -33,6 +34,25 @@ class Part(NamedTuple):
     """The bytes that a share may use, if the driver tells the GPU's size."""
 
 
+class SchedulerDetails(NamedTuple):
+    """What it takes to find a job's processes, and to tell that it still exists."""
+
+    cgroup: str | None = None
+    """The folder of the cgroup in which gpuclaim confines it."""
+    group_id: int | None = None
+    """The group that Grid Engine gives to all its processes."""
+    job_folder: str | None = None
+    """Its spool folder, on a Grid Engine host that is not its master."""
+    job_file: str | None = None
+    """execd's own copy of the job, on such a host."""
+    node: str | None = None
+    """Slurm's name for this node."""
+    contained: bool = False
+    """Whether a slurmstepd runs for the whole allocation, as with PrologFlags=Contain."""
+    sluid: str | None = None
+    """Slurm's unique id for it, which names its cgroup from 26.05 on."""
+
+
 class JobClaim(NamedTuple):
     """A job's claim on GPUs of this node, which a hook made."""
 
@@ -45,8 +65,7 @@ class JobClaim(NamedTuple):
     created: float | None = None
     boot: str | None = None
     shared: bool = False
-    marks: Mapping[str, Any] = MappingProxyType({})
-    """What the scheduler's witnesses need to recognise the job. Only they and its adapter look."""
+    details: SchedulerDetails = SchedulerDetails()
     shown_as: str | None = None
     """What users call the job, if not its id: 7 for Grid Engine's 7.1, or 22_3 under Slurm."""
     parts: tuple[Part, ...] = ()
@@ -74,7 +93,8 @@ class JobClaim(NamedTuple):
 
     def encode(self) -> str:
         fields = {**self._asdict(), "models": dict(self.models)}
-        return _encode({**fields.pop("marks"), **fields})
+        known = {key: value for key, value in fields.pop("details")._asdict().items() if value}
+        return _encode({**known, **fields})
 
 
 class UserClaim(NamedTuple):
@@ -83,7 +103,7 @@ class UserClaim(NamedTuple):
     token: str
     """The user's uid, a random part and the ledger's tag, with dots between them.
 
-    The uid shows up a file in another's name. Release 0.1.0 writes no tag.
+    The uid shows up a file in another's name. A stored id may have no tag.
     """
     owner: ProcessId
     uuids: tuple[str, ...] = ()
@@ -165,10 +185,13 @@ def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Job
     if not (match := re.fullmatch(_ID, claim_id)):
         return None
     stored = _decode(uuids, content)
-    marks = {key: stored[key] for key in stored.keys() - {"version", *JobClaim._fields}}
-    details = _of_type(stored, uuids=tuple, created=float, shared=bool, user=str, boot=str)
-    details.update(_of_type(stored, shown_as=str, models=dict))
-    return JobClaim(match[1], match[2], _owner(match), marks=marks, parts=_parts(stored), **details)
+    fields = _of_type(stored, uuids=tuple, created=float, shared=bool, user=str, boot=str)
+    fields.update(_of_type(stored, shown_as=str, models=dict), parts=_parts(stored))
+    details = _of_type(stored, cgroup=str, group_id=int, job_folder=str, job_file=str)
+    details.update(_of_type(stored, node=str, contained=bool, sluid=str))
+    return JobClaim(
+        match[1], match[2], _owner(match), details=SchedulerDetails(**details), **fields
+    )
 
 
 def decode_user_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> UserClaim | None:

@@ -1,14 +1,17 @@
-"""What a holder has measured. It runs as the job's owner, so only bounded numbers are taken."""
+"""What a holder has measured and seen. It runs as the job's owner, so all that is bounded."""
 
-import json
+import contextlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from gpuclaim.base.text import counted
+from gpuclaim.base.text import counted, printable
 from gpuclaim.base.units import MIB, format_duration, format_size
 from gpuclaim.claims.record import AnyClaim
 
-_MOST_MIB, _MOST_WATTS = 1 << 24, 10_000
+INTRUDERS = "intruders"
+"""Their key in the holder's file. Every other key is a UUID."""
+MOST_INTRUDERS = 16
+_MOST_MIB, _MOST_WATTS, _LONGEST_TEXT = 1 << 24, 10_000, 64
 
 
 class Usage(NamedTuple):
@@ -22,15 +25,45 @@ class Usage(NamedTuple):
     """For how long, up to the last sample, the GPU has done nothing."""
 
 
+class IntruderRecord(NamedTuple):
+    """One process on one GPU. What the holder could not find out is None."""
+
+    uuid: str
+    pid: int
+    name: str | None
+    user: str | None
+    job: str | None
+    seen_seconds: int = 0
+    """From the first sample that showed it to the last."""
+
+    def describe(self) -> str:
+        """Returns text such as "pid 4242 (python, bob, job 7)"."""
+        details = (self.name, self.user or "another user", self.job and f"job {self.job}")
+        return printable(f"pid {self.pid} ({', '.join(filter(None, details))})")
+
+
 def decode(content: bytes, claim: AnyClaim, now: float) -> dict[str, Usage]:
     """Returns the usage of each of the claim's GPUs. A missing or impossible figure is None."""
-    try:
-        stored = json.loads(content)
-    except (ValueError, RecursionError):
-        stored = None
     seconds = max(0.0, now - (claim.created or now)) + 1
-    limits = (seconds, 100, _MOST_MIB, _MOST_WATTS * seconds, seconds)
-    return {uuid: _bounded(_field(stored, uuid), limits) for uuid in claim.uuids}
+    limits = Usage(seconds, 100, _MOST_MIB, _MOST_WATTS * seconds, seconds)._asdict()
+
+    def bounded(uuid: str) -> Usage:
+        stored = _read(content, uuid, dict[str, int | float | None]) or {}
+        known = {key: stored[key] for key in limits if stored.get(key) is not None}
+        return Usage(**{key: round(n, 1) for key, n in known.items() if 0 <= n <= limits[key]})
+
+    return {uuid: bounded(uuid) for uuid in claim.uuids}
+
+
+def decode_intruders(content: bytes, claim: AnyClaim) -> list[IntruderRecord]:
+    stored: list[IntruderRecord] = _read(content, INTRUDERS, list[IntruderRecord]) or []
+    return [
+        each
+        for each in stored[:MOST_INTRUDERS]
+        if each.uuid in claim.uuids
+        and all(0 <= number < 1 << 31 for number in (each.pid, each.seen_seconds))
+        and all(len(text or "") <= _LONGEST_TEXT for text in (each.name, each.user, each.job))
+    ]
 
 
 def summary(subject: str, usages: Collection[Usage], seconds: float) -> str:
@@ -47,15 +80,11 @@ def summary(subject: str, usages: Collection[Usage], seconds: float) -> str:
     )
 
 
-def _field(stored: object, key: str) -> Any:
-    return stored.get(key) if isinstance(stored, dict) else None
+def _read(content: bytes, key: str, kind: Any) -> Any:
+    """Returns one part of the holder's file, or None if that is missing or damaged."""
+    import msgspec  # It is slow to import, and a prolog seldom comes here.
 
-
-def _bounded(figures: object, limits: tuple[float, ...]) -> Usage:
-    values = (_field(figures, name) for name in Usage._fields)
-    return Usage(
-        *(
-            round(value, 1) if type(value) in (int, float) and 0 <= value <= limit else None
-            for value, limit in zip(values, limits, strict=True)
-        )
-    )
+    with contextlib.suppress(ValueError, KeyError, RecursionError, msgspec.DecodeError):
+        part = msgspec.json.decode(content, type=dict[str, msgspec.Raw])[key]
+        return msgspec.json.decode(part, type=kind)
+    return None

@@ -10,7 +10,7 @@ from gpuclaim.base import children, file_locks, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims import record
-from gpuclaim.claims.ledger import Ending, Ledger
+from gpuclaim.claims.ledger import RELEASED, ClaimEnd, Ledger
 from gpuclaim.claims.paths import USERS_FOLDER
 from gpuclaim.claims.public_folder import PublicFolder
 from gpuclaim.claims.record import UserClaim, Waiter
@@ -28,9 +28,9 @@ class UserLedger(Ledger[UserClaim]):
             PublicFolder(USERS_FOLDER, "claims", record.decode_user_claim), self._unlocked
         )
 
-    def end(self, claim: UserClaim, deadline: Deadline, released: bool = True) -> Ending:
+    def end(self, claim: UserClaim, deadline: Deadline, how: str = RELEASED) -> ClaimEnd:
         try:
-            return super().end(claim, deadline, released)
+            return super().end(claim, deadline, how)
         except BaseException:
             # Half ended by Ctrl-C, it would keep its other GPUs for as long as its owner lives.
             self.folder.remove(claim.id, claim.uuids)

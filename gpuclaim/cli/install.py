@@ -1,6 +1,5 @@
 """gpuclaim install and gpuclaim uninstall"""
 
-import json
 from typing import Any
 
 import click
@@ -13,35 +12,26 @@ from gpuclaim.cli.wording import example
 _dry_run = click.option("--dry-run", is_flag=True, help="Print every change, and make none.")
 _target = together(
     click.option(
-        "--queue",
-        "queues",
-        multiple=True,
-        required=True,
-        help="A cluster queue. Repeat it for more.",
+        "--queue", "queues", multiple=True, help="Only this queue's hosts. Repeat it for more."
     ),
-    options.hosts("Only these of their hosts."),
+    options.hosts("Only these hosts."),
     _dry_run,
 )
 
 
-@click.group(epilog=example("install sge --queue gpu.q --dry-run"))
+@click.group(epilog=example("install sge --dry-run"))
 def install() -> None:
     """Put the hooks on a cluster."""
 
 
-@click.group(epilog=example("uninstall sge --queue gpu.q"))
+@click.group(epilog=example("uninstall sge"))
 def uninstall() -> None:
     """Undo `gpuclaim install`."""
 
 
-@install.command("sge", epilog=example("install sge --queue gpu.q --dry-run"))
+@install.command("sge", epilog=example("install sge --dry-run"))
 @_target
 @click.option("--force", is_flag=True, help="Go ahead although the set-up is unsafe.")
-@click.option(
-    "--task-hook/--no-task-hook",
-    default=True,
-    help="Set shepherd_cmd, which gives the tasks of parallel jobs their GPUs.  [default: yes]",
-)
 @click.option(
     "--consumable",
     type=click.Choice(["job", "slot"]),
@@ -58,19 +48,17 @@ def uninstall() -> None:
     metavar="NAME",
     help="The consumable by which jobs ask for GPUs. One that exists is adopted.  [default: gpu]",
 )
-def install_sge(
-    queues: tuple[str, ...], hosts: tuple[str, ...], task_hook: bool, **wishes: Any
-) -> None:
-    """Set up Grid Engine queues. Run it as root on an admin host."""
+def install_sge(queues: tuple[str, ...], hosts: tuple[str, ...], **wishes: Any) -> None:
+    """Set up a Grid Engine cell's GPU hosts. Run it as root on an admin host."""
     from gpuclaim.admin.sge import install as sge
 
-    sge.install(options.split(queues), hosts, say=tables.say, with_task_hook=task_hook, **wishes)
+    sge.install(options.split(queues), hosts, say=tables.say, **wishes)
 
 
-@uninstall.command("sge", epilog=example("uninstall sge --queue gpu.q --hosts node1"))
+@uninstall.command("sge", epilog=example("uninstall sge --hosts node1"))
 @_target
 def uninstall_sge(queues: tuple[str, ...], hosts: tuple[str, ...], dry_run: bool) -> None:
-    """Restore what Grid Engine queues had before."""
+    """Restore what a Grid Engine cell had before."""
     from gpuclaim.admin.sge import uninstall as sge
 
     sge.uninstall(options.split(queues), hosts, dry_run, tables.say)
@@ -87,31 +75,19 @@ def install_slurm() -> None:
 @install.command("node", epilog=example("install node"))
 @_dry_run
 @click.option("--inspect", is_flag=True, hidden=True)
-@click.option("--next-shepherd", hidden=True)
-@click.option("--note", type=(click.Choice(["resources", "queues"]), str), hidden=True)
-@click.option("--set", "setting", type=(str, str), hidden=True)
-def install_node(
-    dry_run: bool,
-    inspect: bool,
-    next_shepherd: str | None,
-    note: tuple[str, str] | None,
-    setting: tuple[str, str] | None,
-) -> None:
+@click.option("--apply", "changes", hidden=True)
+def install_node(dry_run: bool, inspect: bool, changes: str | None) -> None:
     """Write this node's launchers and other files in /etc, and mark its GPUs as the scheduler's."""
-    from gpuclaim.admin import config_file, launcher_copies, node_setup
-    from gpuclaim.schedulers.sge import host_notes
+    import msgspec
 
-    if setting:
-        config_file.set_key(*setting)
-        return
-    if note:
-        host_notes.write(*note)
-        return
-    if next_shepherd is not None:
-        launcher_copies.set_next_shepherd(next_shepherd)
-        return
+    from gpuclaim.admin import node_setup
+
+    # The hidden options are how `install sge` asks and changes other hosts.
     if inspect:
-        click.echo(json.dumps(node_setup.inspect(), indent=2))
+        click.echo(msgspec.json.encode(node_setup.inspect()))
+        return
+    if changes:
+        click.echo(node_setup.apply(msgspec.json.decode(changes, type=node_setup.NodeChanges)))
         return
     missing = node_setup.missing_files()
     click.echo("\n".join(missing) or "Nothing to change.")

@@ -69,7 +69,7 @@ def _queue_row(waiter: WaiterEntry) -> list[object]:
 def _rows(gpus: Iterable[GpuEntry]) -> Iterator[list[object]]:
     """Yields a row for each GPU, and one for each of its MIG instances."""
     for gpu in gpus:
-        yield [gpu["index"], gpu.get("short_model") or gpu["model"] or "?", *_cells(gpu)]
+        yield [gpu["index"], gpu["short_model"] or gpu["model"] or "?", *_cells(gpu)]
         for instance in gpu.get("instances", []):
             yield [instance["name"], instance["slice"], *_cells(instance)]
 
@@ -99,7 +99,7 @@ def _remarks(gpu: DeviceEntry) -> str:
     if gpu["idle"]:
         remarks.append(f"idle for {format_duration(gpu['idle_seconds'] or 0)}")
     remarks += (_intruder(gpu, intruder) for intruder in gpu["intruders"])
-    return "; ".join(filter(None, dict.fromkeys([*remarks, *gpu.get("warnings", [])])))
+    return "; ".join(filter(None, dict.fromkeys([*remarks, *gpu["warnings"]])))
 
 
 def _intruder(gpu: DeviceEntry, intruder: IntruderEntry) -> str:
@@ -107,14 +107,14 @@ def _intruder(gpu: DeviceEntry, intruder: IntruderEntry) -> str:
     if job := intruder.get("shown_as") or intruder["job"]:
         return f"job {job} ({user}) is not on its own GPU"
     process = next(each for each in gpu["processes"] or () if each["pid"] == intruder["pid"])
-    age = process.get("age_seconds")
+    age = process["age_seconds"]
     started = "" if age is None else f", started {format_duration(age)} ago"
     return f"intruder: pid {process['pid']} ({process['name'] or '?'}, {user}){started}"
 
 
 def _reason(gpu: DeviceEntry) -> str:
     if gpu["state"] == "busy":
-        return "; ".join(filter(None, [f"no claim, but {gpu['reason']}", gpu.get("advice")]))
+        return "; ".join(filter(None, [f"no claim, but {gpu['reason']}", gpu["advice"]]))
     if gpu["state"] == "claimed" and len(gpu["claims"]) == 1:
         return gpu["claims"][0]["command"] or ""  # The other columns have said the rest.
     return gpu["reason"] or ""

@@ -76,8 +76,8 @@ def _attach(cgroup: int, program: int) -> None:
         _bpf(_ATTACH, _arguments("IIII", cgroup, program, _ON_DEVICE_ACCESS, _ALLOW_MULTI))
     except PermissionError:
         raise ConfinementError(
-            "a parent cgroup has a device program that allows no other; "
-            "attach that with BPF_F_ALLOW_MULTI"
+            "a parent cgroup has a device program that allows no other",
+            "attach that with BPF_F_ALLOW_MULTI",
         ) from None
     finally:
         os.close(program)

@@ -58,7 +58,7 @@ def of(process: Process) -> Cgroup:
         if not inside.startswith("..") and os.path.exists(f"{folder}/cgroup.procs"):
             return Cgroup(folder)
     raise ConfinementError(
-        "neither cgroup2 nor the devices controller of cgroup v1 is mounted; mount one"
+        "neither cgroup2 nor the devices controller of cgroup v1 is mounted", "mount one"
     )
 
 

@@ -26,12 +26,12 @@ def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
     """
     if unknown := [gpu for gpu in own if gpu.minor is None]:
         raise ConfinementError(
-            f"the driver does not tell GPU {unknown[0].number}'s device file; update the driver"
+            f"the driver does not tell GPU {unknown[0].number}'s device file", "update the driver"
         )
     for gpu in own:
         if gpu.instance and sum(map(os.path.exists, gpu.instance.files)) != 2:
             raise ConfinementError(
-                f"GPU {gpu.label} has no files in /dev/nvidia-caps; run `nvidia-smi` once as root"
+                f"GPU {gpu.label} has no files in /dev/nvidia-caps", "run `nvidia-smi` once as root"
             )
     try:
         denied = device_files.of_other_gpus(own)
@@ -47,7 +47,7 @@ def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
         if os.geteuid() == 0:
             remedy = "root must be allowed to make cgroups, and on cgroup2 to load BPF programs"
         place = error.filename or cgroup.path
-        raise ConfinementError(f"{place}: {error.strerror}; {remedy}") from None
+        raise ConfinementError(f"{place}: {error.strerror}", remedy) from None
     return denied
 
 
@@ -64,10 +64,11 @@ def _prove(cgroup: Cgroup, own: Sequence[Gpu], denied: Sequence[str]) -> None:
         home.add(os.getpid())
     if still_open:
         raise ConfinementError(
-            f"{still_open} can still be opened in {cgroup.path}; "
-            "if a parent cgroup allows devices by a wildcard, list them one by one"
+            f"{still_open} can still be opened in {cgroup.path}",
+            "if a parent cgroup allows devices by a wildcard, list them one by one",
         )
     if shut:
         raise ConfinementError(
-            f"its own {shut[0]} cannot be opened in {cgroup.path}; check the parent cgroups' rules"
+            f"its own {shut[0]} cannot be opened in {cgroup.path}",
+            "check the parent cgroups' rules",
         )

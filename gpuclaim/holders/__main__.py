@@ -61,21 +61,13 @@ def _monitor(
     claim: AnyClaim, orders: Orders, gpus: dict[str, "WatchedGpu"], usage_files: list[int]
 ) -> None:
     """Puts NVML's view of the GPUs into `gpus`, and samples them into the `usage_files`."""
-    from gpuclaim.holders.intruder_watch import IntruderWatch
-    from gpuclaim.holders.sampling import sample_for_ever
-    from gpuclaim.holders.shared_use import SharedUse
+    from gpuclaim.holders import monitoring
     from gpuclaim.node.nvml.monitor import watching
 
     with watching(orders.bus_ids) as watched:
         gpus.update(watched)
         if orders.samples:
-            shared = {
-                uuid: SharedUse(claim, uuid, gpu, orders.kills_over_share)
-                for uuid, gpu in watched.items()
-                if uuid in orders.shared_memory
-            }
-            intruders = IntruderWatch(claim, watched, orders.ignore_processes)
-            sample_for_ever({**watched, **shared}, intruders, usage_files)
+            monitoring.run(claim, orders, watched, usage_files)
         threading.Event().wait()
 
 

@@ -6,9 +6,8 @@ from collections.abc import Collection, Mapping
 
 from gpuclaim import schedulers
 from gpuclaim.base.errors import StateError
-from gpuclaim.claims import intrusions
-from gpuclaim.claims.intrusions import Intrusion
 from gpuclaim.claims.record import AnyClaim, UserClaim
+from gpuclaim.claims.usage import MOST_INTRUDERS, IntruderRecord
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.holders import telling
 from gpuclaim.node.nvml.monitor import WatchedGpu
@@ -23,11 +22,11 @@ class IntruderWatch:
         self, claim: AnyClaim, gpus: Mapping[str, WatchedGpu], ignored_names: Collection[str]
     ) -> None:
         self._claim, self._gpus, self._ignored_names = claim, gpus, ignored_names
-        self._seen: dict[tuple[str, int], Intrusion] = {}
+        self._seen: dict[tuple[str, int], IntruderRecord] = {}
         self._first_sight: dict[tuple[str, int], float] = {}
         self._told: set[int] = set()
 
-    def look(self) -> list[Intrusion]:
+    def look(self) -> list[IntruderRecord]:
         """Takes one look at each GPU, and returns all that has been seen so far."""
         for uuid, gpu in self._gpus.items():
             with contextlib.suppress(StateError):  # Without the ledger, nobody can be accused.
@@ -56,7 +55,7 @@ class IntruderWatch:
 
     def _note(self, uuid: str, intruder: Intruder) -> None:
         key, now = (uuid, intruder.pid), time.monotonic()
-        if key in self._seen or len(self._seen) < intrusions.MOST:
+        if key in self._seen or len(self._seen) < MOST_INTRUDERS:
             seconds = round(now - self._first_sight.setdefault(key, now))
             job = intruder.shown_as or intruder.job
-            self._seen[key] = Intrusion(*key, intruder.name, intruder.user, job, seconds)
+            self._seen[key] = IntruderRecord(*key, intruder.name, intruder.user, job, seconds)

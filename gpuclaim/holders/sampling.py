@@ -1,21 +1,16 @@
-"""Keeps running totals of how a claim's GPUs are used."""
+"""Samples GPUs, and keeps running totals of how they are used."""
 
 import contextlib
-import json
-import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from gpuclaim.base.units import MIB
-from gpuclaim.claims import intrusions
 from gpuclaim.claims.usage import Usage
-from gpuclaim.holders.intruder_watch import IntruderWatch
-from gpuclaim.holders.shared_use import SharedUse
-from gpuclaim.node.nvml.monitor import Load, WatchedGpu
+from gpuclaim.node.nvml.monitor import Load, WatchedGpu, watching
 
-# Often at first, so that short jobs have figures too.
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.5, 5.0
-_LONGEST_WHEN_SHARED = 1.0
+Readers = Mapping[str, Callable[[], Load]]
+"""What takes one reading of each thing that is sampled, by name."""
+_SHORTEST_INTERVAL = 0.5
 
 
 class Meter:
@@ -47,23 +42,24 @@ class Meter:
         return Usage(now - self._began, mean, self._peak, energy, idle)
 
 
-def sample_for_ever(
-    gpus: Mapping[str, WatchedGpu | SharedUse], watch: IntruderWatch, outputs: Sequence[int]
-) -> None:
-    """Keeps sampling the GPUs, and writes their totals by UUID to each descriptor in `outputs`."""
-    began, text = time.monotonic(), ""
-    meters = {uuid: Meter(began) for uuid in gpus}
-    shared = [gpu for gpu in gpus.values() if isinstance(gpu, SharedUse)]
-    longest = _LONGEST_WHEN_SHARED if shared else _LONGEST_INTERVAL
+def samples(
+    readers: Readers, longest_interval: float = _SHORTEST_INTERVAL
+) -> Iterator[dict[str, Usage]]:
+    """Yields the totals so far, for ever. It samples often at first, so short jobs have figures."""
+    began = time.monotonic()
+    meters = {name: Meter(began) for name in readers}
     while True:
         now = time.monotonic()
-        totals = {uuid: meters[uuid].add(gpu.load(), now)._asdict() for uuid, gpu in gpus.items()}
-        # One write that covers the last, since the holder may be killed at any moment.
-        text = json.dumps({**totals, intrusions.KEY: watch.look()}).ljust(len(text))
-        for output in outputs:
-            with contextlib.suppress(OSError):  # A full disk may have room next time.
-                os.pwrite(output, text.encode(), 0)
-        watch.tell_owner()
-        for use in shared:  # Only now, since the holder ends with a job that it kills.
-            use.act_on_overrun()
-        time.sleep(min(_SHORTEST_INTERVAL + (now - began) / 5, longest))
+        yield {name: meters[name].add(read(), now) for name, read in readers.items()}
+        time.sleep(min(_SHORTEST_INTERVAL + (now - began) / 5, longest_interval))
+
+
+def keep_sampling(
+    uuids: Collection[str],
+    readers_of: Callable[[dict[str, WatchedGpu]], Readers],
+    totals: dict[str, Usage],
+) -> None:
+    """Opens the GPUs, and keeps `totals` up to date until the driver fails. Run it in a thread."""
+    with contextlib.suppress(RuntimeError), watching(dict.fromkeys(uuids, "")) as gpus:
+        for sample in samples(readers_of(gpus)):
+            totals.update(sample)

@@ -1,5 +1,6 @@
 """Runs gpuclaim's commands on other hosts, over ssh."""
 
+import importlib.metadata
 import os
 import shlex
 import shutil
@@ -34,6 +35,10 @@ _LENT_PROGRAMS = ("qstat", "scontrol")
 
 class NotInstalledError(GpuClaimError):
     """The host answers, but has no gpuclaim."""
+
+
+class _Sender(msgspec.Struct):
+    release: str = ""
 
 
 def survey(hosts: Sequence[str], timeout: float | str) -> list[RemoteStatus]:
@@ -122,12 +127,19 @@ def _set_up() -> str:
     return "; ".join(lines)
 
 
-def decode(answer: str, schema: type[T]) -> T:
-    """Returns the JSON document, or raises GpuClaimError if it does not fit the schema."""
+def decode(answer: str, schema: type[T], same_release: bool = False) -> T:
+    """Returns the JSON document, or raises GpuClaimError if it does not fit the schema.
+
+    With `same_release`, the document must name this release in its field `release`.
+    """
+    ours = importlib.metadata.version("gpuclaim")
+    upgrade = f"upgrade it to {ours}, which this host has"
     try:
+        if same_release and msgspec.json.decode(answer, type=_Sender).release != ours:
+            raise GpuClaimError("it has another release of gpuclaim", upgrade)
         return msgspec.json.decode(answer, type=schema)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise GpuClaimError(f"its answer is not gpuclaim's: {error}") from None
+        raise GpuClaimError(f"its answer is not this gpuclaim's ({error})", upgrade) from None
 
 
 def _ask(host: str, seconds: float, cancel: threading.Event) -> RemoteStatus:

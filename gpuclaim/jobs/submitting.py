@@ -53,16 +53,17 @@ class Job(NamedTuple):
             # A scheduler keeps no trace of a queued task that is cancelled.
             raise SchedulerError(f"only the process that submitted array {self.id} knows its tasks")
         seconds = math.inf if timeout is None else checked("timeout", parse_duration, timeout)
-        return waiting.wait(self._watch(), schedulers.client_for(self.scheduler), Deadline(seconds))
+        return waiting.wait(watch_of(self), Deadline(seconds))
 
     def cancel(self) -> None:
         """Ends the job, whether it is queued or running. For one that has ended it does nothing."""
         if self.status is None:
-            self._watch().cancel()
+            watch_of(self).cancel()
 
-    def _watch(self) -> Watch:
-        known = _watches.get((self.scheduler, self.id))
-        return known or schedulers.client_for(self.scheduler).watch(self.id)
+
+def watch_of(job: Job) -> Watch:
+    known = _watches.get((job.scheduler, job.id))
+    return known or schedulers.client_for(job.scheduler).watch(job.id)
 
 
 def submit(
@@ -112,10 +113,11 @@ def send(
         with interrupts.postponed():
             watch = client.submit(script_file, job_spec, wait, cleanup)
             job = Job(watch.job, client.name, pattern.replace("{job}", watch.job))
+            if not wait:
+                _watches[client.name, job.id] = watch
             announce(job)
         if wait:
-            return job._replace(status=waiting.wait(watch, client, Deadline(math.inf), follower))
-        _watches[client.name, job.id] = watch
+            return job._replace(status=waiting.wait(watch, Deadline(math.inf), follower))
         return job
 
 

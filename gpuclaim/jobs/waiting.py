@@ -8,8 +8,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError, UnknownEndingError
 from gpuclaim.base.text import printable
 from gpuclaim.jobs.following import Follower
-from gpuclaim.schedulers.client import Client
-from gpuclaim.schedulers.watch import Watch
+from gpuclaim.schedulers.watch import QUEUED, Watch
 
 log = logging.getLogger("gpuclaim")
 
@@ -17,16 +16,16 @@ _INTERVAL = 0.2
 _FIRST_QUESTION, _QUESTION_INTERVAL = 3.0, 10.0
 
 
-def wait(watch: Watch, client: Client, patience: Deadline, follower: Follower | None = None) -> int:
+def wait(watch: Watch, patience: Deadline, follower: Follower | None = None) -> int:
     """Returns the job's exit status. Meanwhile, `follower` copies its output to sys.stdout."""
     next_question, said = Deadline(_FIRST_QUESTION), set()
     while True:
-        ending, stuck = watch.ending(), None
-        if not ending and not next_question.left:
+        ending, state = watch.result(), watch.state()
+        stuck = state.reason
+        if state == QUEUED and not next_question.left:
             next_question = Deadline(_QUESTION_INTERVAL)
             with contextlib.suppress(SchedulerError):
-                stuck = client.why_stuck(watch.job)
-                if not stuck and (reason := watch.why_waiting()) and reason not in said:
+                if (reason := watch.why_waiting()) and reason not in said:
                     said.add(reason)
                     log.warning("gpuclaim: job %s is waiting: %s", watch.job, printable(reason))
         if follower:  # Read after asking, or the job's last words could be missed.

@@ -7,21 +7,23 @@ from gpuclaim.base.errors import GpuClaimError, StateError
 from gpuclaim.base.text import comma_list, printable
 from gpuclaim.claims import confined_jobs, log, shares
 from gpuclaim.claims.allocation import Attempt, D
-from gpuclaim.claims.confined_jobs import CGROUP
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.holders import launch
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS
-from gpuclaim.schedulers.adapter import Adapter, Limits
+from gpuclaim.schedulers.adapter import Adapter, Execution, Limits
 
 
 class Admission:
     """The last steps of a prolog that has succeeded."""
 
-    def __init__(self, adapter: Adapter, ledger: Ledger[JobClaim], config: Config) -> None:
-        self._adapter, self._ledger, self._config = adapter, ledger, config
+    def __init__(
+        self, adapter: Adapter, execution: Execution, ledger: Ledger[JobClaim], config: Config
+    ) -> None:
+        self._adapter, self._execution = adapter, execution
+        self._ledger, self._config = ledger, config
 
     def plan(self, job: JobClaim) -> JobClaim:
         """Returns the job, with the cgroup that it is to get. Its claim will name that too."""
@@ -33,23 +35,16 @@ class Admission:
         if not self._config.confine:
             return job
         confining.undo(job)  # A prolog may be run twice for one job.
-        if not self._adapter.can_be_confined:
+        if not self._execution.can_be_confined:
             log.write(job, "not confined by gpuclaim, since the scheduler makes its own cgroups")
             return job
         return confining.plan(job)
-
-    def undo(self) -> None:
-        """Removes any cgroup that the job has been given."""
-        if self._config.confine:
-            from gpuclaim.lifecycle import confining
-
-            confining.undo(self._adapter.job)
 
     def admit(self, claim: JobClaim, tried: Attempt[JobClaim, D], warning: str = "") -> None:
         """Lets the job start on the GPUs of its claim."""
         config, gpus = self._config, tried.decision.gpus
         limits = self._confine(claim, gpus)._replace(cpus=self._bind_cpus(claim, gpus))
-        needs_uuids = self._adapter.needs_uuids or (limits.cgroup and self._adapter.may_escape)
+        needs_uuids = self._execution.needs_uuids or (limits.cgroup and self._execution.may_escape)
         device_ids = "uuids" if needs_uuids else config.device_ids
         variables = tried.variables(device_ids, confined=bool(limits.cgroup))
         variables.update(shares.variables(claim, self._adapter.has_variable))
@@ -83,15 +78,15 @@ class Admission:
 
     def _confine(self, job: JobClaim, gpus: Sequence[Gpu]) -> Limits:
         """Only the job's owner is confined. The prolog stays outside, and so does the holder."""
-        if CGROUP not in job.marks:
+        if not job.details.cgroup:
             return Limits()
         from gpuclaim.lifecycle import confining
 
-        return Limits(job.marks[CGROUP], confining.apply(job, gpus))
+        return Limits(job.details.cgroup, confining.apply(job, gpus))
 
     def _bind_cpus(self, job: JobClaim, gpus: Sequence[Gpu]) -> list[int]:
         """Returns the CPUs to which the job has been bound, if any. It can run without that."""
-        if not self._config.bind_cpus or not (cores := self._adapter.cores_to_bind()):
+        if not self._config.bind_cpus or not (cores := self._execution.cores_to_bind):
             return []
         from gpuclaim.confinement import cpus
 
@@ -102,8 +97,8 @@ class Admission:
             return []
 
     def _arrange_epilog(self, job: JobClaim) -> None:
-        if self._adapter.epilog_may_be_killed or not self._adapter.has_epilog:
+        if self._execution.epilog != "runs":
             from gpuclaim.lifecycle import late_epilog
 
             with contextlib.suppress(OSError):
-                late_epilog.start(job, is_only_epilog=not self._adapter.has_epilog)
+                late_epilog.start(job, is_only_epilog=self._execution.epilog == "none")

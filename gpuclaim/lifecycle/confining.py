@@ -10,7 +10,6 @@ from gpuclaim.base.errors import ConfinementError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import confined_jobs, log
 from gpuclaim.claims.availability import describe_processes
-from gpuclaim.claims.confined_jobs import CGROUP
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.confinement import cgroups
 from gpuclaim.confinement.cgroups import Cgroup
@@ -22,9 +21,9 @@ _UNDO_TIME = 0.2
 
 
 def plan(job: JobClaim, near: Process | None = None) -> JobClaim:
-    """Returns the job, marked with a cgroup that is to be made below its owner's, or `near`'s."""
+    """Returns the job, with a cgroup that is to be made below its owner's, or `near`'s."""
     parent = cgroups.of(near or Process.find(job.owner.pid) or processes.current())
-    return job._replace(marks={**job.marks, CGROUP: parent.child_for(job.id).path})
+    return job._replace(details=job.details._replace(cgroup=parent.child_for(job.id).path))
 
 
 def apply(job: JobClaim, gpus: Sequence[Gpu]) -> list[str]:
@@ -32,7 +31,7 @@ def apply(job: JobClaim, gpus: Sequence[Gpu]) -> list[str]:
     from gpuclaim.confinement import devices
 
     confined_jobs.add(job)
-    return devices.confine(Cgroup(job.marks[CGROUP]), gpus, job.owner.pid)
+    return devices.confine(Cgroup(job.details.cgroup or ""), gpus, job.owner.pid)
 
 
 def try_out(near: Process, node: Sequence[Gpu]) -> int:
@@ -43,7 +42,7 @@ def try_out(near: Process, node: Sequence[Gpu]) -> int:
     from gpuclaim.confinement import devices
 
     trial = plan(JobClaim("trial", "0", processes.current().id), near)
-    cgroup = Cgroup(trial.marks[CGROUP])
+    cgroup = Cgroup(trial.details.cgroup or "")
     for gpus in ([], [gpu for gpu in node if not gpu.fault]):
         confined_jobs.add(trial)
         try:
@@ -57,18 +56,22 @@ def try_out(near: Process, node: Sequence[Gpu]) -> int:
 def leave(job: JobClaim) -> Cgroup | None:
     """Moves the job's owner and its hooks out of the job's cgroup. Returns that, if it has one."""
     owner = Process.find(job.owner.pid)
-    if not owner or cgroups.claim_id_of(owner) != job.id:
-        record = confined_jobs.find(job.id)
-        return Cgroup(record.marks[CGROUP]) if record and CGROUP in record.marks else None
-    with contextlib.suppress(ConfinementError):
-        cgroup = cgroups.of(owner)
-        # What the job has left behind has lost its parent, and so stays confined.
-        for member in cgroup.members():
-            if job.owner in (process.id for process in (member, *member.ancestors())):
-                with contextlib.suppress(OSError):
-                    cgroup.parent.add(member.id.pid)
-        return cgroup
-    return None
+    if owner and cgroups.claim_id_of(owner) == job.id:
+        try:
+            cgroup = cgroups.of(owner)
+        except ConfinementError:
+            return None
+    elif path := (confined_jobs.find(job.id) or job).details.cgroup:
+        cgroup = Cgroup(path)
+    else:
+        return None
+    # What the job has left behind has lost its parent, and so stays confined.
+    ours = {job.owner, processes.current().id}
+    for member in cgroup.members():
+        if not ours.isdisjoint(process.id for process in (member, *member.ancestors())):
+            with contextlib.suppress(OSError):
+                cgroup.parent.add(member.id.pid)
+    return cgroup
 
 
 def finish(job: JobClaim, cgroup: Cgroup, kill: bool, deadline: Deadline) -> None:
@@ -97,10 +100,10 @@ def undo(job: JobClaim) -> None:
 def remove_abandoned() -> None:
     """Removes the empty cgroups of jobs that had no epilog, or that had left a process behind."""
     for job in confined_jobs.without_owner():
-        if CGROUP not in job.marks or job.predates_boot():
+        if not job.details.cgroup or job.predates_boot():
             confined_jobs.remove(job)
         elif not schedulers.witnesses_for(job.scheduler).find_daemon(job):
-            _remove(job, Cgroup(job.marks[CGROUP]))
+            _remove(job, Cgroup(job.details.cgroup))
 
 
 def _remove(job: JobClaim, cgroup: Cgroup) -> bool:

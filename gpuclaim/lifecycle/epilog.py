@@ -1,7 +1,8 @@
-"""Takes a job's GPUs back, and sees what it left on them."""
+"""Ends a job: its cgroup, its claim, and what it left on its GPUs."""
 
 import contextlib
 import sys
+from collections.abc import Sequence
 
 from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
@@ -9,7 +10,7 @@ from gpuclaim.base.errors import DriverError
 from gpuclaim.base.processes import Process, ProcessId, describe, kill_all
 from gpuclaim.claims import log, shares, usage
 from gpuclaim.claims.availability import describe_processes
-from gpuclaim.claims.ledger import Ending, Ledger
+from gpuclaim.claims.ledger import ClaimEnd, Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.lifecycle import confining
@@ -26,37 +27,46 @@ _EXIT_TIME = 2.0
 def run(
     adapter: Adapter, ledger: Ledger[JobClaim], probe: Probe, config: Config, deadline: Deadline
 ) -> None:
-    """Ends the job's cgroup and its claim, and logs or kills the processes that it has left."""
-    if cgroup := confining.leave(adapter.job):
-        confining.finish(adapter.job, cgroup, config.kill_leftovers, deadline)
+    """Runs the scheduler's epilog."""
     adapter.clean_up()
-    for claim in filter(adapter.owns, ledger.read()):
-        ending = ledger.end(claim, deadline)
-        if adapter.output_reaches_owner:
-            with contextlib.suppress(OSError):
+    claims = list(filter(adapter.owns, ledger.read()))
+    endings = end_job(adapter.job, claims, ledger, probe, config, deadline)
+    if adapter.output_reaches_owner:
+        with contextlib.suppress(OSError):
+            for claim, ending in zip(claims, endings, strict=True):
                 _tell_owner(claim, ending, config)
-        look_for_leftovers(claim, ledger, probe, config, deadline)
+
+
+def end_job(
+    job: JobClaim,
+    claims: Sequence[JobClaim],
+    ledger: Ledger[JobClaim],
+    probe: Probe,
+    config: Config,
+    deadline: Deadline,
+) -> list[ClaimEnd]:
+    """Ends the job's cgroup and its claims, and logs or kills the processes that it has left."""
+    if cgroup := confining.leave(job):
+        confining.finish(job, cgroup, config.kill_leftovers, deadline)
+    endings = [ledger.end(claim, deadline) for claim in claims]
+    for claim in claims:
+        try:
+            _handle_leftovers(claim, ledger.drop_dead(deadline), probe, config, deadline)
+        except DriverError as error:
+            log.write(claim, f"could not look for leftover processes: {error}")
     confining.remove_abandoned()
+    return endings
 
 
-def _tell_owner(claim: JobClaim, ending: Ending, config: Config) -> None:
+def _tell_owner(claim: JobClaim, ending: ClaimEnd, config: Config) -> None:
     job = f"job {claim.name}"
     for overrun in shares.overruns(claim, ending.usage):
         print(f"gpuclaim: {job} used up to {overrun}", file=sys.stderr)
-    if others := dict.fromkeys(each.describe() for each in ending.intrusions):
+    if others := dict.fromkeys(each.describe() for each in ending.intruders):
         print(f"gpuclaim: {job} was disturbed by {', '.join(others)}", file=sys.stderr)
     if config.print_summary:
         held = ending.time - (claim.created or ending.time)
         print(usage.summary(job, ending.usage.values(), held), flush=True)
-
-
-def look_for_leftovers(
-    claim: JobClaim, ledger: Ledger[JobClaim], probe: Probe, config: Config, deadline: Deadline
-) -> None:
-    try:
-        _handle_leftovers(claim, ledger.drop_dead(deadline), probe, config, deadline)
-    except DriverError as error:
-        log.write(claim, f"could not look for leftover processes: {error}")
 
 
 def _handle_leftovers(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from gpuclaim import schedulers
 from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import (
     ConfigError,
     ConfinementError,
@@ -24,24 +25,54 @@ from gpuclaim.claims import allocation, log
 from gpuclaim.claims.allocation import Attempt, D
 from gpuclaim.claims.availability import BUSY, CLAIMED, FREE, Rules, assess, explain
 from gpuclaim.claims.choice import Choice, choose
-from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.ledger import FOUND_DEAD, TAKEN_BACK, Ledger
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import grants, rounds
+from gpuclaim.lifecycle import attempts, grants, node_faults
 from gpuclaim.lifecycle.admission import Admission
-from gpuclaim.lifecycle.budget import Budget
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe, is_still_waking
-from gpuclaim.schedulers.adapter import DRAIN, REFUSE, WARN, Adapter, Demand, SchedulerChoice
+from gpuclaim.schedulers.adapter import (
+    DRAIN,
+    REFUSE,
+    WARN,
+    Adapter,
+    CannotRequeueError,
+    Demand,
+    SchedulerChoice,
+)
 
 _RETRY_INTERVAL, _SCHEDULER_RETRY_INTERVAL = 0.25, 1.0
 _NOT_OURS = "was granted no NVIDIA GPU"
+# The rest is kept for saying what went wrong.
+_SHARE_FOR_WORK = 0.8
+# One step that hangs must leave time for the others.
+_STEP_SHARE_OF_WHOLE, _STEP_SHARE_OF_REST = 0.5, 0.75
+_SHARE_FOR_LAST_TRY = 0.25
 
 
 class _WorthWaitingError(NotEnoughGpusError):
     """A shortage that the scheduler could not know of. The job is never failed for it."""
+
+
+class _Budget:
+    """The deadlines of a prolog that has to be over by `end`."""
+
+    def __init__(self, config: Config, end: Deadline) -> None:
+        self._config, self.end = config, end
+        self.work = end.within(_SHARE_FOR_WORK * end.left)
+
+    def step(self) -> Deadline:
+        """Returns the deadline for one question to the scheduler or the driver."""
+        most = _STEP_SHARE_OF_WHOLE * self._config.deadline
+        return self.work.within(min(most, _STEP_SHARE_OF_REST * self.work.left))
+
+    def retries(self) -> Deadline:
+        """Returns until when it is worth trying again."""
+        last_try = _SHARE_FOR_LAST_TRY * self._config.deadline
+        return Deadline(min(self._config.wait, self.work.left - last_try))
 
 
 class Prolog:
@@ -53,111 +84,69 @@ class Prolog:
         ledger: Ledger[JobClaim],
         probe: Probe,
         config: Config,
-        budget: Budget,
+        end: Deadline,
     ) -> None:
         self._adapter, self._ledger, self._probe = adapter, ledger, probe
-        self._config, self._budget = config, budget
-        self._admission = Admission(adapter, ledger, config)
+        self._config, self._budget = config, _Budget(config, end)
 
     def run(self, mistake: ConfigError | None = None) -> int:
-        """Claims the job's GPUs and lets it start, or fails it. Returns the exit status.
+        """Claims the job's GPUs and lets it start, or requeues or fails it. Returns the status.
 
         With a `mistake` in the configuration, only a job that needs no GPU starts.
         """
+        demand = Demand(self._adapter.job, None)
         try:
-            job, gpus, drains_if_sick = self._ask_scheduler()
-            job = self._admission.plan(job)
-            if gpus is None or (isinstance(gpus, Need) and not gpus.gpu_count):
-                event = _NOT_OURS if gpus is None else "asked for no GPU"
-                self._admission.admit_without_claim(
-                    job, f"{event}, and starts despite {mistake}" if mistake else event
-                )
-            elif mistake:
-                raise mistake
-            elif isinstance(gpus, SchedulerChoice):
-                self._adopt(job._replace(shared=gpus.shared), gpus)
-            else:
-                self._choose(job._replace(shared=gpus.share), gpus, drains_if_sick)
-            self._adapter.claim_on_other_hosts(self._config, self._budget.work)
+            demand = self._ask_scheduler()
+            self._serve(demand, mistake)
         except GpuClaimError as error:
-            return self._fail(mistake or error)
-        rounds.forget(self._ledger.folder.root, self._adapter.job)
+            return self._requeue_or_fail(demand, mistake or error)
+        attempts.forget(self._ledger.folder.root, demand.job)
         return 0
-
-    def _fail(self, error: GpuClaimError) -> int:
-        """Keeps the job from starting, and returns the exit status.
-
-        A fault of the request refuses the job. A fault of the node puts it off.
-        """
-        self._release()
-        self._admission.undo()
-        if isinstance(error, ConfinementError):
-            rounds.note_failure_to_confine(self._ledger.folder.root)
-        job, reason = self._adapter.job, printable(str(error))
-        if not isinstance(error, RequestError | OtherHostError):
-            reason = f"on {self._adapter.node}, {reason}"
-        if self._adapter.can_requeue and not isinstance(error, RequestError):
-            numbering, is_last = self._count_round(error)
-            if is_last:
-                reason += numbering
-            elif (
-                status := self._adapter.requeue(reason + numbering, self._budget.end)
-            ) is not None:
-                log.write(job, f"put off: {reason}{numbering}")
-                return status
-        log.write(job, f"refused: {reason}")
-        rounds.forget(self._ledger.folder.root, job)
-        is_users_fault = isinstance(error, RequestError) and not isinstance(error, SetUpError)
-        return self._adapter.refuse(reason, is_users_fault)
-
-    def _count_round(self, error: GpuClaimError) -> tuple[str, bool]:
-        """Returns the round's number in words, and whether the job is now to be refused."""
-        root, job, limit = self._ledger.folder.root, self._adapter.job, self._config.max_rounds
-        try:
-            number = rounds.count_one(root, job)
-            if number >= limit and (
-                self._keeps_waiting(error) or not rounds.count_failure(root, job)
-            ):
-                return f" (round {number})", False
-            return f" (round {number} of {limit})", number >= limit
-        except (GpuClaimError, OSError):
-            # A job whose rounds cannot be counted would go round for ever.
-            return "", not self._keeps_waiting(error)
-
-    def _keeps_waiting(self, error: GpuClaimError) -> bool:
-        """Whether `max_rounds` does not apply. An array's next task would only meet the same."""
-        return isinstance(error, _WorthWaitingError) or self._adapter.is_array_task(
-            self._budget.end
-        )
 
     def _ask_scheduler(self) -> Demand:
         """Returns what the job gets. A silent scheduler is asked again for a while."""
         retries = self._budget.retries()
         while True:
             try:
-                return self._adapter.demand(self._config, self._budget.step())
+                return self._adapter.demand(self._budget.step())
             except SchedulerError:
                 if not retries.pause(_SCHEDULER_RETRY_INTERVAL) or not retries.left:
                     raise
 
-    def _choose(self, job: JobClaim, need: Need, drains_if_sick: bool) -> None:
+    def _serve(self, demand: Demand, mistake: ConfigError | None) -> None:
+        """Admits the job with what it is to get, or raises."""
+        admission = Admission(self._adapter, demand.execution, self._ledger, self._config)
+        job, gpus = admission.plan(demand.job), demand.gpus
+        if gpus is None or (isinstance(gpus, Need) and not gpus.gpu_count):
+            event = _NOT_OURS if gpus is None else "asked for no GPU"
+            despite = f", and starts despite {mistake}" if mistake else ""
+            admission.admit_without_claim(job, event + despite)
+        elif mistake:
+            raise mistake
+        elif isinstance(gpus, SchedulerChoice):
+            self._adopt(demand._replace(job=job._replace(shared=gpus.shared)), gpus, admission)
+        else:
+            self._choose(demand._replace(job=job._replace(shared=gpus.share)), gpus, admission)
+        if demand.claim_on_other_hosts:
+            demand.claim_on_other_hosts(self._budget.work)
+
+    def _choose(self, demand: Demand, need: Need, admission: Admission) -> None:
         """Admits the job on GPUs of gpuclaim's choosing, or raises if there are too few."""
         try:
-            shortage = self._claim_free(job, need)
+            shortage = self._claim_free(demand.job, need, admission)
         except DriverError as error:
-            if drains_if_sick:
-                self._drain_for(error)
+            self._drain_for(demand, error)
             raise
         if not shortage:
             return
         sick = [s for s in shortage.statuses if s.is_sick_or_drained]
         waking = is_still_waking([status.gpu for status in sick])
-        if drains_if_sick and sick and len(shortage.candidates) < need.gpu_count and not waking:
-            self._drain(explain(sick))
+        if sick and len(shortage.candidates) < need.gpu_count and not waking:
+            self._drain(demand, explain(sick))
         if shortage.is_too_small:
             raise RequestError(shortage.explain())
         if not sick and shortage.matching and all(s.state != BUSY for s in shortage.statuses):
-            rounds.note_overbooking(self._ledger.folder.root)
+            node_faults.note(self._ledger.folder.root, node_faults.OVERBOOKED)
         if sum(s.state in (FREE, CLAIMED) for s in shortage.matching) >= need.gpu_count:
             raise _WorthWaitingError(shortage.explain())  # Other jobs have them.
         if need.debited_models and (sick or any(s.state == BUSY for s in shortage.matching)):
@@ -166,7 +155,7 @@ class Prolog:
             raise _WorthWaitingError(shortage.explain())
         raise NotEnoughGpusError(shortage.explain())
 
-    def _claim_free(self, job: JobClaim, need: Need) -> Choice | None:
+    def _claim_free(self, job: JobClaim, need: Need, admission: Admission) -> Choice | None:
         """Admits the job once enough GPUs are free. If they never are, returns the last choice."""
 
         def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> Choice:
@@ -184,36 +173,39 @@ class Prolog:
                 continue
             if not retries.pause(_RETRY_INTERVAL):
                 return tried.decision
-        self._admission.admit(tried.claim, tried)
+        admission.admit(tried.claim, tried)
         if passed_over := explain(s for s in tried.decision.statuses if s.state == BUSY):
             log.write(tried.claim, f"passed over {passed_over}")
         return None
 
-    def _adopt(self, job: JobClaim, choice: SchedulerChoice) -> None:
+    def _adopt(self, demand: Demand, choice: SchedulerChoice, admission: Admission) -> None:
         """Admits the job on the scheduler's GPUs, or applies the site's rules for faults."""
+        job = demand.job
         try:
-            failed = self._claim_granted(job, choice)
+            failed = self._claim_granted(job, choice, admission)
         except (StateError, SchedulerError) as error:
             if not choice.overrides_ledger:
                 raise
-            self._release()
-            self._admission.admit_without_claim(job, f"starts without a claim: {error}")
+            self._take_back()
+            admission.admit_without_claim(job, f"starts without a claim: {error}")
         except (DriverError, NotEnoughGpusError) as error:
             if choice.on_unhealthy == DRAIN:
-                self._drain_for(error)
+                self._drain_for(demand, error)
             if choice.on_unhealthy != WARN:
                 raise
-            self._admission.admit_without_claim(
+            admission.admit_without_claim(
                 job, f"starts without a claim: {error}", warning=str(error)
             )
         else:
             if failed and failed.calls_for(DRAIN):
-                self._drain(failed.explain(DRAIN))
+                self._drain(demand, failed.explain(DRAIN))
             if failed:
                 problems = failed.explain(WARN, REFUSE, DRAIN)
                 raise NotEnoughGpusError(f"the granted GPUs fail their check. {problems}")
 
-    def _claim_granted(self, job: JobClaim, choice: SchedulerChoice) -> grants.GrantCheck | None:
+    def _claim_granted(
+        self, job: JobClaim, choice: SchedulerChoice, admission: Admission
+    ) -> grants.GrantCheck | None:
         """Admits the job once its GPUs pass their check. If they never do, returns the last one."""
         granted: list[Gpu] = []
 
@@ -230,20 +222,20 @@ class Prolog:
         rules, retries = self._prepare(), self._budget.retries()
         while not (tried := self._attempt(job, snapshot, decide)).claim:
             if not tried.decision.granted:
-                self._admission.admit_without_claim(job, _NOT_OURS)
+                admission.admit_without_claim(job, _NOT_OURS)
                 return None
-            stale = [c for c in tried.decision.conflicts if not self._adapter.still_runs(c)]
+            stale = [c for c in tried.decision.conflicts if not choice.still_runs(c)]
             if choice.overrides_ledger and self._drop(stale):
                 continue
             if not retries.pause(_RETRY_INTERVAL):
                 return tried.decision
-        self._admission.admit(tried.claim, tried, tried.decision.explain(WARN))
+        admission.admit(tried.claim, tried, tried.decision.explain(WARN))
         return None
 
     def _prepare(self) -> Rules:
         """Gets the ledger ready, and returns the site's rules."""
         self._ledger.folder.prepare()
-        self._release()  # A prolog may be run twice for one job.
+        self._take_back()  # A prolog may be run twice for one job.
         return Rules.of_site(self._config)
 
     def _snapshot(self) -> Sequence[Gpu]:
@@ -262,25 +254,85 @@ class Prolog:
             self._ledger, snapshot, decide, draft, deadline, choose_outside_lock
         )
 
-    def _drain_for(self, error: GpuClaimError) -> None:
+    def _drain_for(self, demand: Demand, error: GpuClaimError) -> None:
         # A slow start or an upgrade passes by itself, and a drain would not.
         if not isinstance(error, DriverStartingError | ProbeError):
-            self._drain(str(error))
+            self._drain(demand, str(error))
 
-    def _drain(self, reason: str) -> None:
+    def _drain(self, demand: Demand, reason: str) -> None:
+        if not demand.drain:
+            return
         try:
-            self._adapter.drain(printable(reason), self._budget.end)
-            log.write(self._adapter.job, f"drained the node: {reason}")
+            demand.drain(printable(reason), self._budget.end)
+            log.write(demand.job, f"drained the node: {reason}")
         except SchedulerError as error:
-            log.write(self._adapter.job, f"could not drain the node: {error}")
+            log.write(demand.job, f"could not drain the node: {error}")
 
     def _drop(self, stale: Sequence[JobClaim]) -> bool:
         """Ends the stale claims, and returns whether there were any."""
         for claim in stale:
-            self._ledger.end(claim, self._budget.work, released=False)
+            self._ledger.end(claim, self._budget.work, FOUND_DEAD)
         return bool(stale)
 
-    def _release(self) -> None:
-        """Ends any claim that this job has already."""
+    def _take_back(self) -> None:
+        """Ends any claim that this job has already. One with another owner is an earlier run's."""
         with contextlib.suppress(GpuClaimError):
-            self._drop(list(filter(self._adapter.owns, self._ledger.read())))
+            for claim in filter(self._adapter.owns, self._ledger.read()):
+                how = TAKEN_BACK if claim.owner == self._adapter.job.owner else FOUND_DEAD
+                self._ledger.end(claim, self._budget.work, how)
+
+    def _requeue_or_fail(self, demand: Demand, error: GpuClaimError) -> int:
+        """Keeps the job from starting, and returns the exit status.
+
+        A fault of the request fails the job. A fault of the node requeues it.
+        """
+        job, root = demand.job, self._ledger.folder.root
+        self._take_back()
+        if self._config.confine:
+            from gpuclaim.lifecycle import confining
+
+            confining.undo(job)
+        if isinstance(error, ConfinementError):
+            node_faults.note(root, node_faults.CANNOT_CONFINE)
+        reason = printable(str(error))
+        if not isinstance(error, RequestError | OtherHostError):
+            reason = f"on {self._adapter.node}, {reason}"
+        if self._adapter.can_requeue and not isinstance(error, RequestError):
+            numbering, is_last = self._count_attempt(error)
+            if is_last:
+                reason += numbering
+            else:
+                needs_other_hosts = bool(demand.claim_on_other_hosts)
+                try:
+                    status = self._adapter.requeue(
+                        reason + numbering, needs_other_hosts, self._budget.end
+                    )
+                except CannotRequeueError as obstacle:
+                    reason = "; ".join(filter(None, [reason, str(obstacle)]))
+                else:
+                    log.write(job, f"requeued: {reason}{numbering}")
+                    return status
+        log.write(job, f"failed: {reason}")
+        attempts.forget(root, job)
+        is_users_fault = isinstance(error, RequestError) and not isinstance(error, SetUpError)
+        return self._adapter.fail(reason, is_users_fault)
+
+    def _count_attempt(self, error: GpuClaimError) -> tuple[str, bool]:
+        """Returns the attempt's number in words, and whether the job is now to fail."""
+        root, job, limit = self._ledger.folder.root, self._adapter.job, self._config.max_rounds
+        try:
+            number = attempts.count_one(root, job)
+            if number >= limit and (
+                self._keeps_waiting(error) or not attempts.count_failure(root, job)
+            ):
+                return f" (attempt {number})", False
+            return f" (attempt {number} of {limit})", number >= limit
+        except (GpuClaimError, OSError):
+            # A job whose attempts cannot be counted would be requeued for ever.
+            return "", not self._keeps_waiting(error)
+
+    def _keeps_waiting(self, error: GpuClaimError) -> bool:
+        """Whether `max_rounds` does not apply. An array's next task would only meet the same."""
+        return isinstance(error, _WorthWaitingError) or self._adapter.is_array_task(
+            self._budget.end
+        )

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-HIDDEN = "a cgroup hides it from this process"
+from gpuclaim.base.errors import Problem
+
+HIDDEN = Problem("a cgroup hides it from this process")
 """The fault of a GPU that is left out of the snapshot, as CUDA leaves it out."""
-SPLIT = "it is split into MIG instances"
+SPLIT = Problem("it is split into MIG instances")
 """The fault of a sound GPU that serves through its instances."""
-NO_LIBRARY = "libnvidia-ml.so.1 is missing; install the NVIDIA driver"
-NO_MODULE = "the NVIDIA driver is not loaded; try `modprobe nvidia`"
+NO_LIBRARY = Problem("libnvidia-ml.so.1 is missing", "install the NVIDIA driver")
+NO_MODULE = Problem("the NVIDIA driver is not loaded", "try `modprobe nvidia`")
 """The driver's two errors that a host without GPUs gives too."""
 
 
@@ -86,9 +88,9 @@ class Gpu(NamedTuple):
     """It is in MIG mode, so only its instances can be used."""
     persistent: bool | None = None
     """Persistence mode is on, so the driver keeps the GPU started while nobody uses it."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Problem, ...] = ()
     """What an admin should know, although it does not keep the GPU from jobs."""
-    fault: str | None = None
+    fault: Problem | None = None
     """Why the GPU must not be handed out, with the remedy."""
     cuda_may_skip: bool = False
     """CUDA may not count this GPU, or not in this place, which would shift other indices."""

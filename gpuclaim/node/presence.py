@@ -1,6 +1,7 @@
 """Tells a host that has no GPU from one whose driver is broken."""
 
 from gpuclaim.base import commands
+from gpuclaim.base.errors import DriverError
 from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE
 
 HAS_GPU = "grep -qs '^pci:v000010DE.*bc03' /sys/bus/pci/devices/*/modalias"
@@ -14,6 +15,6 @@ def has_gpu_on_bus() -> bool:
     return not commands.run(["/bin/sh", "-c", HAS_GPU], {"PATH": "/usr/bin:/bin"}).returncode
 
 
-def has_no_gpu(driver_error: str) -> bool:
+def has_no_gpu(error: DriverError) -> bool:
     """Whether the driver has failed only for want of a GPU."""
-    return driver_error in (NO_LIBRARY, NO_MODULE) and not has_gpu_on_bus()
+    return (error.cause, error.remedy) in (NO_LIBRARY, NO_MODULE) and not has_gpu_on_bus()

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import DriverError, DriverStartingError, ProbeError
+from gpuclaim.base.errors import DriverError, DriverStartingError, ProbeError, Problem
 from gpuclaim.node import waker
 from gpuclaim.node.gpus import HIDDEN, Gpu, GpuProcess, Instance, in_pci_order
 from gpuclaim.node.probe_fork import Child, fork_child
@@ -18,9 +18,13 @@ from gpuclaim.node.probe_fork import Child, fork_child
 _SLOW = 4.0
 # Once one GPU has answered, the next gets this long, and some more for each that may be waking.
 _PATIENCE, _TIME_TO_WAKE = 4.0, 10.0
-_HUNG = "it does not answer the driver; look for Xid errors in dmesg, then reset it or reboot"
+_HUNG = Problem(
+    "it does not answer the driver", "look for Xid errors in dmesg, then reset it or reboot"
+)
 _WAKING_ADVICE = "try again in a minute, and run nvidia-persistenced to avoid the wait"
-_WAKING = f"it may still be waking; {_WAKING_ADVICE}; if it lasts, look for Xid errors in dmesg"
+_WAKING = Problem(
+    "it may still be waking", f"{_WAKING_ADVICE}; if it lasts, look for Xid errors in dmesg"
+)
 
 
 class Probe:
@@ -109,14 +113,14 @@ class Probe:
             self._waking = waking and not message
         if message and "error" in message:
             self._stop()
-            raise (ProbeError if message.get("own_fault") else DriverError)(message["error"])
+            raise (ProbeError if message.get("own_fault") else DriverError)(*message["error"])
         return message
 
     def _silence(self, seconds: float) -> DriverError:
         silence = f"the NVIDIA driver gave no answer in {seconds:.0f} s"
         if self._waking:
-            return DriverStartingError(f"{silence}, and may still be starting; {_WAKING_ADVICE}")
-        return DriverError(f"{silence}; if `nvidia-smi` hangs too, reboot")
+            return DriverStartingError(f"{silence}, and may still be starting", _WAKING_ADVICE)
+        return DriverError(silence, "if `nvidia-smi` hangs too, reboot")
 
     def _ask(self, question: bytes, deadline: Deadline) -> dict[str, Any]:
         """Asks a question that has one answer. Returns an empty one if it comes too late."""
@@ -137,7 +141,7 @@ class Probe:
                 return None
             if not (chunk := os.read(self._answers, 1 << 16)):
                 self._stop()
-                raise ProbeError("the GPU probe died; is its memory limited (h_vmem, ulimit -v)?")
+                raise ProbeError("the GPU probe died", "is its memory limited (h_vmem, ulimit -v)?")
             self._unread += chunk
         line, _, self._unread = self._unread.partition(b"\n")
         return dict(json.loads(line))
@@ -232,7 +236,9 @@ def _still_runs(child: int) -> bool:
 def _decode(fields: list[Any]) -> Gpu:
     gpu = Gpu(*fields)
     gpu = gpu._replace(
-        warnings=tuple(gpu.warnings), instance=gpu.instance and Instance(*gpu.instance)
+        fault=gpu.fault and Problem(*gpu.fault),
+        warnings=tuple(Problem(*each) for each in gpu.warnings),
+        instance=gpu.instance and Instance(*gpu.instance),
     )
     if gpu.processes is None:
         return gpu

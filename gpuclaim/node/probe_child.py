@@ -3,7 +3,8 @@
 Each byte on standard input is a question, and is answered in JSON lines. "s" asks for a snapshot:
 {"count": N}, then a {"gpu": [...], "instances": [...]} for each GPU in any order. "l" asks for
 {"links": {...}}, and "v" for {"version": "..."}. "r" gets {"ready": true}, and leaves the driver
-alone. Any of them may get {"error": "..."} instead, with "own_fault" if the driver is not to blame.
+alone. Any of them may get {"error": [CAUSE, REMEDY]} instead, with "own_fault" if the driver is
+not to blame.
 """
 
 import contextlib
@@ -57,9 +58,9 @@ def serve() -> None:
         try:
             _answer(question)
         except DriverError as error:
-            _send(error=str(error))
+            _send(error=[error.cause, error.remedy])
         except Exception as error:
-            _send(error=f"the GPU probe failed: {describe_exception(error)}", own_fault=True)
+            _send(error=[f"the GPU probe failed: {describe_exception(error)}"], own_fault=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from gpuclaim.claims import history
 from gpuclaim.claims.job_folder import JobFolder
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import AnyClaim, JobClaim
+from gpuclaim.config import Config
 from gpuclaim.node.gpus import GpuProcess, total_memory
 from gpuclaim.schedulers.adapter import Adapter
 from gpuclaim.schedulers.witness import IN_DOUBT, Witnesses
@@ -41,9 +42,11 @@ _PARTS = {
 NAMES = tuple(_PARTS)
 
 
-def adapter_for(name: str, daemon: Process, launcher: Process, is_task: bool = False) -> Adapter:
+def adapter_for(
+    name: str, daemon: Process, launcher: Process, config: Config, is_task: bool = False
+) -> Adapter:
     """Returns the adapter for the job whose hook the scheduler's `daemon` has started."""
-    return cast(Adapter, _load(name, "task" if is_task else "adapter")(daemon, launcher))
+    return cast(Adapter, _load(name, "task" if is_task else "adapter")(daemon, launcher, config))
 
 
 def witnesses_for(name: str) -> Witnesses:

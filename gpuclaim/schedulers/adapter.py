@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 
 IGNORE, WARN, REFUSE, DRAIN = "ignore", "warn", "refuse", "drain"
@@ -25,22 +25,40 @@ class SchedulerChoice(NamedTuple):
     select: Select
     shared: bool = False
     overrides_ledger: bool = False
-    """The scheduler keeps jobs apart by itself, so a claim that is in the way is stale,
-    unless the adapter finds that its job still runs."""
+    """The scheduler keeps jobs apart by itself, so a claim that is in the way is stale."""
+    still_runs: Callable[[JobClaim], bool] = lambda claim: False
+    """Tells of such a claim whether the scheduler is running its job after all."""
     on_busy: str = REFUSE
     on_unhealthy: str = REFUSE
     on_drained: str = REFUSE
 
 
+class Execution(NamedTuple):
+    """How the scheduler will run the job on this node."""
+
+    epilog: Literal["runs", "may be killed", "none"] = "runs"
+    needs_uuids: bool = False
+    """The job may number its GPUs otherwise than the hook does."""
+    can_be_confined: bool = False
+    """The job will descend from its claim's owner, and stay in that process's cgroup."""
+    may_escape: bool = False
+    """Parts of a confined job may still get out, where its numbers mean other GPUs."""
+    cores_to_bind: int = 0
+    """How many cores the job needs here, or 0 if its CPUs are not ours to choose."""
+
+
 class Demand(NamedTuple):
-    """The scheduler's answer to "what does this job get here?"."""
+    """The scheduler's whole answer to "what does this job get here?"."""
 
     job: JobClaim
     """The adapter's `job`, with whatever else the answer told of it."""
     gpus: Need | SchedulerChoice | None
     """None if the scheduler has granted only devices that gpuclaim does not look after."""
-    drains_if_sick: bool = False
-    """The node is to be drained if sick GPUs leave too few for the need."""
+    execution: Execution = Execution()
+    drain: Callable[[str, Deadline], None] | None = None
+    """Takes the node out of service for a reason. None if this job is never to cause that."""
+    claim_on_other_hosts: Callable[[Deadline], None] | None = None
+    """None unless the job needs hosts on which the scheduler runs no prolog."""
 
 
 class Limits(NamedTuple):
@@ -51,8 +69,16 @@ class Limits(NamedTuple):
     cpus: Sequence[int] = ()
 
 
+class CannotRequeueError(SchedulerError):
+    """The job cannot go back to the queue. The message is empty, or tells its owner why."""
+
+
 class Adapter(ABC):
-    """One run of one job on this node. It is made from the scheduler's daemon and the launcher."""
+    """One run of one job on this node. It does not change, so calls may come in any order.
+
+    The prolog calls `demand`, and then one of `admit`, `requeue` and `fail`.
+    The epilog calls `owns` and `clean_up`.
+    """
 
     job: JobClaim
     """The job's claim, as yet without GPUs."""
@@ -62,59 +88,25 @@ class Adapter(ABC):
     """Whether the job's owner gets to see what a hook prints."""
     can_requeue = True
     """False if every failure is final."""
-    has_epilog = True
-    """False if the scheduler runs no epilog for the job on this node."""
-    epilog_may_be_killed = False
-    """Whether the scheduler may kill the epilog with the job."""
-    needs_uuids = False
-    """Whether the job may number its GPUs otherwise than the hook does."""
-    can_be_confined = False
-    """Whether the job will descend from its claim's owner, and stay in that process's cgroup."""
-    may_escape = False
-    """Whether parts of a confined job may still get out, where its numbers mean other GPUs."""
 
     @abstractmethod
-    def demand(self, config: Config, deadline: Deadline) -> Demand:
+    def demand(self, deadline: Deadline) -> Demand:
         """Returns what gpuclaim is to choose, or which GPUs it is to adopt."""
-
-    def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
-        """Returns those of the claims in doubt whose jobs the scheduler can prove to be over."""
-        return []
-
-    def still_runs(self, claim: JobClaim) -> bool:
-        """Whether the scheduler itself is running the claim's job, so that it cannot be stale."""
-        return False
-
-    def has_variable(self, name: str) -> bool:
-        """Whether the job is known to have been submitted with this environment variable."""
-        return False
-
-    def cores_to_bind(self) -> int:
-        """Returns how many cores the job needs here, or 0 if its CPUs are not ours to choose."""
-        return 0
 
     @abstractmethod
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         """Puts the variables into the job's environment, and passes a warning on to its owner."""
 
-    def claim_on_other_hosts(self, config: Config, deadline: Deadline) -> None:
-        """Has the job's other hosts claim their GPUs, if they run no prolog of their own."""
-        return
+    @abstractmethod
+    def requeue(self, reason: str, needs_other_hosts: bool, deadline: Deadline) -> int:
+        """Sends the job back to the queue, and returns the prolog's exit status.
 
-    def is_array_task(self, deadline: Deadline) -> bool:
-        return False
+        Raises CannotRequeueError if the scheduler will not have it back.
+        """
 
     @abstractmethod
-    def requeue(self, reason: str, deadline: Deadline) -> int | None:
-        """Has the job tried again later. Returns the prolog's exit status, or None if it cannot."""
-
-    @abstractmethod
-    def refuse(self, reason: str, request_is_at_fault: bool) -> int:
+    def fail(self, reason: str, request_is_at_fault: bool) -> int:
         """Keeps the job from starting, tells its owner why, and returns the prolog's status."""
-
-    def drain(self, reason: str, deadline: Deadline) -> None:
-        """Takes the node out of service. It is called only if `demand` allowed for that."""
-        raise NotImplementedError
 
     @abstractmethod
     def owns(self, claim: JobClaim) -> bool:
@@ -122,4 +114,17 @@ class Adapter(ABC):
 
     @abstractmethod
     def clean_up(self) -> None:
-        """Removes what `admit` and `refuse` left."""
+        """Removes what `admit` and `fail` left."""
+
+    # These only ask, and a scheduler that cannot tell keeps the answer that is given here.
+
+    def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
+        """Returns those of the claims in doubt whose jobs the scheduler can prove to be over."""
+        return []
+
+    def has_variable(self, name: str) -> bool:
+        """Whether the job was submitted with this environment variable."""
+        return False
+
+    def is_array_task(self, deadline: Deadline) -> bool:
+        return False

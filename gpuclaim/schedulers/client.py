@@ -49,17 +49,6 @@ class Client(ABC):
     def watch(self, job: str) -> Watch:
         """Returns a watch on a job of which only the id is known."""
 
-    @abstractmethod
-    def cancel(self, job: str) -> None: ...
-
-    @abstractmethod
-    def has_job(self, job: str) -> bool:
-        """Whether the job is still queued or running."""
-
-    def why_stuck(self, job: str) -> str | None:
-        """Says so if the job has not ended, but will go no further by itself."""
-        return None
-
     def on_this_host(self) -> list[str]:
         """Returns the directives that send a job to this machine."""
         return []

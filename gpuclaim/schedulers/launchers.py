@@ -9,16 +9,20 @@ from gpuclaim.base import files
 _MAX_SCRIPT = 1 << 18
 
 
-def runs_hook(command: str, launcher: str) -> bool:
-    """Whether a setting runs the launcher: itself, by a link or a glob, or from a script."""
-    program, *arguments = command.split() or [""]
-    for real in _programs(program if program.startswith("/") else program.partition("@")[2]):
+def runs_hook(command: str | None, launcher: str, is_here: bool = True) -> bool:
+    """Whether a setting runs the launcher: itself, by a link or a glob, or from a script.
+
+    Unless the setting `is_here`, the launcher's path counts without a file on this host.
+    """
+    program, *arguments = (command or "").split() or [""]
+    path = program if program.startswith("/") else program.partition("@")[2]
+    for real in _programs(path) or ([] if is_here else [path]):
         if (name := os.path.basename(real)).startswith("gpuclaim-"):
             if name == launcher or (
                 name == "gpuclaim-chain" and launcher.endswith(tuple(arguments[:1]))
             ):
                 return True
-        elif launcher in command or _script_runs(real, launcher):
+        elif launcher in " ".join(arguments) or _script_runs(real, launcher):
             return True
     return False
 

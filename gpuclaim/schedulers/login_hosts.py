@@ -13,7 +13,7 @@ from gpuclaim.schedulers.client import BatchClient
 def cluster_of_login_host(error: DriverError, scheduler: str | None = None) -> BatchClient | None:
     """Returns the cluster's client, if the driver has failed only because this is such a host."""
     with contextlib.suppress(GpuClaimError):
-        if has_no_gpu(str(error)):
+        if has_no_gpu(error):
             client, here = schedulers.client_for(scheduler), short_host(os.uname().nodename)
             if isinstance(client, BatchClient) and here not in map(short_host, client.gpu_hosts()):
                 return client

@@ -3,12 +3,13 @@
 import logging
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, TypeVar
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError, UnknownEndingError
 
+T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 _FAILURES_BEFORE_WARNING = 3
 _MOST_FAILURES = 360  # About an hour.
@@ -52,53 +53,81 @@ def of_tasks(endings: Mapping[str, Ending]) -> Ending:
     return Ending(highest, f"ended, but {count}: {task} {cause}")
 
 
+class JobState(NamedTuple):
+    """Where a job stands. An array has ended only once all of its tasks have."""
+
+    phase: Literal["queued", "running", "stuck", "ended"]
+    reason: str = ""
+    """For a job that will go no further by itself, a sentence with the cause and the remedy."""
+
+
+QUEUED, RUNNING, ENDED = JobState("queued"), JobState("running"), JobState("ended")
+
+
 class Watch(ABC):
-    """Follows one job."""
+    """Follows one job. All that waits for a job or cancels one goes through this.
+
+    `state` and `result` may be called very often. They ask the scheduler ever less often, and
+    outlast its restart. The methods that a scheduler provides ask it at once, and may raise.
+    """
 
     def __init__(self, job: str) -> None:
         self.job = job
-
-    @abstractmethod
-    def ending(self) -> Ending | None:
-        """Returns how the job has ended, or None if it has not. It may be called very often."""
-
-    @abstractmethod
-    def cancel(self) -> None: ...
-
-    def why_waiting(self) -> str | None:
-        """Returns the scheduler's words on why the job is still queued, if it is."""
-        return None
-
-
-class PolledWatch(Watch):
-    """Follows a job by asking its scheduler, ever less often."""
-
-    def __init__(self, job: str) -> None:
-        super().__init__(job)
-        self._ending: Ending | None = None
+        self._state = QUEUED
+        self._result: Ending | None = None
         self._failures = 0
         self._pause, self._next = _FIRST_PAUSE, Deadline(0)
 
-    def ending(self) -> Ending | None:
-        if self._ending and self._ending.status is None:
-            self._ending = None  # The accounts may have caught up since.
-        if not self._ending and not self._next.left:
-            try:
-                self._ending, self._failures = self.ask(), 0
-            except SchedulerError as error:
-                self._note_failure(error)
-            self._pause = min(1.2 * self._pause, _LONGEST_PAUSE)
-            self._next = Deadline(self._pause)
-        return self._ending
+    def state(self) -> JobState:
+        if self._state != ENDED:
+            self._state = self._poll(self.ask_state, self.has_ended_for_sure()) or self._state
+            if self._state == ENDED:
+                self._next = Deadline(0)
+        return self._state
+
+    def result(self) -> Ending | None:
+        """Returns how the job has ended. That may come some time after its state says so."""
+        # The accounts may catch up on a result that is unknown.
+        if self.state() == ENDED and (not self._result or self._result.status is None):
+            self._result = self._poll(self.ask_result)
+        return self._result
+
+    @abstractmethod
+    def ask_state(self) -> JobState: ...
+
+    @abstractmethod
+    def ask_result(self) -> Ending | None:
+        """Returns how a job that is over has ended, or None while that may yet be learned."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Ends the job, unless it has ended."""
+
+    def why_waiting(self) -> str | None:
+        """Returns the scheduler's words on why a queued job has not started."""
+        return None
+
+    def has_ended_for_sure(self) -> bool:
+        """Whether that is known without asking the scheduler."""
+        return False
+
+    def _poll(self, ask: Callable[[], T], at_once: bool = False) -> T | None:
+        """Returns the answer, or None if it is too soon to ask or the scheduler fails."""
+        if self._next.left and not at_once:
+            return None
+        answer = None
+        try:
+            answer, self._failures = ask(), 0
+        except SchedulerError as error:
+            self._note_failure(error)
+        self._pause = min(1.2 * self._pause, _LONGEST_PAUSE)
+        self._next = Deadline(self._pause)
+        return answer
 
     def _note_failure(self, error: SchedulerError) -> None:
-        """Says so once, and gives up only after a long time. Jobs outlast a scheduler's restart."""
+        """Says so once, and gives up only after a long time."""
         self._failures += 1
         if self._failures == _FAILURES_BEFORE_WARNING:
             logging.getLogger("gpuclaim").warning("gpuclaim: %s; trying again", error)
         if self._failures >= _MOST_FAILURES:
             raise UnknownEndingError(f"job {self.job} cannot be followed, and may go on: {error}")
-
-    @abstractmethod
-    def ask(self) -> Ending | None:
-        """Asks the scheduler how the job has ended."""

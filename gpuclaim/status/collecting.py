@@ -134,7 +134,7 @@ def _with_share(claim: AnyClaim, gpu: Gpu) -> ClaimEntry:
 
 
 def _warnings(status: GpuStatus) -> list[str]:
-    warnings = list(status.gpu.warnings)
+    warnings = list(map(str, status.gpu.warnings))
     if status.state == FREE and runs_flat_out(status.gpu):
         warnings.append("it runs flat out with no listed work, so it is picked last")
     return warnings

@@ -1,7 +1,6 @@
 """The document that `gpuclaim status --json` prints. None means unknown, or does not apply.
 
-Users' programs read it, so no field may go. Other hosts' answers are checked against these types,
-so a field that an earlier release does not send belongs in a class with `total=False`.
+Users' programs read it, so no field may go. Other hosts' answers are checked against these types.
 """
 
 from typing import TypedDict
@@ -43,19 +42,14 @@ class WaiterEntry(ClaimEntry):
     stopped: bool
 
 
-class _AddedToProcess(TypedDict, total=False):
-    """The field that 0.1.0 does not send."""
-
-    age_seconds: int | None
-
-
-class ProcessEntry(_AddedToProcess):
+class ProcessEntry(TypedDict):
     """A process that the driver lists on a GPU."""
 
     pid: int
     name: str | None
     user: str | None
     memory_mib: int | None
+    age_seconds: int | None
 
 
 class IntruderEntry(_Named):
@@ -66,33 +60,32 @@ class IntruderEntry(_Named):
     user: str | None
 
 
-class _AddedToDevice(TypedDict, total=False):
-    """The fields that 0.1.0 does not send."""
+class _Shares(TypedDict, total=False):
+    """The fields that are there only if the GPU is set aside for shares."""
 
-    warnings: list[str]
-    short_model: str | None
-    power_watts: float | None
-    temperature_celsius: int | None
-    advice: str | None
-    """What would free a busy GPU."""
     shares: int
-    """How many it has in all. This and the next are there only if it is set aside for shares."""
     free_shares: int
 
 
-class DeviceEntry(_AddedToDevice):
+class DeviceEntry(_Shares):
     """A GPU or a MIG instance. Its `job`, `user` and `age_seconds` are its oldest claim's."""
 
     index: int
     uuid: str | None
     bus_id: str | None
     model: str | None
+    short_model: str | None
     memory_total_mib: int | None
     memory_used_mib: int | None
     memory_free_mib: int | None
     utilization_percent: int | None
+    power_watts: float | None
+    temperature_celsius: int | None
     state: str
     reason: str | None
+    advice: str | None
+    """What would free a busy GPU."""
+    warnings: list[str]
     job: str | None
     user: str | None
     age_seconds: int | None
@@ -120,13 +113,13 @@ class GpuEntry(DeviceEntry, _Instances):
     """A physical GPU."""
 
 
-class _AddedToStatus(TypedDict, total=False):
+class _Confined(TypedDict, total=False):
     """The field that is there only inside a job from which some GPUs are hidden."""
 
     confined: bool
 
 
-class Status(_AddedToStatus):
+class Status(_Confined):
     """One machine."""
 
     host: str

@@ -9,6 +9,7 @@ from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.watch import ENDED, QUEUED, RUNNING
 from gpuclaim.sweep.dispatcher import Progress
 from gpuclaim.sweep.folder import SweepFolder
 
@@ -47,7 +48,7 @@ def _live_batches(folder: SweepFolder, scheduler: BatchClient) -> Iterator[tuple
         if batch.get("scheduler") == scheduler.name:
             # A sweep that was killed while it submitted never learned the id.
             job = batch.get("job") or scheduler.find_job(_job_name(name))
-            if job and scheduler.has_job(job):
+            if job and scheduler.watch(job).ask_state() != ENDED:
                 yield job, batch["trials"]
 
 
@@ -91,8 +92,8 @@ def wait(
     report: Callable[[Progress], None],
 ) -> None:
     """Reports progress until each of the jobs has ended or is stuck."""
-    pause = _FIRST_PAUSE
-    while jobs := [job for job in jobs if scheduler.has_job(job) and not scheduler.why_stuck(job)]:
+    watches, pause = list(map(scheduler.watch, jobs)), _FIRST_PAUSE
+    while watches := [watch for watch in watches if watch.state() in (QUEUED, RUNNING)]:
         report(Progress(total, min(total, len(folder.marks())), 0, ""))
         time.sleep(pause)
         pause = min(1.2 * pause, _LONGEST_PAUSE)

@@ -10,44 +10,33 @@ import json
 import os
 import signal
 import sys
-import threading
 import time
 from typing import Any
 
-from gpuclaim.base import children, files, processes
+from gpuclaim.base import children, files, processes, threads
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
-from gpuclaim.base.units import MIB, format_duration
+from gpuclaim.base.units import format_duration
+from gpuclaim.claims.usage import Usage
 from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, RUNNING, SUCCEEDED, SweepFolder
 from gpuclaim.sweep.grid import Trial
 
 UNRECORDED = 3
 """The supervisor's status if it cannot write the trial's record."""
 GRACE = 10
-_FIRST_SAMPLE, _SAMPLE_INTERVAL = 0.2, 0.5
+_FIRST_SAMPLE = 0.2
 _CANNOT_RUN = 127
 _AWAITED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM)
 _LONGEST_TIMER = 10**9
 
 
-class PeakMemory(threading.Thread):
-    """Samples what the trial's own processes use, over all its GPUs."""
+def _measure_memory(uuids: list[str], totals: dict[str, Usage]) -> None:
+    """Samples what the trial's own processes use, over all its GPUs together."""
+    time.sleep(_FIRST_SAMPLE)  # A very short trial is spared these imports.
+    from gpuclaim.holders.sampling import keep_sampling
+    from gpuclaim.node.nvml.monitor import load_of_descendants
 
-    def __init__(self, uuids: list[str]) -> None:
-        super().__init__(daemon=True)
-        self._uuids = uuids
-        self.mib: int | None = None
-
-    def run(self) -> None:
-        time.sleep(_FIRST_SAMPLE)
-        from gpuclaim.node.nvml.monitor import watching
-
-        with contextlib.suppress(RuntimeError), watching(dict.fromkeys(self._uuids, "")) as gpus:
-            while True:
-                own = (gpu.memory_of_descendants() for gpu in gpus.values())
-                if sizes := [size for size in own if size is not None]:
-                    self.mib = max(self.mib or 0, sum(sizes) // MIB)
-                time.sleep(_SAMPLE_INTERVAL)
+    keep_sampling(uuids, lambda gpus: {"all": lambda: load_of_descendants(gpus.values())}, totals)
 
 
 def _is_in_our_group(pid: int) -> bool:
@@ -142,16 +131,16 @@ def _run(
     record = {**trial._asdict(), "host": os.uname().nodename, "gpus": uuids, "started": time.time()}
     folder.update(trial.name, {**record, "status": RUNNING})
     os.environ["GPUCLAIM_TRIAL"] = folder.trial_path(trial.name)
-    peak, began = PeakMemory(uuids), time.monotonic()
+    totals, began = {"all": Usage()}, time.monotonic()
     if uuids:
-        peak.start()
+        threads.start(lambda: _measure_memory(uuids, totals))
     status = _execute(trial.command, folder.log_path(trial.name), stopper)
     outcome = FAILED if status else SUCCEEDED
     record.update(
         status=INTERRUPTED if stopper.asked else outcome,
         exit_status=status,
         duration_seconds=round(time.monotonic() - began, 3),
-        peak_gpu_memory_mib=peak.mib,
+        peak_gpu_memory_mib=totals["all"].peak_memory_mib,
     )
     if time_limit and stopper.out_of_time:
         cause = f"it reached its time limit of {format_duration(time_limit)}"
@@ -174,8 +163,8 @@ def main(path: str, batch: str = "") -> int:
     folder = SweepFolder(path)
     if batch:
         return _array_task(folder, batch)
-    name, parameters, command, *time_limit = json.load(sys.stdin)  # Release 0.1.0 sends no limit.
-    return supervise(folder, Trial(name, parameters, command), *time_limit)
+    name, parameters, command, time_limit = json.load(sys.stdin)
+    return supervise(folder, Trial(name, parameters, command), time_limit)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import NoReturn
 
 from gpuclaim import config
@@ -16,12 +17,11 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims import usage
 from gpuclaim.claims.usage import Usage
-from gpuclaim.holders.sampling import Meter
+from gpuclaim.holders.sampling import Readers, keep_sampling
 from gpuclaim.node import visible
-from gpuclaim.node.nvml.monitor import Load, watching
+from gpuclaim.node.nvml.monitor import WatchedGpu, load_of_descendants
 from gpuclaim.node.probe import Probe
 
-_INTERVAL = 0.5
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _PASSED_ON |= {signal.SIGALRM, signal.SIGXCPU}
@@ -43,7 +43,9 @@ def fork(environment: Mapping[str, str], is_shared: bool) -> None:
         return
     began = time.monotonic()
     if totals:
-        threads.start(lambda: _sample(totals, is_shared))
+        threads.start(
+            lambda: keep_sampling(list(totals), partial(_readers, is_shared=is_shared), totals)
+        )
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         news = signal.sigwaitinfo(awaited)
         # The terminal has sent its signals to the command too.
@@ -67,15 +69,10 @@ def _uuids(environment: Mapping[str, str]) -> list[str]:
     return []
 
 
-def _sample(totals: dict[str, Usage], is_shared: bool) -> None:
-    """Keeps the totals up to date. On a shared GPU, only memory can be told from the others'."""
-    meters = {uuid: Meter(time.monotonic()) for uuid in totals}
-    with contextlib.suppress(RuntimeError), watching(dict.fromkeys(totals, "")) as gpus:
-        while True:
-            for uuid, gpu in gpus.items():
-                load = Load(memory_used=gpu.memory_of_descendants()) if is_shared else gpu.load()
-                totals[uuid] = meters[uuid].add(load, time.monotonic())
-            time.sleep(_INTERVAL)
+def _readers(gpus: dict[str, WatchedGpu], is_shared: bool) -> Readers:
+    """On a shared GPU, only memory can be told from the others'."""
+    own_memory = {uuid: partial(load_of_descendants, [gpu]) for uuid, gpu in gpus.items()}
+    return own_memory if is_shared else {uuid: gpu.load for uuid, gpu in gpus.items()}
 
 
 def _end_of_line() -> str:

@@ -7,7 +7,9 @@ import platform
 
 from tests.lab.rig import machine
 
-BENCHMARKS = "hooks task_hook busy_node idle_time tasks claims waiting sweeps usage".split()
+BENCHMARKS = (
+    "hooks task_hook busy_node idle_time tasks claims waiting sweeps usage installer".split()
+)
 
 
 def main():

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.cell import COMMON, SPOOL, configuration, edited, load, qconf
+from tests.lab.rig.cell import COMMON, SPOOL, configuration, qconf
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
 from tests.lab.rig.helpers import without_package
 from tests.lab.rig.hosts import start_ssh
@@ -129,7 +129,7 @@ def test_installing_on_one_host_first(bare):
     before = everything()
     run(*INSTALL, "--hosts", "node2")
     assert "gpu=2" in qconf("-se", "node2")
-    assert "gpuclaim" not in qconf("-sq", "all.q@node1")
+    assert "gpuclaim" not in configuration("node1")
     report = bare.submit("-l", "gpu=2").finish()
     assert node2.driver.indices(report.bus_ids) == [0, 1]
 
@@ -141,31 +141,15 @@ def test_installing_on_one_host_first(bare):
     assert everything() == before
 
 
-@pytest.mark.slow
-def test_what_two_queues_share_stays_until_both_are_done(bare):
-    load("-Aq", edited(qconf("-sq", "all.q"), qname="other.q"))
-    try:
-        run(*INSTALL)
-        run(*INSTALL[:-1], "other.q")
-        bare.uninstall()
-        assert len(bare.submit("-q", "other.q", "-l", "gpu=1").finish().bus_ids) == 1
-        bare.uninstall("other.q")
-        assert "\ngpu " not in qconf("-sc")
-    finally:
-        qconf("-dq", "other.q")
-
-
 def test_the_install_stops_where_hooks_would_do_harm(bare):
     configure()
     machine.CONFIG.chmod(0o666)
     before = everything()
-    refusal = run(*INSTALL, "--no-task-hook", check=False).stderr
-    assert "set `admin_user none`" in refusal
+    refusal = run(*INSTALL, check=False).stderr
     assert f"an ordinary user can change {machine.CONFIG}" in refusal
     assert everything() == before
-    run(*INSTALL, "--no-task-hook", "--force")
-    assert "shepherd_cmd" not in qconf("-sconf", "node1")
-    assert set(faults("sge")) == {"admin user", "permissions"}
+    run(*INSTALL, "--force")
+    assert set(faults("sge")) == {"permissions"}
 
 
 @pytest.mark.parametrize("scope", ["global", "host"])
@@ -252,7 +236,7 @@ def test_the_doctor_finds_a_node_that_is_not_a_submit_host(cell):
 
 
 def test_a_trial_job_shows_missing_hooks(cell):
-    cell.set_queue(prolog="NONE")
+    cell.switch_off("prolog")
     assert "did not get exactly one GPU" in faults("sge", "--submit")["job"]["message"]
 
 
@@ -317,10 +301,11 @@ def test_the_doctor_on_a_workstation(driver):
 @pytest.mark.slow
 def test_what_an_admin_adds_between_installs_outlasts_the_uninstall(bare):
     run(*INSTALL)
-    bare.set_queue(prolog="NONE,[node1=/bin/true later]")
+    own = machine.script("exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
+    bare.configure_host("node1", shepherd_cmd=own)
     run(*INSTALL)
     bare.uninstall()
-    assert "[node1=/bin/true later]" in qconf("-sq", "all.q")
+    assert configuration("node1").split() == ["shepherd_cmd", str(own)]
 
 
 def test_a_chain_that_cannot_change_user_spares_the_queue(cell):
@@ -350,7 +335,6 @@ def test_the_uninstall_names_a_load_value_that_stays_and_its_advice_works(bare):
 
 def test_an_uninstall_under_a_running_job_leaves_its_epilog(bare):
     run(*INSTALL)
-    assert f"root@{LAUNCHERS}/gpuclaim-epilog" in qconf("-sq", "all.q@node1")
     job = bare.submit("-l", "gpu=1", hold=True)
     job.started()
     assert f"node1: {LAUNCHERS} stays, since running jobs" in bare.uninstall()

@@ -53,34 +53,27 @@ def amiss(**options):
     return [f"{each['level']}: {each['message']}" for each in findings if each["level"] != "ok"]
 
 
-def test_several_queues_at_once(bare):
+def test_a_host_in_several_queues_gets_copies_of_only_one(bare):
     with added("q", "gpu.q", edited(qconf("-sq", "all.q"), qname="gpu.q")):
         assert "would count its GPUs twice" in refusal("--queue", "gpu.q", "--queue-per-model")
-        changes = re.findall(r"(?m)^(.*): .* -> ", install("--queue", "gpu.q").stdout)
-        assert len(changes) == len(set(changes))
-        assert changes.index("gpu.q@node1: prolog") < changes.index("node1: capacity of gpu")
-        for queue in ("all.q", "gpu.q"):
-            assert len(bare.submit("-q", queue, "-l", "gpu=1").finish().bus_ids) == 1
-        bare.uninstall("all.q,gpu.q")
-        assert "gpuclaim" not in qconf("-sq", "all.q,gpu.q")
-        assert not list(COMMON.glob("gpuclaim*"))
 
 
 @pytest.mark.slow
-def test_a_host_group_names_hosts_and_keeps_its_own_hook(bare, node2):
+def test_a_host_group_picks_hosts_and_keeps_its_own_hook(bare, node2):
+    own = machine.script(f"touch {WORK}/ran")
     with added("hgrp", "@new", "group_name @new\nhostlist node2\n"):
-        bare.set_queue(prolog="NONE,[@new=/bin/true group]")
+        bare.set_queue(prolog=f"NONE,[@new={own}]")
         try:
             assert "has no hosts in @old" in refusal("--hosts", "@old")
-            install("--hosts", "@new", "--no-task-hook", "--force")
-            assert "prolog $job_owner /bin/true group" in " ".join(
-                edited(qconf("-sq", "all.q@node2")).split()
-            )
-            assert "gpuclaim" not in qconf("-sq", "all.q@node1")
-            run(*UNINSTALL, "--hosts", "@new")
-            assert "gpuclaim" not in qconf("-sq", "all.q@node2")
+            install("--hosts", "@new")
+            assert "gpuclaim" not in configuration("node1")
+            assert len(bare.submit("-l", "gpu=1").finish().bus_ids) == 1
+            assert (WORK / "ran").exists()
+            install()
+            bare.uninstall("--hosts", "@new")
+            assert "gpuclaim" not in configuration("node2")
+            assert bare.submit("-l", "gpu=1").finish().host == "node1"
         finally:
-            bare.uninstall()
             bare.set_queue(prolog="NONE")
 
 
@@ -177,7 +170,7 @@ def test_a_dry_run_fails_for_want_of_rights(bare):
 
 @pytest.mark.slow
 def test_the_uninstall_names_all_that_still_uses_the_complex(bare):
-    install("--no-task-hook", "--force")
+    install()
     (COMMON / "sge_request").write_text("# -l gpu=1\n-l h_rt=60 -N gpu\n")
     assert "Dry run" in run(*UNINSTALL, "--dry-run").stdout
     (COMMON / "sge_request").write_text("-cwd -l h_rt=60,gpu=0\n")
@@ -198,29 +191,24 @@ def test_the_uninstall_names_all_that_still_uses_the_complex(bare):
 @pytest.mark.slow
 def test_the_doctor_finds_a_host_that_lacks_the_hooks(node2):
     install("--hosts", "node1")
-    assert amiss() == [
-        "warning: all.q lacks the hooks on node2, so any GPUs there are open to all jobs"
-    ]
+    assert amiss() == ["warning: jobs on node2 get no hooks, so any GPUs there are open to all"]
     node2.driver.uninstall()
     install()
     assert amiss() == []
     qconf("-mattr", "exechost", "complex_values", "gpu=4", "node2")
-    assert amiss() == ["fault: all.q lacks the hooks on node2, so its jobs there see every GPU"]
+    assert amiss() == ["fault: jobs on node2 get no hooks, and so see every GPU"]
     qconf("-dattr", "exechost", "complex_values", "gpu=4", "node2")
 
 
 @pytest.mark.slow
-def test_hooks_that_the_site_adds_later_are_found_hidden_and_then_chained(bare):
+def test_a_shepherd_and_a_sensor_that_the_site_adds_later_are_found_hidden_and_then_chained(bare):
     install()
-    own = machine.script(f"touch {WORK}/ran")
-    shepherd = machine.script("exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
+    stock = "/usr/lib/gridengine/sge_shepherd"
+    shepherd = machine.script(f"touch {WORK}/ran; exec {stock} -bg", "/bin/bash")
     sensor = machine.script('while read -r _; do printf "begin\\nend\\n"; done')
-    added_later = {"prolog": own, "shepherd_cmd": shepherd, "load_sensor": sensor}
+    added_later = {"shepherd_cmd": shepherd, "load_sensor": sensor}
     set_configuration("global", edited(configuration(), **added_later))
-    bare.set_queue(epilog=qconf_value("epilog").replace("NONE", "bob@/bin/true", 1))
     assert [each.partition("site's own ")[2] for each in amiss()] == [
-        f"prolog {own} in all.q",
-        "epilog bob@/bin/true in all.q",
         f"shepherd_cmd {shepherd}",
         f"load sensor {sensor}",
     ]
@@ -228,7 +216,3 @@ def test_hooks_that_the_site_adds_later_are_found_hidden_and_then_chained(bare):
     assert amiss() == []
     assert len(bare.submit("-l", "gpu=1").finish().bus_ids) == 1
     assert (WORK / "ran").exists()
-
-
-def qconf_value(key):
-    return re.search(rf"(?m)^{key} +(.*)", edited(qconf("-sq", "all.q")))[1].replace(" ", "")

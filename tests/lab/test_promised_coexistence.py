@@ -1,4 +1,4 @@
-"""An earlier release and today's code share one node, as during an upgrade or a rollback."""
+"""Today's code meets the claims that an earlier release has made, as it does after an upgrade."""
 
 import os
 import signal
@@ -8,76 +8,10 @@ import pytest
 from tests.lab.rig import machine
 from tests.lab.rig.machine import ALICE, BOB, USER_STATE, WORK, wait_for
 from tests.lab.rig.programs import Program, claimant, gets, holding, wait_until_queued
-from tests.lab.rig.releases import NEW, history, install, on, wait_until_sampled
-from tests.lab.rig.runs import outsider
+from tests.lab.rig.releases import NEW, assert_kept, history, install, on, wait_until_sampled
 from tests.lab.rig.sensor import Sensor
-from tests.promises.compare import assert_kept
 
 pytestmark = pytest.mark.slow
-TIMES_AND_WORDING = ["age_seconds", "idle_seconds", "reason", "advice"]
-
-
-@pytest.fixture(params=["old, then new", "new, then old"])
-def releases(request, old):
-    """Both releases, in each order."""
-    return (old, NEW) if request.param == "old, then new" else (NEW, old)
-
-
-def status_of_both(old):
-    """The old release's status, having checked that today's code shows the same."""
-    shown = old.status()
-    assert_kept(shown, NEW.status(), varying=TIMES_AND_WORDING)
-    return shown
-
-
-def test_both_show_users_claims_and_waiters_in_full(old, releases, driver):
-    writer = releases[0]
-    nested = holding(prefix=[writer.command, "run", "--"], python=writer.python)
-    first, second = (holding("share=True, include=[1]", python=writer.python) for _ in range(2))
-    outsider(driver, 2)
-    waiter = claimant("2, wait=True, exclude=[1]", user=BOB, python=writer.python)
-    wait_until_queued(waiter.pid)
-    wait_for(lambda: len(driver.pids(0)) == 2)
-    wait_for(lambda: writer.status()["gpus"][0]["idle_seconds"] is not None)
-
-    shown = status_of_both(old)
-    plain = {"scheduler": "local", "job": None, "user": ALICE, "command": "train.py"}
-    plain.update(age_seconds=0, shared=False, nested=False)
-    claims = [
-        [
-            {**plain, "pid": nested.pid, "command": "python"},
-            {**plain, "pid": nested.pid, "nested": True},
-        ],
-        [{**plain, "pid": sharer.pid, "shared": True} for sharer in (first, second)],
-        [],
-        [],
-    ]
-    place = {**plain, "pid": waiter.pid, "user": BOB, "count": 2, "candidates": [0, 2, 3]}
-    assert_kept(claims, [gpu["claims"] for gpu in shown["gpus"]], varying=["age_seconds"])
-    assert_kept([{**place, "stopped": False}], shown["queue"], varying=["age_seconds"])
-
-
-@on("sge", "slurm")
-def test_both_show_the_jobs_of_both_in_full(old, site, driver):
-    first = site.submit(1, hold=True)
-    first.started()
-    # The old holder must have imported all that it needs before its files are replaced.
-    wait_for(lambda: driver.pids(0))
-    wait_until_sampled()
-    install(NEW)
-    second = site.submit(2, hold=True, open=True, script='CUDA_VISIBLE_DEVICES=3 "$@"')
-    stray = second.started().pid
-    wait_for(lambda: driver.in_use() == [0, 1, 2, 3])
-    wait_for(lambda: None not in [gpu["idle_seconds"] for gpu in old.status()["gpus"][:3]])
-
-    gpus = status_of_both(old)["gpus"]
-    details = {"scheduler": site.scheduler, "pid": None, "user": ALICE, "age_seconds": 0}
-    details.update(shared=False, nested=False)
-    claims = [[{**details, "job": site.name_of(job)}] for job in (first, second, second)]
-    assert_kept([*claims, []], [gpu["claims"] for gpu in gpus], varying=["age_seconds"])
-    if machine.ROOT:
-        intruder = {"pid": stray, "job": site.name_of(second), "user": ALICE}
-        assert_kept([intruder], gpus[3]["intruders"])
 
 
 @on("sge", "count-only")
@@ -133,22 +67,20 @@ def start_job_and_freeze_its_holder(site, driver):
 
 
 @on("sge", "slurm")
-def test_the_epilog_releases_the_other_releases_job(site, releases, driver):
-    install(releases[0])
+def test_the_epilog_releases_an_old_job(site, driver):
     job, holder = start_job_and_freeze_its_holder(site, driver)
-    install(releases[1])
+    install(NEW)
     job.finish()
     assert not machine.alive(holder)
     assert machine.claim_files() == []
     assert_whole_history_line(site, job, driver, end_is_upper_bound=False)
 
 
-def test_the_sensor_finds_the_other_releases_job_dead(site, releases, driver):
-    install(releases[0])
+def test_the_sensor_finds_an_old_job_dead(site, driver):
     job, holder = start_job_and_freeze_its_holder(site, driver)
-    install(releases[1])
+    install(NEW)
     machine.kill(job.shepherd(), job.started().pid)
-    sensor = Sensor(releases[1].bin)
+    sensor = Sensor(NEW.bin)
     sensor.comes_to_report(4)
     sensor.quit()
     assert not machine.alive(holder)
@@ -166,8 +98,8 @@ def test_the_new_prolog_finds_an_old_job_dead(old, site, driver):
     assert_whole_history_line(site, job, driver, end_is_upper_bound=True)
 
 
-def test_a_users_claim_is_respected_until_its_owner_has_gone(releases):
-    first, second = releases
+def test_a_users_claim_is_respected_until_its_owner_has_gone(old):
+    first, second = old, NEW
     owner = holding("2, placeholder=None", python=first.python)
     assert owner.indices == [0, 1]
     assert gets("2", python=second.python, user=BOB) == [2, 3]
@@ -175,13 +107,13 @@ def test_a_users_claim_is_respected_until_its_owner_has_gone(releases):
     assert gets("4, wait=30", python=second.python, user=BOB) == [0, 1, 2, 3]
 
 
-def test_a_claim_nests_in_the_other_releases(releases):
-    outer, inner = releases
+def test_a_claim_nests_in_an_old_one(old):
+    outer, inner = old, NEW
     assert gets(prefix=[outer.command, "run", "--include", "2", "--"], python=inner.python) == [2]
 
 
-def test_a_place_in_the_queue_keeps_its_turn(releases):
-    first, second = releases
+def test_a_place_in_the_queue_keeps_its_turn(old):
+    first, second = old, NEW
     owner = holding("2", python=second.python)
     large = claimant("4, wait=True", python=first.python)
     wait_until_queued(large.pid)

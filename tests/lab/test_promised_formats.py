@@ -12,6 +12,7 @@ from tests.lab.rig.machine import ALICE, CONFIG, STATE, WORK, run, text_of, wait
 from tests.lab.rig.programs import claimant, gets, holding, says, wait_until_queued
 from tests.lab.rig.releases import (
     NEW,
+    assert_kept,
     history,
     install,
     on,
@@ -19,7 +20,6 @@ from tests.lab.rig.releases import (
     wait_until_sampled,
 )
 from tests.lab.rig.runs import Workload
-from tests.promises.compare import assert_kept
 
 pytestmark = pytest.mark.parametrize("old", RELEASES, indirect=True)
 

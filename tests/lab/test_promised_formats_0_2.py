@@ -8,9 +8,9 @@ from tests.lab.rig import cgroups, machine
 from tests.lab.rig.cell import COMMON, qconf
 from tests.lab.rig.kinds import SHARES, varied_node, wait_for_load_value
 from tests.lab.rig.machine import WORK, text_of
-from tests.lab.rig.releases import NEW, install
+from tests.lab.rig.programs import says
+from tests.lab.rig.releases import NEW, assert_kept, install
 from tests.lab.rig.sensor import Sensor
-from tests.promises.compare import assert_kept
 
 pytestmark = pytest.mark.parametrize("old", ["0.2.0"], indirect=True)
 NEW_SETTINGS = {
@@ -84,3 +84,21 @@ def test_its_record_of_a_cgroup_leads_to_that_cgroups_removal(site):
         assert parent.children() == []
     finally:
         parent.remove()
+
+
+@pytest.mark.slow
+def test_a_sites_copies_of_the_old_templates_give_the_same_scripts(old):
+    (templates,) = old.environment.glob("lib/*/site-packages/gpuclaim/templates")
+    program = f"""
+        options = dict(
+            gpus=2, cpus=4, consumable="slot", name="fit", queue="long", time="90m", memory="2G",
+            array="1-9:2", max_parallel=3, log="my logs/{{job}}.{{task}}", setup=["module load x"],
+            directives=["-A lab"], templates="{templates}",
+        )
+        command = ["train", "it's", "$HOME", "two\\\\nlines"]
+        systems = ["sge", "slurm", "local"]
+        say({{name: gpuclaim.render(command, scheduler=name, **options) for name in systems}})
+    """
+    before = says(program, python=old.python)
+    before["local"] = before["local"].replace(str(old.bin), str(NEW.bin))
+    assert says(program) == before

@@ -369,6 +369,7 @@ def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
 @pytest.mark.slow
 def test_a_host_that_cannot_confine_puts_off_even_a_job_without_gpus(cell, node2):
     cell.use_task_hook(machine.hooks_with_interpreter("exit 1"))
+    cell.use_hooks()
     assert "on node2, the task hook failed" in put_off(cell.submit(*SPREAD))
 
 

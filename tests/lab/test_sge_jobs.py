@@ -173,7 +173,7 @@ def test_a_waiting_prolog_holds_no_lock_and_takes_a_gpu_that_comes_free(cell, dr
 
 
 def test_an_epilog_without_a_prolog_is_silent(cell):
-    cell.set_queue(prolog="NONE")
+    cell.switch_off("prolog")
     job = cell.submit("-l", "gpu=1")
     job.finish()
     assert job.output == ""

@@ -51,7 +51,7 @@ def assert_both_readers_agree(number, task=1):
 @pytest.fixture
 def hookless(cell):
     """A cell that also starts the jobs which the prolog would refuse."""
-    cell.set_queue(prolog="NONE", epilog="NONE")
+    cell.switch_off("prolog", "epilog")
     cell.define_consumables(capacity=99, gpu="JOB", ngpu="YES")
     return cell
 

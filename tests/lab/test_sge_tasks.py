@@ -87,7 +87,7 @@ def test_a_host_that_was_debited_nothing_shows_nothing(cell, driver, node2, coun
 
 
 def test_first_tasks_that_start_together_make_one_claim(cell, driver, node2):
-    cell.set_queue(prolog="NONE")
+    cell.switch_off("prolog")
     job = cell.submit("-pe", "mpi", "8", *WITH_GPUS[3:], script=4 * f"{ON_NODE2} & " + "wait")
     job.finish()
     assert seen(job, driver, node2) == 4 * [("node2", [0, 1, 2, 3])]
@@ -204,7 +204,7 @@ def test_a_master_that_may_not_put_the_job_off_names_the_remedy(cell, driver, no
 @pytest.mark.no_sensor
 def test_a_task_that_cannot_have_its_gpus_fails_with_the_reason(cell, node2):
     configure(wait=0)
-    cell.set_queue(prolog="NONE")
+    cell.switch_off("prolog")
     node2.driver.unload()
     job = cell.submit(*WITH_GPUS, script=f"{ON_NODE2}; echo status $?")
     job.wait_until_gone()
@@ -236,10 +236,11 @@ def test_whatever_python_does_the_shepherd_starts_and_no_gpu_shows(
     cell, driver, node2, interpreter
 ):
     cell.use_task_hook(machine.hooks_with_interpreter(interpreter))
+    cell.use_hooks()
     job = cell.submit(*SPREAD, script=ON_BOTH)
     job.finish()
     assert seen(job, driver, node2) == [("node1", []), ("node2", [])]
-    assert "on node2, the task hook failed" in wait_for_put_off(cell.submit(*WITH_GPUS))
+    assert "on node2, the shepherd hook failed" in wait_for_put_off(cell.submit(*WITH_GPUS))
 
 
 def wait_for_put_off(job):
@@ -252,12 +253,13 @@ def test_a_chained_shepherd_that_is_missing_is_passed_over(cell, driver):
     folder = machine.hooks_with_interpreter("exit 1")
     (folder / "gpuclaim-next-shepherd.node1").write_text("/no/such/program\n")
     cell.use_task_hook(folder)
+    cell.use_hooks()
     assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [0]
 
 
 @pytest.mark.slow
 def test_qdel_while_the_hook_is_at_work_ends_the_job(cell, node2):
-    cell.set_queue(prolog="NONE")
+    cell.switch_off("prolog")
     cell.use_task_hook(machine.hooks_with_interpreter("kill -STOP $$"))
     job = cell.submit(*WITH_GPUS, hold=True, script=ON_NODE2)
     (stopped,) = wait_for(lambda: machine.find_processes("lifecycle task", start="/bin/sh"))

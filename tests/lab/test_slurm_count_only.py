@@ -91,7 +91,7 @@ def test_too_few_gpus_requeue_a_batch_job(cluster, driver):
     cluster.start(**COUNT_ONLY)
     pid = outsider(driver, 2)
     job = cluster.submit("--gres=claim:4")
-    job.wait_for(lambda: "put off" in text_of(LOG))
+    job.wait_for(lambda: "requeued" in text_of(LOG))
     machine.kill(pid)
     job.hurry()
     assert len(job.finish().bus_ids) == 4
@@ -108,18 +108,19 @@ def test_a_task_does_not_start_on_the_verdict_of_an_earlier_run(cluster):
     job.hurry()
     job.wait_until("FAILED")
     assert len(job.reports()) == 1
-    assert "the prolog gave this job no verdict" in job.output
+    assert "the prolog failed" in job.output
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
-)
-def test_no_task_starts_without_a_verdict_however_the_settings_were_saved(
-    cluster, encoding, newline
-):
-    machine.CONFIG.write_text('# GPUs\nslurm_gres = "claim"\n', encoding, newline=newline)
+def test_no_task_starts_without_a_verdict(cluster):
     cluster.start(**COUNT_ONLY, Prolog=None)
+    run("gpuclaim", "install", "node")
     assert "gave this job no verdict" in cluster.submit("--gres=claim:1").wait_until_refused()
+
+
+def test_no_job_starts_without_its_gpus_where_python_has_never_read_the_settings(cluster):
+    hooks = machine.hooks_with_interpreter("exit 1")
+    cluster.start(**COUNT_ONLY, Prolog=hooks / "gpuclaim-prolog")
+    assert "the prolog failed" in cluster.submit("--gres=claim:1").wait_until_refused()
 
 
 @pytest.mark.parametrize("flags", ["Alloc", "Contain"])

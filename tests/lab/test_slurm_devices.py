@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.rig import device_files, layouts, machine
 from tests.lab.rig.cluster import DYNAMIC, FOLDER, IN_PCI_ORDER, version
-from tests.lab.rig.driver import GPU_IS_LOST, Driver, uniform_node
+from tests.lab.rig.driver import GPU_IS_LOST, Driver, SimulatedGpu, uniform_node
 from tests.lab.rig.helpers import assert_no_claim_or_holder
 from tests.lab.rig.machine import ALICE, LOG, STATE, configure, run, text_of, wait_for
 
@@ -309,3 +309,17 @@ def test_a_file_may_be_a_link(cluster, driver):
     os.symlink("/dev/nvidia1", link := machine.WORK / "card0")
     cluster.start("gpu:1", f"Name=gpu File={link}")
     assert opens(cluster, driver, "--gres=gpu:1") == [3]
+
+
+def test_a_job_from_before_the_install_keeps_its_gpu_to_itself(cluster):
+    driver = Driver([SimulatedGpu(f"0000:1{n}:00.0", minor=m) for n, m in enumerate([2, 3, 0, 1])])
+    cluster.start(
+        gres_conf=BY_MINOR, Prolog=None, Epilog=None, TaskProlog=None, SlurmdDebug="debug"
+    )
+    before = cluster.submit("--gres=gpu:1", hold=True, open=True)
+    before.started()
+    with (FOLDER / "slurm.conf").open("a") as conf:
+        conf.write(run("gpuclaim", "install", "slurm").stdout.replace("PrologFlags", "#"))
+    cluster.reconfigure()
+    taken = driver.indices(before.started().bus_ids)
+    assert sorted([*taken, *opens(cluster, driver, "--gres=gpu:3")]) == [0, 1, 2, 3]

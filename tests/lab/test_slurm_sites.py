@@ -41,7 +41,7 @@ def test_under_select_linear_no_job_starts_without_its_gpus_when_python_fails(cl
     assert len(cluster.submit("--gres=gpu:1").finish().bus_ids) == 1
     broken.touch()
     job = cluster.submit("--gres=gpu:1", "--no-requeue")
-    assert "gave this job no verdict" in job.wait_until_refused()
+    assert "the prolog failed" in job.wait_until_refused()
 
 
 @pytest.mark.slow

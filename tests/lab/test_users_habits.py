@@ -50,14 +50,14 @@ def test_filters_in_sge_qstat_do_not_end_a_wait(cell):
         from gpuclaim import schedulers
         while input():
             client = schedulers.client_for("sge")
-            say(client.has_job(job.id), client.find_job("sh") == job.id, client.why_stuck(job.id))
+            say(client.watch(job.id).ask_state().phase, client.find_job("sh") == job.id)
         say(job.wait())
     """)
     for options in FILTERS:
         (HOME / ".sge_qstat").write_text(f"{options}\n")
         program.process.stdin.write("look")
         program.go_on()
-        assert program.hear() == [True, True, None], options
+        assert program.hear() == ["queued", True], options
     program.go_on()
     first.let_go()
     assert program.hear() == 3

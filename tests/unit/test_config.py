@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from gpuclaim import config
-from gpuclaim.admin import config_file
+from gpuclaim.admin import node_setup
 from gpuclaim.base.errors import ConfigError
 
 TEXT = '# café\nholder = "driver"\nexclude = [3, "gpu-AB12", "3b:00.0"]\nwait = "1m"\n'
@@ -115,7 +115,7 @@ def test_what_tells_whether_a_job_needs_gpus_is_saved_from_a_faulty_file(
 ):
     with pytest.raises(ConfigError):
         load(tmp_path, content)
-    assert config.salvage(str(tmp_path / "config.toml")) == config.Config(**expected)
+    assert config.load_partial(str(tmp_path / "config.toml")) == config.Config(**expected)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_what_tells_whether_a_job_needs_gpus_is_saved_from_a_faulty_file(
 )
 def test_a_faulty_file_confines_jobs_only_if_it_says_so(tmp_path, text, confines):
     (tmp_path / "config.toml").write_text(text)
-    assert config.salvage(str(tmp_path / "config.toml")).confine == confines
+    assert config.load_partial(str(tmp_path / "config.toml")).confine == confines
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -138,9 +138,10 @@ def test_the_installers_line_comes_and_goes_without_a_loss(tmp_path, monkeypatch
     (tmp_path / "real").write_bytes(own.encode(encoding))
     (path := tmp_path / "link").symlink_to("real")
     monkeypatch.setattr(config, "PATH", str(path))
+    monkeypatch.setattr(node_setup, "LAUNCHERS_FOLDER", str(tmp_path / "hooks"))
     before = config.load(str(path))
     for name in ("ngpus", "cards"):
-        config_file.set_key("complex", f'"{name}"')
+        node_setup.apply(node_setup.NodeChanges(settings={"complex": f'"{name}"'}))
         assert config.load(str(path)) == before._replace(complex=name)
-    config_file.set_key("complex", None)
+    node_setup.apply(node_setup.NodeChanges(settings={"complex": None}))
     assert (tmp_path / "real").read_text().splitlines() == own.splitlines()

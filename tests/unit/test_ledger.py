@@ -22,7 +22,7 @@ from gpuclaim.claims.folder import RecordFolder
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
-from gpuclaim.claims.record import JobClaim, decode_job_claim
+from gpuclaim.claims.record import JobClaim, SchedulerDetails, decode_job_claim
 from gpuclaim.node.gpus import GpuProcess
 from tests.unit.nodes import gpu, node
 
@@ -186,7 +186,7 @@ def test_a_version_1_record_opens_whole(tmp_path):
             '"uuids": ["GPU-b", "GPU-a"], "user": "alice", "created": 1798186126.5, '
             '"boot": "b", "group_id": 20001, "shared": true}'
         )
-    details = ("alice", 1798186126.5, "b", True, {"group_id": 20001})
+    details = ("alice", 1798186126.5, "b", True, SchedulerDetails(group_id=20001))
     assert open_ledger(tmp_path).read() == [
         JobClaim("sge", "7.2", (41, 99), ("GPU-b", "GPU-a"), *details)
     ]

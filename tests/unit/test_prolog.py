@@ -10,6 +10,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import (
     DriverError,
     DriverStartingError,
+    OtherHostError,
     ProbeError,
     RequestError,
     SchedulerError,
@@ -19,7 +20,6 @@ from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.lifecycle import epilog
-from gpuclaim.lifecycle.budget import Budget
 from gpuclaim.lifecycle.prolog import Prolog
 from gpuclaim.node import probe
 from gpuclaim.node.gpus import Gpu
@@ -30,6 +30,7 @@ from gpuclaim.schedulers.adapter import (
     REFUSE,
     WARN,
     Adapter,
+    CannotRequeueError,
     Demand,
     SchedulerChoice,
 )
@@ -51,10 +52,11 @@ class Scripted(Adapter):
         self.answers, self.over, self.requeues = list(answers), over, requeues
         self.drains, self.variables, self.said, self.drained_for = drains, None, None, None
 
-    def demand(self, config, deadline):
+    def demand(self, deadline):
         if isinstance(answer := self.answers.pop(0), Exception):
             raise answer
-        return Demand(self.job, answer, self.drains)
+        may_drain = self.drains or isinstance(answer, SchedulerChoice)
+        return Demand(self.job, answer, drain=self.drain if may_drain else None)
 
     def ended(self, claims, deadline):
         return [claim for claim in claims if claim.job in self.over]
@@ -62,11 +64,13 @@ class Scripted(Adapter):
     def admit(self, variables, warning, limits):
         self.variables, self.said = variables, warning
 
-    def requeue(self, reason, deadline):
+    def requeue(self, reason, needs_other_hosts, deadline):
+        if not self.requeues:
+            raise CannotRequeueError
         self.said = reason
-        return PUT_OFF if self.requeues else None
+        return PUT_OFF
 
-    def refuse(self, reason, request_is_at_fault):
+    def fail(self, reason, request_is_at_fault):
         self.said = reason
         return REFUSED
 
@@ -82,8 +86,8 @@ class Scripted(Adapter):
 
 def run(adapter, gpus, **settings):
     config = SETTINGS._replace(**settings)
-    budget = Budget(config, Deadline(config.deadline))
-    return Prolog(adapter, schedulers.job_ledger(), FakeProbe(gpus), config, budget).run()
+    end = Deadline(config.deadline)
+    return Prolog(adapter, schedulers.job_ledger(), FakeProbe(gpus), config, end).run()
 
 
 def claimed():
@@ -125,6 +129,24 @@ def test_a_fault_of_the_node_puts_a_job_off_until_its_rounds_are_used_up(gpus):
     rounds = [run(Scripted(Need(2)), gpus) for _ in range(4)]
     assert rounds == [PUT_OFF, PUT_OFF, REFUSED, PUT_OFF]
     assert claimed() == {}
+
+
+def test_a_claim_that_is_taken_back_is_in_no_history(root):
+    def fail(deadline):
+        raise OtherHostError("on node2, no GPU is free")
+
+    adapter = Scripted()
+    adapter.demand = lambda deadline: Demand(adapter.job, Need(1), claim_on_other_hosts=fail)
+    assert run(adapter, node(1)) == PUT_OFF
+    assert claimed() == {}
+    assert not (root / "var/lib/gpuclaim/history.jsonl").exists()
+    assert "took back uuids=" in (root / "var/log/gpuclaim.log").read_text()
+
+
+def test_the_claim_of_a_jobs_earlier_run_is_in_the_history(root):
+    run(Scripted(Need(1), owner=ProcessId(NO_SUCH_PID, 1)), node(1))
+    assert run(Scripted(Need(1)), node(1)) == STARTED
+    assert history(root) == [("7", True)]
 
 
 def test_a_start_resets_the_rounds():

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuclaim.claims import drains, intrusions, usage
+from gpuclaim.claims import drains, usage
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.cli import main
 
@@ -270,6 +270,6 @@ def test_a_damaged_file_costs_only_itself(tmp_path):
 @given(st.binary() | st.lists(st.tuples(st.just("GPU-a") | ANYTHING, *[ANYTHING] * 5)))
 def test_a_holder_can_name_only_a_few_intruders_in_few_words(said):
     content = said if isinstance(said, bytes) else json.dumps({"intruders": said * 9}).encode()
-    found = intrusions.decode(content, JobClaim("sge", "1.1", (1, 1), ("GPU-a",)))
+    found = usage.decode_intruders(content, JobClaim("sge", "1.1", (1, 1), ("GPU-a",)))
     assert len(found) <= 16
     assert all(each.uuid == "GPU-a" and each.describe().isprintable() for each in found)

@@ -2,7 +2,9 @@
 
 import pytest
 
-from gpuclaim.admin.sge import resource_maps
+from gpuclaim.admin.node_setup import NodeFacts
+from gpuclaim.admin.sge import kinds_check
+from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.config import Config
 from tests.unit.nodes import gpu
 
@@ -18,8 +20,9 @@ from tests.unit.nodes import gpu
         ("0 2", "warning: the RSMAP has no id for GPUs 1"),
     ],
 )
-def test_each_id_must_name_one_gpu_that_jobs_may_have(monkeypatch, ids, finding):
-    monkeypatch.setattr(resource_maps.qconf, "show", lambda *_: {"complex_values": f"gpu=4({ids})"})
-    settings = Config(complex_type="rsmap", exclude=("3",))
-    found = resource_maps.examine("node1", [gpu(n) for n in range(4)], settings)
+def test_each_id_must_name_one_gpu_that_jobs_may_have(ids, finding):
+    cell = Cell()
+    cell.exec_hosts = {"node1": {"complex_values": f"gpu=4({ids})"}}
+    cell.nodes["node1"] = NodeFacts(snapshot=tuple(map(gpu, range(4))))
+    found = kinds_check.of_resource_map("node1", Config(complex_type="rsmap", exclude=("3",)), cell)
     assert f"{found.level}: {found.message}" == finding

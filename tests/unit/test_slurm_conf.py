@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.schedulers.slurm import hostlist
+from gpuclaim.schedulers.slurm import gres, hostlist
 from gpuclaim.schedulers.slurm.conf import SlurmConf
-from gpuclaim.schedulers.slurm.controller import read_grant, read_numbers, read_request
+from gpuclaim.schedulers.slurm.controller import read_grant
+from gpuclaim.schedulers.slurm.gres import Gres
 
 
 def conf(tmp_path, node="gpu02", **files):
@@ -25,15 +26,22 @@ def test_host_lists():
 
 
 def test_gres_conf_as_sites_write_it(tmp_path):
-    gres = (
+    text = (
         "\ufeff# AutoDetect=nvml\r\n"
         "NodeName=gpu[03-09] Name=shard Count=8\r\n"
         'nodename=gpu[01-02] \\\r\n  name="mps" Count=200  # first\r\n'
         "Include more.conf"
     )
-    site = conf(tmp_path, gres=gres, more="Name=nic")
+    site = conf(tmp_path, gres=text, more="Name=nic")
     assert [site.offers(name) for name in ("shard", "mps", "nic")] == [False, True, True]
     assert not site.autodetects
+
+
+def test_an_include_by_the_clusters_name_reads_only_that_clusters_file(tmp_path):
+    slurm = "ClusterName=Lab\nInclude %c.conf"
+    site = conf(tmp_path, slurm=slurm, lab="PrologFlags=Contain", other="PrivateData=jobs")
+    assert site.has_extern_step
+    assert not site.hides_jobs
 
 
 def test_a_requeued_job_waits_until_slurmd_has_forgotten_its_credential(tmp_path):
@@ -75,18 +83,23 @@ def test_an_include_loop_is_an_error(tmp_path):
         _ = conf(tmp_path, slurm="Include slurm.conf").constrains_devices
 
 
-def grant_line(gres, nodes="n[1-2]"):
-    return f"\n     Nodes={nodes} CPU_IDs=0-1 Mem=0 GRES={gres}\n"
+def grant_line(listed, nodes="n[1-2]"):
+    return f"\n     Nodes={nodes} CPU_IDs=0-1 Mem=0 GRES={listed}\n"
 
 
 def test_grants_in_each_notation():
     mine = grant_line("gpu:a100:2(IDX:0,3),claim:a(CNT:1),claim:b(CNT:2),shard:3(1/2,2/2)")
-    assert read_grant(mine + grant_line("", "n3"), "n2") == {"gpu": 2, "claim": 3, "shard": 3}
+    assert read_grant(mine + grant_line("", "n3"), "n2") == [
+        Gres("gpu", "a100", 2, (0, 3)),
+        Gres("claim", "a", 1),
+        Gres("claim", "b", 2),
+        Gres("shard", "", 3),
+    ]
 
 
 def test_amounts_that_slurm_has_shortened():
     line = grant_line("shard:2K(IDX:0),bandwidth:lustre(CNT:1M)")
-    assert read_grant(line, "n1") == {"shard": 2048, "bandwidth": 1 << 20}
+    assert [each.amount for each in read_grant(line, "n1")] == [2048, 1 << 20]
 
 
 @pytest.mark.parametrize(
@@ -99,15 +112,18 @@ def test_amounts_that_slurm_has_shortened():
         ("gres/gpu:0", []),
         ("gres/gpumem:4", []),
         ("N/A", []),
+        ("(null)", []),
+        ("gres/gpu:a100=2", ["a100", "a100"]),
+        ("gpu:1g.5gb:1(S:0-1),gpu:no_consume:1(S:0,2)", ["1g.5gb", ""]),
     ],
 )
 def test_requests_in_each_notation(text, types):
-    assert read_request(text, "gpu") == types
+    assert gres.types_of("gpu", gres.parse(text)) == types
 
 
 def test_the_numbers_of_a_grant_that_spans_types():
     line = grant_line("gpu:a:1(IDX:5),gpu:1g.5gb:3(IDX:0-1,3),nic:1(IDX:7),gpu:b:0(IDX:N/A)")
-    assert read_numbers(line, "n1") == {0, 1, 3, 5}
+    assert [each.numbers for each in read_grant(line, "n1")] == [(5,), (0, 1, 3), (7,), ()]
 
 
 @given(
@@ -116,4 +132,4 @@ def test_the_numbers_of_a_grant_that_spans_types():
 def test_no_text_around_the_real_line_changes_the_count(texts):
     description = texts[0] + grant_line("claim(CNT:1)") + "".join(texts[1:])
     with contextlib.suppress(RequestError):
-        assert read_grant(description, "n1") == {"claim": 1}
+        assert read_grant(description, "n1") == [Gres("claim", "", 1)]

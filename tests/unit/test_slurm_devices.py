@@ -12,6 +12,7 @@ from gpuclaim.base.errors import NotEnoughGpusError, SchedulerError
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.slurm import devices, numbering
 from gpuclaim.schedulers.slurm.grant import Grant
+from gpuclaim.schedulers.slurm.gres import Gres
 from tests.unit.nodes import gpu, uuids
 
 NODE = [gpu(number, minor=minor) for number, minor in enumerate([2, 3, 0, 1])]
@@ -115,15 +116,15 @@ def test_the_table_outlasts_a_deletion_of_the_hooks_folder(translate, root):
 
 @pytest.mark.parametrize(("needs", "minors"), [(10, [0, 1]), (1000, [1])], ids=["slow", "down"])
 def test_a_grant_that_spans_types_is_completed_by_a_slow_controller(root, needs, minors):
-    def granted_numbers(job, node, deadline):
+    def granted(job, node, deadline):
         if deadline.left < needs:
             raise SchedulerError("no answer")
-        return {0, 1}
+        return [Gres("gpu", "a", 1, (0,)), Gres("gpu", "b", 1, (1,))]
 
     first, second = listing(0, 1)
     slurmd = SimpleNamespace(devices=lambda deadline: [first, second._replace(type="b")])
     conf = SimpleNamespace(node="n", constrains_devices=True, autodetects=False)
-    controller = SimpleNamespace(granted_numbers=granted_numbers)
+    controller = SimpleNamespace(granted=granted)
     variables = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "1"}
     grant = Grant(variables, conf, controller, lambda deadline: slurmd, prefer_uuids=False)
     grant.may_be_ours(Deadline(100))

@@ -7,7 +7,7 @@ import pytest
 from gpuclaim import schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.processes import Process, ProcessId
-from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.record import JobClaim, SchedulerDetails
 from gpuclaim.schedulers import witness
 from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.slurm.slurmd import Slurmd
@@ -16,9 +16,9 @@ from tests.unit.nodes import NO_SUCH_PID
 
 ALICE, BOB, GROUP = 4_000_001, 4_000_002, 20001
 OWNER = ProcessId(NO_SUCH_PID, 100)
-SGE_JOB = JobClaim("sge", "7.1", OWNER, user=str(ALICE), marks={"group_id": GROUP})
+SGE_JOB = JobClaim("sge", "7.1", OWNER, user=str(ALICE), details=SchedulerDetails(group_id=GROUP))
 SLUID = "sEKNKTV3WPV500"
-SLURM_JOB = JobClaim("slurm", "7", OWNER, user=str(ALICE), marks={"sluid": SLUID})
+SLURM_JOB = JobClaim("slurm", "7", OWNER, user=str(ALICE), details=SchedulerDetails(sluid=SLUID))
 
 
 class Proc:

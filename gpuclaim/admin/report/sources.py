@@ -18,6 +18,7 @@ from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.claims import history
 from gpuclaim.claims.history_schema import Line
+from gpuclaim.claims.ledger import FOUND_DEAD, RELEASED
 from gpuclaim.hosts import remote
 
 _LONGEST_LINE = 1 << 20
@@ -55,7 +56,8 @@ class Sources:
         # In this order, a job that ends meanwhile is met twice, and not missed.
         for claim in (claim for claim in claims if claim.created):
             self.found_any = True
-            line = history.describe(claim, ledger.ending_now(claim, released=claim in live))
+            how = RELEASED if claim in live else FOUND_DEAD
+            line = history.describe(claim, ledger.ending_now(claim, how))
             yield {**line, "running": claim in live}
         yield from self.files(sorted(glob.glob(f"{history.PATH}*")))
 
@@ -67,8 +69,7 @@ class Sources:
                 with open(f"{folder}/{host}", "wb") as file:
                     remote.run(host, ["report", "--lines", *options], seconds, cancel, output=file)
             except GpuClaimError as error:
-                is_old = "--lines" in str(error)
-                self.failed[host] = "its gpuclaim is too old; upgrade it" if is_old else str(error)
+                self.failed[host] = str(error)
 
         with (
             files.explained("use", "a temporary folder", "set TMPDIR to one that has room"),

@@ -4,8 +4,10 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from gpuclaim.admin import execd_unit
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import cell_settings, execd_unit, task_hook
+from gpuclaim.admin.sge import site_hooks
+from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.base import commands
 from gpuclaim.base.errors import ConfinementError
 from gpuclaim.base.processes import Process
@@ -20,9 +22,11 @@ from gpuclaim.schedulers.sge.spool import LOGIN_DAEMONS
 _CHECK = "confinement"
 
 
-def examine(host: str, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
-    """Tries confinement on this host."""
-    if _makes_own_cgroups(host):
+def examine(
+    host: str, node: Sequence[Gpu], settings: Config, cell: Cell | None
+) -> Iterator[Finding]:
+    """Tries confinement on this host. There is no `cell` where qconf is denied."""
+    if _makes_own_cgroups(host, cell):
         message = "gpuclaim stands aside, since Grid Engine gives each job a systemd scope"
         yield Finding(_CHECK, WARNING, message, "use Grid Engine's own isolation of devices")
     elif not settings.confine:
@@ -37,30 +41,31 @@ def examine(host: str, node: Sequence[Gpu], settings: Config) -> Iterator[Findin
             if execd_unit.systemd_runs():
                 yield _delegation(execd)
         except ConfinementError as error:
-            cause, _, remedy = str(error).partition("; ")
-            yield Finding(_CHECK, FAULT, cause, remedy or "remove `confine`")
+            yield Finding(_CHECK, FAULT, error.cause, error.remedy or "remove `confine`")
 
 
-def of_cell(host: str, settings: Config, install: str) -> Iterator[Finding]:
+def of_cell(host: str, settings: Config, cell: Cell, install: str) -> Iterator[Finding]:
     """Checks the cell's settings that let jobs out. `install` is the remedy for the task hook."""
-    if not settings.confine or _makes_own_cgroups(host):
+    if not settings.confine or _makes_own_cgroups(host, cell):
         return
-    if not task_hook.is_set(host):
+    if not site_hooks.has_shepherd_hook(host, cell):
         yield Finding(_CHECK, FAULT, "without the task hook, tasks are not confined", install)
     for key in LOGIN_DAEMONS:
-        if (cell_settings.configured(host, key) or "builtin").lower() != "builtin":
+        if (cell.configured(host, key) or "builtin").lower() != "builtin":
             message = f"{key} is not builtin, so pam_systemd may move its sessions out"
             yield Finding(_CHECK, WARNING, message, "use builtin, or leave pam_systemd out")
 
 
 def is_expected(settings: Config) -> bool:
     """Whether jobs on this host should be confined by gpuclaim."""
-    return settings.confine and not _makes_own_cgroups(host_name())
+    return settings.confine and not _makes_own_cgroups(
+        host_name(), None if qconf.is_denied() else Cell()
+    )
 
 
-def _makes_own_cgroups(host: str) -> bool:
+def _makes_own_cgroups(host: str, cell: Cell | None) -> bool:
     """Whether Grid Engine gives each job a systemd scope, as Open Cluster Scheduler 9.1 does."""
-    stated = None if qconf.is_denied() else cell_settings.configured(host, "execd_params")
+    stated = cell.configured(host, "execd_params") if cell else None
     parameters = (stated or "").lower()
     if re.match(r"[OG]CS (9\.[1-9]|[1-9][0-9])", commands.run(["qconf", "-help"]).stdout):
         return execd_unit.systemd_runs() and not re.search("enable_systemd=[f0]", parameters)

@@ -7,13 +7,12 @@ from typing import Any
 
 from gpuclaim import config
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.admin.sge import resource_maps
-from gpuclaim.admin.sge.cell_settings import Capacity, ComplexEntry
-from gpuclaim.admin.sge.exec_hosts import ConfigKey
+from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Change, Journal
+from gpuclaim.admin.sge.settings import Capacity, ComplexEntry, ConfigKey
 from gpuclaim.base.errors import ConfigError, RequestError
 from gpuclaim.config import Config
-from gpuclaim.schedulers.sge import qconf, resources
+from gpuclaim.schedulers.sge import map_ids, qconf, resources
 from gpuclaim.schedulers.sge.cell import host_name
 from gpuclaim.schedulers.sge.qconf import Complex
 
@@ -21,17 +20,21 @@ _COUNTING_TYPES = ("INT", "DOUBLE", "RSMAP")
 _LIKE_GPUS = r"(?i)gpu|cuda|nvidia|tesla|card"
 
 
-def settings_for(entry: Complex, hosts: Iterable[str]) -> dict[str, Any]:
+def settings_for(entry: Complex, hosts: Iterable[str], cell: Cell) -> dict[str, Any]:
     """Returns what the configuration must say, so that the hooks read the complex rightly."""
     default = 0 if entry.default.upper() == "NONE" else float(entry.default)
     settings: dict[str, Any] = {"complex": entry.name, "complex_type": "count"}
     if entry.type == "RSMAP":
-        maps = (resource_maps.ids(entry.name, host) for host in hosts)
+        maps = (ids_in_map(entry.name, host, cell) for host in hosts)
         settings["complex_type"] = "shared-rsmap" if any(map(_has_repeats, maps)) else "rsmap"
     settings["complex_default"] = int(default) if default == int(default) else default
     if default:
         settings["complex_default_per"] = "slot" if entry.consumable == "YES" else "job"
     return settings
+
+
+def ids_in_map(name: str, host: str, cell: Cell) -> list[str]:
+    return map_ids.parse(cell.exec_hosts.get(host, {}).get("complex_values", ""), name)
 
 
 def _has_repeats(ids: list[str]) -> bool:
@@ -46,23 +49,21 @@ class GpuComplex:
         asked: str | None,
         consumable: str | None,
         nodes: Mapping[str, NodeFacts],
+        cell: Cell,
         journal: Journal,
     ) -> None:
-        self._asked, self._nodes, self._journal = asked, nodes, journal
+        self._asked, self._nodes, self._cell, self._journal = asked, nodes, cell, journal
         # This host's file counts too, since the next install and the doctor read it.
-        self._stated = {host_name(): config.stated()}
-        self._stated.update(
-            {h: node["settings"] for h, node in nodes.items() if "settings" in node}
-        )
+        self._stated = {host: cell.nodes[host].settings for host in (*nodes, host_name())}
         name = asked or self._configured_name()
         if name.lower() in ("none", "all", "template", "global"):
             raise RequestError(f"complex_name: Grid Engine gives {name} a meaning of its own")
-        self._existing = qconf.find_complex(name)
+        self._existing = cell.find_complex(name)
         if self._existing:
             self._check(self._existing, name, consumable)
         kind = qconf.CONSUMABLE[consumable or "job"]
         self.entry = self._existing or Complex(name, name, "INT", "<=", "YES", kind, "0", "0")
-        self._wanted = settings_for(self.entry, nodes)
+        self._wanted = settings_for(self.entry, nodes, cell)
         try:
             self.config: Config = config.parse({**config.stated(), **self._wanted}, "")
         except ConfigError as error:
@@ -73,20 +74,15 @@ class GpuComplex:
         text = " ".join(self.entry)
         return Change(ComplexEntry(self.entry.name), text if self._existing else None, text)
 
-    def configuration(self, hosts: Iterable[str]) -> Iterator[Change]:
-        """Yields the changes that tell these hosts of it, and this one."""
-        for host in dict.fromkeys([*hosts, host_name()]):
+    def configuration(self) -> Iterator[Change]:
+        """Yields the changes that tell the hosts of it, and this one."""
+        for host in self._stated:
             for key, value in self._wanted.items():
                 yield from self._tell(ConfigKey(host, key), value)
 
     def _tell(self, setting: ConfigKey, value: object) -> Iterator[Change]:
-        if setting.host not in self._stated:  # Release 0.1.0 is taken to be set up as this host is.
-            is_ours = self._journal.has(ConfigKey(host_name(), setting.key))
-            if value != getattr(Config() if is_ours else config.load(), setting.key):
-                raise RequestError(f"cannot set {setting}; upgrade that host's gpuclaim")
-            return
         stated = self._stated[setting.host]
-        old, is_default = setting.value_in(stated), value == getattr(Config(), setting.key)
+        old, is_default = setting.read(self._cell), value == getattr(Config(), setting.key)
         if not old or old == self._journal.our_value(setting):
             yield Change(setting, old, None if is_default else json.dumps(value))
         elif not _agree(stated[setting.key], value):
@@ -95,10 +91,10 @@ class GpuComplex:
                 f"{json.dumps(value)}; correct that line, or remove it"
             )
 
-    def hazards(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         """Names the consumables whose jobs would get no GPU, unless the admin has decided."""
         name, former = self.entry.name, self._configured_name(strictly=False)
-        if former != name and any(Capacity(former, host).read() for host in self._nodes):
+        if former != name and any(Capacity(former, host).read(self._cell) for host in self._nodes):
             yield (
                 f"the hosts offer {former} too, and jobs that ask for that would get no GPU; "
                 "uninstall first, or remove those capacities."
@@ -124,7 +120,7 @@ class GpuComplex:
             yield f"Note: {name} is an RSMAP, so its ids stay as they are. The doctor checks them."
 
     def _rivals(self) -> list[str]:
-        others = (each for each in qconf.complexes().values() if each.name != self.entry.name)
+        others = (each for each in self._cell.complexes.values() if each.name != self.entry.name)
         return [each.name for each in others if self._seems_to_count_gpus(each)]
 
     def _configured_name(self, strictly: bool = True) -> str:
@@ -167,8 +163,10 @@ class GpuComplex:
         words = f"{other.name} {other.shortcut}"
         if re.search(_LIKE_GPUS, words):
             return not re.search("(?i)mem|ram", words)
-        capacities = ((Capacity(other.name, h).read(), n["gpus"]) for h, n in self._nodes.items())
-        return bool(self._nodes) and all(stated == str(real) for stated, real in capacities)
+        return bool(self._nodes) and all(
+            Capacity(other.name, host).read(self._cell) == str(node.gpus)
+            for host, node in self._nodes.items()
+        )
 
 
 def _agree(stated: object, wanted: object) -> bool:

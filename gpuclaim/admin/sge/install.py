@@ -1,130 +1,226 @@
 """gpuclaim install sge. It plans all first, so that a dry run fails where a real one would."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from gpuclaim.admin.sge import cell_settings, exec_hosts, rights, targets, task_hook
+from gpuclaim.admin.node_setup import NodeFacts
+from gpuclaim.admin.sge import exec_hosts, site_hooks
+from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.gpu_complex import GpuComplex
-from gpuclaim.admin.sge.journal import Change, Journal, summary
+from gpuclaim.admin.sge.journal import Change, Editor, Journal
 from gpuclaim.admin.sge.kinds import Kinds
-from gpuclaim.admin.sge.queue_plan import Nodes, QueuePlan
+from gpuclaim.admin.sge.settings import (
+    Capacity,
+    LoadSensors,
+    NodeFiles,
+    QueueHook,
+    Setting,
+    ShepherdCommand,
+    SubmitHost,
+    host_of,
+)
 from gpuclaim.base.errors import RequestError
+from gpuclaim.base.text import comma_list, short_host
+from gpuclaim.hosts import names
+from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE
+from gpuclaim.schedulers.sge import queues
+from gpuclaim.schedulers.sge.cell import host_name
 
-Steps = list[tuple[str, Change]]
-"""Changes, each with a queue that needs it."""
+Nodes = Mapping[str, NodeFacts]
 
 
 def install(
     wanted_queues: Sequence[str],
-    hosts: Sequence[str],
+    wanted_hosts: Sequence[str],
     dry_run: bool,
     force: bool,
     say: Callable[[str], None],
-    with_task_hook: bool = True,
     consumable: str | None = None,
     queue_per_model: bool = False,
     complex_name: str | None = None,
 ) -> None:
-    """Sets the queues up on these hosts, or on all their hosts. `say` hears of each change."""
-    journal, members = Journal(), targets.hosts_by_queue(wanted_queues, hosts)
-    answers = exec_hosts.survey(list(dict.fromkeys(h for each in members.values() for h in each)))
-    served = {h: n for h, n in answers.items() if n and (n["gpus"] or n.get("devices"))}
-    gpu = GpuComplex(complex_name, consumable, served, journal)
-    hooked = [h for h, node in served.items() if with_task_hook and task_hook.is_available(node)]
-    plans = [
-        QueuePlan(queue, {h: served[h] for h in own if h in served}, gpu, journal, queue_per_model)
-        for queue, own in members.items()
-    ]
-    _check_split_once(plans)
-    first = [(plan.queue, change) for plan in plans for change in plan.groundwork(hooked)]
-    # Capacity draws jobs, so it comes after every queue's hooks. It is then safe to stop anywhere.
-    last = [(plan.queue, change) for plan in plans for change in plan.hooks()]
-    last += [(plan.queue, change) for plan in plans for change in plan.offers()]
+    """Sets up the hosts that are picked, or all of the cell's. `say` hears of each change."""
+    cell, journal = Cell(), Journal.load()
+    hosts = pick_hosts(cell, wanted_queues, wanted_hosts)
+    down = _survey(cell, hosts, may_be_down=not wanted_hosts)
+    served = {h: node for h in hosts if (node := cell.nodes.get(h)) and node.devices}
+    gpu = GpuComplex(complex_name, consumable, served, cell, journal)
+    kinds = Kinds(served, cell, gpu.config, journal, wanted_queues, queue_per_model)
+    plan = Plan(served, cell, journal, gpu, kinds)
 
-    others = {host: node for host, node in answers.items() if host not in served}
-    remarks, doubtful = targets.left_out(others, gpu.config)
-    hazards = [*_hazards({**served, **doubtful}, served.keys() - hooked), *gpu.hazards()]
-    obstacles = list(rights.missing(served))
-    if not dry_run and (obstacles or (hazards and not force)):
-        override = [] if obstacles else ["--force overrides this."]
+    others = [host for host in hosts if host not in served and host not in down]
+    remarks, doubtful = _left_out(others, cell, gpu)
+    warnings = [*_warnings({**served, **doubtful}), *gpu.warnings()]
+    errors = [*journal.missing_rights(), *_errors(served)]
+    stops = bool(errors or (warnings and not force))
+    if stops and not dry_run:
+        override = [] if errors else ["--force overrides this."]
         raise RequestError(
-            "\n".join(["nothing was changed, because", *obstacles, *hazards, *override])
+            "\n".join(["nothing was changed, because", *errors, *warnings, *override])
         )
-    for line in [*(f"Warning: {each}" for each in [*obstacles, *hazards]), *remarks]:
+    down_lines = (f"{host} is down, and left out. Run this again once it is up." for host in down)
+    for line in [*(f"Warning: {each}" for each in [*errors, *warnings, *down_lines]), *remarks]:
         say(line)
-    for host in (host for host in served if with_task_hook and host not in hooked):
-        say(f"{host}: no task hook, since its gpuclaim is too old")
 
-    journal.hosts_without_gpus -= answers.keys()
-    journal.hosts_without_gpus |= others.keys() - doubtful.keys()
-    maker = _Maker(journal, {plan.queue: plan.kinds for plan in plans}, dry_run, say)
-    maker.make(first)
-    if not dry_run and any(task_hook.is_changed_by(change) for _, change in first):
-        task_hook.wait_for_execds(say)
-    maker.make(last)
-    notes = [*gpu.explain(), *(line for plan in plans for line in plan.kinds.explain())]
-    for line in dict.fromkeys(notes):
+    journal.hosts_without_gpus -= served.keys() | doubtful.keys()
+    journal.hosts_without_gpus |= set(others) - doubtful.keys()
+    editor = Editor(cell, journal, dry_run, say)
+    plan.carry_out(editor)
+    for line in [*plan.notes, editor.summary()]:
         say(line)
-    if len(hooked) > 1 and gpu.entry.consumable != "JOB":
-        task_hook.mention_admin_hosts(hooked, say)
-    say(summary(maker.count, dry_run))
-    if obstacles or (hazards and not force):
-        unless = "" if obstacles else ", unless given --force"
+    if stops:
+        unless = "" if errors else ", unless given --force"
         raise RequestError(f"a real run would stop at the warnings above{unless}")
 
 
-class _Maker:
-    """Makes each change once, however many queues or hosts need it."""
+def pick_hosts(
+    cell: Cell, wanted_queues: Sequence[str], wanted: Sequence[str], former: Collection[str] = ()
+) -> list[str]:
+    """Returns the full names of the wanted hosts in these queues. None means all.
+
+    `former` hosts may be picked although they have left the cell.
+    """
+    for queue in wanted_queues:
+        if queue not in cell.queues:
+            raise RequestError(f"there is no queue {queue!r}; there are {', '.join(cell.queues)}")
+    members = list(dict.fromkeys([*cell.hosts, *former]))
+    if wanted_queues:
+        members = [h for h in members if not set(wanted_queues).isdisjoint(cell.queues_by_host[h])]
+    by_short_name: dict[str, list[str]] = {}
+    for host in members:
+        by_short_name.setdefault(short_host(host), []).append(host)
+    chosen = set()
+    for word in filter(None, names.split(text.replace(" ", ",") for text in wanted)):
+        # A host group may have other hosts too.
+        named = map(short_host, names.expand([word], "sge"))
+        if not (matches := [host for name in named for host in by_short_name.get(name, ())]):
+            owner = " or ".join(wanted_queues) or "the cell"
+            raise RequestError(f"{word!r} is not a host of {owner}; they are {', '.join(members)}")
+        chosen.update([word] if word in matches else matches)
+    return [host for host in members if host in chosen or not chosen]
+
+
+class Plan:
+    """All that an install changes, in stages. It is safe to stop after any of them."""
 
     def __init__(
-        self,
-        journal: Journal,
-        kinds: Mapping[str, Kinds],
-        dry_run: bool,
-        say: Callable[[str], None],
+        self, nodes: Nodes, cell: Cell, journal: Journal, gpu: GpuComplex, kinds: Kinds
     ) -> None:
-        self._journal, self._kinds, self._dry_run, self._say = journal, kinds, dry_run, say
-        self._done: dict[str, str | None] = {}
-        self.count = 0
-
-    def make(self, steps: Steps) -> None:
-        for queue, change in steps:
-            if (key := str(change.setting)) in self._done:
-                change = change._replace(old=self._done[key], new=self._done[key])
-            self._done[key] = change.new
-            if change.is_needed:
-                self.count += 1
-                self._say(str(change))
-            if not self._dry_run:
-                self._journal.note(change, queue)
-                if change.is_needed:
-                    change.setting.write(change.new)
-                    self._kinds[queue].follow_up(change, self._say)
-
-
-def _check_split_once(plans: Sequence[QueuePlan]) -> None:
-    """Raises RequestError if a host is to get queues for its models from two of the queues."""
-    hosts = [host for plan in plans for host in plan.kinds.split_hosts]
-    if twice := [host for host in hosts if hosts.count(host) > 1]:
-        raise RequestError(
-            f"--queue-per-model: {twice[0]} is in several of the queues, and a set of copies for "
-            "each would count its GPUs twice; give that option with one queue alone"
+        self._nodes, self._cell, self._kinds = nodes, cell, kinds
+        self._prerequisites = [gpu.definition(), *kinds.complexes(), *gpu.configuration()]
+        self._shepherd_commands: list[Change] = []
+        self._old_hooks = [s for s in journal.entries if type(s) is QueueHook and s.host in nodes]
+        set_up: dict[Setting, str | None] = {}
+        capacities: dict[Setting, str | None] = {}
+        for host, node in nodes.items():
+            files = Change(NodeFiles(host), None if node.missing else "present", "present")
+            self._prerequisites += [files, *kinds.notes(host)]
+            for change in site_hooks.shepherd_changes(host, cell, journal):
+                is_command = isinstance(change.setting, ShepherdCommand)
+                (self._shepherd_commands if is_command else self._prerequisites).append(change)
+            set_up.update(kinds.queue_settings(host))
+            if host not in cell.admin_hosts:
+                set_up[SubmitHost(host)] = "yes"
+            if gpu.config.complex_type == "count":
+                sensors = site_hooks.sites_sensors(host, cell, journal)
+                capacities[LoadSensors(host)] = ",".join([*sensors, f"{node.bin}/gpuclaim-sensor"])
+                capacities[Capacity(gpu.entry.name, host)] = str(node.gpus)
+            capacities.update(kinds.capacities(host))
+        self._set_up, self._capacities = (
+            [Change(setting, setting.read(cell), value) for setting, value in wanted.items()]
+            for wanted in (set_up, capacities)
         )
+        self.notes = [*self._note_on_queues(gpu), *gpu.explain(), *kinds.explain()]
+        """What the admin should know."""
 
+    def carry_out(self, editor: Editor) -> None:
+        editor.make(self._prerequisites)
+        editor.make(self._shepherd_commands)
+        # A new sensor counts too, since an earlier run may have been stopped during this wait.
+        sensors = (each for each in self._capacities if isinstance(each.setting, LoadSensors))
+        if self._old_hooks or any(c.is_needed for c in [*self._shepherd_commands, *sensors]):
+            site_hooks.wait_for_execds(editor)
+        # From here on, every new job has the hooks. A running one has its own copy of its epilog.
+        editor.undo(self._old_hooks)
+        editor.make(self._set_up)
+        editor.make(self._capacities)  # These draw jobs.
+        if not editor.dry_run:
+            self._kinds.disable_like_originals(self._capacities, editor.say)
 
-def _hazards(nodes: Nodes, without_task_hook: set[str]) -> Iterator[str]:
-    """Yields what would make the installation unsafe."""
-    if (user := cell_settings.admin_user()) and not all(map(task_hook.is_set, without_task_hook)):
-        yield f"{task_hook.terminal_bug(user)}; {task_hook.terminal_remedy()}."
-    for host, node in nodes.items():
-        if node["writable"]:
+    def _note_on_queues(self, gpu: GpuComplex) -> Iterator[str]:
+        """Names the queues whose jobs are to meet the hooks for the first time."""
+        cell, unhooked = self._cell, set()
+        changing = {host_of(each.setting) for each in self._prerequisites if each.is_needed}
+        changing.update(hook.host for hook in self._old_hooks)
+        for host in self._nodes:
+            here = cell.queues_by_host[host]
+            lacking = [q for q in here if not site_hooks.queue_runs("prolog", q, host, cell)]
+            # Where queues name the prolog, the host's shepherd hook may be one that adds none.
+            names_prolog = host in changing and lacking != here
+            if names_prolog or not site_hooks.has_shepherd_hook(host, cell):
+                unhooked.update(lacking)
+        if unhooked:
             yield (
-                f"on {host}, an ordinary user can change {node['writable']}, and so what the hooks "
+                f"Note: jobs in {', '.join(sorted(unhooked))} could open every GPU. After the "
+                f"install, a new one sees only those that it asks for, with -l {gpu.entry.name}=N."
+            )
+        without_rights = sorted(self._nodes.keys() - cell.admin_hosts)
+        if len(self._nodes) > 1 and gpu.entry.consumable != "JOB" and without_rights:
+            # That is left to the admin, since root on an admin host can change the whole cell.
+            yield (
+                "Note: if a job that spans nodes cannot have its GPUs, only an admin host can "
+                "requeue it. Elsewhere it goes into error. To prevent that: "
+                f"qconf -ah {comma_list(without_rights)}"
+            )
+
+
+def _survey(cell: Cell, hosts: Sequence[str], may_be_down: bool) -> list[str]:
+    """Asks the hosts, and this one. Returns those that are down, and raises if others fail."""
+    cell.nodes, failures = exec_hosts.survey(list(dict.fromkeys([*hosts, host_name()])))
+    silent = (host for host in hosts if host in failures and may_be_down)
+    down = [host for host in silent if "load_avg" not in cell.load_values(host)]
+    if others := [failure for host, failure in failures.items() if host not in down]:
+        raise RequestError("\n".join(others))
+    return down
+
+
+def _left_out(hosts: Sequence[str], cell: Cell, gpu: GpuComplex) -> tuple[list[str], Nodes]:
+    """Returns lines on the hosts that have nothing to offer, and those that may only be broken."""
+    offering = {host for _, host in queues.with_gpus(gpu.config)} if hosts else set()
+    lines, doubtful = [], {}
+    for host in hosts:
+        node = cell.nodes.get(host)
+        # A node that shares its image with GPU nodes has the library, but cannot load the module.
+        excuses = (NO_LIBRARY,) if host in offering else (NO_LIBRARY, NO_MODULE)
+        if not node or (node.error in excuses and not node.has_gpu_on_bus):
+            lines.append(f"{host}: left out, since it has no GPU")
+        else:
+            lines.append(f"{host}: left out, since it has no usable GPU")
+            if node.error:
+                doubtful[host] = node
+        if host in offering:
+            lines.append(f"Warning: Grid Engine offers GPUs on {host} all the same; set them to 0.")
+    return lines, doubtful
+
+
+def _warnings(nodes: Nodes) -> Iterator[str]:
+    """Yields what would make the installation unsafe. --force overrides these."""
+    for host, node in nodes.items():
+        if node.writable:
+            yield (
+                f"on {host}, an ordinary user can change {node.writable}, and so what the hooks "
                 "run as root; give it to root, and let nobody else write to it."
             )
-        if node["error"]:
-            yield f"on {host}, {node['error']}."
-        if not re.fullmatch(r"[\w/.+-]+", node["bin"]):
-            raise RequestError(
-                f"Grid Engine cannot run a hook in {node['bin']}; use a plainer path"
-            )
+        if node.error:
+            yield f"on {host}, {node.error}."
+
+
+def _errors(nodes: Nodes) -> Iterator[str]:
+    """Yields what would keep it from working at all."""
+    for host, node in nodes.items():
+        if node.read_only:
+            yield f"on {host}, you cannot write to {node.read_only}."
+        if node.read_only_spool:
+            yield f"on {host}, {site_hooks.read_only_spool(node.read_only_spool)}."
+        if not re.fullmatch(r"[\w/.+-]+", node.bin):
+            yield f"Grid Engine cannot run a load sensor in {node.bin}; use a plainer path."

@@ -1,22 +1,23 @@
-"""What each setting was before an install. It is saved in the cell, ahead of each change."""
+"""Changes to a cell, and the journal of what each setting was before them."""
 
-import json
+import dataclasses
 import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuclaim.admin.sge import cell_settings
-from gpuclaim.admin.sge.cell_settings import Setting
-from gpuclaim.admin.sge.exec_hosts import ConfigKey, HostNote, NextShepherd, NodeFiles
-from gpuclaim.base import files
+import msgspec
+
+from gpuclaim.admin.sge import settings
+from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.settings import LoadSensors, QueueValue, Setting, ShepherdCommand
+from gpuclaim.base import files, processes
 from gpuclaim.base.errors import StateError
+from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.cell import common_folder
 
-VERSION = 2
-# A journal without these is written as version 1, which an earlier release can still undo.
-_NEW_IN_VERSION_2 = (*cell_settings.KINDS_OF_VERSION_2, NextShepherd, HostNote, ConfigKey)
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (*cell_settings.KINDS, NodeFiles, *_NEW_IN_VERSION_2)
-}
+VERSION = 3
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in settings.KINDS}
 
 
 class Change(NamedTuple):
@@ -34,95 +35,145 @@ class Change(NamedTuple):
         return f"{self.setting}: {self.old or '(unset)'} -> {self.new or '(unset)'}"
 
 
-def summary(count: int, dry_run: bool) -> str:
-    if not count:
-        return "Nothing to change."
-    return f"Dry run: {count} changes were not made." if dry_run else f"Made {count} changes."
+class Entry(msgspec.Struct):
+    """One setting that was changed: its first value, and what gpuclaim last made of it."""
+
+    kind: str
+    where: list[str]
+    before: str | None
+    ours: str | None
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class _Document(_Version):
+    settings: list[Entry]
+    hosts_without_gpus: list[str] = []
+
+
+class DamagedJournalError(StateError):
+    """The journal's file is not as gpuclaim writes it."""
 
 
 class Journal:
-    """For each setting that was changed: its first value, ours, and the queues that need it."""
+    """It is saved in the cell, ahead of the changes that it notes."""
 
     def __init__(self) -> None:
-        self._path = f"{common_folder()}/gpuclaim-install.json"
-        self.entries: list[dict[str, Any]] = []
+        self.path = f"{common_folder()}/gpuclaim-install.json"
+        self.entries: dict[Setting, Entry] = {}
         self.hosts_without_gpus: set[str] = set()
         """Those that an install has left out. The doctor does not miss the hooks there."""
-        if os.path.exists(self._path):
-            try:
-                stored = json.loads(files.read_bytes(self._path))
-                if stored["version"] not in (1, VERSION):
-                    raise StateError(f"{self._path} is not of version 1 or 2; upgrade gpuclaim")
-                self.entries = stored["settings"]
-                self.hosts_without_gpus = set(stored.get("hosts_without_gpus", ()))
-            except (OSError, ValueError, LookupError) as error:
-                raise StateError(f"cannot read {self._path}: {error}") from None
 
-    def note(self, change: Change, queue: str) -> None:
-        """Records that the queue needs this change. Call it before making the change."""
-        setting = change.setting
-        entry = self._entry(setting)
-        if not entry and change.is_needed:
-            kind, where = type(setting).__name__, list(setting)  # type: ignore[call-overload]
-            entry = {"kind": kind, "where": where, "before": change.old, "queues": []}
-            self.entries.append(entry)
-        elif entry and change.old != entry["ours"]:
-            entry["before"] = _sites_own(change, entry["ours"], entry["before"])
-        if entry:
-            entry.update(ours=change.new, queues=sorted({*entry["queues"], queue}))
-            self.save()
-
-    def first_value(self, setting: Setting) -> str | None:
-        """Returns what the setting was before gpuclaim changed it."""
-        entry = self._entry(setting)
-        return entry["before"] if entry else None
-
-    def our_value(self, setting: Setting) -> str | None:
-        """Returns what gpuclaim last made of the setting."""
-        entry = self._entry(setting)
-        return entry["ours"] if entry else None
-
-    def has(self, setting: Setting) -> bool:
-        return bool(self._entry(setting))
-
-    def settings(self, queue: str, host: str) -> list[Setting]:
-        """Returns the host's settings that were changed for the queue."""
-        changed = (setting_of(entry) for entry in self.entries if queue in entry["queues"])
-        return [setting for setting in changed if getattr(setting, "host", None) == host]
-
-    def hosts(self, queue: str) -> set[str]:
-        """Returns the hosts on which anything was changed for the queue."""
-        changed = (setting_of(entry) for entry in self.entries if queue in entry["queues"])
-        return {host for setting in changed if (host := getattr(setting, "host", None))}
-
-    def _entry(self, setting: Setting) -> dict[str, Any] | None:
-        return next((e for e in self.entries if str(setting_of(e)) == str(setting)), None)
+    @staticmethod
+    def load() -> "Journal":
+        """Returns the cell's journal, which is empty if there is no file."""
+        journal = Journal()
+        if not os.path.exists(journal.path):
+            return journal
+        with files.explained("read", journal.path):
+            content = Path(journal.path).read_bytes()
+        try:
+            if msgspec.json.decode(content, type=_Version).version > VERSION:
+                raise StateError(f"{journal.path} is of a later release; upgrade gpuclaim")
+            document = msgspec.json.decode(content, type=_Document)
+            journal.entries = {_KINDS[e.kind](*e.where): e for e in document.settings}
+        except (msgspec.DecodeError, ValueError, KeyError, TypeError) as error:
+            raise DamagedJournalError(
+                f"{journal.path} is damaged ({error})",
+                "restore it, or run `gpuclaim uninstall sge` and then install again",
+            ) from None
+        journal.hosts_without_gpus = set(document.hosts_without_gpus)
+        return journal
 
     def save(self) -> None:
-        with files.explained("write", self._path, "are you root?"):
+        with files.explained("write", self.path, "are you root?"):
             if self.entries:
-                is_new = any(_KINDS[entry["kind"]] in _NEW_IN_VERSION_2 for entry in self.entries)
-                document = {"version": VERSION if is_new else 1, "settings": self.entries}
-                if self.hosts_without_gpus:
-                    document["hosts_without_gpus"] = sorted(self.hosts_without_gpus)
-                files.replace(self._path, json.dumps(document, indent=1) + "\n", durably=True)
-            elif os.path.exists(self._path):
-                os.unlink(self._path)
+                entries, left_out = list(self.entries.values()), sorted(self.hosts_without_gpus)
+                text = msgspec.json.encode(_Document(VERSION, entries, left_out)).decode()
+                files.replace(self.path, msgspec.json.format(text, indent=1) + "\n", durably=True)
+            elif os.path.exists(self.path):
+                os.unlink(self.path)
+
+    def note(self, change: Change, cell: Cell) -> None:
+        """Records the change. Call it before making that."""
+        setting = change.setting
+        if entry := self.entries.get(setting):
+            # What the site has put there since the last install is now the value to restore.
+            may_be_edited = isinstance(setting, LoadSensors | QueueValue | ShepherdCommand)
+            if may_be_edited and change.old != entry.ours:
+                entry.before = setting.without_ours(cell, entry.ours, entry.before)
+            entry.ours = change.new
+        elif change.is_needed:
+            where = list(dataclasses.astuple(setting))  # type: ignore[call-overload]
+            self.entries[setting] = Entry(type(setting).__name__, where, change.old, change.new)
+
+    def our_value(self, setting: Setting) -> str | None:
+        return entry.ours if (entry := self.entries.get(setting)) else None
+
+    def reversal(self, setting: Setting, cell: Cell) -> Change:
+        """Returns the change that undoes ours, and keeps whatever someone has changed since."""
+        entry, now = self.entries[setting], setting.read(cell)
+        if now in (entry.ours, entry.before):
+            return Change(setting, now, entry.before)
+        return Change(setting, now, setting.without_ours(cell, entry.ours, entry.before))
+
+    def missing_rights(self) -> Iterator[str]:
+        """Yields a sentence for each right that this user lacks, to change the cell or this."""
+        if (user := processes.user_name(os.geteuid())) not in qconf.lines("-sm"):
+            yield f"{user} is no manager of the cell; run this as root."
+        if not os.access(common_folder(), os.W_OK):
+            yield f"{user} cannot write the journal in {common_folder()}; run this where root can."
 
 
-def _sites_own(change: Change, ours: str | None, earlier: str | None) -> str | None:
-    """Returns what to restore in a setting that someone has changed since an earlier install."""
-    setting, old = change.setting, change.old
-    if isinstance(setting, cell_settings.LoadSensors):
-        return ",".join(cell_settings.other_sensors(old)) or None
-    if isinstance(setting, cell_settings.QueueValue):
-        return setting.without_ours(old, ours, earlier)
-    is_hook = type(setting) in (cell_settings.QueueHook, cell_settings.ShepherdCommand)
-    if is_hook and "/gpuclaim-" not in (old or ""):
-        return old
-    return earlier
+class Editor:
+    """Makes changes in stages. Each stage costs one save of the journal, however large it is."""
 
+    def __init__(
+        self, cell: Cell, journal: Journal, dry_run: bool, say: Callable[[str], None]
+    ) -> None:
+        self.cell, self.journal, self.dry_run, self.say = cell, journal, dry_run, say
+        self._count = 0
 
-def setting_of(entry: dict[str, Any]) -> Setting:
-    setting: Setting = _KINDS[entry["kind"]](*entry["where"])
-    return setting
+    def make(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            self.journal.note(change, self.cell)
+            self._edit(change)
+        if not self.dry_run:
+            self.journal.save()
+            self._write_back()
+
+    def undo(self, wanted: Iterable[Setting]) -> None:
+        """Restores the settings, and takes them out of the journal."""
+        for setting in (wanted := list(wanted)):
+            change = self.journal.reversal(setting, self.cell)
+            self._edit(change)
+            if not change.is_needed and change.old not in (
+                None,
+                self.journal.entries[setting].before,
+            ):
+                self.say(f"{setting}: left as it is, since someone has changed it to {change.old}")
+        if wanted and not self.dry_run:
+            self._write_back()
+        for setting in wanted:
+            del self.journal.entries[setting]
+        if wanted and not self.dry_run:
+            self.journal.save()
+
+    def summary(self) -> str:
+        if not self._count:
+            return "Nothing to change."
+        if self.dry_run:
+            return f"Dry run: {self._count} changes were not made."
+        return f"Made {self._count} changes."
+
+    def _edit(self, change: Change) -> None:
+        if change.is_needed:
+            self._count += 1
+            self.say(str(change))
+            change.setting.write(self.cell, change.new)
+
+    def _write_back(self) -> None:
+        for host, remark in self.cell.write_back().items():
+            self.say(f"{host}: {remark}")

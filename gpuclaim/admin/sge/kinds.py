@@ -1,51 +1,79 @@
-"""The installer's part for models, memory, MIG slices and shares."""
+"""The installer's part for models, memory, MIG slices and shares.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+A host with several models may get a queue for each. Only so does Grid Engine count them exactly.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.admin.sge import model_queues
-from gpuclaim.admin.sge.cell_settings import (
+from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.journal import Change, Journal
+from gpuclaim.admin.sge.settings import (
     Capacity,
     ComplexEntry,
+    HostNote,
     HostValue,
     ModelQueue,
     QueueMember,
+    QueueValue,
     Setting,
 )
-from gpuclaim.admin.sge.exec_hosts import HostNote
-from gpuclaim.admin.sge.journal import Change, Journal
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base import commands
+from gpuclaim.base.errors import Problem, RequestError
+from gpuclaim.claims.availability import WHOLE
 from gpuclaim.config import Config
-from gpuclaim.schedulers.sge import qconf, resources
+from gpuclaim.node import models
+from gpuclaim.schedulers.sge import resources
+from gpuclaim.schedulers.sge.host_notes import HostNotes
+from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
+from gpuclaim.schedulers.sge.queues import instances
 from gpuclaim.schedulers.sge.resources import Counter, Offer, Trait
 
+Wanted = dict[Setting, str | None]
 # ECC takes up to an eighth of a GPU's memory.
 _SIZES_DIFFER = 1.2
+_COST = (
+    "A job then gets GPUs of one model, so none can have all of that host's. Only a parallel job "
+    "that counts GPUs per slot can span the queues. Jobs that name their queue need -q '{queue}*' "
+    "to get GPUs there, and so does `qmod -d`. Quotas that name it do not cover the new queues."
+)
 
 
 class Kinds:
-    """What the hosts of one queue are to offer besides a number of GPUs."""
+    """What the hosts are to offer besides a number of GPUs."""
 
     def __init__(
         self,
-        queue: str,
         nodes: Mapping[str, NodeFacts],
+        cell: Cell,
         config: Config,
         journal: Journal,
+        wanted_queues: Sequence[str],
         queue_per_model: bool,
     ) -> None:
-        self._queue, self._config, self._journal = queue, config, journal
-        # A host with an earlier release tells of no devices, and its hooks heed none of this.
-        self._nodes = {host: node for host, node in nodes.items() if "devices" in node}
-        self._defined = qconf.complexes()
+        self._nodes, self._cell, self._config, self._journal = nodes, cell, config, journal
+        self._defined = cell.complexes
         self._traits = [trait for trait in resources.TRAITS.values() if self._is_ours(trait)]
-        self._split = [host for host in self._nodes if self._gets_queues(host, queue_per_model)]
+        self._originals = {
+            host: queue
+            for host in nodes
+            if (queue := self._queue_to_copy(host, wanted_queues, queue_per_model))
+        }
+        """For each host that is to have a queue for each model, the queue that those copy."""
+        self._earlier: dict[str, list[Setting]] = {}
+        """By host, the values that earlier installs have set."""
+        for setting in journal.entries:
+            if isinstance(setting, Capacity | QueueMember) and self._describes_gpus(setting):
+                self._earlier.setdefault(setting.host, []).append(setting)
 
     def complexes(self) -> list[Change]:
         """Returns the changes that define the resources."""
         wanted: list[Counter | Trait] = [*self._traits] if self._nodes else []
         for host in self._nodes:
-            wanted += [*self._counters(host), *map(resources.for_model, self.queues(host).values())]
+            wanted += [
+                *self._counters(host),
+                *map(resources.for_model, self._queues(host).values()),
+            ]
         changes = []
         for name, columns in {each.name: each.columns for each in wanted}.items():
             self._check_usable(name, is_consumable="JOB" in columns)
@@ -53,90 +81,101 @@ class Kinds:
             changes.append(Change(ComplexEntry(name), old, old or f"{name} {name} {columns}"))
         return changes
 
-    def queues(self, host: str) -> dict[str, str]:
-        """Returns the model of each queue that the host is to have besides the one named."""
-        return model_queues.names(self._queue, self._devices(host)) if host in self._split else {}
-
-    @property
-    def split_hosts(self) -> list[str]:
-        """The hosts that are to have a queue for each model."""
-        return self._split
-
     def notes(self, host: str) -> list[Change]:
         """Returns the changes that tell the host's hooks of its resources. They must come first."""
-        if host not in self._nodes:
-            return []
-        old = self._nodes[host]["notes"]
         ours: list[Counter | Trait] = [*self._traits, *self._counters(host)]
-        wanted = {"resources": " ".join(each.name for each in ours)}
-        if queues := self.queues(host):
-            wanted["queues"] = " ".join(f"{name}={model}" for name, model in queues.items())
-        return [
-            Change(HostNote(host, k), old[k] or None, text or None) for k, text in wanted.items()
-        ]
+        wanted = {HostNote(host, "resources"): " ".join(each.name for each in ours)}
+        if queues := self._queues(host):
+            wanted[HostNote(host, "queues")] = " ".join(map("=".join, queues.items()))
+        return [Change(note, note.read(self._cell), text or None) for note, text in wanted.items()]
 
-    def queue_settings(self, host: str) -> list[tuple[Setting, str]]:
-        if host not in self._split:
-            return []
-        return model_queues.wanted(self._queue, host, self._devices(host), self._config)
+    def queue_settings(self, host: str) -> Wanted:
+        """Returns the settings that move the host's GPUs from a queue to a copy for each model."""
+        if not (original := self._originals.get(host)):
+            return {}
+        cell, config, devices = self._cell, self._config, self._nodes[host].devices
+        queues = self._queues(host)
+        sites_own = {
+            name: value
+            for name, value in offered_by(original, host, cell).items()
+            if name not in resources.TRAITS and not resources.consumable(name, config)
+        }
+        # Each copy would otherwise add as many slots as the original has.
+        others = (queue for queue in cell.queues_by_host[host] if queue not in queues)
+        slots = sum(int(cell.queue_value(queue, host, "slots")) for queue in others)
+        no_gpus = pairs_text(sites_own, queue_values(None, devices, config))
+        wanted: Wanted = {
+            Capacity("slots", host): Capacity("slots", host).read(cell) or str(slots),
+            QueueValue(original, host, "complex_values"): no_gpus,
+        }
+        thresholds = pairs(cell.queue_value(original, host, "load_thresholds"))
+        first = int(cell.queue_value(original, host, "seq_no")) + 1
+        for rank, (name, model) in enumerate(queues.items(), start=first):
+            # The site's own resources that are tied to other models are 0 there.
+            tied = (
+                n for n, fit in config.model_resources.items() if not models.matches(fit, model)
+            )
+            zeros = {each: "0" for each in tied if each in self._defined}
+            wanted[ModelQueue(name, original)] = "present"
+            wanted[QueueValue(name, host, "complex_values")] = pairs_text(
+                sites_own, zeros, queue_values(model, devices, config)
+            )
+            wanted[QueueValue(name, host, "load_thresholds")] = pairs_text(
+                thresholds, {resources.for_model(model).name: "0"}
+            )
+            wanted[QueueValue(name, host, "seq_no")] = str(rank)
+        return wanted
 
-    def offers(self, host: str) -> list[tuple[Setting, str | None]]:
+    def capacities(self, host: str) -> Wanted:
         """Returns the settings that draw jobs to the host, and unsets those that no longer hold."""
-        if host not in self._nodes:
-            return []
-        devices, wanted = self._devices(host), dict[str, tuple[Setting, str | None]]()
+        devices = self._nodes[host].devices
+        wanted: Wanted = dict.fromkeys(self._earlier.get(host, ()))
         # On a host that has a queue for each model, the queues say what their GPUs are like.
-        traits = [] if host in self._split or self._has_other_split(host) else self._traits
-        settings: list[tuple[Setting, str | None]] = [
-            *((HostValue(trait.name, host), trait.value(devices)) for trait in traits),
-            *((Capacity(each.name, host), each.value(devices)) for each in self._counters(host)),
-            *(model_queues.members(self._queue, host, devices) if host in self._split else []),
-        ]
-        for setting in self._journal.settings(self._queue, host):
-            if self._is_offer(setting):
-                wanted[str(setting)] = setting, None
-        wanted.update((str(setting), (setting, value)) for setting, value in settings)
-        return list(wanted.values())
+        for trait in [] if host in self._originals else self._traits:
+            wanted[HostValue(trait.name, host)] = trait.value(devices)
+        wanted.update({Capacity(c.name, host): c.value(devices) for c in self._counters(host)})
+        wanted.update({QueueMember(queue, host): "yes" for queue in self._queues(host)})
+        return wanted
 
-    def follow_up(self, change: Change, say: Callable[[str], None]) -> None:
+    def disable_like_originals(self, made: Iterable[Change], say: Callable[[str], None]) -> None:
         """Keeps a host that is closed for maintenance from getting jobs through a new queue."""
-        member = change.setting
-        if not (isinstance(member, QueueMember) and change.new):
-            return
-        if model_queues.disable_like_original(self._queue, member):
-            say(f"Note: {member.queue}@{member.host} is disabled, as {self._queue} is there.")
+        new = [
+            c.setting for c in made if isinstance(c.setting, QueueMember) and c.new and not c.old
+        ]
+        disabled = instances("*", "-qs", "d") if new else []
+        for member in new:
+            if (original := self._originals[member.host], member.host) in disabled:
+                commands.output("qmod", "-d", f"{member.queue}@{member.host}")
+                say(f"Note: {member.queue}@{member.host} is disabled, as {original} is there.")
 
     def explain(self) -> Iterator[str]:
         """Yields lines on what is not offered, and what the queues cost."""
         for name in resources.TRAITS.keys() - {trait.name for trait in self._traits}:
             yield f"Note: the complex {name} is the site's own, so its values are left to you."
-        for host in filter(self._is_mixed, self._nodes):
-            if host not in self._split and not self._has_other_split(host):
+        for host, node in self._nodes.items():
+            yield from (f"Note: {host} {remark}." for remark in remarks(node.devices))
+            if queues := self._queues(host):
+                yield f"Note: {host} has a queue for each model: {', '.join(queues)}."
+                counted = [*queues, self._originals[host]]
+                problems = uncounted_queues(host, counted, self._cell, self._config)
+                yield from (f"Warning: {problem}." for problem in problems)
+            elif self._is_mixed(host):
                 yield f"Note: {host} offers no model, since it has several. See --queue-per-model."
-        for host in self._nodes:
-            for remark in remarks(self._devices(host)):
-                yield f"Note: {host} {remark}."
-        for host in self._split:
-            yield f"Note: {host} has a queue for each model: {', '.join(self.queues(host))}."
-        if self._split:
-            yield model_queues.COST.format(queue=self._queue)
-        for host in self._nodes:
-            if ours := [*self.queues(host)] or self._has_other_split(host):
-                counted = [*ours, *([self._queue] if host in self._split else [])]
-                for queue in model_queues.uncounted(host, counted, self._config):
-                    yield f"Warning: {uncounted_queue(queue, host, self._config)}."
+        yield from (_COST.format(queue=queue) for queue in dict.fromkeys(self._originals.values()))
 
-    def _devices(self, host: str) -> list[Offer]:
-        return [Offer(*device) for device in self._nodes[host]["devices"]]
+    def _queues(self, host: str) -> dict[str, str]:
+        """Returns the model of each copy that the host is to have."""
+        original = self._originals.get(host)
+        return _copies(original, self._nodes[host].devices) if original else {}
 
     def _counters(self, host: str) -> list[Counter]:
         """Returns the consumables for slices and shares. A resource map has its own ways."""
         counted = self._config.complex_type == "count"
-        return resources.consumables(self._devices(host), self._config)[1:] if counted else []
+        return resources.consumables(self._nodes[host].devices, self._config)[1:] if counted else []
 
     def _is_ours(self, trait: Trait) -> bool:
         is_taken = any(trait.name in (e.name, e.shortcut) for e in self._defined.values())
-        return not is_taken or self._journal.has(ComplexEntry(trait.name))
+        return not is_taken or ComplexEntry(trait.name) in self._journal.entries
 
     def _check_usable(self, name: str, is_consumable: bool) -> None:
         """Raises RequestError if the site has this name for something that will not do."""
@@ -151,26 +190,34 @@ class Kinds:
                 continue
             raise RequestError(f"{fault}; see `qconf -mc`")
 
-    def _is_offer(self, setting: Setting) -> bool:
-        if type(setting) is Capacity and setting.name != self._config.complex:
-            return bool(resources.consumable(setting.name, self._config))
-        return isinstance(setting, HostValue | QueueMember)
+    def _describes_gpus(self, setting: Setting) -> bool:
+        if type(setting) is Capacity:
+            is_part = setting.name != self._config.complex
+            return is_part and bool(resources.consumable(setting.name, self._config))
+        return True
 
     def _is_mixed(self, host: str) -> bool:
-        return len({device.model for device in self._devices(host)} - {None}) > 1
+        return len({device.model for device in self._nodes[host].devices} - {None}) > 1
 
-    def _has_other_split(self, host: str) -> list[str]:
-        """Returns the host's queues for each model, if they are copies of another queue."""
-        if HostNote(host, "queues") in self._journal.settings(self._queue, host):
-            return []
-        return [word.partition("=")[0] for word in self._nodes[host]["notes"]["queues"].split()]
-
-    def _gets_queues(self, host: str, is_asked: bool) -> bool:
-        """Whether the host is to have a queue for each model. One that has them keeps them."""
-        if HostNote(host, "queues") in self._journal.settings(self._queue, host):
-            return True
-        if not is_asked or not self._is_mixed(host):
-            return False
+    def _queue_to_copy(self, host: str, wanted: Sequence[str], is_asked: bool) -> str | None:
+        """Returns the queue that gets a copy for each model. A host that has copies keeps them."""
+        noted = self._journal.our_value(HostNote(host, "queues")) or self._nodes[host].notes.queues
+        if copies := HostNotes(queues=noted).queue_models:
+            original = original_of(*next(iter(copies.items())))
+            if is_asked and wanted and original not in wanted:
+                raise RequestError(
+                    f"--queue-per-model: {host} has {' and '.join(copies)} already, "
+                    "and a second set of queues would count each GPU twice"
+                )
+            return original
+        here = [queue for queue in self._cell.queues_by_host[host] if queue in wanted or not wanted]
+        if not (is_asked and here and self._is_mixed(host)):
+            return None
+        if len(here) > 1:
+            raise RequestError(
+                f"--queue-per-model: {host} is in {' and '.join(here)}, and a set of copies for "
+                "each would count its GPUs twice; pick one with --queue"
+            )
         if self._config.complex_type != "count":
             raise RequestError("--queue-per-model: with an RSMAP, Grid Engine chooses the GPUs")
         if theirs := resources.TRAITS.keys() - {trait.name for trait in self._traits}:
@@ -178,33 +225,58 @@ class Kinds:
                 f"--queue-per-model: the site has its own {' and '.join(sorted(theirs))}; "
                 "rename or remove that with `qconf -mc`"
             )
-        if others := self._has_other_split(host):
-            raise RequestError(
-                f"--queue-per-model: {host} has {' and '.join(others)} already, "
-                "and a second set of queues would count each GPU twice"
-            )
-        for name in model_queues.names(self._queue, self._devices(host)):
-            if name in qconf.lines("-sql") and not self._journal.has(ModelQueue(name, self._queue)):
+        for name in _copies(here[0], self._nodes[host].devices):
+            if name in self._cell.queues and ModelQueue(name, here[0]) not in self._journal.entries:
                 raise RequestError(f"--queue-per-model: the site has a queue {name} of its own")
-        return True
+        return here[0]
 
 
-def remarks(devices: Sequence[Offer]) -> Iterator[str]:
+def _copies(queue: str, devices: Sequence[Offer]) -> dict[str, str]:
+    """Returns the model of each copy of the queue. The one with the least memory comes first."""
+    by_size = sorted(devices, key=lambda device: (device.form != WHOLE, device.mib or 0))
+    return {f"{queue}.{device.model}": device.model for device in by_size if device.model}
+
+
+def original_of(copy: str, model: str) -> str:
+    return copy.removesuffix(f".{model}")
+
+
+def queue_values(model: str | None, devices: Sequence[Offer], config: Config) -> dict[str, str]:
+    """Returns what a model's queue offers. The queue that was copied has no model, and no GPU.
+
+    A consumable that a queue does not name would be unlimited there, so each is named.
+    """
+    own = [device for device in devices if model and device.model == model]
+    offered = {each.name: each.value(own) for each in resources.consumables(devices, config)}
+    traits = ((name, trait.value(own)) for name, trait in resources.TRAITS.items())
+    return {**offered, **{name: value for name, value in traits if value}}
+
+
+def offered_by(queue: str, host: str, cell: Cell) -> dict[str, str]:
+    return pairs(cell.queue_value(queue, host, "complex_values"))
+
+
+def remarks(devices: Sequence[Offer]) -> Iterator[Problem]:
     """Says in which ways a host offers less than it has, and what would help."""
     known = resources.identified(devices)
     if len(known) < len(devices):
-        yield "has a GPU whose model cannot be read; run the install again once it works"
+        yield Problem("has a GPU whose model cannot be read", "run the install again once it works")
     for model in sorted({device.model or "" for device in known}):
         sizes = resources.whole_sizes(device for device in known if device.model == model)
         if sizes and max(sizes) > _SIZES_DIFFER * min(sizes):
-            yield (
-                f"has {model} in several sizes, and offers the smallest; "
-                "give each a name of its own in model_names"
+            yield Problem(
+                f"has {model} in several sizes, and offers the smallest",
+                "give each a name of its own in model_names",
             )
 
 
-def uncounted_queue(queue: str, host: str, config: Config) -> str:
-    return (
-        f"jobs in {queue}@{host} take GPUs that the models' queues do not count; "
-        f"set {config.complex}=0 in its complex_values"
-    )
+def uncounted_queues(
+    host: str, ours: Sequence[str], cell: Cell, config: Config
+) -> Iterator[Problem]:
+    """Names the host's other queues that give out GPUs. Their jobs count against no model."""
+    for queue in cell.queues_by_host[host]:
+        if queue not in ours and offered_by(queue, host, cell).get(config.complex) != "0":
+            yield Problem(
+                f"jobs in {queue}@{host} take GPUs that the models' queues do not count",
+                f"set {config.complex}=0 in its complex_values",
+            )

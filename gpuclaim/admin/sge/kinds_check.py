@@ -1,58 +1,90 @@
-"""The doctor's checks of the models, memory, slices and shares that this host offers."""
+"""The doctor's checks of the GPUs, models, memory, slices and shares that a host offers."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import cell_settings, kinds, model_queues
-from gpuclaim.admin.sge.cell_settings import Capacity
-from gpuclaim.admin.sge.exec_hosts import HostNote
+from gpuclaim.admin.sge import gpu_complex, kinds
+from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Journal
+from gpuclaim.admin.sge.settings import Capacity, HostNote
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.text import comma_list
+from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.config import Config
-from gpuclaim.schedulers.sge import qconf, resources
-from gpuclaim.schedulers.sge.host_notes import HostNotes
-from gpuclaim.schedulers.sge.queues import instances
+from gpuclaim.node.names import select_named
+from gpuclaim.schedulers.sge import map_ids, resources
 from gpuclaim.schedulers.sge.resources import MEMORY, MODEL, TRAITS, Offer
 
 
 def examine(
-    host: str, devices: Sequence[Offer], notes: HostNotes, config: Config, install: str
+    host: str, config: Config, cell: Cell, journal: Journal, install: str
 ) -> Iterator[Finding]:
     """Compares what Grid Engine offers with the node's devices. `install` is the usual remedy."""
-    journal = Journal()
+    devices, notes = node_setup.offers(cell.nodes[host].snapshot, config), cell.nodes[host].notes
     for field, text in notes._asdict().items():
         if (journal.our_value(HostNote(host, field)) or text) != text:
             yield Finding(
-                "models", FAULT, f"the hooks' note of this host's {field} is lost", install
+                "models", FAULT, f"the hooks' list of this host's {field} is lost", install
             )
             return
     if config.complex_type == "count":
-        yield from _capacities(host, devices, config, install)
+        yield from _capacities(host, devices, config, cell, install)
     queues, known = notes.queue_models, resources.identified(devices)
     if len(known) < len(devices):
         message = "not checked, since a GPU's model cannot be read"
         yield Finding("models", WARNING, message, "mend that GPU first")
     else:
         if queues:
-            yield from _model_queues(host, queues, devices, config, install)
+            yield from _model_queues(host, queues, devices, config, cell, install)
         else:
-            yield _host_traits(host, devices, notes.resources.split(), install)
-        for message, _, remedy in (remark.partition("; ") for remark in kinds.remarks(devices)):
+            yield _host_traits(host, devices, notes.resources.split(), cell, install)
+        for message, remedy in kinds.remarks(devices):
             yield Finding("models", OK, f"this host {message}", remedy)
     if config.model_resources and not queues and len({device.model for device in known}) > 1:
         message = "plain jobs use up no resource of model_resources, so typed jobs may be put off"
         yield Finding("models", WARNING, message, f"{install} --queue-per-model")
-    defined = qconf.complexes() if config.model_resources else {}
-    for name in sorted(config.model_resources.keys() - defined.keys()):
+    for name in sorted(config.model_resources.keys() - cell.complexes.keys()):
         message = f"model_resources names {name}, but there is no such complex"
         yield Finding("models", WARNING, message, "use its full name, as `qconf -sc` shows it")
 
 
+def of_resource_map(host: str, config: Config, cell: Cell) -> Finding:
+    """Checks that each id names a GPU that jobs may have, and that each such GPU has an id."""
+    node, listed = cell.nodes[host].snapshot, gpu_complex.ids_in_map(config.complex, host, cell)
+    remedy = f"correct the ids with `qconf -me {host}`"
+    offered = [s.gpu for s in assess(node, [], Rules.as_configured(config)) if s.is_offered]
+    named = []
+    for each in listed:
+        try:
+            (gpu,) = select_named([map_ids.gpu_name(each)], node)
+        except GpuClaimError:
+            return Finding("capacity", FAULT, f"the RSMAP's id {each} names no GPU here", remedy)
+        if gpu not in offered:
+            message = f"the RSMAP's id {each} names GPU {gpu.label}, which is excluded or split"
+            return Finding("capacity", FAULT, message, remedy)
+        if gpu in named and config.complex_type != "shared-rsmap":
+            message = f"the RSMAP names GPU {gpu.label} more than once"
+            return Finding(
+                "capacity",
+                FAULT,
+                message,
+                'if it is to be shared, set complex_type = "shared-rsmap"',
+            )
+        named.append(gpu)
+    if idle := comma_list(gpu.label for gpu in offered if gpu not in named):
+        return Finding("capacity", WARNING, f"the RSMAP has no id for GPUs {idle}", remedy)
+    return Finding(
+        "capacity", OK, f"the RSMAP's ids name GPUs {comma_list(g.label for g in named)}"
+    )
+
+
 def _capacities(
-    host: str, devices: Sequence[Offer], config: Config, install: str
+    host: str, devices: Sequence[Offer], config: Config, cell: Cell, install: str
 ) -> Iterator[Finding]:
     """Checks each consumable that the node needs, or that Grid Engine thinks it has."""
-    stated = cell_settings.pairs(qconf.show("-se", host).get("complex_values", ""))
+    stated = cell.host_values[host]
     offered = filter(None, (resources.consumable(name, config) for name in stated))
     for counter in dict.fromkeys([*resources.consumables(devices, config), *offered]):
         is_whole, real = counter.name == config.complex, int(counter.value(devices))
@@ -69,8 +101,10 @@ def _capacities(
             yield Finding("capacity", level, message, install)
 
 
-def _host_traits(host: str, devices: Sequence[Offer], ours: Sequence[str], install: str) -> Finding:
-    stated = {name: Capacity(name, host).read() for name in TRAITS if name in ours}
+def _host_traits(
+    host: str, devices: Sequence[Offer], ours: Sequence[str], cell: Cell, install: str
+) -> Finding:
+    stated = {name: Capacity(name, host).read(cell) for name in TRAITS if name in ours}
     if not stated:
         return Finding("models", OK, "gpuclaim offers no model or memory on this host", install)
     real = {name: TRAITS[name].value(devices) for name in stated}
@@ -87,12 +121,17 @@ def _host_traits(host: str, devices: Sequence[Offer], ours: Sequence[str], insta
 
 
 def _model_queues(
-    host: str, queues: Mapping[str, str], devices: Sequence[Offer], config: Config, install: str
+    host: str,
+    queues: Mapping[str, str],
+    devices: Sequence[Offer],
+    config: Config,
+    cell: Cell,
+    install: str,
 ) -> Iterator[Finding]:
-    here = [queue for queue, _ in instances(f"*@{host}")]
+    here = cell.queues_by_host[host]
     for queue, model in queues.items():
-        real = model_queues.values(model, devices, config)
-        offered = model_queues.offered_by(queue, host) if queue in here else {}
+        real = kinds.queue_values(model, devices, config)
+        offered = kinds.offered_by(queue, host, cell) if queue in here else {}
         stated = {name: offered.get(name) for name in {*real, *TRAITS}}
         if stated == {name: real.get(name) for name in stated}:
             yield Finding("models", OK, f"{queue} offers {_words(real)}")
@@ -101,9 +140,8 @@ def _model_queues(
             yield Finding("models", FAULT, message, install)
     for model in sorted({d.model for d in devices if d.model} - set(queues.values())):
         yield Finding("models", WARNING, f"no queue offers this host's {model}", install)
-    for queue in model_queues.uncounted(host, list(queues), config):
-        message, _, remedy = kinds.uncounted_queue(queue, host, config).partition("; ")
-        yield Finding("models", WARNING, message, remedy)
+    for problem in kinds.uncounted_queues(host, list(queues), cell, config):
+        yield Finding("models", WARNING, *problem)
 
 
 def _words(values: Mapping[str, str | None]) -> str:

@@ -12,13 +12,14 @@ import threading
 from collections.abc import Callable, Sequence
 
 from gpuclaim import config, schedulers
+from gpuclaim.admin import launcher_copies
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, StateError
 from gpuclaim.claims import log
 from gpuclaim.claims.availability import BUSY, WHOLE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.lifecycle import confining, hook, rounds
+from gpuclaim.lifecycle import confining, node_faults, shell_settings
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.sge import host_notes, resources
 from gpuclaim.schedulers.sge.cell import host_name
@@ -29,6 +30,7 @@ _MOST_STUCK_PROBES = 64
 # How long an answer waits for the driver. The first has no earlier look to fall back on.
 _FIRST_PATIENCE, _PATIENCE = 1.0, 0.3
 _TIME_FOR_OWN_WORK = 5.0
+_OVERBOOKED_FOR = 300
 
 
 def amount_to_report(counter: Counter, statuses: Sequence[GpuStatus], count_is_wrong: bool) -> int:
@@ -63,22 +65,26 @@ def _look(
     confining.remove_abandoned()
     probe.wait_until_ready(deadline)
     on_asking_driver()
+    if launcher_copies.has_lost_shepherd_hook():
+        raise StateError("this host has lost gpuclaim's shepherd_cmd", "run `gpuclaim install sge`")
     node = probe.snapshot(deadline)
-    if settings.confine and rounds.has_failed_to_confine(ledger.folder.root):
+    if settings.confine and node_faults.was_noted(ledger.folder.root, node_faults.CANNOT_CONFINE):
         confining.try_out(processes.current(), node)
-        rounds.forget_failure_to_confine(ledger.folder.root)
+        node_faults.forget(ledger.folder.root, node_faults.CANNOT_CONFINE)
     after = ledger.drop_dead(Deadline(settings.driver_wait))
     # The snapshot may show the work of a job that has begun or ended meanwhile.
     claims = {claim.id: claim for claim in (*before, *after)}
     statuses = assess(node, list(claims.values()), Rules.of_site(settings))
     orphaned = any(_is_uncounted(claim) for claim in after if claim in before)
-    is_wrong = orphaned or rounds.was_overbooked(ledger.folder.root)
+    is_wrong = orphaned or node_faults.was_noted(
+        ledger.folder.root, node_faults.OVERBOOKED, _OVERBOOKED_FOR
+    )
     return {each.name: amount_to_report(each, statuses, is_wrong) for each in _counters(settings)}
 
 
 def _nothing_free() -> dict[str, int]:
     """Returns the load values of a node that cannot be looked at, even if its files are faulty."""
-    settings = hook.load_settings()[0]
+    settings = config.load_leniently()[0]
     with contextlib.suppress(StateError):
         return {counter.name: 0 for counter in _counters(settings)}
     return {settings.complex: 0}
@@ -116,7 +122,10 @@ class _Watcher(threading.Thread):
         while self._asked.wait():
             self._asked.clear()
             try:
-                self._values = _look(self._probe, config.load(), self._at_driver.set)
+                settings, mistake = shell_settings.load_and_store()
+                if mistake:
+                    raise mistake
+                self._values = _look(self._probe, settings, self._at_driver.set)
                 complaint = ""
             except Exception as error:
                 if str(error) != complaint:

@@ -1,66 +1,91 @@
-"""The site's own prolog, epilog and load sensors, which gpuclaim's must not hide."""
+"""A host's shepherd_cmd and load sensors: gpuclaim's, and the site's own that must still run."""
 
-import re
+import time
 
-from gpuclaim.admin.sge import cell_settings
-from gpuclaim.admin.sge.cell_settings import LoadSensors, QueueHook, other_sensors, unless_none
-from gpuclaim.admin.sge.journal import Journal
-from gpuclaim.base.errors import RequestError
-from gpuclaim.schedulers.sge import qconf, queues
+from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.journal import Change, Editor, Journal
+from gpuclaim.admin.sge.settings import LoadSensors, NextShepherd, ShepherdCommand, other_sensors
+from gpuclaim.base.errors import Problem
+from gpuclaim.claims.paths import LAUNCHERS_FOLDER
+from gpuclaim.schedulers.launchers import runs_hook
+from gpuclaim.schedulers.sge.qconf import unless_none
 
 HOOKS = ("prolog", "epilog")
+SHEPHERD_HOOK = f"{LAUNCHERS_FOLDER}/gpuclaim-shepherd"
+_STOCK_SHEPHERD = "sge_shepherd"
 
 
-def names_ours(command: str, hook: str) -> bool:
-    """Whether the command is gpuclaim's launcher, or its chain. The files may be another host's."""
-    return bool(re.match(rf"\S*/gpuclaim-({hook}$|chain {hook} )", command))
+def is_shepherd_hook(command: str | None) -> bool:
+    return runs_hook(command, "gpuclaim-shepherd", is_here=False)
 
 
-def displaced(setting: QueueHook, journal: Journal) -> str | None:
-    """Returns the hook that jobs would run there, if it were not for gpuclaim's.
-
-    One that was chained by hand is returned with its chain.
-    """
-    own = setting.read()
-    if own and own == journal.our_value(setting):
-        own = journal.first_value(setting)
-    in_queue = unless_none(own or _for_group_or_all(setting))
-    for command in (in_queue, cell_settings.configured(setting.host, setting.hook)):
-        if command and not re.fullmatch(rf"\S*/gpuclaim-{setting.hook}", command):
-            return command
-    return None
+def has_shepherd_hook(host: str, cell: Cell) -> bool:
+    return is_shepherd_hook(cell.configured(host, "shepherd_cmd"))
 
 
-def chained(folder: str, hook: str, existing: str | None) -> str:
-    """Returns our hook, around the site's."""
-    if not existing:
-        return f"root@{folder}/gpuclaim-{hook}"
-    if by_hand := re.fullmatch(r"root@\S*/gpuclaim-chain (.*)", existing):
-        return f"root@{folder}/gpuclaim-chain {by_hand[1]}"
-    if re.search(r"[,\[\]]", existing):
-        raise RequestError(f"a queue cannot hold the {hook} {existing!r}; wrap it in a script")
-    user, command = split_user(existing)
-    return f"root@{folder}/gpuclaim-chain {hook} {user} {command}"
+def queue_runs(hook: str, queue: str, host: str, cell: Cell, is_here: bool = False) -> bool:
+    """Whether jobs there would run our prolog or epilog even without the shepherd hook."""
+    return runs_hook(cell.hook(queue, host, hook), f"gpuclaim-{hook}", is_here)
 
 
-def split_user(hook: str) -> tuple[str, str]:
-    """Returns the user as whom a hook runs, and its command."""
-    prefixed = re.fullmatch(r"([^\s/@]+)@(.*)", hook)
-    return (prefixed[1], prefixed[2]) if prefixed else ("$job_owner", hook)
+def shepherd_changes(host: str, cell: Cell, journal: Journal) -> list[Change]:
+    """Returns the changes that put the shepherd hook in front of the site's own shepherd_cmd."""
+    setting, following = ShepherdCommand(host), NextShepherd(host)
+    now, sites_own = setting.read(cell), sites_shepherd(host, cell, journal)
+    if is_shepherd_hook(sites_own):
+        # It was set by hand, and the two would call each other for ever.
+        if now != SHEPHERD_HOOK:
+            return []
+        sites_own = None
+    return [
+        Change(following, following.read(cell), sites_own or _STOCK_SHEPHERD),
+        Change(setting, now, SHEPHERD_HOOK),
+    ]
 
 
-def sensors(host: str, journal: Journal) -> list[str]:
+def sites_shepherd(host: str, cell: Cell, journal: Journal) -> str | None:
+    """Returns the shepherd_cmd that the host would have, if it were not for the installer's."""
+    own = (setting := ShepherdCommand(host)).read(cell)
+    if own == SHEPHERD_HOOK:
+        entry = journal.entries.get(setting)
+        own = entry.before if entry else hosts_own_shepherd(host, cell)
+    return unless_none(own or cell.configured("global", "shepherd_cmd"))
+
+
+def hosts_own_shepherd(host: str, cell: Cell) -> str | None:
+    """Returns the line that the shepherd hook has replaced, by what it runs next."""
+    following = cell.nodes[host].next_shepherd
+    is_default = following in (_STOCK_SHEPHERD, cell.configured("global", "shepherd_cmd"))
+    return None if is_default else following
+
+
+def sites_sensors(host: str, cell: Cell, journal: Journal) -> list[str]:
     """Returns the site's own load sensors that the host is meant to run."""
-    found, setting = other_sensors(cell_settings.configured(host, "load_sensor")), LoadSensors(host)
-    if journal.has(setting) and not journal.first_value(setting):  # Our line hides the global one.
-        found += other_sensors(unless_none(qconf.show("-sconf").get("load_sensor")))
+    found = other_sensors(cell.configured(host, "load_sensor"))
+    if (entry := journal.entries.get(LoadSensors(host))) and not entry.before:
+        found += other_sensors(cell.configured("global", "load_sensor"))  # Our line hides that.
     return list(dict.fromkeys(found))
 
 
-def _for_group_or_all(setting: QueueHook) -> str:
-    """Returns the queue's hook for a host group that has the host, or else for all its hosts."""
-    text = qconf.show("-sq", setting.queue)[setting.hook]
-    for group, command in re.findall(r"\[(@[^=\]]+)=([^\]]*)\]", text):
-        if setting.host in queues.hosts(f"{setting.queue}@{group}"):
-            return str(command)
-    return re.split(r",\s*\[", text)[0]
+def read_only_spool(folder: str) -> Problem:
+    return Problem(
+        f"root cannot write in the spool {folder}, so the shepherd hook would let no job start",
+        "move execd_spool_dir to a local disk, or wire the hooks by hand (docs/grid-engine.md)",
+    )
+
+
+def wait_for_execds(editor: Editor) -> None:
+    """An execd learns of a new configuration with its next load report, and never confirms it."""
+    if editor.dry_run:
+        return
+    intervals = (each.get("load_report_time", "0") for each in editor.cell.configurations.values())
+    seconds = 2 * max(map(_seconds, intervals)) + 2
+    editor.say(f"Giving the execds {seconds} s to learn of their shepherd_cmd.")
+    time.sleep(seconds)
+    editor.cell.read_anew()
+
+
+def _seconds(interval: str) -> int:
+    """Reads Grid Engine's SECONDS or HOURS:MINUTES:SECONDS, in which a part may be empty."""
+    parts = reversed(interval.split(":"))
+    return round(sum(float(part or 0) * 60**place for place, part in enumerate(parts)))

@@ -1,133 +1,209 @@
 """gpuclaim uninstall sge"""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from gpuclaim.admin.sge import (
-    cell_settings,
-    complex_removal,
-    complex_users,
-    rights,
-    targets,
-    task_hook,
+from gpuclaim.admin.sge import exec_hosts, site_hooks, traces
+from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.install import pick_hosts
+from gpuclaim.admin.sge.journal import DamagedJournalError, Editor, Journal
+from gpuclaim.admin.sge.settings import (
+    Capacity,
+    ComplexEntry,
+    ConfigKey,
+    LoadSensors,
+    ModelQueue,
+    NextShepherd,
+    NodeSetting,
+    QueueMember,
+    QueueValue,
+    Setting,
+    ShepherdCommand,
+    SubmitHost,
+    host_of,
 )
-from gpuclaim.admin.sge.cell_settings import ComplexEntry, Setting, ShepherdCommand
-from gpuclaim.admin.sge.exec_hosts import NextShepherd, NodeFiles
-from gpuclaim.admin.sge.journal import Change, Journal, setting_of, summary
+from gpuclaim.base import files
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.schedulers.sge import job_states, queues
+from gpuclaim.schedulers.sge import job_states, qconf, queues
+from gpuclaim.schedulers.sge.cell import common_folder, host_name
 
-# These kinds of setting go last, and in this order. The others go in the reverse of their making.
-_LAST = "ShepherdCommand NextShepherd HostNote ConfigKey NodeFiles ModelQueue ComplexEntry".split()
+_TRANSIT_TIME = 3
+_LOAD_VALUE_TIME, _REPEAT_AFTER = 300, 30
+_AGAIN = "Everything else is undone, so run this command again to finish."
+_QUEUE_KEYS = ("complex_values", "load_thresholds", "suspend_thresholds")
 
 
 def uninstall(
-    wanted_queues: Sequence[str], hosts: Sequence[str], dry_run: bool, say: Callable[[str], None]
+    wanted_queues: Sequence[str],
+    wanted_hosts: Sequence[str],
+    dry_run: bool,
+    say: Callable[[str], None],
 ) -> None:
-    """Restores each setting that no other queue needs, unless someone has changed it since."""
-    journal, has_waited = Journal(), False
-    entries = _entries(journal, wanted_queues, hosts, say)
-    if entries and (obstacles := list(rights.missing({}))):
-        raise RequestError("\n".join(["nothing was changed, because", *obstacles]))
-    undone: list[Setting] = []
-    in_use: list[str] = []
-    for entry in entries:
-        setting = setting_of(entry)
-        if not (others := [queue for queue in entry["queues"] if queue not in wanted_queues]):
-            if complaint := _why_it_stays(entry, undone if dry_run else []):
-                in_use.append(complaint)
-                continue
-            if dry_run and isinstance(setting, cell_settings.ModelQueue):
-                setting.check_is_empty()
-            # A shepherd_cmd that is missing would put the queue in error.
-            if isinstance(setting, NextShepherd):
-                _check_unused(setting.host, journal, undone if dry_run else [])
-                if not (has_waited or dry_run):
-                    task_hook.wait_for_execds(say)
-                    has_waited = True
-            undone += [setting] if _undo(entry, dry_run, say) else []
-        entry["queues"] = others
-        if not dry_run:
-            journal.entries = [each for each in journal.entries if each["queues"]]
-            journal.save()
-    say(summary(len(undone), dry_run))
-    if in_use:
-        ending = "A real run would stop there." if dry_run else complex_removal.AGAIN
-        raise SchedulerError("\n".join([*in_use, f"Take it out of those. {ending}"]))
+    """Restores the settings of the hosts that are picked, and with the last host the cell's."""
+    cell, damage = Cell(), None
+    try:
+        journal = Journal.load()
+    except DamagedJournalError as error:
+        journal, damage = Journal(), error
+    was_empty, noted = not journal.entries, set(filter(None, map(host_of, journal.entries)))
+    hosts = set(pick_hosts(cell, wanted_queues, wanted_hosts, former=sorted(noted)))
+    unnoted = traces.hosts_with_traces(cell, journal)
+    if (noted & hosts or unnoted or damage) and (lacking := list(journal.missing_rights())):
+        raise RequestError("\n".join(["nothing was changed, because", *lacking]))
+    asked = sorted({*unnoted, *(noted & hosts), host_name()}) if noted or unnoted else []
+    cell.nodes, failures = exec_hosts.survey(asked)
+    traces.add_to_journal(unnoted, cell, journal)
+    if damage:
+        say(f"Warning: {damage.cause}. It is kept as {journal.path}.damaged.")
+    elif was_empty:
+        say(f"Warning: there is no journal of an install in {common_folder()}.")
+    if (damage or unnoted) and not dry_run:
+        if damage:
+            os.replace(journal.path, f"{journal.path}.damaged")
+        journal.save()
+
+    editor = Editor(cell, journal, dry_run, say)
+    complaints = [*_undo_hosts(editor, hosts, failures), *_undo_cell(editor)]
+    if was_empty or unnoted:
+        for line in traces.what_may_remain(cell, hosts):
+            say(line)
+    say(editor.summary() if noted or unnoted else "No host has a setting of the installer's.")
+    if complaints:
+        ending = "A real run would stop there." if dry_run else _AGAIN
+        raise SchedulerError("\n".join([*complaints, ending]))
 
 
-def _entries(
-    journal: Journal, wanted: Sequence[str], hosts: Sequence[str], say: Callable[[str], None]
-) -> list[dict[str, Any]]:
-    """Returns the journal's entries for these queues and hosts, in the order of their undoing."""
-    installed = sorted({queue for entry in journal.entries for queue in entry["queues"]})
-    for queue in (queue for queue in wanted if installed and queue not in installed):
-        say(f"Note: nothing was installed for {queue}, but only for {', '.join(installed)}.")
-    entries = [e for e in reversed(journal.entries) if not set(wanted).isdisjoint(e["queues"])]
-    if any(map(str.strip, hosts)):
-        members = {host for q in wanted for host in (*queues.hosts(q), *journal.hosts(q))}
-        chosen = targets.choose(sorted(members), hosts, " or ".join(wanted))
-        entries = [e for e in entries if getattr(setting_of(e), "host", None) in chosen]
-    return sorted(entries, key=_turn)
-
-
-def _why_it_stays(entry: dict[str, Any], as_if_undone: list[Setting]) -> str | None:
-    """Names what still uses a complex that is to be removed."""
-    setting = setting_of(entry)
-    if not isinstance(setting, ComplexEntry) or entry["before"] or setting.read() != entry["ours"]:
-        return None
-    users = ", ".join(complex_users.settings(setting.name, as_if_undone))
-    return f"the complex {setting.name} is still used by {users}." if users else None
-
-
-def _turn(entry: dict[str, Any]) -> int:
-    return _LAST.index(entry["kind"]) if entry["kind"] in _LAST else -1
-
-
-def _check_unused(host: str, journal: Journal, as_if_undone: list[Setting]) -> None:
-    is_restored = any(type(each) is ShepherdCommand and each.host == host for each in as_if_undone)
-    command = (
-        task_hook.displaced(host, journal)
-        if is_restored
-        else cell_settings.configured(host, "shepherd_cmd")
-    )
-    if task_hook.runs_ours(command):
-        raise SchedulerError(
-            f"someone has set a shepherd_cmd for {host} that runs the task hook. Change that with "
-            "`qconf -mconf`, and run this command again to finish."
-        )
-
-
-def _undo(entry: dict[str, Any], dry_run: bool, say: Callable[[str], None]) -> bool:
-    """Restores one setting, and returns whether that was a change."""
-    setting = setting_of(entry)
-    now = entry["ours"] if isinstance(setting, NodeFiles | NextShepherd) else setting.read()
-    restored = entry["before"] if now == entry["ours"] else now
-    if isinstance(setting, cell_settings.QueueValue) and now not in (
-        entry["ours"],
-        entry["before"],
-    ):
-        restored = setting.without_ours(now, entry["ours"], entry["before"])
-    if restored != now:
-        say(str(Change(setting, now, restored)))
-        if isinstance(setting, ComplexEntry) and (jobs := job_states.waiting_for(setting.name)):
-            say(
-                f"Warning: these waiting jobs ask for {setting.name}, and cannot start without it; "
-                f"`qdel` or `qalter` them: {' '.join(jobs)}"
+def _undo_hosts(editor: Editor, hosts: set[str], failures: dict[str, str]) -> Iterator[str]:
+    """Takes gpuclaim off these hosts. Yields a sentence for each whose files have to stay."""
+    cell, own_keys = editor.cell, _own_config_keys(editor.journal)
+    wanted = [
+        s for s in reversed(editor.journal.entries) if host_of(s) in hosts and s not in own_keys
+    ]
+    # No new job comes for GPUs, and only then do the hooks go.
+    editor.undo(s for s in wanted if isinstance(s, Capacity | LoadSensors | QueueMember))
+    editor.undo(s for s in wanted if isinstance(s, QueueValue | ShepherdCommand | SubmitHost))
+    # A hook that is called but missing would put the queue in error.
+    free = set()
+    for host in sorted(hosts):
+        if callers := ", ".join(_callers(host, cell)):
+            yield f"jobs on {host} still run gpuclaim's hooks, by {callers}. Take them out there."
+        elif host in cell.nodes:
+            free.add(host)
+        elif any(isinstance(s, NodeSetting) and s.host == host for s in wanted):
+            yield (
+                failures.get(host, f"{host} has no gpuclaim, with which to remove its files") + "."
             )
-        if not dry_run:
-            _restore(setting, restored, say)
-    elif now != entry["before"]:
-        say(f"{setting}: left as it is, since someone has changed it to {now}")
-    return bool(restored != now)
+    on_nodes = [s for s in wanted if isinstance(s, NodeSetting) and s.host in free]
+    if any(isinstance(setting, NextShepherd) for setting in on_nodes):
+        site_hooks.wait_for_execds(editor)
+    # A job on its way to a host may still call the hooks, but has no shepherd yet.
+    timeout = Deadline(_TRANSIT_TIME if on_nodes and not editor.dry_run else 0)
+    while timeout.left and "t" in "".join(queues.states_of_jobs()):
+        timeout.pause(0.2)
+    editor.undo(on_nodes)
 
 
-def _restore(setting: Setting, value: str | None, say: Callable[[str], None]) -> None:
-    """Writes the setting's earlier value, and says what holds that up or has to stay."""
-    if isinstance(setting, ComplexEntry) and value is None:
-        complex_removal.remove(setting, say)
-    elif isinstance(setting, NodeFiles) and value is None:
-        if remains := setting.remove():
-            say(f"{setting.host}: {remains}")
-    else:
-        setting.write(value)
+def _undo_cell(editor: Editor) -> Iterator[str]:
+    """Removes what no host needs any longer. Yields a sentence for each complex that is in use."""
+    cell, entries = editor.cell, editor.journal.entries
+    in_use = {s.queue for s in entries if isinstance(s, QueueMember)}
+    for setting in [s for s in entries if isinstance(s, ModelQueue) and s.queue not in in_use]:
+        if editor.dry_run and queues.states_of_jobs(queue=setting.queue):
+            raise SchedulerError(
+                f"{setting.queue} has running jobs, so a real run would stop there"
+            )
+        editor.undo([setting])
+    if any(host_of(s) and not isinstance(s, NodeSetting) for s in entries):
+        return
+    editor.undo(_own_config_keys(editor.journal))
+    for each in [s for s in reversed(entries) if isinstance(s, ComplexEntry)]:
+        if not editor.journal.reversal(each, cell).is_needed:
+            editor.undo([each])
+        elif users := ", ".join(_users(each.name, cell)):
+            yield f"the complex {each.name} is still used by {users}. Take it out of those."
+        else:
+            _remove_complex(each, editor)
+
+
+def _own_config_keys(journal: Journal) -> Collection[Setting]:
+    """Returns this host's. The next install and the doctor read them, so they go last."""
+    here = host_name()
+    return [s for s in journal.entries if isinstance(s, ConfigKey) and s.host == here]
+
+
+def _callers(host: str, cell: Cell) -> Iterator[str]:
+    """Yields the settings, made by hand, that run our hooks on the host."""
+    if site_hooks.has_shepherd_hook(host, cell):
+        yield "its shepherd_cmd (`qconf -mconf`)"
+    for queue in (queue for queue in cell.queues_by_host[host] if queue in cell.queues):
+        if any(site_hooks.queue_runs(hook, queue, host, cell) for hook in site_hooks.HOOKS):
+            yield f"the prolog or epilog of {queue} (`qconf -mq {queue}`, or `qconf -mconf`)"
+
+
+def _users(name: str, cell: Cell) -> Iterator[str]:
+    """Yields each setting that has to go before the complex can, and the command that edits it."""
+    named = re.compile(rf"(?<![\w.@-]){re.escape(name)}(?![\w.@-])").search
+    for host, shown in cell.exec_hosts.items():
+        texts = (shown.get(key, "") for key in ("report_variables", "load_scaling"))
+        if name in cell.host_values[host] or any(map(named, texts)):
+            yield f"the host {host} (`qconf -me {host}`)"
+    for queue, values in cell.queues.items():
+        if any(name in qconf.pairs(text) for key in _QUEUE_KEYS for text in values[key].values()):
+            yield f"the queue {queue} (`qconf -mq {queue}`)"
+    for quota in qconf.lines("-srqsl"):
+        limits = (line.partition(" to ")[2] for line in qconf.lines("-srqs", quota))
+        if any(map(named, limits)):
+            yield f"the quota {quota} (`qconf -mrqs {quota}`)"
+    scheduler = qconf.show("-ssconf")
+    if any(named(scheduler.get(key, "")) for key in ("load_formula", "job_load_adjustments")):
+        yield "the scheduler's configuration (`qconf -msconf`)"
+    with contextlib.suppress(OSError):
+        path = f"{common_folder()}/sge_request"
+        options = re.sub("#.*", "", files.read_text(path))
+        if any(map(named, re.findall(r"(?<!\S)-l\s+(\S+)", options))):
+            yield f"the default request in {path}"
+
+
+def _remove_complex(entry: ComplexEntry, editor: Editor) -> None:
+    """Waits until no host has a load value for it, since qmaster keeps the complex that long.
+
+    A value outlasts its sensor by a few load reports. qmaster can also keep it for good: if the
+    host is down, or if the sensor took about as long as the load interval.
+    """
+    if jobs := job_states.waiting_for(entry.name):
+        editor.say(
+            f"Warning: these waiting jobs ask for {entry.name}, and cannot start without it; "
+            f"`qdel` or `qalter` them: {' '.join(jobs)}"
+        )
+    if editor.dry_run:
+        return editor.undo([entry])
+    timeout, quiet = Deadline(_LOAD_VALUE_TIME), Deadline(0)
+    while True:
+        if hosts := _hosts_reporting(entry.name):
+            advice = (
+                f"qmaster keeps the complex {entry.name} while it has a load value for it from "
+                f"{', '.join(hosts)}. That should go within a few load reports. If it stays, run "
+                f"`qconf -ke {','.join(hosts)}` and start execd there again; running jobs continue."
+            )
+            if not timeout.left:
+                raise SchedulerError(f"{advice} {_AGAIN}")
+            if not quiet.left:
+                editor.say(f"Waiting up to {timeout.left:.0f} s: {advice}")
+                quiet = Deadline(_REPEAT_AFTER)
+            timeout.pause(1)
+            continue
+        try:
+            editor.cell.read_anew()
+            return editor.undo([entry])
+        except SchedulerError as error:
+            # A new sensor's first report may have arrived meanwhile.
+            if not _hosts_reporting(entry.name):
+                raise SchedulerError(f"{str(error).rstrip('.')}. {_AGAIN}") from None
+
+
+def _hosts_reporting(name: str) -> list[str]:
+    cell = Cell()
+    return [host for host in cell.hosts if name in cell.load_values(host)]

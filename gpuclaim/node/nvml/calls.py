@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from gpuclaim.base.errors import DriverError
+from gpuclaim.base.errors import DriverError, Problem
 from gpuclaim.base.text import describe_exception
 from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE
 
@@ -15,14 +15,18 @@ _DRIVER_FAULTS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: NO_LIBRARY,
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: NO_MODULE,
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
-        "the NVIDIA library and kernel module differ in version; reboot, or reload the module"
+        Problem(
+            "the NVIDIA library and kernel module differ in version", "reboot, or reload the module"
+        )
     ),
-    pynvml.NVML_ERROR_NO_PERMISSION: "access to /dev/nvidia* is denied; check the files' modes",
+    pynvml.NVML_ERROR_NO_PERMISSION: Problem(
+        "access to /dev/nvidia* is denied", "check the files' modes"
+    ),
 }
 _GPU_FAULTS = {
-    pynvml.NVML_ERROR_GPU_IS_LOST: f"it has fallen off the bus; {RESET}",
-    pynvml.NVML_ERROR_RESET_REQUIRED: f"the driver wants it reset; {RESET}",
-    pynvml.NVML_ERROR_NO_PERMISSION: "access to its device file is denied",
+    pynvml.NVML_ERROR_GPU_IS_LOST: Problem("it has fallen off the bus", RESET),
+    pynvml.NVML_ERROR_RESET_REQUIRED: Problem("the driver wants it reset", RESET),
+    pynvml.NVML_ERROR_NO_PERMISSION: Problem("access to its device file is denied"),
 }
 _NO_ANSWER = {
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -41,8 +45,8 @@ def started() -> Iterator[int]:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        fallback = f"NVML does not start ({error}); see what `nvidia-smi` says"
-        raise DriverError(_DRIVER_FAULTS.get(error.value, fallback)) from None
+        fallback = Problem(f"NVML does not start ({error})", "see what `nvidia-smi` says")
+        raise DriverError(*_DRIVER_FAULTS.get(error.value, fallback)) from None
     try:
         yield count
     finally:
@@ -67,13 +71,13 @@ def ask(call: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
-def describe_fault(error: Exception) -> str:
+def describe_fault(error: Exception) -> Problem:
     """Says what an error means for the GPU that was being read, and what to do about it."""
     if isinstance(error, pynvml.NVMLError):
-        return _GPU_FAULTS.get(error.value, f"the driver fails on it ({error}); {RESET}")
-    return (
-        f"gpuclaim failed to read it ({describe_exception(error)}); "
-        "upgrade nvidia-ml-py, or report this with `gpuclaim doctor --hardware --json`"
+        return _GPU_FAULTS.get(error.value, Problem(f"the driver fails on it ({error})", RESET))
+    return Problem(
+        f"gpuclaim failed to read it ({describe_exception(error)})",
+        "upgrade nvidia-ml-py, or report this with `gpuclaim doctor --hardware --json`",
     )
 
 
@@ -82,7 +86,7 @@ class Reader:
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
-        self.warnings: list[str] = []
+        self.warnings: list[Problem] = []
 
     def read(self, figure: str, call: Callable[..., Any], *arguments: Any) -> Any:
         """Returns `call(handle, *arguments)`, or None if that figure is unsupported or fails.
@@ -94,5 +98,7 @@ class Reader:
         except Exception as error:
             if isinstance(error, pynvml.NVMLError) and error.value in _GPU_FAULTS:
                 raise
-            self.warnings.append(f"its {figure} cannot be read ({describe_exception(error)})")
+            self.warnings.append(
+                Problem(f"its {figure} cannot be read ({describe_exception(error)})")
+            )
             return None

@@ -1,7 +1,7 @@
 """Judges a GPU's modes and health.
 
 A fault keeps the GPU from jobs, because NVIDIA's documentation says that work on it would fail.
-A warning is only shown. Both are worded "cause; remedy".
+A warning is only shown.
 """
 
 import ctypes
@@ -9,6 +9,7 @@ from typing import Any
 
 import pynvml
 
+from gpuclaim.base.errors import Problem
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.nvml.calls import RESET, Reader, ask
 
@@ -32,7 +33,10 @@ def add_health(gpu: Gpu, reader: Reader) -> Gpu:
     if in_mig != mig_after_reset:
         change = "enter" if mig_after_reset else "leave"
         reader.warnings.append(
-            f"it will {change} MIG mode at its next reset; `nvidia-smi -mig {in_mig}` cancels that"
+            Problem(
+                f"it will {change} MIG mode at its next reset",
+                f"`nvidia-smi -mig {in_mig}` cancels that",
+            )
         )
     gpu = gpu._replace(mig=bool(in_mig), cuda_may_skip=bool(in_mig))
     if not in_mig:  # Otherwise each instance has a mode of its own.
@@ -51,30 +55,32 @@ def _add_compute_mode(gpu: Gpu, reader: Reader) -> Gpu:
     mode = ask(pynvml.nvmlDeviceGetComputeMode, reader.handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
         return gpu._replace(
-            fault="its compute mode is prohibited; `nvidia-smi -c DEFAULT` ends that"
+            fault=Problem("its compute mode is prohibited", "`nvidia-smi -c DEFAULT` ends that")
         )
     return gpu._replace(exclusive=bool(mode))
 
 
-def _ecc(reader: Reader) -> str | None:
+def _ecc(reader: Reader) -> Problem | None:
     """Returns a fault if the GPU has had uncorrected ECC errors since its last reset."""
     kind = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
     if errors := ask(pynvml.nvmlDeviceGetTotalEccErrors, reader.handle, *kind):
-        return f"it has uncorrected ECC errors ({errors}); {RESET}"
+        return Problem(f"it has uncorrected ECC errors ({errors})", RESET)
     return None
 
 
-def _remapped_rows(reader: Reader) -> str | None:
+def _remapped_rows(reader: Reader) -> Problem | None:
     """Returns a fault if a row of memory failed to remap, and warns if one is waiting to."""
     _, _, pending, failed = ask(pynvml.nvmlDeviceGetRemappedRows, reader.handle) or (0, 0, 0, 0)
     if failed:
-        return "it failed to remap faulty memory; have it replaced"
+        return Problem("it failed to remap faulty memory", "have it replaced")
     if pending:
-        reader.warnings.append(f"a row of its memory is waiting to be remapped; {_RESET_WHEN_IDLE}")
+        reader.warnings.append(
+            Problem("a row of its memory is waiting to be remapped", _RESET_WHEN_IDLE)
+        )
     return None
 
 
-def _retired_pages(reader: Reader) -> str | None:
+def _retired_pages(reader: Reader) -> Problem | None:
     """Returns a fault if a page awaits retirement and the GPU has had a double-bit error.
 
     The driver then makes no context until the page has been retired. Pages are also retired as a
@@ -85,12 +91,12 @@ def _retired_pages(reader: Reader) -> str | None:
     pending = "a page of its memory is waiting to be retired"
     cause = pynvml.NVML_PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR
     if reader.read("retired pages", pynvml.nvmlDeviceGetRetiredPages, cause):
-        return f"{pending}, and it has had a double-bit error; {RESET}"
-    reader.warnings.append(f"{pending}; {_RESET_WHEN_IDLE}")
+        return Problem(f"{pending}, and it has had a double-bit error", RESET)
+    reader.warnings.append(Problem(pending, _RESET_WHEN_IDLE))
     return None
 
 
-def _fabric(reader: Reader) -> str | None:
+def _fabric(reader: Reader) -> Problem | None:
     """Returns a fault if the NVLink fabric has not started, and warns if joining it failed.
 
     On an NVSwitch board, CUDA does not start until the GPU has tried to join the fabric.
@@ -101,11 +107,15 @@ def _fabric(reader: Reader) -> str | None:
         pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED,
         pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS,
     ):
-        return "its NVLink fabric has not started; check `systemctl status nvidia-fabricmanager`"
+        return Problem(
+            "its NVLink fabric has not started", "check `systemctl status nvidia-fabricmanager`"
+        )
     if fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and fabric.status:
         reader.warnings.append(
-            "it failed to join the NVLink fabric, so it cannot use NVLink; "
-            "see /var/log/fabricmanager.log"
+            Problem(
+                "it failed to join the NVLink fabric, so it cannot use NVLink",
+                "see /var/log/fabricmanager.log",
+            )
         )
     return None
 

@@ -5,7 +5,7 @@ reset. So no handle on any other GPU is kept.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pynvml
@@ -46,12 +46,6 @@ class WatchedGpu:
         listed: tuple[GpuProcess, ...] | None = self._read(figures.compute_processes, graphics)
         return listed
 
-    def memory_of_descendants(self) -> int | None:
-        """Returns the bytes that this process's descendants use, or None if none is listed."""
-        sizes = [p.memory for p in self.processes() if processes.is_descendant(p.pid)]
-        known = [size for size in sizes if size is not None]
-        return sum(known) if known else None
-
     def is_exclusive(self) -> bool:
         """Returns whether the GPU's compute mode keeps a second process out."""
         return bool(self._read(pynvml.nvmlDeviceGetComputeMode))
@@ -73,6 +67,13 @@ class WatchedInstance(WatchedGpu):
     def _read(self, call: Callable[..., Any], *arguments: Any) -> Any:
         is_same = super()._read(figures.uuid) == self._uuid
         return super()._read(call, *arguments) if is_same else None
+
+
+def load_of_descendants(gpus: Iterable[WatchedGpu]) -> Load:
+    """Returns the memory that this process's descendants use on these GPUs, if any is listed."""
+    sizes = [p.memory for gpu in gpus for p in gpu.processes() if processes.is_descendant(p.pid)]
+    known = [size for size in sizes if size is not None]
+    return Load(memory_used=sum(known) if known else None)
 
 
 @contextlib.contextmanager

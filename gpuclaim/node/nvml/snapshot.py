@@ -4,17 +4,18 @@ from typing import Any
 
 import pynvml
 
+from gpuclaim.base.errors import Problem
 from gpuclaim.node import device_files
 from gpuclaim.node.gpus import HIDDEN, SPLIT, Gpu, total_memory
 from gpuclaim.node.nvml import figures
 from gpuclaim.node.nvml.calls import Reader, ask, describe_fault
 from gpuclaim.node.nvml.health import add_health, add_instance_health
 
-_NO_INSTANCES = (
-    "it is in MIG mode, but has no instances; "
-    "make some with `nvidia-smi mig -cgi PROFILE -C`, or leave that mode with `nvidia-smi -mig 0`"
+_NO_INSTANCES = Problem(
+    "it is in MIG mode, but has no instances",
+    "make some with `nvidia-smi mig -cgi PROFILE -C`, or leave that mode with `nvidia-smi -mig 0`",
 )
-_OLD_UUID = "its UUID is of an old form; update the driver to 470.42 or later"
+_OLD_UUID = Problem("its UUID is of an old form", "update the driver to 470.42 or later")
 
 
 def read_gpu(index: int) -> list[Gpu]:

@@ -1,20 +1,34 @@
-"""Starts a user's job script on this machine. The job's id is its pid."""
+"""Starts and follows a user's job script on this machine. The job's id is its pid."""
 
 import contextlib
 import logging
+import math
+import os
 import re
+import signal
 import subprocess
+import threading
 from typing import IO
 
-from gpuclaim.base import quoting
+from gpuclaim.base import processes, quoting
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.base.processes import Process
 from gpuclaim.config import Config
-from gpuclaim.schedulers import environment
+from gpuclaim.schedulers import environment, watch
 from gpuclaim.schedulers.client import Client
 from gpuclaim.schedulers.job_spec import JobSpec
-from gpuclaim.schedulers.local.watch import LocalWatch, kill_session
-from gpuclaim.schedulers.watch import Watch
+from gpuclaim.schedulers.watch import (
+    CANCELLED,
+    ENDED,
+    OUT_OF_TIME,
+    RUNNING,
+    Ending,
+    JobState,
+    Watch,
+)
+
+_KILL_TIME = 5.0
+_TASK_FAILED = 123  # As xargs says it.
 
 
 class LocalClient(Client):
@@ -60,9 +74,51 @@ class LocalClient(Client):
     def watch(self, job: str) -> Watch:
         raise SchedulerError(f"only the process that submitted local job {job} can follow it")
 
-    def cancel(self, job: str) -> None:
-        kill_session(int(job))
 
-    def has_job(self, job: str) -> bool:
-        process = Process.find(int(job))
-        return bool(process and not process.ended)
+class LocalWatch(Watch):
+    """Follows the job's first process, which leads a session."""
+
+    def __init__(self, process: subprocess.Popen[bytes], spec: JobSpec) -> None:
+        super().__init__(str(process.pid))
+        self._process, self._is_array = process, bool(spec.array)
+        self._limit, self._was_cancelled = Deadline(spec.time or math.inf), False
+        self._ending: Ending | None = None
+        threading.Thread(target=self._wait, daemon=True).start()
+
+    def has_ended_for_sure(self) -> bool:
+        return bool(self._ending)
+
+    def ask_state(self) -> JobState:
+        return ENDED if self._ending else RUNNING
+
+    def ask_result(self) -> Ending | None:
+        return self._ending
+
+    def cancel(self) -> None:
+        if not self._ending:
+            self._was_cancelled = True
+            _kill_session(self._process.pid)
+
+    def _wait(self) -> None:
+        status = self._process.wait()
+        if self._was_cancelled:
+            self._ending = CANCELLED
+        elif status in (OUT_OF_TIME.status, -signal.SIGKILL) and not self._limit.left:
+            self._ending = OUT_OF_TIME
+        elif status == _TASK_FAILED and self._is_array:
+            self._ending = Ending(status, "ended, but not all of its tasks succeeded")
+        else:
+            self._ending = Ending(status) if status >= 0 else watch.killed_by(-status)
+
+
+def _kill_session(leader: int) -> None:
+    """Kills all of a job. Its process group would not do, since `timeout` makes another."""
+    patience = Deadline(_KILL_TIME)
+    while patience.left and (members := [p.id for p in processes.running() if _is_in(p, leader)]):
+        processes.kill_all(members, patience)
+
+
+def _is_in(process: processes.Process, session: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.getsid(process.id.pid) == session
+    return False

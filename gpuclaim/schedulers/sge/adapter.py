@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuclaim.base.deadline import Deadline
@@ -18,12 +18,19 @@ from gpuclaim.base.errors import (
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.claims.need import Need
-from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.record import JobClaim, SchedulerDetails
 from gpuclaim.config import Config
 from gpuclaim.node import containers
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import select_named
-from gpuclaim.schedulers.adapter import Adapter, Demand, Limits, SchedulerChoice
+from gpuclaim.schedulers.adapter import (
+    Adapter,
+    CannotRequeueError,
+    Demand,
+    Execution,
+    Limits,
+    SchedulerChoice,
+)
 from gpuclaim.schedulers.sge import job_files, request
 from gpuclaim.schedulers.sge.request import Granted, HostShare, Submission
 from gpuclaim.schedulers.sge.spool import Spool
@@ -39,26 +46,21 @@ class SgeAdapter(Adapter):
     """A job as its shepherd and its spool folder show it. The shepherd is the claim's owner."""
 
     output_reaches_owner = True
-    can_be_confined = True
 
-    def __init__(self, shepherd: Process, launcher: Process) -> None:
-        self._shepherd, self._launcher = shepherd, launcher
+    def __init__(self, shepherd: Process, launcher: Process, config: Config) -> None:
+        self._shepherd, self._launcher, self._config = shepherd, launcher, config
         self.job, self.node = JobClaim("sge", "0", shepherd.id), os.uname().nodename
-        self._other_gpu_hosts: list[str] = []
-        self._hosts_to_confine: list[str] = []
-        self._has_slaves = self._serves_containers = False
-        self._why_not_put_off = ""
+        self._has_slaves = False
         # The epilog needs only the shepherd. The prolog meets the error again in `demand`.
         with contextlib.suppress(GpuClaimError, OSError):
             spool = self._spool
-            marks = {"group_id": spool.group_id}
-            self.job = self.job._replace(job=spool.job_and_task, user=spool.owner, marks=marks)
-            if not spool.is_array_task:
-                self.job = self.job._replace(shown_as=spool.job_and_task.partition(".")[0])
+            self.job = self.job._replace(
+                job=spool.job_and_task,
+                user=spool.owner,
+                details=SchedulerDetails(group_id=spool.group_id),
+                shown_as=None if spool.is_array_task else spool.job_and_task.partition(".")[0],
+            )
             self._has_slaves = len(spool.granted) > 1
-            self.needs_uuids = spool.isolates_devices
-            self.can_be_confined = not spool.gets_systemd_scope
-            self.may_escape = spool.may_leave_cgroup
 
     @functools.cached_property
     def _spool(self) -> Spool:
@@ -70,22 +72,25 @@ class SgeAdapter(Adapter):
 
         return Programs(self._shepherd, self._spool)
 
-    def demand(self, config: Config, deadline: Deadline) -> Demand:
-        from gpuclaim.schedulers.sge import needs
+    def demand(self, deadline: Deadline) -> Demand:
+        submission, execution = self._submission(deadline), self._execution()
+        job = self.job._replace(user=submission.owner)
+        granted = self._spool.granted or [Granted(self.node, 1, "")]
+        (_, here), *others = request.shares(granted).items()
+        is_confined = self._config.confine and execution.can_be_confined
+        elsewhere = self._plan_other_hosts(job, dict(others), submission, is_confined)
+        return Demand(job, self._gpus(submission, here), execution, claim_on_other_hosts=elsewhere)
 
-        submission = self._submission(config, deadline)
-        self.job = self.job._replace(user=submission.owner)
-        self._serves_containers = config.container_variables
-        (_, here), *others = request.shares(
-            self._spool.granted or [Granted(self.node, 1, "")]
-        ).items()
-        if hosts := [host for host, share in others if needs.has_gpus(submission, share, config)]:
-            self._plan_other_hosts(hosts, submission, config)
-        if config.confine and self.can_be_confined and self._reaches_other_hosts(submission):
-            self._hosts_to_confine = [host for host, _ in others if host not in hosts]
-        return Demand(self.job, self._gpus(submission, here, config))
+    def _execution(self) -> Execution:
+        spool = self._spool
+        return Execution(
+            needs_uuids=spool.isolates_devices,
+            can_be_confined=not spool.gets_systemd_scope,
+            may_escape=spool.may_leave_cgroup,
+            cores_to_bind=0 if spool.has_binding else spool.most_slots,
+        )
 
-    def _submission(self, config: Config, deadline: Deadline) -> Submission:
+    def _submission(self, deadline: Deadline) -> Submission:
         """Returns what was submitted, from execd's file if possible, and otherwise from qmaster."""
         from gpuclaim.schedulers.sge import spooled_job
 
@@ -93,13 +98,12 @@ class SgeAdapter(Adapter):
             return submission
         from gpuclaim.schedulers.sge import qmaster
 
-        return qmaster.ask(self._programs, self._spool, config.complex, deadline)
+        return qmaster.ask(self._programs, self._spool, self._config.complex, deadline)
 
-    def _gpus(
-        self, submission: Submission, share: HostShare, config: Config
-    ) -> Need | SchedulerChoice:
+    def _gpus(self, submission: Submission, share: HostShare) -> Need | SchedulerChoice:
         from gpuclaim.schedulers.sge import needs
 
+        config = self._config
         need = needs.on_host(submission, share, config, lambda: self._queues(submission, share))
         is_mapped = config.complex_type != "count" and need.form == WHOLE
         if need.gpu_count and is_mapped and submission.requests_for(config.complex):
@@ -112,33 +116,35 @@ class SgeAdapter(Adapter):
             return request.queue_shares(granted, granted[0].host)
         return [(self._spool.own_queue.queue, share)]
 
-    def _reaches_other_hosts(self, submission: Submission) -> bool:
-        return self._spool.has_task_hook and _controls_slaves(submission)
+    def _plan_other_hosts(
+        self, job: JobClaim, shares: dict[str, HostShare], submission: Submission, is_confined: bool
+    ) -> Callable[[Deadline], None] | None:
+        """Returns what has the other hosts claim their GPUs and confine the job, if any must.
 
-    def _plan_other_hosts(self, hosts: list[str], submission: Submission, config: Config) -> None:
-        """Notes where else the job has GPUs, or raises RequestError if it cannot be given them."""
-        from gpuclaim.schedulers.sge.other_hosts import NoTaskHookError
+        Raises RequestError if the job has GPUs there that it cannot be given.
+        """
+        if not shares:
+            return None
+        from gpuclaim.schedulers.sge import needs, other_hosts
 
-        if self._reaches_other_hosts(submission):
-            self._other_gpu_hosts = hosts
-        elif config.allow_multi_host:
-            return
-        elif _controls_slaves(submission):
-            raise NoTaskHookError(self.node)
-        else:
+        config = self._config
+        with_gpus = [host for host in shares if needs.has_gpus(submission, shares[host], config)]
+        required = [] if config.allow_multi_host else with_gpus
+        controls_slaves = not submission.parallel or submission.parallel.control_slaves
+        if required and not controls_slaves:
             raise RequestError(
                 "the job was also granted GPUs on other hosts, which never hear of it; use a "
                 "parallel environment that has `control_slaves TRUE`, or that stays on one host"
             )
-
-    def claim_on_other_hosts(self, config: Config, deadline: Deadline) -> None:
-        if hosts := [*self._other_gpu_hosts, *self._hosts_to_confine]:
-            from gpuclaim.schedulers.sge import other_hosts
-
-            optional = hosts if config.allow_multi_host else self._hosts_to_confine
-            other_hosts.claim(
-                self.job, hosts, self._spool.granted, self._programs, deadline, optional
-            )
+        if required and not self._spool.has_task_hook:
+            raise other_hosts.NoTaskHookError(self.node)
+        hosts = list(shares) if is_confined else with_gpus
+        if not (hosts and controls_slaves and self._spool.has_task_hook):
+            return None
+        optional = [host for host in hosts if host not in required]
+        return lambda deadline: other_hosts.claim(
+            job, hosts, self._spool.granted, self._programs, deadline, optional
+        )
 
     def _read_rsmap(self, config: Config, need: Need) -> SchedulerChoice:
         """Returns the GPUs whose ids Grid Engine has granted from a resource map."""
@@ -166,9 +172,6 @@ class SgeAdapter(Adapter):
     def has_variable(self, name: str) -> bool:
         return self._spool.has_variable(name)
 
-    def cores_to_bind(self) -> int:
-        return 0 if self._spool.has_binding else self._spool.most_slots
-
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         variables = self._with_copies(variables, limits)
         self._spool.set_variables(variables)
@@ -183,7 +186,7 @@ class SgeAdapter(Adapter):
 
     def _with_copies(self, variables: Mapping[str, str], limits: Limits) -> Mapping[str, str]:
         """Returns the variables, with their copies for containers if the site wants those."""
-        if not self._serves_containers:
+        if not self._config.container_variables:
             return variables
         everything = containers.with_copies(variables)
         # A confined job needs no copy of this one, which would override its own choice of a GPU.
@@ -198,20 +201,20 @@ class SgeAdapter(Adapter):
             return self._spool.is_array_task
         return False
 
-    def requeue(self, reason: str, deadline: Deadline) -> int | None:
+    def requeue(self, reason: str, needs_other_hosts: bool, deadline: Deadline) -> int:
+        forbidden = ""
         if self._has_slaves:
             from gpuclaim.schedulers.sge import other_hosts
 
             with contextlib.suppress(RequestError, SchedulerError):
                 forbidden = other_hosts.reschedule(self.job, self._programs, deadline)
-                # Such a job may have no other hosts to go to, and would then wait for ever.
-                if forbidden and (self._other_gpu_hosts or self._hosts_to_confine):
-                    self._why_not_put_off = f"; {forbidden}"
-                    return None
+        # Such a job may have no other hosts to go to, and would then wait for ever.
+        if forbidden and needs_other_hosts:
+            raise CannotRequeueError(forbidden)
         _tell_owner(f"{reason}. The job goes back to the queue.")
         return _RESCHEDULE
 
-    def refuse(self, reason: str, request_is_at_fault: bool) -> int:
+    def fail(self, reason: str, request_is_at_fault: bool) -> int:
         name = self.job.name
         if request_is_at_fault:
             remedy = (
@@ -221,7 +224,7 @@ class SgeAdapter(Adapter):
             remedy = f"`qdel {name}`, and submit it again"
         else:
             remedy = f"the request is not at fault, so once that is fixed, run `qmod -cj {name}`"
-        message = f"{reason}{self._why_not_put_off}. The job is in error state; {remedy}."
+        message = f"{reason}. The job is in error state; {remedy}."
         _tell_owner(message)
         with contextlib.suppress(GpuClaimError, OSError):
             self._spool.set_error_reason(f"gpuclaim: {message}")
@@ -233,10 +236,6 @@ class SgeAdapter(Adapter):
 
     def clean_up(self) -> None:
         job_files.remove(self.job)
-
-
-def _controls_slaves(submission: Submission) -> bool:
-    return not submission.parallel or submission.parallel.control_slaves
 
 
 def _tell_owner(message: str) -> None:

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable
 
 from gpuclaim import config
-from gpuclaim.base import commands
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.schedulers import environment
@@ -118,21 +117,8 @@ class SgeClient(BatchClient):
         is_in_job = "JOB_ID" in os.environ and "SGE_TASK_ID" in os.environ
         return environment.matching(_OF_A_JOB.split()) if is_in_job else set()
 
-    def cancel(self, job: str) -> None:
-        commands.run(["qdel", job])
-
-    def has_job(self, job: str) -> bool:
-        return bool(job_states.find(job))
-
     def find_job(self, name: str) -> str | None:
         return job_states.find(name)
-
-    def why_stuck(self, job: str) -> str | None:
-        found = job_states.states(job)
-        if not found or not all("E" in state for state in found):
-            return None
-        reason = "".join(f" ({text})" for text in job_states.details(job, "error reason")[:1])
-        return f"job {job} was refused, and is in error state{reason}; see `qstat -j {job}`"
 
     def array_limit(self) -> int:
         if qconf.is_denied():

@@ -37,14 +37,14 @@ def write(job: JobClaim, variables: Mapping[str, str]) -> None:
     """Writes the job's file if it can. The job can run without it."""
     lines = [f"{job.owner.pid} {job.job}", *(f"{k}={v}" for k, v in variables.items())]
     lines += [_NO_ARRAY] if job.shown_as else []
-    if number := job.marks.get("group_id"):
+    if number := job.details.group_id:
         with contextlib.suppress(GpuClaimError, OSError):
             make_protected(HOOKS_FOLDER, "jobs")
             files.replace(_path(number), "\n".join(lines) + "\n")
 
 
 def remove(job: JobClaim) -> None:
-    files.remove(_path(job.marks.get("group_id")))
+    files.remove(_path(job.details.group_id))
 
 
 def remove_stale() -> None:

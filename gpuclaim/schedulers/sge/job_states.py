@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 from gpuclaim.base import commands
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qstat_xml
+from gpuclaim.schedulers.watch import ENDED, QUEUED, RUNNING, JobState
 
 
 def find(name_or_id: str) -> str | None:
@@ -18,12 +19,23 @@ def find(name_or_id: str) -> str | None:
     return found[1] if found else None
 
 
-def states(job: str) -> list[str]:
-    """Returns the states of the job's tasks, such as "r" or "Eqw", or none once it has ended."""
+def state(job: str) -> JobState:
+    """Asks about this job alone, unless it may be in error state."""
     if not (record := _record(job)):
-        return []
+        return ENDED
     tried = _tried(record)
-    return [*(state for state in tried if state == "r"), *(_listed(job) or tried or ["qw"])]
+    if "r" in tried:
+        return RUNNING
+    # An array may have tasks that have not been tried, and only the list shows those.
+    if "Eqw" not in tried or not all("E" in state for state in _listed(job, record)):
+        return QUEUED
+    reason = "".join(f" ({text})" for text in details(job, "error reason")[:1])
+    message = f"job {job} could not start, and is in error state{reason}; see `qstat -j {job}`"
+    return JobState("stuck", message)
+
+
+def is_held(job: str) -> bool:
+    return any("h" in state for state in _listed(job, _record(job)))
 
 
 def may_be_parallel(job: str) -> bool:
@@ -75,9 +87,10 @@ def _state_of(task: str) -> str:
     return "Eqw" if "<QIM_message>" in task else "qw"
 
 
-def _listed(job: str) -> list[str]:
+def _listed(job: str, record: str) -> list[str]:
     """Returns the states in qstat's list, unless the defaults hide the job or spoil the list."""
-    shown = commands.run(["qstat", "-xml", "-u", "*", "-s", "a"]).stdout
+    owner = record.partition("<JB_owner>")[2].partition("<")[0]
+    shown = commands.run(["qstat", "-xml", "-u", owner, "-s", "a"]).stdout if owner else ""
     try:
         listing = ElementTree.fromstring(shown)
     except ElementTree.ParseError:

@@ -1,9 +1,13 @@
 """Grid Engine's configuration, through qconf."""
 
 import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuclaim.base import commands
+from gpuclaim.base.errors import SchedulerError
 
 CONSUMABLE = {"job": "JOB", "slot": "YES"}
 
@@ -34,10 +38,8 @@ def is_denied() -> bool:
 
 
 def lines(*arguments: str) -> list[str]:
-    """Returns qconf's lines without comments, and with those that it folded joined again."""
-    first, *rest = commands.output("qconf", *arguments).split("\\\n")
-    unfolded = "".join([first, *(part.lstrip() for part in rest)])
-    return [line for line in unfolded.splitlines() if line.strip() and not line.startswith("#")]
+    """Returns qconf's lines without comments. Where nothing is defined, there are none."""
+    return [line for line in _unfolded(*arguments) if not line.startswith("#")]
 
 
 def show(*arguments: str) -> dict[str, str]:
@@ -45,11 +47,53 @@ def show(*arguments: str) -> dict[str, str]:
     return _settings(lines(*arguments))
 
 
-def show_instances(pattern: str) -> dict[tuple[str, str], dict[str, str]]:
-    """Returns the settings of each matching queue instance, by its queue and host."""
-    texts = re.split(r"(?m)^(?=qname\s)", "\n".join(lines("-sq", pattern)))
+def show_each(first_key: str, *arguments: str) -> dict[str, dict[str, str]]:
+    """Returns the settings of several objects, by name. Each begins with `first_key` and that."""
+    texts = re.split(rf"(?m)^(?={first_key}\s)", "\n".join(lines(*arguments)))
     shown = (_settings(text.splitlines()) for text in texts if text)
-    return {(each["qname"], each["hostname"]): each for each in shown}
+    return {each[first_key]: each for each in shown}
+
+
+def configurations() -> dict[str, dict[str, str]]:
+    """Returns the "global" configuration, and that of each host which has its own."""
+    shown = _unfolded("-sconf", ",".join(["global", *lines("-sconfl")]))
+    _, *parts = re.split(r"(?m)^#(\S+):$", "\n".join(shown))
+    texts = dict(zip(parts[::2], parts[1::2], strict=True))
+    return {host: _settings(text.splitlines()) for host, text in texts.items()}
+
+
+def load(option: str, shown: Iterable[str], name: str = "object") -> None:
+    """Gives the lines to an option that reads a file. -Mconf takes its `name` for the host's."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).write_text("".join(f"{line}\n" for line in shown))
+        commands.output("qconf", option, f"{folder}/{name}")
+
+
+def unless_none(value: str | None) -> str | None:
+    """Turns Grid Engine's NONE into None."""
+    return None if value is None or value.lower() == "none" else value
+
+
+def pairs(text: str | None) -> dict[str, str]:
+    """Reads a list of NAME=VALUE."""
+    return dict(re.findall(r"([^\s,=]+)=([^\s,]+)", text or ""))
+
+
+def pairs_text(*settings: dict[str, str]) -> str:
+    """Writes a list of NAME=VALUE. Later settings outrank earlier ones."""
+    merged = {name: value for each in settings for name, value in each.items()}
+    return ",".join(f"{name}={value}" for name, value in merged.items())
+
+
+def _unfolded(*arguments: str) -> list[str]:
+    try:
+        first, *rest = commands.output("qconf", *arguments).split("\\\n")
+    except SchedulerError as error:
+        if re.search(r"(?i)failed: no .*(defined|matches the phrase|found)", str(error)):
+            return []
+        raise
+    unfolded = "".join([first, *(part.lstrip() for part in rest)])
+    return [line for line in unfolded.splitlines() if line.strip()]
 
 
 def _settings(shown: list[str]) -> dict[str, str]:
@@ -57,11 +101,8 @@ def _settings(shown: list[str]) -> dict[str, str]:
     return {pair[0]: pair[1].strip() for pair in pairs if len(pair) == 2}
 
 
-def complexes() -> dict[str, Complex]:
-    rows = (line.split()[: len(Complex._fields)] for line in lines("-sc"))
-    return {row[0]: Complex(*row) for row in rows if len(row) == len(Complex._fields)}
-
-
-def find_complex(name: str) -> Complex | None:
-    """Returns the complex that has this name or this shortcut."""
-    return next((each for each in complexes().values() if name in (each.name, each.shortcut)), None)
+def complexes(rows: Iterable[str] | None = None) -> dict[str, Complex]:
+    """Returns the cell's complexes by name, or those in these rows of `qconf -sc`."""
+    width = len(Complex._fields)  # Newer flavours have more columns.
+    split = (row.split()[:width] for row in (lines("-sc") if rows is None else rows))
+    return {row[0]: Complex(*row) for row in split if len(row) == width}

@@ -22,12 +22,12 @@ def hosts(pattern: str, *filters: str) -> list[str]:
     return list(dict.fromkeys(host for _, host in instances(pattern, *filters)))
 
 
-def states_of_jobs(queue: str = "", host: str = "") -> list[str]:
-    """Returns the states of the jobs that are on the host, or in the queue on any host.
+def states_of_jobs(queue: str = "") -> list[str]:
+    """Returns the states of the jobs that are on any host, or only of those in the queue.
 
     qstat's list would depend on the filters in ~/.sge_qstat.
     """
-    shown = commands.run(["qhost", "-j", "-xml", *(["-h", host] if host else [])]).stdout
+    shown = commands.run(["qhost", "-j", "-xml"]).stdout
     jobs = (dict(re.findall(r"name='(\w+)'>([^<]*)<", job)) for job in shown.split("<job ")[1:])
     return [j["job_state"] for j in jobs if queue in ("", j["qinstance_name"].partition("@")[0])]
 

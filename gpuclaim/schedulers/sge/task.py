@@ -8,31 +8,27 @@ import re
 from collections.abc import Mapping
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.config import Config
+from gpuclaim.claims.record import SchedulerDetails
 from gpuclaim.schedulers.adapter import Demand, Limits
 from gpuclaim.schedulers.sge import job_files, spooled_job, task_variables
 from gpuclaim.schedulers.sge.adapter import JOB_ERROR, SgeAdapter
 from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, HostShare, Submission
-from gpuclaim.schedulers.sge.witness import JOB_FILE, JOB_FOLDER
 
 
 class TaskAdapter(SgeAdapter):
     """A task as its spool folder shows it. Its shepherd, yet to start, is the claim's owner."""
 
     can_requeue = False
-    has_epilog = False
 
-    def demand(self, config: Config, deadline: Deadline) -> Demand:
-        submission = self._submission(config, deadline)
-        self._serves_containers = config.container_variables
-        job_file = spooled_job.path_of(self._spool)
-        marks = {
-            JOB_FOLDER: self._spool.job_folder,
-            JOB_FILE: job_file if os.path.exists(job_file) else None,
-        }
-        job = self.job._replace(user=submission.owner, marks=marks)
+    def demand(self, deadline: Deadline) -> Demand:
+        submission, job_file = self._submission(deadline), spooled_job.path_of(self._spool)
+        details = SchedulerDetails(
+            job_folder=self._spool.job_folder,
+            job_file=job_file if os.path.exists(job_file) else None,
+        )
+        job = self.job._replace(user=submission.owner, details=details)
         share = HostShare(sum(self._slots_by_queue().values()), is_master=False)
-        return Demand(job, self._gpus(submission, share, config))
+        return Demand(job, self._gpus(submission, share), self._execution()._replace(epilog="none"))
 
     def _slots_by_queue(self) -> dict[str, int]:
         """Returns the job's slots on this host. Of several queues, execd knows only the first."""
@@ -49,6 +45,6 @@ class TaskAdapter(SgeAdapter):
             self.job, self._spool.job_folder, self._with_copies(variables, limits), limits
         )
 
-    def refuse(self, reason: str, request_is_at_fault: bool) -> int:
+    def fail(self, reason: str, request_is_at_fault: bool) -> int:
         self._spool.set_variables({"GPUCLAIM_FAULT": reason[:2000]})
         return JOB_ERROR

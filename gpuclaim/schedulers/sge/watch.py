@@ -1,5 +1,6 @@
 """Follows a Grid Engine job, through a waiting qsub or through the accounting file."""
 
+import contextlib
 import re
 import signal
 import threading
@@ -8,14 +9,16 @@ from collections.abc import Iterable, Sequence
 
 from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers import watch
 from gpuclaim.schedulers.sge import accounting, job_states
 from gpuclaim.schedulers.submission import Submission
-from gpuclaim.schedulers.watch import Ending, PolledWatch
+from gpuclaim.schedulers.watch import ENDED, RUNNING, Ending, JobState, Watch
 
 _MOST_REASONS = 4
 # qmaster writes the accounting file every 15 s by default.
 _ACCOUNTING_TIME = 20.0
+_FIRST_PAUSE_BESIDE_QSUB = 2.5
 _DAY = 86_400
 
 _DELETED = Ending(1, "was cancelled: it was deleted from the queue")
@@ -28,7 +31,7 @@ _UNRECORDED = Ending(
 )
 
 
-class SgeWatch(PolledWatch):
+class SgeWatch(Watch):
     """Waits until qmaster no longer has the job, and then reads its accounts."""
 
     def __init__(
@@ -52,19 +55,18 @@ class SgeWatch(PolledWatch):
             self._was_cancelled = True
 
     def why_waiting(self) -> str | None:
-        found = job_states.states(self.job)
-        if not found or not all("q" in state for state in found):
-            return None
         reasons = job_states.details(self.job, "scheduling info")
         if not reasons or "turned off" in reasons[0]:  # As schedd_job_info is by default.
             said = commands.run(["qalter", "-w", "p", self.job])
             reasons = re.findall(r"cannot run .*", said.stdout + said.stderr)
-        held = ["it is held, or waits for another job"] if "h" in found[0] else []
-        return "; ".join(reasons[:_MOST_REASONS] or held) or None
+        if not reasons and job_states.is_held(self.job):
+            return "it is held, or waits for another job"
+        return "; ".join(reasons[:_MOST_REASONS]) or None
 
-    def ask(self) -> Ending | None:
-        if not self._patience and job_states.find(self.job):
-            return None
+    def ask_state(self) -> JobState:
+        return job_states.state(self.job)
+
+    def ask_result(self) -> Ending | None:
         if self._was_cancelled:
             return _DELETED
         tasks = list(map(str, self._tasks)) or [""]
@@ -92,7 +94,7 @@ class SyncWatch(SgeWatch):
 
     def __init__(self, submission: Submission, time_limit: int | None) -> None:
         super().__init__(submission.job, submission.tasks, time_limit)
-        self._qsub = submission.process
+        self._qsub, self._pause = submission.process, _FIRST_PAUSE_BESIDE_QSUB
         # It says nothing of a success.
         self._said = dict.fromkeys(map(str, submission.tasks), Ending(0))
         # qsub would stop if nobody read it.
@@ -100,13 +102,24 @@ class SyncWatch(SgeWatch):
         self._reader.start()
         self._is_parallel = job_states.may_be_parallel(self.job)
 
-    def ending(self) -> Ending | None:
-        return None if self._reader.is_alive() else super().ending()
-
-    def ask(self) -> Ending | None:
+    def has_ended_for_sure(self) -> bool:
+        """Whether qsub has ended, and not by losing track of the job."""
+        if self._reader.is_alive():
+            return False
         status = self._qsub.wait()
-        if status < 0 or (status and not any(ending.status for ending in self._said.values())):
-            return super().ask()  # It has lost track of the job.
+        return not status or (status > 0 and any(each.status for each in self._said.values()))
+
+    def ask_state(self) -> JobState:
+        if not self._reader.is_alive():
+            return ENDED if self.has_ended_for_sure() else super().ask_state()
+        # Only qsub says when the job has ended, so qstat may fail.
+        with contextlib.suppress(SchedulerError):
+            return RUNNING if (state := super().ask_state()) == ENDED else state
+        return RUNNING
+
+    def ask_result(self) -> Ending | None:
+        if not self.has_ended_for_sure():
+            return super().ask_result()
         doubtful = {task: said for task, said in self._said.items() if self._is_in_doubt(said)}
         if (recorded := self._accounts(doubtful) if doubtful else {}) is None:
             return None

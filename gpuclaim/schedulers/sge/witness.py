@@ -9,15 +9,11 @@ from collections.abc import Iterator
 
 from gpuclaim.base import processes
 from gpuclaim.base.processes import Process
-from gpuclaim.claims.confined_jobs import CGROUP
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.confinement import cgroups
 from gpuclaim.confinement.cgroups import Cgroup
 from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.witness import Witness, Witnesses, is_daemon
-
-# The marks of a claim on a host that is not the job's master.
-JOB_FOLDER, JOB_FILE = "job_folder", "job_file"
 
 
 class SgeWitnesses(Witnesses):
@@ -25,19 +21,19 @@ class SgeWitnesses(Witnesses):
 
     def find_daemon(self, claim: JobClaim) -> Witness | None:
         if claim.owner.alive():
-            return Witness(claim.owner, lasts_the_job=JOB_FOLDER not in claim.marks)
-        if JOB_FOLDER in claim.marks:
+            return Witness(claim.owner, lasts_the_job=not claim.details.job_folder)
+        if claim.details.job_folder:
             from gpuclaim.schedulers.sge.task_variables import SpooledRun
 
-            run = SpooledRun(claim.id, claim.marks[JOB_FOLDER], claim.marks.get(JOB_FILE))
+            run = SpooledRun(claim.id, claim.details.job_folder, claim.details.job_file)
             return Witness(run, lasts_the_job=True) if run.alive() else None
         return None
 
     def suspects(self, claim: JobClaim) -> Iterator[Process]:
-        members = Cgroup(claim.marks[CGROUP]).members() if CGROUP in claim.marks else []
-        if JOB_FOLDER not in claim.marks:
+        members = Cgroup(claim.details.cgroup).members() if claim.details.cgroup else []
+        if not claim.details.job_folder:
             yield from members
-        group = str(claim.marks.get("group_id"))
+        group = str(claim.details.group_id)
         yield from processes.among(pid for pid, groups in self._groups if group in groups.split())
         # A task has no epilog, so only its starter counts. That ends with the task's command,
         # and what the task has left behind then keeps no claim.
@@ -46,10 +42,10 @@ class SgeWitnesses(Witnesses):
         marked = (pid for pid, groups in self._groups if not numbers.isdisjoint(groups.split()))
         yield from (p for p in processes.among(marked) if p.name == "qrsh_starter")
 
-    def _shepherds(self, claim: JobClaim) -> dict[object, int]:
+    def _shepherds(self, claim: JobClaim) -> dict[int | None, int]:
         """Returns the pid of the job's shepherd and of each task's, by their group ids."""
         tasks = [(g.number, g.shepherd_pid) for g in self._group_files if g.claim_id == claim.id]
-        return dict([*tasks, (claim.marks.get("group_id"), claim.owner.pid)])
+        return dict([*tasks, (claim.details.group_id, claim.owner.pid)])
 
     @functools.cached_property
     def _group_files(self) -> list[job_files.Group]:
@@ -64,7 +60,7 @@ class SgeWitnesses(Witnesses):
         ]
 
     def is_marked(self, claim: JobClaim, process: Process) -> bool:
-        if CGROUP in claim.marks and (confined_as := cgroups.claim_id_of(process)):
+        if claim.details.cgroup and (confined_as := cgroups.claim_id_of(process)):
             return confined_as == claim.id
         shepherds = self._shepherds(claim)
         if not (own := {shepherds[group] for group in process.groups if group in shepherds}):

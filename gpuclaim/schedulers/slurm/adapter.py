@@ -5,6 +5,7 @@ leaves a verdict for hooks/gpuclaim-task-prolog to carry out.
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -15,21 +16,23 @@ from gpuclaim.base.errors import SchedulerError, SetUpError, StateError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import log
 from gpuclaim.claims.need import Need
-from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.record import JobClaim, SchedulerDetails
 from gpuclaim.config import Config
 from gpuclaim.schedulers.adapter import (
     DRAIN,
     IGNORE,
     WARN,
     Adapter,
+    CannotRequeueError,
     Demand,
+    Execution,
     Limits,
     SchedulerChoice,
 )
-from gpuclaim.schedulers.slurm import devices, task_files
+from gpuclaim.schedulers.slurm import devices, gres, task_files
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
-from gpuclaim.schedulers.slurm.witness import HAS_EXTERN_STEP, SLUID, SlurmWitnesses
+from gpuclaim.schedulers.slurm.witness import SlurmWitnesses
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.slurm.slurmd import Slurmd
@@ -40,35 +43,39 @@ LINEAR_HIDES_GPUS = "select/linear grants no GPU's device, so ConstrainDevices h
 class SlurmAdapter(Adapter):
     """A job as its hooks' variables show it. The Prolog's launcher is the claim's owner."""
 
-    def __init__(self, daemon: Process, launcher: Process) -> None:
+    def __init__(self, daemon: Process, launcher: Process, config: Config) -> None:
         # Slurm gives its hooks none of the submitter's variables.
         self._variables = variables = launcher.environment()
         self.node, self._granted = variables["SLURMD_NODENAME"], variables.get("SLURM_JOB_GPUS")
         job, user = variables["SLURM_JOB_ID"], variables.get("SLURM_JOB_USER")
         self.job = JobClaim("slurm", job, launcher.id, user=user)
         conf_path = variables.get("SLURM_CONF", DEFAULT_PATH)
-        self._conf, self._daemon = SlurmConf(conf_path, self.node), daemon
+        self._conf, self._daemon, self._config = SlurmConf(conf_path, self.node), daemon, config
         self._controller = Controller(conf_path, _search_path(daemon))
-        self._verdict_file = f"jobs/slurm-{job}"
-        # Under PrologFlags=RunInJob the hooks are part of the job, and can be killed with it.
-        self.epilog_may_be_killed = daemon.name != "slurmd"
 
-    def demand(self, config: Config, deadline: Deadline) -> Demand:
+    def demand(self, deadline: Deadline) -> Demand:
+        config = self._config
         is_linear = not (self._granted or config.slurm_gres) and self._grants_whole_nodes(deadline)
         _mark_linear(is_linear)
         if not (self._granted or config.slurm_gres or is_linear):
             return Demand(self.job, Need(0))
-        marks: dict[str, object] = {"node": self.node, HAS_EXTERN_STEP: self._conf.has_extern_step}
-        if sluid := self._variables.get("SLURM_JOB_SLUID"):
-            marks[SLUID] = sluid
-        job = self.job._replace(marks=marks)
+        details = SchedulerDetails(
+            node=self.node,
+            contained=self._conf.has_extern_step,
+            sluid=self._variables.get("SLURM_JOB_SLUID"),
+        )
+        job = self.job._replace(details=details)
+        # Under PrologFlags=RunInJob the hooks are part of the job, and can be killed with it.
+        execution = Execution(epilog="runs" if self._daemon.name == "slurmd" else "may be killed")
+        drain = functools.partial(self._controller.drain, self.node)
         if self._granted:
-            return Demand(job, self._read_choice(config, deadline))
+            return Demand(job, self._read_choice(config, deadline), execution, drain)
         types = self._counted_types(config, deadline)
         if types:
             with contextlib.suppress(SchedulerError):
                 self._reach_slurmd(deadline)
-        return Demand(job, _need(types, config), drains_if_sick=config.slurm_on_unhealthy == DRAIN)
+        drains = config.slurm_on_unhealthy == DRAIN
+        return Demand(job, _need(types, config), execution, drain if drains else None)
 
     def _grants_whole_nodes(self, deadline: Deadline) -> bool:
         """Whether this is a GPU node under select/linear, which grants no job any device."""
@@ -82,8 +89,10 @@ class SlurmAdapter(Adapter):
         """Returns the type of each GPU that Slurm has only counted, and gpuclaim is to choose."""
         job = self.job.job
         if config.slurm_gres:
-            return self._controller.granted_types(job, self.node, config.slurm_gres, deadline)
-        types = self._controller.requested_types(job, "gpu", deadline)
+            return gres.types_of(
+                config.slurm_gres, self._controller.granted(job, self.node, deadline)
+            )
+        types = gres.types_of("gpu", self._controller.requested(job, deadline))
         if types and self._conf.constrains_devices:
             raise SetUpError(f"{LINEAR_HIDES_GPUS}; have an admin set SelectType=select/cons_tres")
         return types
@@ -101,6 +110,7 @@ class SlurmAdapter(Adapter):
             grant.select,
             shared=mps or self._has_shards(deadline),
             overrides_ledger=True,
+            still_runs=self._still_runs,
             on_busy=IGNORE if mps else config.slurm_on_busy,  # The MPS server stays on its GPU.
             on_unhealthy=config.slurm_on_unhealthy,
             # Slurm would grant a drained GPU to job after job.
@@ -131,14 +141,15 @@ class SlurmAdapter(Adapter):
         if not self._conf.offers("shard"):
             return False
         with contextlib.suppress(RuntimeError):
-            return "shard" in self._controller.granted(self.job.job, self.node, deadline)
+            granted = self._controller.granted(self.job.job, self.node, deadline)
+            return any(each.name == "shard" for each in granted)
         return True
 
     def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
         ours = [claim for claim in claims if claim.scheduler == self.job.scheduler]
         return self._controller.ended(ours, deadline)
 
-    def still_runs(self, claim: JobClaim) -> bool:
+    def _still_runs(self, claim: JobClaim) -> bool:
         return claim.scheduler == self.job.scheduler and bool(SlurmWitnesses().find_daemon(claim))
 
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
@@ -157,38 +168,35 @@ class SlurmAdapter(Adapter):
             return "_" in self._controller.names([self.job.job], deadline).get(self.job.job, "")
         return False
 
-    def requeue(self, reason: str, deadline: Deadline) -> int | None:
+    def requeue(self, reason: str, needs_other_hosts: bool, deadline: Deadline) -> int:
         # Only batch jobs can be requeued, and not all of those. The others meet the refusal.
         self._write_refusal(reason)
         try:
             self._controller.requeue(self.job.job, reason, self._conf.requeue_delay, deadline)
         except SchedulerError:
-            return None
+            raise CannotRequeueError from None
         return 0
 
-    def refuse(self, reason: str, request_is_at_fault: bool) -> int:
+    def fail(self, reason: str, request_is_at_fault: bool) -> int:
         self._write_refusal(reason)
         with contextlib.suppress(SchedulerError):
             if not self._conf.runs_task_prolog:
                 log.write(self.job, "with no TaskProlog of gpuclaim's, it may start all the same")
         return 0
 
-    def drain(self, reason: str, deadline: Deadline) -> None:
-        self._controller.drain(self.node, reason, deadline)
-
     def owns(self, claim: JobClaim) -> bool:
         # Slurm never has two runs of a job on a node, so an earlier run's claim is ours too.
         return (claim.scheduler, claim.job) == (self.job.scheduler, self.job.job)
 
     def clean_up(self) -> None:
-        task_files.remove(self._verdict_file)
+        task_files.remove(task_files.of_job(self.job.job))
 
     def _write_refusal(self, reason: str) -> None:
         with contextlib.suppress(StateError):
             self._write_verdict("refused", [f"print gpuclaim: {reason}. The job does not start."])
 
     def _write_verdict(self, verdict: str, lines: list[str]) -> None:
-        task_files.write(self._verdict_file, "\n".join([verdict, *lines]) + "\n")
+        task_files.write(task_files.of_job(self.job.job), "\n".join([verdict, *lines]) + "\n")
 
 
 def _mark_linear(is_linear: bool) -> None:

@@ -14,7 +14,7 @@ from gpuclaim.node import models
 from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
-from gpuclaim.schedulers.slurm import kinds, programs
+from gpuclaim.schedulers.slurm import gres, kinds, programs
 from gpuclaim.schedulers.slurm.conf import usual_path
 from gpuclaim.schedulers.slurm.watch import SlurmWatch
 from gpuclaim.schedulers.submission import Submission
@@ -53,7 +53,7 @@ class SlurmClient(BatchClient):
     def gpu_hosts(self) -> list[str]:
         rows = map(str.split, programs.output("sinfo", "-haN", "--format=%n %G").splitlines())
         ours = {"gpu", config.load().slurm_gres}
-        offering = (host for host, gres in rows if ours & set(re.findall(r"(?:^|,)(\w+)", gres)))
+        offering = (host for host, listed in rows if ours & {g.name for g in gres.parse(listed)})
         return list(dict.fromkeys(offering))
 
     def hosts_in(self, group: str) -> list[str]:
@@ -88,18 +88,6 @@ class SlurmClient(BatchClient):
 
     def variables_against(self, script: str) -> set[str]:
         return programs.variables_against(script)
-
-    def why_stuck(self, job: str) -> str | None:
-        reasons = programs.run("squeue", "-ah", f"--jobs={job}", "--format=%r").stdout
-        if set(reasons.split()) != {"DependencyNeverSatisfied"}:
-            return None
-        return f"job {job} will never start (DependencyNeverSatisfied); `scancel {job}` removes it"
-
-    def cancel(self, job: str) -> None:
-        programs.run("scancel", job)
-
-    def has_job(self, job: str) -> bool:
-        return job in programs.output("squeue", "-ah", "--format=%F").split()
 
     def find_job(self, name: str) -> str | None:
         found = programs.output("squeue", "-ah", f"--name={name}", "--format=%F")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.launchers import runs_hook
-from gpuclaim.schedulers.slurm import hostlist
+from gpuclaim.schedulers.slurm import gres, hostlist
 
 DEFAULT_PATH = "/etc/slurm/slurm.conf"
 CONFIGLESS_PATH = "/run/slurm/conf/slurm.conf"
@@ -23,6 +23,7 @@ class SlurmConf:
     def __init__(self, path: str, node: str) -> None:
         self.path, self.node, self._folder = path, node, os.path.dirname(path)
         self._newest_change = 0.0
+        self._cluster_name = ""
 
     @property
     def constrains_devices(self) -> bool:
@@ -43,11 +44,10 @@ class SlurmConf:
         """The plug-in that picks a job's resources, or nothing if that is left to the default."""
         return _setting(self._slurm, "selecttype")
 
-    def offers(self, gres: str) -> bool:
+    def offers(self, name: str) -> bool:
         """Whether the node has a GRES of this name, such as "shard"."""
-        return any(gres in re.split("[,:]", line.get("gres", "")) for line in self._nodes) or any(
-            line.get("name") == gres for line in self._gres
-        )
+        listed = [each.name for line in self._nodes for each in gres.parse(line.get("gres", ""))]
+        return name in listed or any(line.get("name") == name for line in self._gres)
 
     @functools.cached_property
     def runs_task_prolog(self) -> bool:
@@ -152,13 +152,14 @@ class SlurmConf:
         except OSError as error:
             raise SchedulerError(f"cannot read {path}: {error.strerror}") from None
         for line in re.sub(r"\\[ \t]*\n", "", text).split("\n"):
+            if name := re.search(r'(?i)(?:^|\s)ClusterName\s*=\s*"?([^\s"]+)', line):
+                self._cluster_name = name[1].lower()
             if not (include := re.fullmatch(r"(?i)\s*include\s+(\S+)\s*", line)):
                 yield line
                 continue
             if depth == _MAX_INCLUDE_DEPTH:
                 raise SchedulerError(f"{path} includes itself")
-            # %c is the cluster's name.
-            pattern = os.path.join(self._folder, include[1].replace("%c", "*"))
+            pattern = os.path.join(self._folder, include[1].replace("%c", self._cluster_name))
             for included in sorted(glob.glob(pattern)):
                 yield from self._lines(included, depth + 1)
 

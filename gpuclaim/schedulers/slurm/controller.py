@@ -3,14 +3,14 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.text import comma_list
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.schedulers.slurm import hostlist, values
-from gpuclaim.schedulers.slurm.values import AMOUNT
+from gpuclaim.schedulers.slurm import gres, hostlist
+from gpuclaim.schedulers.slurm.gres import Gres
 
 REASON_PREFIX = "gpuclaim: "
 """Begins each reason that gpuclaim gives for a node or a job."""
@@ -28,26 +28,17 @@ class Controller:
         """Returns one for a command that a person runs, which has a PATH."""
         return Controller(conf_path, os.environ.get("PATH", os.defpath))
 
-    def granted(self, job: str, node: str, deadline: Deadline) -> dict[str, int]:
-        """Returns how much of each GRES the job has on the node."""
+    def granted(self, job: str, node: str, deadline: Deadline) -> list[Gres]:
         return read_grant(self._describe(job, deadline), node)
 
-    def granted_types(self, job: str, node: str, gres: str, deadline: Deadline) -> list[str]:
-        """Returns the type of each unit of the GRES that the job has on the node. It may be ""."""
-        return read_types(self._describe(job, deadline), node, gres)
-
-    def requested_types(self, job: str, gres: str, deadline: Deadline) -> list[str]:
-        """Returns the same for what the job has asked for on each node."""
+    def requested(self, job: str, deadline: Deadline) -> list[Gres]:
+        """Returns what the job has asked for on each node."""
         listed = self._run(deadline, "squeue", "-ah", f"--jobs={job}", "--format=%b")
-        return read_request(listed.partition("\n")[0], gres)
+        return gres.parse(listed.partition("\n")[0])
 
     def version(self, deadline: Deadline) -> tuple[int, ...]:
         """Returns the release of Slurm. This asks no daemon."""
-        return values.version(self._run(deadline, "scontrol", "--version"))
-
-    def granted_numbers(self, job: str, node: str, deadline: Deadline) -> set[int]:
-        """Returns the places in the node's list of the job's `gpu` devices."""
-        return read_numbers(self._describe(job, deadline), node)
+        return read_version(self._run(deadline, "scontrol", "--version"))
 
     def names(self, jobs: Iterable[str], deadline: Deadline) -> dict[str, str]:
         """Returns what squeue calls each job that has started, such as "22_3" or "7+1"."""
@@ -59,10 +50,10 @@ class Controller:
         """Returns the claims whose jobs have left their node, or none if there is no answer."""
         ended = []
         try:
-            for node in {claim.marks.get("node") for claim in claims}:
+            for node in {claim.details.node for claim in claims}:
                 where = [f"--nodelist={node}"] if node else []
                 jobs = self._run(deadline, "squeue", "-ah", *where, "--format=%A").split()
-                ended += [c for c in claims if c.marks.get("node") == node and c.job not in jobs]
+                ended += [c for c in claims if c.details.node == node and c.job not in jobs]
         except SchedulerError:
             return []
         return ended
@@ -78,11 +69,10 @@ class Controller:
         with contextlib.suppress(SchedulerError):
             self._run(deadline, "scontrol", "update", f"JobId={target}", f"StartTime=now+{delay}")
 
-    def offered(self, node: str, gres: str, deadline: Deadline) -> int:
+    def offered(self, node: str, name: str, deadline: Deadline) -> int:
         """Returns how much of the GRES the node offers."""
-        entry = rf"(?:^|,){re.escape(gres)}(?::[^:,(]+)??:({AMOUNT})(?=[,(]|$)"
-        listed = self._of_node(node, deadline).get("Gres", "")
-        return sum(map(values.amount, re.findall(entry, listed)))
+        listed = gres.parse(self._of_node(node, deadline).get("Gres", ""))
+        return sum(each.amount for each in listed if each.name == name)
 
     def why_out_of_service(self, node: str, deadline: Deadline) -> str | None:
         """Returns the reason for which the node is drained or down, if it is."""
@@ -143,47 +133,13 @@ class Controller:
         return done.stdout
 
 
-def read_grant(description: str, node: str) -> dict[str, int]:
-    """Returns how much of each GRES `scontrol -d show job` says that the job has on `node`."""
-    counts: dict[str, int] = {}
-    for name, _, amount in _amounts(description, node):
-        counts[name] = counts.get(name, 0) + amount
-    return counts
+def read_version(text: str) -> tuple[int, ...]:
+    """Returns (22, 5) for "slurm 22.05.8", as `--version` prints it."""
+    return tuple(map(int, re.findall(r"[0-9]+", text)[:2]))
 
 
-def read_types(description: str, node: str, gres: str) -> list[str]:
-    return [kind for name, kind, n in _amounts(description, node) if name == gres for _ in range(n)]
-
-
-def read_request(text: str, gres: str) -> list[str]:
-    """Returns each unit's type in a request such as gres:gpu:a100:2, gres/gpu:2 or gpu."""
-    entry = rf"(?:^|,)(?:gres[:/])?{re.escape(gres)}(?::([^:,=]+))??(?:[:=]({AMOUNT}))?(?=,|$)"
-    found = re.findall(entry, text.strip())
-    return [kind for kind, count in found for _ in range(values.amount(count or "1"))]
-
-
-def _amounts(description: str, node: str) -> Iterator[tuple[str, str, int]]:
-    """Yields the name, the type and the amount of each GRES that the job has on `node`."""
-    for entry in _granted_entries(description, node):
-        label = entry.partition("(")[0]
-        count = re.search(rf"\(CNT:({AMOUNT})", entry)
-        if not count and (count := re.search(rf":({AMOUNT})$", label)):
-            label = label[: count.start()]
-        name, _, kind = label.partition(":")
-        yield name, kind, values.amount(count[1]) if count else 1
-
-
-def read_numbers(description: str, node: str) -> set[int]:
-    """Returns the `gpu` devices that `scontrol -d show job` says that the job has on `node`."""
-    numbers: set[int] = set()
-    for entry in _granted_entries(description, node):
-        if match := re.fullmatch(r"gpu(?::[^(]*)?\(IDX:([0-9,-]+)\)", entry):
-            numbers.update(map(int, hostlist.expand(f"[{match[1]}]")))
-    return numbers
-
-
-def _granted_entries(description: str, node: str) -> list[str]:
-    """Returns entries such as gpu:a100:2(IDX:0-1), claim:a100(CNT:2) or claim:2.
+def read_grant(description: str, node: str) -> list[Gres]:
+    """Returns what `scontrol -d show job` says that the job has on `node`.
 
     A job's name, comment or path is printed raw and may look exactly like a line of the grant.
     It cannot remove the real line, so a forgery either agrees with that or gives itself away.
@@ -191,9 +147,9 @@ def _granted_entries(description: str, node: str) -> list[str]:
     lines = re.findall(
         r"(?m)^     Nodes=(\S{1,65536}) CPU_IDs=\S* Mem=\S* GRES=(\S*)$", description
     )
-    grants = {gres for nodes, gres in lines if hostlist.contains(nodes, node)}
+    grants = {listed for nodes, listed in lines if hostlist.contains(nodes, node)}
     if not grants:
         raise SchedulerError(f"scontrol shows no share of {node} for the job")
     if len(grants) > 1:
         raise RequestError("the job's name, comment or path imitates Slurm's record of its GRES")
-    return re.findall(r"(?:[^,(]|\([^()]*\))+", grants.pop())
+    return gres.parse(grants.pop())

@@ -8,11 +8,12 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, NotEnoughGpusError, SchedulerError
 from gpuclaim.base.text import comma_list
 from gpuclaim.node.gpus import Gpu, cards
-from gpuclaim.schedulers.slurm import devices, numbering
+from gpuclaim.schedulers.slurm import devices, numbering, task_files
 from gpuclaim.schedulers.slurm.conf import SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.slurm.devices import Device
 from gpuclaim.schedulers.slurm.slurmd import Slurmd
+from gpuclaim.schedulers.slurm.witness import SlurmWitnesses
 
 # Under AutoDetect, a cold driver makes slurmd slow. It is asked again once the probe has waited.
 _FIRST_TRY = 2.0
@@ -84,7 +85,8 @@ class Grant:
         if len({device.type for device in offered}) > 1:
             job, node = self._variables["SLURM_JOB_ID"], self._conf.node
             try:
-                numbers |= self._controller.granted_numbers(job, node, deadline)
+                granted = self._controller.granted(job, node, deadline)
+                numbers.update(n for each in granted if each.name == "gpu" for n in each.numbers)
             except GpuClaimError:
                 if not is_last_try:  # A slow controller gets more time in `select`.
                     raise
@@ -129,12 +131,16 @@ def can_translate(conf: SlurmConf) -> bool:
 
 
 def has_untranslated_jobs() -> bool:
-    """Whether jobs are running that began with no table, as after an upgrade.
+    """Whether jobs are running that began with no table, as they do before an install.
 
     They are on the GPUs that Slurm's numbers led them to, so translating could send others there.
     """
-    # The ledger is read first, because a Prolog writes the table before its claim.
-    return bool(schedulers.job_ledger().live()) and not numbering.has_table()
+    # The table is looked for last, because a Prolog writes it before its claim and its verdict.
+    has_jobs = schedulers.job_ledger().live() or any(
+        task_files.read(task_files.of_job(job)) is None
+        for job in SlurmWitnesses().jobs_with_tasks()
+    )
+    return bool(has_jobs) and not numbering.has_table()
 
 
 def _could_collide(offered: Sequence[Device], node: Sequence[Gpu]) -> bool:

@@ -11,11 +11,10 @@ from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.node.names import PROFILE, gib_of_profile
 from gpuclaim.schedulers.job_spec import JobSpec
-from gpuclaim.schedulers.slurm.values import AMOUNT, amount
+from gpuclaim.schedulers.slurm.gres import parse as parse_gres
 
 SINFO = ("sinfo", "--noheader", "--all", "--Node", "--format=%N %G %f")
 
-_GRES = rf"(?:^|,)([^:,]+)(?::([^:,]+))??:({AMOUNT})(?=,|$)"
 # Slurm knows no GPU's memory, but sites put it in names: a100_80gb, or vram40 and gpu_mem:32GB.
 _SIZE_IN_TYPE = r"(?<![0-9a-z])([0-9]{1,4})gb?(?![0-9a-z.])"
 _SIZE_IN_FEATURE = r"(?:vram|gpu_?mem)[:_-]?([0-9]{1,4})(?:gb?)?$"
@@ -47,10 +46,10 @@ def parse(listed: str) -> list[Stock]:
     """Reads what the SINFO command prints. A node is listed once for each of its partitions."""
     stocks = []
     for node, gres, features in dict.fromkeys(re.findall(r"(?m)^(\S+) (\S+) (\S+)", listed)):
-        entries = re.findall(_GRES, re.sub(r"\(.*?\)", "", gres))
-        is_alone = len({kind for _, kind, _ in entries if kind}) <= 1
+        entries = parse_gres(gres)
+        is_alone = len({each.type for each in entries if each.type}) <= 1
         own = tuple(features.split(",")) if features != "(null)" else ()
-        stocks += [Stock(node, name, kind, amount(n), own, is_alone) for name, kind, n in entries]
+        stocks += [Stock(node, e.name, e.type, e.amount, own, is_alone) for e in entries]
     return stocks
 
 

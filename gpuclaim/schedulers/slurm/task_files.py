@@ -13,6 +13,11 @@ from gpuclaim.claims.folder import explained, make_protected
 from gpuclaim.claims.paths import HOOKS_FOLDER, LASTING_FOLDER
 
 
+def of_job(job: str) -> str:
+    """Returns the name of the job's verdict."""
+    return f"jobs/slurm-{job}"
+
+
 def read(name: str) -> str | None:
     """Returns the text of the file or its copy. `name` is its path within the hooks' folder."""
     for path in _paths(name):

@@ -9,8 +9,18 @@ from collections.abc import Sequence
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers import watch
-from gpuclaim.schedulers.slurm import programs, values
-from gpuclaim.schedulers.watch import CANCELLED, OUT_OF_TIME, Ending, PolledWatch
+from gpuclaim.schedulers.slurm import programs
+from gpuclaim.schedulers.slurm.controller import read_version
+from gpuclaim.schedulers.watch import (
+    CANCELLED,
+    ENDED,
+    OUT_OF_TIME,
+    QUEUED,
+    RUNNING,
+    Ending,
+    JobState,
+    Watch,
+)
 
 # The states in which a job has ended without a status of its own.
 _CUT_SHORT = {
@@ -51,7 +61,7 @@ def from_old_sacct(ending: Ending) -> Ending:
     return ending._replace(reason=f"exited with status {either}, which sacct does not tell apart")
 
 
-class SlurmWatch(PolledWatch):
+class SlurmWatch(Watch):
     """Collects the endings of a job's tasks. Slurm forgets each after some minutes."""
 
     def __init__(
@@ -62,6 +72,7 @@ class SlurmWatch(PolledWatch):
         self._cluster = [f"--clusters={cluster}"] if cluster else []
         self._endings: dict[str, Ending] = {}
         self._reasons: list[str] = []
+        self._is_listed = False
         self._last_look, self._longest_gap = time.time() if is_new else 0.0, 0.0
         # The seconds from the submission until we knew which tasks the job has.
         self._blind_time = 0.0 if tasks else None
@@ -74,8 +85,9 @@ class SlurmWatch(PolledWatch):
     def why_waiting(self) -> str | None:
         return ", ".join(self._reasons) or None
 
-    def ask(self) -> Ending | None:
+    def ask_state(self) -> JobState:
         rows = self._listed()
+        self._is_listed = bool(rows)
         now = time.time()
         self._last_look, self._longest_gap = now, max(self._longest_gap, now - self._last_look)
         if self._blind_time is None:
@@ -84,15 +96,22 @@ class SlurmWatch(PolledWatch):
         found = {_task(name): ending_of(state, code) for name, state, code, _ in rows}
         self._endings.update({task: ending for task, ending in found.items() if ending})
         self._tasks.update(filter(None, found))  # A directive may have made it an array.
-        if None in found.values():
-            return None
+        states = {state for _, state, code, _ in rows if not ending_of(state, code)}
+        if states != {"PENDING"}:
+            return RUNNING if states else ENDED
+        if self._reasons != ["DependencyNeverSatisfied"]:
+            return QUEUED
+        cause = f"job {self.job} will never start (DependencyNeverSatisfied)"
+        return JobState("stuck", f"{cause}; `scancel {self.job}` removes it")
+
+    def ask_result(self) -> Ending | None:
         unlisted = (self._tasks or {""}) - self._endings.keys()
         if self._tasks and self._blind_time and self._blind_time >= self._min_job_age():
             unlisted.add("")  # It stands for any tasks that were forgotten by then.
         if not unlisted:
             return watch.of_tasks(self._endings)
         # A queued task that is cancelled by itself is the only one to leave the list at once.
-        if rows and self._longest_gap < self._min_job_age():
+        if self._is_listed and self._longest_gap < self._min_job_age():
             return watch.of_tasks({**dict.fromkeys(unlisted, CANCELLED), **self._endings})
         return self._from_accounting(unlisted)
 
@@ -136,7 +155,7 @@ class SlurmWatch(PolledWatch):
             if re.search("storage is disabled|^cannot run", str(error)):
                 return None
             raise
-        is_old = values.version(programs.output("sacct", "--version")) < (25, 11)
+        is_old = read_version(programs.output("sacct", "--version")) < (25, 11)
         endings = {}
         for name, state, code in (line.split("|") for line in listed.splitlines()):
             ending = ending_of(state.split()[0], code)

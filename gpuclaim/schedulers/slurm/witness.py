@@ -15,11 +15,6 @@ from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.witness import Witness, Witnesses, daemons
 
-HAS_EXTERN_STEP = "contained"
-"""The stored name of the mark which says that a slurmstepd runs for the whole allocation."""
-SLUID = "sluid"
-"""The stored name of the mark with the job's unique id, which names its cgroup from 26.05 on."""
-
 # Users can make cgroups of any name under user.slice.
 _JOBS_CGROUP = re.compile(
     r"(?m)^[0-9]+:[^:]*:(?!.*/user\.slice/).*?"
@@ -40,15 +35,20 @@ class SlurmWitnesses(Witnesses):
                 steps.setdefault(title["job"], []).append(witness)
         return steps
 
+    def jobs_with_tasks(self) -> set[str]:
+        """Returns the jobs that have a script or a step running here, and so are past a Prolog."""
+        titles = filter(None, map(_step_title, daemons("slurmstepd")))
+        return {title["job"] for title in titles if title["step"] != "extern"}
+
     def find_daemon(self, claim: JobClaim) -> Witness | None:
         if prolog := super().find_daemon(claim):
             return prolog
         return max(self._steps.get(claim.job, []), key=lambda w: w.lasts_the_job, default=None)
 
     def suspects(self, claim: JobClaim) -> Iterable[Process]:
-        names = [f"job_{claim.job}", *filter(None, [claim.marks.get(SLUID)])]
+        names = [f"job_{claim.job}", *filter(None, [claim.details.sluid])]
         yield from processes.among(
-            pid for pid, cgroups in self._cgroups if any(str(name) in cgroups for name in names)
+            pid for pid, cgroups in self._cgroups if any(name in cgroups for name in names)
         )
         yield from processes.mentioning("environ", f"SLURM_JOB_ID={claim.job}\0")
 
@@ -57,14 +57,14 @@ class SlurmWitnesses(Witnesses):
         return [(pid, text) for pid, text in processes.read_each("cgroup") if "slurm" in text]
 
     def is_marked(self, claim: JobClaim, process: Process) -> bool:
-        if (owner := _cgroups_owner(process)) and owner in (claim.job, claim.marks.get(SLUID)):
+        if (owner := _cgroups_owner(process)) and owner in (claim.job, claim.details.sluid):
             return True
         # Only the job's owner could have forged this, and only against their own process.
         marked = process.environment().get("SLURM_JOB_ID") == claim.job
         return marked and processes.owner_name(process) == claim.user
 
     def gets_lasting_witness(self, claim: JobClaim) -> bool:
-        return claim.marks.get(HAS_EXTERN_STEP) is True and not processes.others_are_hidden()
+        return claim.details.contained and not processes.others_are_hidden()
 
     def ask_scheduler(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
         conf_path = usual_path()

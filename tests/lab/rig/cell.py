@@ -28,7 +28,7 @@ ENVIRONMENT = {
 }
 HOOKS = {"prolog": f"root@{BIN}/gpuclaim-prolog", "epilog": f"root@{BIN}/gpuclaim-epilog"}
 HOSTS = ("node1", "node2")
-INSTALL = ("gpuclaim", "install", "sge", "--queue", "all.q")
+INSTALL = ("gpuclaim", "install", "sge")
 # How a test finds the cell. Without the sensor, jobs reach a node that is short of GPUs.
 BARE, INSTALLED, NO_SENSOR = "bare", "installed", "no sensor"
 
@@ -59,6 +59,16 @@ def qconf(*arguments):
 def load(option, text, name="global"):
     (FOLDER / name).write_text(text)  # -Mconf takes the file's name for the host's.
     qconf(option, FOLDER / name)
+
+
+@contextlib.contextmanager
+def added_queue(name):
+    """A copy of all.q, for the length of the block. Its jobs must have ended by then."""
+    load("-Aq", edited(qconf("-sq", "all.q"), qname=name))
+    try:
+        yield
+    finally:
+        wait_for(lambda: run("qconf", "-dq", name, check=False).returncode == 0)
 
 
 def configuration(host="global"):
@@ -318,8 +328,8 @@ class Cell:
     def qmaster(self):
         return self._daemons[SPOOL / "qmaster/qmaster.pid"]
 
-    def start_execd(self, host="node1"):
-        prefix = [] if host == "node1" else second_host().enter
+    def start_execd(self, host="node1", prefix=()):
+        prefix = prefix if host == "node1" else second_host().enter
         self._start("sge_execd", SPOOL / f"execd/{host}/execd.pid", *prefix)
         wait_for(lambda: host not in run("qselect", "-qs", "u", check=False).stdout)
 
@@ -378,9 +388,9 @@ class Cell:
         set_configuration(host, edited(configuration(host), **settings))
         self.restart_execds()
 
-    def uninstall(self, queue="all.q", command="gpuclaim", **options):
+    def uninstall(self, *options, command="gpuclaim", **settings):
         """Runs `gpuclaim uninstall sge`, and follows its advice if a load value stays."""
-        process = machine.start(command, "uninstall", "sge", "--queue", queue, **options)
+        process = machine.start(command, "uninstall", "sge", *options, **settings)
         said = []
         for line in process.stdout:
             said.append(line)
@@ -421,6 +431,12 @@ class Cell:
 
     def use_hooks(self, folder=BIN, user="root"):
         self.set_queue(**{hook: f"{user}@{folder}/gpuclaim-{hook}" for hook in HOOKS})
+
+    def switch_off(self, *hooks):
+        """Wires programs that do nothing under our hooks' names, so the shepherd hook adds none."""
+        for hook in hooks:
+            path = machine.script("exit 0").rename(machine.LAB / f"gpuclaim-{hook}")
+            self.set_queue(**{hook: f"root@{path}"})
 
     def wire_by_hand(self, user="root"):
         """Gives a bare cell only a consumable and the two hooks, straight from the environment."""

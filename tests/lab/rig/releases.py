@@ -115,3 +115,27 @@ def wait_until_sampled():
         return map(float, re.findall(r'"sampled_seconds": ?([0-9.]+)', stored))
 
     wait_for(lambda: any(seconds()))
+
+
+def _losses(old, new, varying=(), path=""):
+    """A line for each field of `old` that `new` lacks, or has with another type or value.
+
+    The fields named in `varying`, such as times and wording, need only keep their type.
+    """
+    if type(old) is not type(new):
+        return [f"{path}: {old!r} became {new!r}"]
+    if isinstance(old, dict):
+        breaks = [f"{path}/{key} is gone" for key in old if key not in new]
+        for key in (key for key in old if key in new):
+            breaks += _losses(old[key], new[key], varying, f"{path}/{key}")
+        return breaks
+    if isinstance(old, list) and len(old) == len(new):
+        pairs = zip(old, new, strict=True)
+        return [line for pair in pairs for line in _losses(*pair, varying, path)]
+    may_vary = not isinstance(old, list) and path.rpartition("/")[2] in varying
+    return [] if may_vary or old == new else [f"{path}: {old!r} became {new!r}"]
+
+
+def assert_kept(old, new, varying=()):
+    breaks = _losses(old, new, varying)
+    assert not breaks, "\n".join(breaks)

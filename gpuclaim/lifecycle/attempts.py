@@ -1,11 +1,10 @@
-"""Counts how often this node has put a job off, and notes the causes that the sensor must know."""
+"""Counts how often this node has requeued a job."""
 
 import contextlib
 import os
 import time
 
 from gpuclaim.base import files
-from gpuclaim.base.errors import StateError
 from gpuclaim.claims.folder import make_protected
 from gpuclaim.claims.record import JobClaim
 
@@ -13,11 +12,10 @@ from gpuclaim.claims.record import JobClaim
 _KEEP_FOR = 86400
 _MOST_FAILURES_A_DAY = 3
 _FAILED = ".failed"
-_OVERBOOKED_FOR = 300
 
 
 def count_one(root: str, job: JobClaim) -> int:
-    """Adds a round, and returns the count. It is a sparse file's size, which needs no space."""
+    """Adds an attempt, and returns the count. It is a sparse file's size, which needs no space."""
     folder = make_protected(root, "rounds")
     for name in files.list_folder(folder):
         with contextlib.suppress(FileNotFoundError):
@@ -41,33 +39,6 @@ def count_failure(root: str, job: JobClaim) -> bool:
 
 def forget(root: str, job: JobClaim) -> None:
     files.remove(_path(root, job))
-
-
-def note_overbooking(root: str) -> None:
-    """Notes that the scheduler has sent a job for more GPUs than this sound node has left."""
-    with contextlib.suppress(StateError, OSError):
-        files.replace(f"{make_protected(root, 'rounds')}/overbooked", "")
-
-
-def was_overbooked(root: str) -> bool:
-    """Whether that has happened in the last few minutes."""
-    with contextlib.suppress(OSError):
-        return abs(time.time() - os.stat(f"{root}/rounds/overbooked").st_mtime) < _OVERBOOKED_FOR
-    return False
-
-
-def note_failure_to_confine(root: str) -> None:
-    """Tells the load sensor to keep jobs away until confinement works again."""
-    with contextlib.suppress(StateError, OSError):
-        files.replace(f"{make_protected(root, 'rounds')}/unconfined", "")
-
-
-def has_failed_to_confine(root: str) -> bool:
-    return os.path.exists(f"{root}/rounds/unconfined")
-
-
-def forget_failure_to_confine(root: str) -> None:
-    files.remove(f"{root}/rounds/unconfined")
 
 
 def _path(root: str, job: JobClaim) -> str:

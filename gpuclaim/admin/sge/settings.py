@@ -1,0 +1,298 @@
+"""The single settings that an install changes, in the cell and on its hosts.
+
+The install journal stores each class's name and its fields in order, so neither may change.
+"""
+
+import copy
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from gpuclaim import config
+from gpuclaim.admin import node_setup
+from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
+from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
+from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
+
+
+class Setting(ABC):
+    """One setting. Its value is text, or None if it is not set."""
+
+    @abstractmethod
+    def read(self, cell: Cell) -> str | None: ...
+
+    @abstractmethod
+    def write(self, cell: Cell, value: str | None) -> None:
+        """Changes the cell in memory."""
+
+    def without_ours(self, cell: Cell, ours: str | None, before: str | None) -> str | None:
+        """Returns the value less gpuclaim's part, now that someone has edited what we wrote."""
+        return self.read(cell)
+
+
+def host_of(setting: Setting) -> str | None:
+    """Returns None for a setting of the whole cell's."""
+    return getattr(setting, "host", None)
+
+
+def other_sensors(sensors: str | None) -> list[str]:
+    """Returns the paths in a load_sensor setting that are not gpuclaim's."""
+    paths = (sensors or "").replace(",", " ").split()
+    return [path for path in paths if not path.endswith("/gpuclaim-sensor")]
+
+
+def _put(table: dict[str, str], key: str, value: str | None) -> None:
+    if value is None:
+        table.pop(key, None)
+    else:
+        table[key] = value
+
+
+def _configure(cell: Cell, host: str, key: str, value: str | None) -> None:
+    _put(cell.configurations.setdefault(host, {}), key, value)
+    if not cell.configurations[host]:
+        del cell.configurations[host]
+
+
+@dataclass(frozen=True)
+class ComplexEntry(Setting):
+    """A row of the cell's table of resources."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"complex {self.name}"
+
+    def read(self, cell: Cell) -> str | None:
+        return " ".join(entry) if (entry := cell.complexes.get(self.name)) else None
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        _put(cell.complex_rows, self.name, value)
+
+
+@dataclass(frozen=True)
+class Capacity(Setting):
+    """How much of a consumable a host offers."""
+
+    name: str
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: capacity of {self.name}"
+
+    def read(self, cell: Cell) -> str | None:
+        return cell.host_values.get(self.host, {}).get(self.name)
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        _put(cell.host_values[self.host], self.name, value)
+
+
+class HostValue(Capacity):
+    """A host's value for a resource that is not consumable."""
+
+    def __str__(self) -> str:
+        return f"{self.host}: {self.name}"
+
+
+@dataclass(frozen=True)
+class SubmitHost(Setting):
+    """Whether a host may submit jobs, and so run qstat."""
+
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: submit host"
+
+    def read(self, cell: Cell) -> str | None:
+        return cell.submit_hosts.get(self.host)
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        _put(cell.submit_hosts, self.host, value)
+
+
+@dataclass(frozen=True)
+class LoadSensors(Setting):
+    """The load_sensor line of a host's own configuration."""
+
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: load_sensor"
+
+    def read(self, cell: Cell) -> str | None:
+        return cell.configurations.get(self.host, {}).get("load_sensor")
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        _configure(cell, self.host, "load_sensor", value)
+
+    def without_ours(self, cell: Cell, ours: str | None, before: str | None) -> str | None:
+        others = other_sensors(self.read(cell))
+        is_global = not before and others == other_sensors(cell.configured("global", "load_sensor"))
+        return None if is_global else ",".join(others) or None
+
+
+@dataclass(frozen=True)
+class ShepherdCommand(Setting):
+    """The shepherd_cmd line of a host's own configuration."""
+
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: shepherd_cmd"
+
+    def read(self, cell: Cell) -> str | None:
+        return cell.configurations.get(self.host, {}).get("shepherd_cmd")
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        _configure(cell, self.host, "shepherd_cmd", value)
+
+
+@dataclass(frozen=True)
+class QueueValue(Setting):
+    """One of a queue's settings, for one host alone."""
+
+    queue: str
+    host: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.queue}@{self.host}: {self.key}"
+
+    def read(self, cell: Cell) -> str | None:
+        return cell.queues.get(self.queue, {}).get(self.key, {}).get(self.host)
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        _put(cell.queues[self.queue][self.key], self.host, value)
+
+    def without_ours(self, cell: Cell, ours: str | None, before: str | None) -> str | None:
+        if not (now := self.read(cell)) or self.key != "complex_values":
+            return now
+        earlier, written = (
+            pairs(before or cell.queues[self.queue][self.key][ALL_HOSTS]),
+            pairs(ours),
+        )
+        kept = {
+            name: earlier.get(name, "") if written.get(name) == value else value
+            for name, value in pairs(now).items()
+        }
+        return pairs_text({name: value for name, value in kept.items() if value}) or "NONE"
+
+
+class QueueHook(QueueValue):
+    """A queue's prolog or epilog. It is only in journals of versions 1 and 2, to be undone."""
+
+
+@dataclass(frozen=True)
+class ModelQueue(Setting):
+    """A queue for one model. It starts as a copy of the `original`, with no hosts."""
+
+    queue: str
+    original: str
+
+    def __str__(self) -> str:
+        return f"queue {self.queue}"
+
+    def read(self, cell: Cell) -> str | None:
+        return "present" if self.queue in cell.queues else None
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        if value:
+            own = {"qname": {ALL_HOSTS: self.queue}, "hostlist": {ALL_HOSTS: "NONE"}}
+            cell.queues[self.queue] = {**copy.deepcopy(cell.queues[self.original]), **own}
+        else:
+            del cell.queues[self.queue]
+
+
+@dataclass(frozen=True)
+class QueueMember(Setting):
+    """Whether a host is in the list of a model's queue."""
+
+    queue: str
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: in {self.queue}"
+
+    def read(self, cell: Cell) -> str | None:
+        return "yes" if self.queue in cell.queues and self.host in self._members(cell) else None
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        others = [host for host in self._members(cell) if host not in (self.host, "NONE")]
+        members = [*others, self.host] if value else others
+        cell.queues[self.queue]["hostlist"][ALL_HOSTS] = " ".join(members) or "NONE"
+
+    def _members(self, cell: Cell) -> list[str]:
+        return cell.queues[self.queue]["hostlist"][ALL_HOSTS].replace(",", " ").split()
+
+
+@dataclass(frozen=True)
+class NodeSetting(Setting):
+    """A setting that lies in a host's own files."""
+
+    host: str
+
+
+class NodeFiles(NodeSetting):
+    """The files that `gpuclaim install node` writes."""
+
+    def __str__(self) -> str:
+        return f"{self.host}: {LAUNCHERS_FOLDER}, {', '.join(node_setup.FILES)} and {HOOKS_FOLDER}"
+
+    def read(self, cell: Cell) -> str | None:
+        """Outdated files count too, since the uninstall has to remove them."""
+        return "present"
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        cell.node_changes[self.host].files = bool(value)
+
+
+class NextShepherd(NodeSetting):
+    """The file that tells the shepherd hook which program to hand over to."""
+
+    def __str__(self) -> str:
+        return f"{self.host}: what the shepherd hook runs next"
+
+    def read(self, cell: Cell) -> str | None:
+        return cell.nodes[self.host].next_shepherd
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        cell.node_changes[self.host].next_shepherd = value or ""
+
+
+@dataclass(frozen=True)
+class HostNote(NodeSetting):
+    """One field of the file that tells a host's hooks and sensor what it offers."""
+
+    field: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: the hooks' list of its {self.field}"
+
+    def read(self, cell: Cell) -> str | None:
+        return getattr(cell.nodes[self.host].notes, self.field) or None
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        cell.node_changes[self.host].notes[self.field] = value or ""
+
+
+@dataclass(frozen=True)
+class ConfigKey(NodeSetting):
+    """One key of a host's configuration file. Its value is written as in TOML."""
+
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: {self.key} in {config.PATH}"
+
+    def read(self, cell: Cell) -> str | None:
+        stated = cell.nodes[self.host].settings
+        return json.dumps(stated[self.key]) if self.key in stated else None
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        cell.node_changes[self.host].settings[self.key] = value
+
+
+KINDS: list[type[Setting]] = [
+    *(ComplexEntry, Capacity, HostValue, SubmitHost, LoadSensors, ShepherdCommand),
+    *(QueueValue, QueueHook, ModelQueue, QueueMember, NodeFiles, NextShepherd, HostNote, ConfigKey),
+]

@@ -1,0 +1,109 @@
+"""Finds what is plainly gpuclaim's in a cell, for an uninstall whose journal is lost."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from gpuclaim import config
+from gpuclaim.admin.sge import site_hooks
+from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
+from gpuclaim.admin.sge.journal import Change, Journal
+from gpuclaim.admin.sge.kinds import original_of
+from gpuclaim.admin.sge.settings import (
+    Capacity,
+    ComplexEntry,
+    ConfigKey,
+    HostNote,
+    HostValue,
+    LoadSensors,
+    ModelQueue,
+    NextShepherd,
+    NodeFiles,
+    QueueHook,
+    QueueMember,
+    QueueValue,
+    Setting,
+    ShepherdCommand,
+)
+from gpuclaim.schedulers.sge import resources
+from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
+
+Traces = Iterator[tuple[Setting, str | None]]
+"""Settings of the installer's, each with the value that it must have had before."""
+
+
+def hosts_with_traces(cell: Cell, journal: Journal) -> list[str]:
+    """Returns the hosts with a hook or a sensor of ours that the journal does not know."""
+    return [h for h in cell.hosts if any(s not in journal.entries for s in _hooks(h, cell))]
+
+
+def add_to_journal(hosts: Collection[str], cell: Cell, journal: Journal) -> None:
+    """Notes what the install must have changed on these hosts, so that it can be undone."""
+    for host in hosts:
+        found = [(setting, _before(setting, cell)) for setting in _hooks(host, cell)]
+        # Only the host itself can tell the rest, and whether it had a shepherd_cmd of its own.
+        found += _from_node(host, cell) if host in cell.nodes else []
+        for setting, before in dict(found).items():
+            if setting not in journal.entries:
+                journal.note(Change(setting, before, setting.read(cell)), cell)
+
+
+def what_may_remain(cell: Cell, hosts: Collection[str]) -> Iterator[str]:
+    """Names what an install may have made, but which may just as well be the site's own."""
+    name = config.load_leniently()[0].complex
+    offering = [host for host in cell.hosts if host in hosts and Capacity(name, host).read(cell)]
+    if offering:
+        yield (
+            f"Not restored: the capacity of {name} on {', '.join(offering)}, where jobs now see "
+            "every GPU. Check those hosts with `qconf -me HOST`, also for a limit on slots, and "
+            "whether they are to stay submit hosts (`qconf -ss`)."
+        )
+    if name in cell.complexes:
+        yield f"Not restored: the complex {name}. If the install made it, use `qconf -mc`."
+
+
+def _hooks(host: str, cell: Cell) -> Iterator[Setting]:
+    """Yields the host's own settings in the cell that name a program of ours."""
+    if (command := ShepherdCommand(host)).read(cell) == site_hooks.SHEPHERD_HOOK:
+        yield command
+    if "/gpuclaim-sensor" in (LoadSensors(host).read(cell) or ""):
+        yield LoadSensors(host)
+    for queue in cell.queues_by_host[host]:
+        for hook in (QueueHook(queue, host, key) for key in site_hooks.HOOKS):
+            if re.match(rf"root@\S*/gpuclaim-({hook.key}$|chain )", hook.read(cell) or ""):
+                yield hook
+
+
+def _before(setting: Setting, cell: Cell) -> str | None:
+    if isinstance(setting, LoadSensors):
+        return setting.without_ours(cell, None, None)
+    chain = re.fullmatch(r"\S+/gpuclaim-chain \S+ (\S+) (.*)", setting.read(cell) or "")
+    if not (chain and isinstance(setting, QueueHook)):
+        return None
+    sites_own = chain[2] if chain[1] == "$job_owner" else f"{chain[1]}@{chain[2]}"
+    shared = cell.queues[setting.queue][setting.key][ALL_HOSTS]
+    is_inherited = sites_own in (shared, cell.configured(setting.host, setting.key))
+    return None if is_inherited else sites_own
+
+
+def _from_node(host: str, cell: Cell) -> Traces:
+    node = cell.nodes[host]
+    if ShepherdCommand(host).read(cell) == site_hooks.SHEPHERD_HOOK:
+        yield ShepherdCommand(host), site_hooks.hosts_own_shepherd(host, cell)
+    ours: list[Setting] = [NodeFiles(host), NextShepherd(host)]
+    ours += [HostNote(host, field) for field in node.notes._fields]
+    ours += [ConfigKey(host, key) for key in node.installers_keys]
+    names = node.notes.resources.split()
+    for name in names:
+        kind = HostValue if name in resources.TRAITS else Capacity
+        ours += [ComplexEntry(name), kind(name, host)]
+    for queue, model in node.notes.queue_models.items():
+        ours += [ComplexEntry(resources.for_model(model).name), QueueMember(queue, host)]
+        ours.append(ModelQueue(queue, original_of(queue, model)))
+        # The queue that was copied has 0 of each of our consumables there.
+        limits = QueueValue(original_of(queue, model), host, "complex_values")
+        zeros = dict.fromkeys((*names, node.settings.get("complex", "gpu")), "0")
+        if values := pairs(limits.read(cell)):
+            kept = {name: value for name, value in values.items() if zeros.get(name) != value}
+            shared = pairs(cell.queues[limits.queue][limits.key][ALL_HOSTS])
+            yield limits, None if kept.items() <= shared.items() else pairs_text(kept)
+    yield from ((setting, None) for setting in ours)
