@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from gpuclaim import config, schedulers
-from gpuclaim.admin import backend_check, hardware, job_check, node_setup
+from gpuclaim.admin import hardware, holder_check, job_check, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.sge import confinement_check
 from gpuclaim.admin.sge import doctor as sge_doctor
@@ -57,7 +57,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     yield from _gpus(node, settings, sees_all=not in_job)
     yield from _persistence(node)
     if node:
-        yield backend_check.examine(node, settings)
+        yield holder_check.examine_backend(node, settings)
     if try_hardware:
         yield from hardware.examine(node, start_seconds, settings)
     if in_job:

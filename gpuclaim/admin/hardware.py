@@ -15,8 +15,7 @@ from gpuclaim.config import Config
 from gpuclaim.node import cuda_view
 from gpuclaim.node.gpus import SPLIT, Gpu
 from gpuclaim.node.probe import Probe
-from gpuclaim.user_claims.claimant import Claimant, within_reach
-from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.user_claims.claimant import Claimant, HeldClaim, within_reach
 from gpuclaim.user_claims.request import Request
 
 _PACKAGES = ("gpuclaim", "nvidia-ml-py", "pycuda", "torch", "cupy-cuda12x", "cupy-cuda13x")

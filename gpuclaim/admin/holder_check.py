@@ -1,21 +1,29 @@
-"""The doctor's check of a real holder: the driver must list it, and then let go of it."""
+"""The doctor's checks of the holder: its back end makes a context, and the driver lists it."""
 
 import contextlib
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from gpuclaim import schedulers
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.base import files
+from gpuclaim.base import children, commands, files
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.text import comma_list
 from gpuclaim.base.units import MIB
+from gpuclaim.claims.availability import FREE, WHOLE, Rules, assess
+from gpuclaim.claims.record import AnyClaim
+from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config
-from gpuclaim.holders import contexts, launch
+from gpuclaim.holders import backends, contexts, launch, trial
 from gpuclaim.node.gpus import Gpu, GpuProcess, cards, with_uuids
 from gpuclaim.node.probe import Probe
-from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.schedulers import environment
+from gpuclaim.schedulers.adapter import DRAIN, REFUSE
+from gpuclaim.user_claims.claimant import HeldClaim
 
 _INTERVAL = 0.05
 _REPORT = "report this with --json"
@@ -127,3 +135,53 @@ class _HolderCheck:
 
     def _driver_wait(self) -> Deadline:
         return Deadline(self._settings.driver_wait)
+
+
+def examine_backend(node: Sequence[Gpu], settings: Config) -> Finding:
+    """Has the back end make a context on a free GPU. With none to spare, it only has to start."""
+    if settings.holder == "none":
+        return Finding("holder", OK, "none")
+    backend = backends.automatic() if settings.holder == "auto" else settings.holder
+    gpu = _spare_gpu(node, settings)
+    if problem := _try(backend, gpu, Deadline(settings.driver_wait)):
+        failure = f"cannot make a context on GPU {gpu.label}" if gpu else "cannot start CUDA"
+        remedy = f'install a build for this CUDA driver in {sys.prefix}, or set holder = "driver"'
+        if backend == "driver":
+            remedy = "see what `nvidia-smi` says"
+        return Finding("holder", FAULT, f"{backend} {failure}: {problem}", remedy)
+    message = backend
+    if (settings.holder, backend) == ("auto", "driver"):
+        message += ", since pycuda cannot be imported"
+    if not gpu:
+        message += "; it made no context, since no GPU can be spared"
+    return Finding("holder", OK, message)
+
+
+def _spare_gpu(node: Sequence[Gpu], settings: Config) -> Gpu | None:
+    """Returns the free GPU that the next job is least likely to get, if a holder could use one."""
+    # Within a job or a claim, the free GPUs are not this process's to open.
+    if "CUDA_VISIBLE_DEVICES" in os.environ or contexts.mps_is_running():
+        return None
+    # Slurm may grant the GPU meanwhile, and its Prolog would take our context for a stranger's.
+    if settings.slurm_on_busy in (REFUSE, DRAIN):
+        return None
+    try:
+        claims: list[AnyClaim] = [*schedulers.job_ledger().live(), *UserLedger().live()]
+    except GpuClaimError:
+        return None
+    statuses = assess(node, claims, Rules.of_site(settings))
+    free = [s.gpu for s in statuses if s.state == FREE and s.form == WHOLE and not s.gpu.exclusive]
+    return free[-1] if free else None
+
+
+def _try(backend: str, gpu: Gpu | None, deadline: Deadline) -> str | None:
+    """Returns what went wrong, if anything did."""
+    command = children.module_command(trial.__name__, backend)
+    variables = environment.without({"CUDA_VISIBLE_DEVICES"})
+    if gpu:
+        variables["CUDA_VISIBLE_DEVICES"] = gpu.uuid
+    try:
+        done = commands.run(command, variables, deadline, name=backend)
+    except GpuClaimError as error:
+        return str(error)
+    return (done.stderr.strip().splitlines() or ["it crashed"])[-1] if done.returncode else None

@@ -3,14 +3,17 @@
 import contextlib
 import json
 import os
+import pwd
 import re
+import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from gpuclaim import schedulers
-from gpuclaim.admin import node_setup, ordinary_user
+from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, Finding
 from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
@@ -22,8 +25,8 @@ from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.submitting import Job
 from gpuclaim.node import cuda_view
 from gpuclaim.node.gpus import Gpu, with_uuids
-from gpuclaim.schedulers.client import Client
-from gpuclaim.schedulers.submission import NotTakenError
+from gpuclaim.schedulers import environment
+from gpuclaim.schedulers.client import Client, NotTakenError
 from gpuclaim.schedulers.watch import ENDED, JobState
 
 # The job lists the ledger, since not every set-up gives it gpuclaim's variables.
@@ -32,6 +35,8 @@ _SCRIPT = (
     'echo "result:$CUDA_VISIBLE_DEVICES:$GPUCLAIM_UUIDS" $claims ":$seen:end"'
 )
 _JOB_TIME, _CANCEL_TIME = 180, 20
+# The job gets the submitter's variables, and the rest of root's are no business of that user's.
+_PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "SGE_*", "SLURM_CONF*", "SBATCH_*")
 
 
 def examine(client: Client, node: Sequence[Gpu], settings: Config, confined: bool) -> Finding:
@@ -70,12 +75,12 @@ def _run_as_permitted(client: Client, script: str, kind: spec.JobOptions) -> tup
     try:
         return _run(client, script, kind)
     except NotTakenError:
-        if os.geteuid() or not (user := ordinary_user.find()):
+        if os.geteuid() or not (user := _ordinary_user()):
             raise
     # The user's own templates are code, so they need a process that cannot become root again.
     command = children.module_command(__name__, client.name, script, json.dumps(kind))
     try:
-        done = ordinary_user.run(user, command)
+        done = _run_as(user, command)
     except OSError as error:
         raise NotTakenError(f"root may not submit, and {user.pw_name} cannot: {error}") from None
     if done.returncode:
@@ -121,6 +126,40 @@ def main(scheduler: str, script: str, kind: str) -> None:
         print(*_run(schedulers.client_for(scheduler), script, json.loads(kind)), sep="\n")
     except GpuClaimError as error:
         sys.exit(str(error))
+
+
+def _ordinary_user() -> pwd.struct_passwd | None:
+    """Returns the user behind sudo, or else `nobody`."""
+    for name in (os.environ.get("SUDO_USER", ""), "nobody"):
+        with contextlib.suppress(KeyError):
+            if (user := pwd.getpwnam(name)).pw_uid:
+                return user
+    return None
+
+
+def _run_as(user: pwd.struct_passwd, command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    """Runs the command as the user. If we are interrupted, so is it, and it may clean up first."""
+    variables = {name: os.environ[name] for name in environment.matching(_PASSED_ON)}
+    process = subprocess.Popen(
+        command,
+        user=user.pw_uid,
+        group=user.pw_gid,
+        extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
+        env={**variables, "HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name},
+        cwd="/",
+        start_new_session=True,  # It must not reach root's terminal.
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+    )
+    try:
+        said, complained = process.communicate()
+    except BaseException:
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+        raise
+    return subprocess.CompletedProcess(command, process.returncode, said, complained)
 
 
 if __name__ == "__main__":

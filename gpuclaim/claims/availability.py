@@ -10,8 +10,8 @@ from gpuclaim.base.units import MIB, format_size
 from gpuclaim.claims import drains
 from gpuclaim.claims.record import AnyClaim, Part, share_of
 from gpuclaim.config import Config
-from gpuclaim.node import bystanders, models
-from gpuclaim.node.gpus import Gpu, GpuProcess
+from gpuclaim.node import models
+from gpuclaim.node.gpus import Gpu, GpuProcess, ignored_processes
 from gpuclaim.node.names import is_named
 
 FREE, CLAIMED, BUSY, UNAVAILABLE = "free", "claimed", "busy", "unavailable"
@@ -157,7 +157,7 @@ class GpuStatus(NamedTuple):
         """The GPU without its bystanders. In exclusive mode, even those keep a job out."""
         if self.gpu.exclusive or not self.gpu.processes:
             return self.gpu
-        return self.gpu.without(bystanders.among(self.gpu.processes, self.rules.ignore_processes))
+        return self.gpu.without(ignored_processes(self.gpu.processes, self.rules.ignore_processes))
 
     @property
     def _unexplained(self) -> int:

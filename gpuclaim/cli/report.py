@@ -18,13 +18,12 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import counted, printable, short_host
 from gpuclaim.base.units import parse_duration
 from gpuclaim.cli import options, tables
-from gpuclaim.cli.csv_output import print_csv
+from gpuclaim.cli.tables import print_csv
 from gpuclaim.cli.wording import example
 
 if TYPE_CHECKING:
-    from gpuclaim.admin.report.selection import Period
     from gpuclaim.admin.report.sources import Sources
-    from gpuclaim.admin.report.totals import Totals
+    from gpuclaim.admin.report.totals import Period, Totals
 
 _HEADERS = ("Claims", "GPU-hours", "Util", "Idle hours", "kWh", "Peak GiB")
 _SHORT_UUID = 12
@@ -61,9 +60,8 @@ def report(
     **when: str | None,
 ) -> None:
     """Sum up the GPU use of this node's jobs, of other hosts', or of those in FILES."""
-    from gpuclaim.admin.report.selection import Selection, parse_period
     from gpuclaim.admin.report.sources import Sources
-    from gpuclaim.admin.report.totals import FIGURES, GROUPINGS, Totals
+    from gpuclaim.admin.report.totals import FIGURES, GROUPINGS, Selection, Totals, parse_period
     from gpuclaim.hosts import names
 
     options.refuse_two_formats(as_json, as_csv)

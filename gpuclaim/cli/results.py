@@ -12,7 +12,7 @@ from gpuclaim.base.quoting import word
 from gpuclaim.base.text import counted, printable
 from gpuclaim.base.units import format_duration
 from gpuclaim.cli import options, tables
-from gpuclaim.cli.csv_output import print_csv
+from gpuclaim.cli.tables import print_csv
 from gpuclaim.cli.wording import example
 
 Row = dict[str, Any]

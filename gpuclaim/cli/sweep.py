@@ -1,6 +1,7 @@
 """gpuclaim sweep"""
 
 import itertools
+import re
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -11,14 +12,46 @@ from gpuclaim import schedulers
 from gpuclaim.base import interrupts
 from gpuclaim.base.errors import RequestError
 from gpuclaim.cli import options, tables
-from gpuclaim.cli.parameters import parse as parse_parameters
 from gpuclaim.cli.results import HEADERS, Row, figures, print_counts, print_failures
 from gpuclaim.cli.wording import example
 
 if TYPE_CHECKING:
     from gpuclaim.sweep import Outcome
 
+
 _MOST_ROWS = 50
+
+
+def parse_parameters(texts: Iterable[str]) -> dict[str, Any]:
+    """Reads the parameters as they are written after -p."""
+    parameters = {}
+    for text in texts:
+        head, equals, tail = text.partition("=")
+        name, colon, label = head.partition(":")
+        if not equals or not tail:
+            raise RequestError(f"{text!r} is not NAME=VALUE,VALUE")
+        if name in parameters:
+            raise RequestError(f"the parameter {name} is given twice")
+        parameters[name] = {"values": _split(tail), "label": label if colon else None}
+    return parameters
+
+
+def _split(text: str) -> list[Any]:
+    """Splits values at commas, except in ${...} or after a backslash. Brackets make a list."""
+    values: list[Any] = []
+    for item in re.findall(r"(\[[^\[\]]*\]|(?:\\[,\[]|\$\{[^{}]*\}|[^,])*),", f"{text},"):
+        if not item:
+            raise RequestError(f"{text!r} has an empty value")
+        if len(re.findall(r"(?<!\\)\[", item)) > item.count("]"):
+            raise RequestError(
+                f"{text!r} has a list that is not closed, at {item!r}; "
+                r"as plain text, write \[ for a bracket and \, for a comma"
+            )
+        if re.fullmatch(r"\[[^\[\]]*\]", item):
+            values.append(_split(item[1:-1]) if item != "[]" else [])
+        else:
+            values.append(re.sub(r"\\([,\[])", r"\1", item))
+    return values
 
 
 @click.command(
@@ -63,7 +96,7 @@ def sweep(
     The same command resumes an interrupted sweep.
     """
     from gpuclaim.sweep import load, run
-    from gpuclaim.sweep.rehearsal import rehearse
+    from gpuclaim.sweep.api import rehearse
 
     settings = {
         "command": (),

@@ -1,7 +1,9 @@
-"""Tables of plain text. In a terminal they fit its width; in a pipe, a row is always one line."""
+"""Tables, as text and as CSV. Text fits a terminal's width; in a pipe, a row is one line."""
 
+import csv
 import itertools
 import os
+import re
 import shutil
 import sys
 import textwrap
@@ -14,6 +16,7 @@ import click
 from gpuclaim.base.text import printable
 
 _GAP, _INDENT = "  ", "     "
+_NEGATIVE_NUMBER = r"-[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?"
 
 
 class Table(NamedTuple):
@@ -118,3 +121,19 @@ def _width(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+def print_csv(headers: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerows(map(_inert, row) for row in itertools.chain([headers], rows))
+
+
+def _inert(value: object) -> object:
+    """Returns the value with a quote before any text that a spreadsheet would run as a formula."""
+    if not isinstance(value, str) or re.fullmatch(_NEGATIVE_NUMBER, value):
+        return value
+    # Where the list separator is a semicolon, what follows one starts a cell too.
+    parts = printable(value).split(";")
+    return ";".join(
+        f"'{part}" if part.lstrip(' "').startswith(("=", "+", "-", "@")) else part for part in parts
+    )

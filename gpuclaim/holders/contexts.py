@@ -10,8 +10,8 @@ from gpuclaim.base.text import comma_list
 from gpuclaim.holders import notes
 from gpuclaim.holders.backends import BACKENDS, Context
 from gpuclaim.holders.launch import Orders
-from gpuclaim.node import bystanders, cuda
-from gpuclaim.node.gpus import Identity
+from gpuclaim.node import cuda
+from gpuclaim.node.gpus import Identity, ignored_processes
 
 if TYPE_CHECKING:
     from gpuclaim.node.nvml.monitor import WatchedGpu
@@ -79,4 +79,4 @@ class Contexts:
             return False
         # The holder is one of these, under a pid that may be another namespace's.
         listed = gpu.processes()
-        return len(listed) - len(bystanders.among(listed, self._orders.ignore_processes)) > 1
+        return len(listed) - len(ignored_processes(listed, self._orders.ignore_processes)) > 1

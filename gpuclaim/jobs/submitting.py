@@ -14,15 +14,20 @@ from gpuclaim.base.checks import checked
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.units import parse_duration
-from gpuclaim.jobs import feasibility, rendering, spec, waiting
-from gpuclaim.jobs.following import Follower
+from gpuclaim.jobs import rendering, spec, waiting
 from gpuclaim.jobs.spec import JobOptions
+from gpuclaim.jobs.waiting import Follower
 from gpuclaim.schedulers.client import Client
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.watch import Watch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+from gpuclaim.base.errors import DriverError, NotEnoughGpusError
+from gpuclaim.base.units import MIB
+from gpuclaim.schedulers.client import BatchClient
 
 log = logging.getLogger("gpuclaim")
 
@@ -104,7 +109,7 @@ def send(
     """Renders and submits the job. `announce` hears of it even if Ctrl-C comes meanwhile."""
     job_spec = job_spec._replace(log=job_spec.log_pattern)
     script, pattern = rendering.script(job_spec, client), files.absolute(job_spec.log_pattern)
-    feasibility.check(job_spec, client)
+    refuse_if_impossible(job_spec, client)
     _make_log_folder(pattern)
     follower = Follower(pattern) if wait else None
     with tempfile.TemporaryFile() as script_file, contextlib.ExitStack() as cleanup:
@@ -132,3 +137,28 @@ def _make_log_folder(pattern: str) -> None:
         raise RequestError(f"log: cannot make {folder}: {error.strerror}") from None
     if not os.access(folder, os.W_OK):
         raise RequestError(f"log: cannot write in {folder}")
+
+
+def refuse_if_impossible(job: JobSpec, client: Client) -> None:
+    if not job.gpus:
+        return
+    if isinstance(client, BatchClient):
+        reason = client.why_never(job, lambda variant: rendering.script(variant, client))
+    else:
+        reason = _why_never_here(job)
+    if reason:
+        raise RequestError(reason)
+
+
+def _why_never_here(job: JobSpec) -> str | None:
+    from gpuclaim.user_claims import request
+    from gpuclaim.user_claims.claimant import Claimant
+
+    memory = job.min_memory and job.min_memory * MIB
+    wish = request.parse(job.gpus, memory, job.model, share=job.share, slice=job.slice)
+    try:
+        with contextlib.suppress(DriverError), Claimant(wish):  # The job will tell of the driver.
+            return None
+    except NotEnoughGpusError as error:
+        return str(error)
+    return None

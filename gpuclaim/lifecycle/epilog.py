@@ -14,8 +14,7 @@ from gpuclaim.claims.ledger import ClaimEnd, Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.lifecycle import confining
-from gpuclaim.node import bystanders
-from gpuclaim.node.gpus import with_uuids
+from gpuclaim.node.gpus import ignored_processes, with_uuids
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.adapter import Adapter
 
@@ -83,7 +82,7 @@ def _handle_leftovers(
         own = [process.id for process in found if witnesses.belongs_to(claim, process)]
         pids = [process.pid for process in own]
         if gpu.uuid not in claimed:
-            harmless = bystanders.among(listed, config.ignore_processes)
+            harmless = ignored_processes(listed, config.ignore_processes)
             pids += [p.pid for p in listed if p not in harmless and p.pid not in pids]
         if config.kill_leftovers:
             killed = _kill(own, deadline.within(min(_EXIT_TIME, deadline.left / 2)))

@@ -1,9 +1,10 @@
 """A frozen view of a node's GPUs. A figure that the driver could not give is None."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.errors import Problem
+from gpuclaim.base.units import MIB
 
 HIDDEN = Problem("a cgroup hides it from this process")
 """The fault of a GPU that is left out of the snapshot, as CUDA leaves it out."""
@@ -12,6 +13,10 @@ SPLIT = Problem("it is split into MIG instances")
 NO_LIBRARY = Problem("libnvidia-ml.so.1 is missing", "install the NVIDIA driver")
 NO_MODULE = Problem("the NVIDIA driver is not loaded", "try `modprobe nvidia`")
 """The driver's two errors that a host without GPUs gives too."""
+# A remote-desktop daemon takes up to about 500 MiB, most of it for the bare context.
+_MOST_DESKTOP_MEMORY = 640 * MIB
+# The kernel cuts a process's name to this many bytes.
+_NAME_LENGTH = 15
 
 
 class GpuProcess(NamedTuple):
@@ -179,3 +184,16 @@ def with_uuids(gpus: Iterable[Gpu], uuids: Iterable[str]) -> list[Gpu]:
     """Returns the GPUs that `uuids` name, in that order, skipping any that are absent."""
     known = {gpu.uuid: gpu for gpu in gpus}
     return [known[uuid] for uuid in uuids if uuid in known]
+
+
+def ignored_processes(
+    processes: Iterable[GpuProcess], ignored_names: Collection[str]
+) -> list[GpuProcess]:
+    """Returns the bystanders: small processes that also draw, and those with an ignored name."""
+    names = {name.encode()[:_NAME_LENGTH].decode(errors="replace") for name in ignored_names}
+    return [process for process in processes if process.name in names or _is_desktop(process)]
+
+
+def _is_desktop(process: GpuProcess) -> bool:
+    small = process.memory is not None and process.memory <= _MOST_DESKTOP_MEMORY
+    return process.graphics and small

@@ -17,7 +17,7 @@ from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import history
-from gpuclaim.claims.job_folder import JobFolder
+from gpuclaim.claims.folder import JobFolder
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import AnyClaim, JobClaim
 from gpuclaim.config import Config

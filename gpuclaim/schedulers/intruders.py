@@ -9,8 +9,7 @@ from gpuclaim.base import processes
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims.ledger import HOLDER_MODULE
 from gpuclaim.claims.record import AnyClaim, JobClaim, UserClaim
-from gpuclaim.node import bystanders
-from gpuclaim.node.gpus import GpuProcess
+from gpuclaim.node.gpus import GpuProcess, ignored_processes
 
 # It does the work of jobs, so it is on their GPUs by right.
 _MPS_SERVER = "nvidia-cuda-mps-server"
@@ -37,7 +36,7 @@ def among(
     A process of a job, or of one of `everyone`'s claims, intrudes on any GPU but its own. Any other
     process intrudes only on a claim that has the GPU for itself.
     """
-    harmless = bystanders.among(listed, [*ignored_names, _MPS_SERVER])
+    harmless = ignored_processes(listed, [*ignored_names, _MPS_SERVER])
     for entry in (entry for entry in listed if entry not in harmless):
         if not (process := Process.find(entry.pid)):
             if _is_hidden_stranger(entry.pid, claims):

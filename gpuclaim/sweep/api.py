@@ -2,24 +2,26 @@
 
 import contextlib
 import inspect
+import logging
 import os
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from gpuclaim.base import toml
 from gpuclaim.base.checks import checked, switch
-from gpuclaim.base.errors import ConfigError
+from gpuclaim.base.errors import ConfigError, DriverError, RequestError, SchedulerError
 from gpuclaim.base.text import suggestion
-from gpuclaim.sweep import arrays, mistakes, progress, reading, settings
+from gpuclaim.jobs import rendering, submitting
+from gpuclaim.sweep import arrays, dispatcher, reading, settings
 from gpuclaim.sweep.dispatcher import Dispatcher
 from gpuclaim.sweep.folder import FAILED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import MAX_TRIALS, Trial
 from gpuclaim.sweep.seats import GpuSeats, Seats
-from gpuclaim.sweep.settings import AsArrays
-from gpuclaim.sweep.trials import Trials
+from gpuclaim.sweep.settings import AsArrays, Here
+from gpuclaim.sweep.trials import Stage, Trials
 from gpuclaim.user_claims.claimant import Claimant
 
 __all__ = ["Outcome", "Trial", "load", "plan", "run"]
@@ -103,13 +105,13 @@ def run(
     )
     folder = checked("out", SweepFolder, out)
     if extend:
-        mistakes.warn_of_extension(folder, wanted.grid)
+        settings.warn_of_extension(folder, wanted.grid)
     if isinstance(way, AsArrays):
         trials = folder.prepare(wanted, extend)
         numbers, again = _unfinished(folder, trials, retry_failed)
         jobs = arrays.submit(folder, way.client, numbers, again, way.resources)
         if wait:
-            with progress.display() as report:
+            with dispatcher.progress_display() as report:
                 arrays.wait(folder, way.client, jobs, len(trials), report)
         return Outcome(folder, trials, jobs, wait)
 
@@ -121,7 +123,7 @@ def run(
         trials = folder.prepare(wanted, extend)
         numbers, _ = _unfinished(folder, trials, retry_failed)
         limit = way.max_parallel or (MAX_TRIALS if gpus_per_trial else len(os.sched_getaffinity(0)))
-        report = stack.enter_context(progress.display())
+        report = stack.enter_context(dispatcher.progress_display())
         Dispatcher(folder, trials, seats, limit, way.time_limit).run(numbers, report)
     return Outcome(folder, trials, ())
 
@@ -158,5 +160,60 @@ def load(path: "str | os.PathLike[str]") -> dict[str, Any]:
             given["command"] = shlex.split(given["command"])
         except ValueError as error:
             raise ConfigError(f"{path}: command: {error}") from None
-    mistakes.warn_of_file(os.fspath(path), given.get("parameters", {}), _keys())
+    settings.warn_of_file(os.fspath(path), given.get("parameters", {}), _keys())
     return {"parameters": {}, **given}
+
+
+def rehearse(
+    show: Callable[[Iterator[Trial]], None],
+    command: Sequence[str],
+    parameters: Mapping[str, Any],
+    out: str | None = None,
+    **options: Any,
+) -> None:
+    """Takes `run`'s arguments, and shows the trials or, with `extend`, those that it would add.
+
+    The trials are shown even if a check fails, for programs that want only the list.
+    """
+    choice = {key: options.pop(key) for key in ("repeats", "samples", "seed") if key in options}
+    wanted = settings.wanted_trials(command, parameters, **choice)
+    trials = iter(Trials([wanted]))
+    try:
+        switches = ("extend", "wait", "retry_failed")
+        extend, *_ = [checked(key, switch, options.pop(key, False)) for key in switches]
+        way = settings.way_to_run(wanted, **options)
+        folder = checked("out", SweepFolder, "." if out is None else out)
+        if out is not None:
+            trials = _trials_in(folder, wanted, extend)
+        try:
+            _check_gpus(way, folder)
+        except (DriverError, SchedulerError) as error:  # It may be meant for another machine.
+            logging.getLogger("gpuclaim").warning("gpuclaim: the GPUs were not checked: %s", error)
+    finally:
+        show(trials)
+
+
+def _trials_in(folder: SweepFolder, wanted: Stage, extend: bool) -> Iterator[Trial]:
+    if extend:
+        settings.warn_of_extension(folder, wanted.grid)
+    trials, new = folder.with_stage(wanted, extend)
+    _check_writable(folder.path)
+    return map(trials.trial, range(len(trials) - new if extend else 0, len(trials)))
+
+
+def _check_writable(path: str) -> None:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if not (os.path.isdir(path) and os.access(path, os.W_OK)):
+        raise RequestError(f"out: cannot write in {path}")
+
+
+def _check_gpus(way: Here | AsArrays, folder: SweepFolder) -> None:
+    if isinstance(way, AsArrays):
+        job = arrays.job_for(folder, "0", 1, way.resources)
+        rendering.script(job, way.client)
+        way.client.array_limit()
+        submitting.refuse_if_impossible(job, way.client)
+    elif way.request.need.gpu_count:
+        with Claimant(way.request):
+            pass

@@ -2,12 +2,16 @@
 
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
+
+from rich import progress as bars
+from rich.console import Console
 
 from gpuclaim.base import children, interrupts
 from gpuclaim.base.deadline import Deadline
@@ -199,3 +203,29 @@ class Dispatcher:
                 self._seats.release_all()
                 if self._next:
                     os.close(self._next[1])
+
+
+@contextlib.contextmanager
+def progress_display() -> Iterator[Callable[[Progress], None]]:
+    """Gives the function to which a sweep reports its progress."""
+    console = Console(stderr=True)
+    columns = (
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        "{task.description}",
+        bars.TimeElapsedColumn(),
+    )
+    bar = bars.Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task, said = bar.add_task(""), ""
+
+    def report(now: Progress) -> None:
+        nonlocal said
+        idle = "waiting" if now.waiting_for else ""
+        running = f"{now.running} running" if now.running else idle
+        bar.update(task, total=now.total, completed=now.finished, description=running)
+        if now.waiting_for not in ("", said):
+            said = now.waiting_for
+            logging.getLogger("gpuclaim").warning("gpuclaim: waiting: %s", said)
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield report

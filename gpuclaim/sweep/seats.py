@@ -10,8 +10,7 @@ from gpuclaim.base.errors import DriverError, GpuClaimError, StateError
 from gpuclaim.claims import fairness
 from gpuclaim.claims.availability import SHARE
 from gpuclaim.node.names import NO_GPUS
-from gpuclaim.user_claims.claimant import Claimant
-from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.user_claims.claimant import Claimant, HeldClaim
 
 _PAUSE_AFTER_ERROR, _QUEUE_INTERVAL = 1.0, 0.5
 

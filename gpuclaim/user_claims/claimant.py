@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from gpuclaim import config
 from gpuclaim.base.deadline import Deadline
@@ -18,12 +20,50 @@ from gpuclaim.claims.need import ANY_INSTANCE, Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import UserClaim, Waiter
 from gpuclaim.claims.user_ledger import UserLedger
+from gpuclaim.config import Config
+from gpuclaim.holders import launch
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
-from gpuclaim.user_claims import forms, legacy_locks, scope
-from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.user_claims import legacy_locks, request, scope
 from gpuclaim.user_claims.request import Request
 from gpuclaim.user_claims.turn import Turn
+
+_HOLDER_START_TIME, _RELEASE_TIME = 30.0, 5.0
+
+
+class HeldClaim(NamedTuple):
+    """A claim that this process has made, and has to release."""
+
+    ledger: UserLedger
+    claim: UserClaim
+    gpus: Sequence[Gpu]
+    variables: dict[str, str]
+    """The environment variables that give a process these GPUs."""
+    legacy_lock_held: bool = False
+    """safe-gpu or gpu_allocator is kept waiting until the claim shows in nvidia-smi."""
+
+    @property
+    def descriptors(self) -> list[int]:
+        """What a child must inherit to keep the claim alive."""
+        return self.ledger.folder.descriptors(self.claim.id)
+
+    def start_holder(self, settings: Config) -> None:
+        ready_by = Deadline(_HOLDER_START_TIME) if self.legacy_lock_held else None
+        launch.start(self.ledger, self.claim, self.gpus, settings, ready_by)
+
+    def subclaim(self, label: str) -> "HeldClaim":
+        """Makes a shared claim on all of this one's GPUs. They are ours, so it needs no lock."""
+        outer = self.claim
+        parents = (*outer.parents, outer.id)
+        inner = UserClaim.new(
+            uuids=outer.uuids, created=time.time(), shared=True, parents=parents, label=label
+        )
+        self.ledger.add(inner)
+        return self._replace(claim=inner, variables={**self.variables, "GPUCLAIM_CLAIM": inner.id})
+
+    def release(self) -> None:
+        self.ledger.end(self.claim, Deadline(_RELEASE_TIME))
+
 
 OnGranted = Callable[[HeldClaim], None]
 """Starts a new claim's placeholders. Other tools are kept from choosing until it returns."""
@@ -55,7 +95,7 @@ class Claimant:
             self._policy = Policy.named(policy, self.probe, self._driver_wait())
             idle = [gpu._replace(processes=(), explained_memory=None) for gpu in node]
             reach = self._scope.statuses(idle, [])
-            self.need = forms.settle(self.need, reach)
+            self.need = request.with_allocation_type(self.need, reach)
             best_case = choose(self.need, reach, self._policy)
             if len(best_case.candidates) < self.need.gpu_count + self.need.leave_free:
                 raise NotEnoughGpusError(

@@ -1,10 +1,14 @@
 """gpuclaim.claim(): GPUs for the calling process."""
 
 import contextlib
+import json
 import os
+import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
 
 from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import DriverError, RequestError
@@ -14,12 +18,12 @@ from gpuclaim.node import containers, cuda
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS
 from gpuclaim.user_claims import request as requests
-from gpuclaim.user_claims import workers
-from gpuclaim.user_claims.claimant import Claimant
-from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.user_claims.claimant import Claimant, HeldClaim
 from gpuclaim.user_claims.request import Names, Request
 
 Placeholder = str | Callable[[int], object] | None
+_FOR_WORKERS = "GPUCLAIM_FOR_WORKERS"
+_STARTERS = ("multiprocessing.spawn", "multiprocessing.forkserver")
 
 
 class _ThisProcess:
@@ -114,19 +118,19 @@ def claim(
     if isinstance(placeholder, str) or not (placeholder is None or callable(placeholder)):
         placeholder = checked("placeholder", one_of(*BACKENDS, "none"), placeholder)
     process, undo = _process, contextlib.ExitStack()
-    made, note = Claim(undo), workers.note_of_parent(request.need.gpu_count)
-    if not note and not process.one_at_a_time.acquire(blocking=False):
+    made, parents_claim = Claim(undo), _parents_claim(request.need.gpu_count)
+    if not parents_claim and not process.one_at_a_time.acquire(blocking=False):
         raise RequestError(
             "this process already has a claim, or is making one; gpuclaim.current() returns it, "
             "and gpuclaim.release() ends it"
         )
     try:
-        if note:
-            made.indices, made.uuids = tuple(note.indices), tuple(note.uuids)
+        if parents_claim:
+            made.indices, made.uuids = tuple(parents_claim.indices), tuple(parents_claim.uuids)
         else:
             undo.callback(process.one_at_a_time.release)
             _fill(made, undo, request, None if placeholder == "none" else placeholder)
-            _set_environment(workers.variables(made.indices, made.uuids), undo)
+            _set_environment(_variables_for_workers(made.indices, made.uuids), undo)
         process.claims.append(made)
         undo.callback(process.claims.remove, made)
     except BaseException:
@@ -214,3 +218,51 @@ def _make_placeholder(
         raise DriverError(f"the {placeholder} placeholder failed on {where}: {error}") from error
     undo.callback(context.release)
     return context.handle
+
+
+class _ForWorkers(NamedTuple):
+    """What a process leaves in the environment for its workers."""
+
+    places: Sequence[str] = ()
+    """Where it, and the processes that started it, have claimed."""
+    indices: Sequence[int] = ()
+    uuids: Sequence[str] = ()
+
+
+def _parents_claim(count: int) -> _ForWorkers | None:
+    """Returns the parent's GPUs, if the claim that is being made only repeats the parent's.
+
+    A worker that is started by spawn or forkserver imports the script again, and so repeats any
+    claim at its top. That comes through the same functions as the parent's did, for as many GPUs.
+    Any other claim in a worker is a new one, within the parent's.
+    """
+    is_worker = any(frame.f_globals.get("__name__") in _STARTERS for frame in _stack())
+    parents = _stored_for_workers() if is_worker else _ForWorkers()
+    return parents if _place(count) in parents.places else None
+
+
+def _variables_for_workers(indices: Sequence[int], uuids: Sequence[str]) -> dict[str, str]:
+    places = [*_stored_for_workers().places, _place(len(indices))]
+    return {_FOR_WORKERS: json.dumps(_ForWorkers(places, indices, uuids))}
+
+
+def _stored_for_workers() -> _ForWorkers:
+    return _ForWorkers(*json.loads(os.environ.get(_FOR_WORKERS, "[]")))
+
+
+def _place(count: int) -> str:
+    """Returns the count, and the user's functions that lead here from the top of a module.
+
+    Line numbers would not do, since a script may be edited while it runs.
+    """
+    calls = [str(count)]
+    for frame in _stack():
+        if not frame.f_globals.get("__name__", "").startswith("gpuclaim."):
+            calls.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}")
+        if frame.f_code.co_name == "<module>":
+            break
+    return " ".join(calls)
+
+
+def _stack() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -16,8 +16,7 @@ from gpuclaim.claims import shares
 from gpuclaim.config import Config
 from gpuclaim.node import containers
 from gpuclaim.node.names import NO_GPUS
-from gpuclaim.user_claims.claimant import Claimant
-from gpuclaim.user_claims.held import HeldClaim
+from gpuclaim.user_claims.claimant import Claimant, HeldClaim
 from gpuclaim.user_claims.request import Request
 
 

@@ -6,7 +6,10 @@ other GPUs than before. A long queue thus costs little more than a short one.
 """
 
 import contextlib
+import select
+import socket
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
@@ -14,9 +17,9 @@ from gpuclaim.claims import fairness
 from gpuclaim.claims.availability import GpuStatus
 from gpuclaim.claims.choice import Choice
 from gpuclaim.claims.folder import DeletedError
+from gpuclaim.claims.public_folder import PublicFolder
 from gpuclaim.claims.record import UserClaim, Waiter
-from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
-from gpuclaim.user_claims.lookout import Lookout, Record
+from gpuclaim.claims.user_ledger import Queue, UserLedger, is_still_there, is_stopped
 
 # Seconds between attempts when there is no news. Nothing announces a change in the driver.
 _AT_THE_FRONT, _WHILE_ALL_ARE_CLAIMED = 1.0, 5.0
@@ -25,6 +28,7 @@ _FOR_EACH_AHEAD, _LONGEST = 5.0, 120.0
 _SETTLING_TIME, _WHILE_SETTLING = 1.0, 0.03
 # Nor does anything announce that a waiter has been stopped, or the queue deleted.
 _CHECK_INTERVAL = 1.0
+_POLL_INTERVAL = 0.05
 
 
 class Turn:
@@ -129,3 +133,58 @@ class Turn:
         if self.place and self._gpus_seen not in (None, gpus):
             self._queue.folder.ring(self.place.claim.id)
         self._gpus_seen = gpus
+
+
+class Record(NamedTuple):
+    """A claim or a place, and where it lies."""
+
+    folder: PublicFolder[Any]
+    claim: UserClaim
+    uuids: Sequence[str]
+
+
+class Lookout:
+    """Sleeps on the records' marks. One with none, as in a sandbox, is polled."""
+
+    def __init__(self) -> None:
+        self._connections: dict[tuple[int, str], socket.socket] = {}
+        self._unmarked: list[Record] = []
+        self._next_poll = Deadline(0)
+
+    def follow(self, records: Sequence[Record]) -> None:
+        """Watches these records, and no others."""
+        # A mark takes only so many connections in its life, so those that still serve are kept.
+        ended = self._ended(0)
+        kept, self._connections, self._unmarked = self._connections, {}, []
+        for record in records:
+            key = (id(record.folder), record.claim.id)
+            if key in kept and kept[key].fileno() not in ended:
+                self._connections[key] = kept.pop(key)
+                continue
+            with contextlib.suppress(OSError):
+                self._connections[key] = record.folder.marks.connect(record.claim.id)
+                continue
+            self._unmarked.append(record)
+        for connection in kept.values():
+            connection.close()
+
+    def wait(self, deadline: Deadline) -> bool:
+        """Waits for news of any record. Returns False if the time runs out first."""
+        while True:
+            if self._unmarked and not self._next_poll.left:
+                if not all(is_still_there(*record) for record in self._unmarked):
+                    return True
+                self._next_poll = Deadline(_POLL_INTERVAL)
+            if self._ended(
+                min(deadline.left, self._next_poll.left) if self._unmarked else deadline.left
+            ):
+                return True
+            if not deadline.left:
+                return False
+
+    def _ended(self, seconds: float) -> list[int]:
+        """Returns the connections that have been closed, and waits that long for the first."""
+        poll = select.poll()
+        for connection in self._connections.values():
+            poll.register(connection, select.POLLIN)
+        return [fd for fd, _ in poll.poll(1000 * seconds)]

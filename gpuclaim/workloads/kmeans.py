@@ -1,17 +1,19 @@
 """Clusters the rows of a .npy file with k-means, and saves the centres."""
 
+import math
+import os
+import stat
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base import files
+from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.base.text import counted
 from gpuclaim.pool import ThreadPool
-from gpuclaim.workloads import _npy
 from gpuclaim.workloads._options import Parser, at_least
-from gpuclaim.workloads._seeding import first_centres
 
 __all__ = ["run"]
 
@@ -21,6 +23,10 @@ _BATCH_VALUES = 1 << 22
 _LARGEST = 1e140
 # Distances this close are a tie, which rounding must not decide: it varies with the worker count.
 _TIE = 64 * float(np.finfo(np.float64).eps)
+_REMEDY = "save one array of numbers with numpy.save"
+_SAMPLE_ROWS = 10_000
+_SAMPLE_ROWS_PER_CENTRE = 10
+_SAMPLE_VALUES = 1 << 22
 
 
 def _parser() -> Parser:
@@ -97,11 +103,11 @@ def _tally(part: Any, centres: Any, origin: Any, tally: Any, xp: Any) -> None:
 def run(pool: ThreadPool, args: list[str]) -> None:
     """Clusters the points that `args` names, saves the centres and prints a summary."""
     options = _parser().parse_args(args)
-    points = _npy.open_points(options.data)
+    points = open_points(options.data)
     (rows, features), k = points.shape, options.k
     if k > rows:
         raise RequestError(f"-k is {k}, but {options.data} has only {counted(rows, 'row')}")
-    _npy.check_destination(options.out, options.data)
+    check_destination(options.out, options.data)
     _check_values(options.data, points)
 
     centres = first_centres(points, k, options.seed)
@@ -122,7 +128,7 @@ def run(pool: ThreadPool, args: list[str]) -> None:
         centres = moved
         iterations += 1
 
-    _npy.save(options.out, centres + origin)
+    save(options.out, centres + origin)
     print(
         f"kmeans: {counted(rows, 'point')}, {counted(features, 'feature')}, "
         f"{counted(pool.num_workers, 'worker')}: {'converged' if settled else 'not converged'} "
@@ -131,3 +137,73 @@ def run(pool: ThreadPool, args: list[str]) -> None:
     if unused := int((counts == 0).sum()):
         print(f"kmeans: {counted(unused, 'centre')} attracted no point")
     print(f"kmeans: saved {counted(k, 'centre')} to {options.out}")
+
+
+def open_points(path: str) -> NDArray[Any]:
+    """Maps a .npy file as a table with one row for each point. A 1-D array is one column."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise RequestError(f"{path} is not a regular file")
+        points: NDArray[Any] = np.lib.format.open_memmap(path, "r")
+    except OSError as error:
+        raise RequestError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, EOFError) as error:
+        raise RequestError(f"{path} is not a whole .npy file ({error}); {_REMEDY}") from error
+    if points.dtype.kind not in "biuf":
+        raise RequestError(f"{path} holds dtype {points.dtype}, not real numbers")
+    if points.ndim not in (1, 2):
+        raise RequestError(f"{path} has shape {points.shape}: reshape it to (points, features)")
+    if not points.size:
+        raise RequestError(f"{path} holds no data: its shape is {points.shape}")
+    return np.asarray(points[:, None] if points.ndim == 1 else points)
+
+
+def check_destination(path: str, input_path: str) -> None:
+    """Raises RequestError if the result could not be saved. Call it before the work."""
+    folder = os.path.dirname(real := os.path.realpath(path))
+    if path.endswith("/") or (os.path.exists(real) and not os.path.isfile(real)):
+        raise RequestError(f"cannot write {path}: it is not a regular file")
+    if os.path.exists(real) and os.path.samefile(real, input_path):
+        raise RequestError(f"{path} is the input: name another file with --out")
+    if not os.path.isdir(folder):
+        raise RequestError(f"cannot write {path}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise RequestError(f"cannot write {path}: the folder {folder} is not writable")
+
+
+def save(path: str, array: NDArray[Any]) -> None:
+    """Replaces the file with the array. No suffix is added to the name."""
+    try:
+        with files.replacing(os.path.realpath(path), durably=True) as file:
+            np.save(file, array)
+    except OSError as error:
+        raise GpuClaimError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def first_centres(points: NDArray[Any], k: int, seed: int) -> NDArray[np.float64]:
+    """Returns `k` centres, chosen from a sample of the points by greedy k-means++.
+
+    Each is the best of a few candidates, drawn with a preference for points far from the others.
+    They are chosen on the host, so the number of workers does not change them.
+    """
+    random = np.random.default_rng(seed)
+    rows, features = points.shape
+    size = min(max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CENTRE * k), _SAMPLE_VALUES // features)
+    chosen = random.choice(rows, min(rows, max(k, size)), replace=False)
+    sample = points[np.sort(chosen)].astype(np.float64)
+
+    def squared_distances(row: int) -> NDArray[np.float64]:
+        offsets = sample - sample[row]
+        return np.asarray(np.einsum("ij,ij->i", offsets, offsets))
+
+    centres = [int(random.integers(len(sample)))]
+    nearest = squared_distances(centres[0])
+    while len(centres) < k:
+        total = nearest.sum()
+        odds = nearest / total if total else None
+        candidates = random.choice(len(sample), 2 + int(math.log(k)), p=odds)
+        outcomes = [np.minimum(nearest, squared_distances(row)) for row in candidates]
+        best = int(np.argmin([outcome.sum() for outcome in outcomes]))
+        centres.append(int(candidates[best]))
+        nearest = outcomes[best]
+    return sample[centres]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuclaim.schedulers.sge import accounting
+from gpuclaim.schedulers.sge import watch
 from gpuclaim.schedulers.slurm.watch import ending_of, from_old_sacct
 from gpuclaim.schedulers.watch import CANCELLED, Ending, of_tasks
 
@@ -47,22 +47,22 @@ def account(failed, status, seconds=1, **others):
     ],
 )
 def test_grid_engines_accounts(text, ending):
-    record = accounting.parse(text, time_limit=60, only_masters=True).get("")
+    record = watch.parse_accounts(text, time_limit=60, only_masters=True).get("")
     assert (record and record.ending) == ending
 
 
 def test_a_refusal_may_not_be_a_jobs_last_run():
     refused = account("30 : application error returned", "0")
-    assert not accounting.parse(refused, None, True)[""].is_last
-    assert accounting.parse(refused + account("0", "0"), None, True) == {"": ((0, ""), True)}
+    assert not watch.parse_accounts(refused, None, True)[""].is_last
+    assert watch.parse_accounts(refused + account("0", "0"), None, True) == {"": ((0, ""), True)}
 
 
 def test_a_parallel_jobs_task_does_not_pass_for_the_job_in_any_flavour():
     marked = account("0", "0", granted_pe="mpi", pe_taskid="1.node2")
     own = account("0", "3", granted_pe="mpi", pe_taskid="NONE")
-    assert accounting.parse(marked, None, False) == {}
-    assert accounting.parse(own + marked, None, False) == {"": ((3, ""), True)}
-    assert not accounting.parse(account("0", "0", granted_pe="mpi"), None, False)[""].is_last
+    assert watch.parse_accounts(marked, None, False) == {}
+    assert watch.parse_accounts(own + marked, None, False) == {"": ((3, ""), True)}
+    assert not watch.parse_accounts(account("0", "0", granted_pe="mpi"), None, False)[""].is_last
 
 
 def test_an_older_sacct_leaves_a_failures_status_in_doubt():

@@ -1,6 +1,6 @@
 """Following a job's logs gives whole lines and whole characters."""
 
-from gpuclaim.jobs.following import BLOCK, Follower
+from gpuclaim.jobs.waiting import BLOCK, Follower
 
 
 def append(path, content):

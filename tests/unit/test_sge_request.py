@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.schedulers.sge import qmaster, qstat_xml
+from gpuclaim.schedulers.sge import qstat_xml
 from gpuclaim.schedulers.sge.request import Granted, debited, shares, whole_number
 
 
@@ -91,7 +91,7 @@ def test_the_parallel_environment_decides_what_other_tasks_cost_on_the_master(
 ):
     shown = f"control_slaves TRUE\njob_is_first_task  {first_task}\nign_sreq_on_mhost {ignored}\n"
     body = wrapped("JB_request_set_list", request_set(2, fields(consumable="1")))
-    assert gpus(job(body), [3, 4], qmaster.decode_parallel_environment(shown)) == (on_master, 8)
+    assert gpus(job(body), [3, 4], qstat_xml.decode_parallel_environment(shown)) == (on_master, 8)
 
 
 def test_a_hosts_slots_in_several_queues_add_up():

@@ -1,20 +1,25 @@
 """The doctor's checks of Slurm, for this node."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.slurm import gres_check
 from gpuclaim.admin.slurm.install import DRAIN_SETTING, HOOKS
 from gpuclaim.admin.slurm.this_node import ThisNode
 from gpuclaim.base.errors import GpuClaimError, SchedulerError
+from gpuclaim.base.text import counted
+from gpuclaim.claims import drains
 from gpuclaim.config import Config
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import Gpu, cards
+from gpuclaim.node.names import is_named
 from gpuclaim.schedulers.launchers import runs_hook
+from gpuclaim.schedulers.slurm import grant, numbering
 from gpuclaim.schedulers.slurm.adapter import LINEAR_HIDES_GPUS
+from gpuclaim.schedulers.slurm.devices import Device, unoffered
 
 _INSTALL = "gpuclaim install slurm"
+_CHECK = "gres.conf"
 
 
 def stands_aside(settings: Config) -> bool:
@@ -45,9 +50,9 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
         yield _linear(here)
     if gpuclaim_chooses:
         gres, real = settings.slurm_gres or "gpu", node_setup.schedulable(node, settings)
-        yield gres_check.capacity(here.name, gres, here.offered(gres), real)
+        yield capacity(here.name, gres, here.offered(gres), real)
     else:
-        yield from gres_check.examine(here, node, settings)
+        yield from _examine_devices(here, node, settings)
     if settings.slurm_on_unhealthy == "refuse":
         message = "Slurm would go on granting a sick GPU, and job after job would be refused"
         yield Finding("sick GPUs", WARNING, message, DRAIN_SETTING)
@@ -105,3 +110,118 @@ def _task_prolog(here: ThisNode, needed: bool) -> Finding:
     if pyxis:
         return Finding("hooks", OK, f"{message}; Pyxis could not run it")
     return Finding("hooks", WARNING, message, _INSTALL)
+
+
+def _examine_devices(here: ThisNode, node: Sequence[Gpu], settings: Config) -> Iterator[Finding]:
+    """Checks that Slurm offers the right GPUs, and that jobs open the ones they are granted."""
+    count, real = here.offered("gpu"), node_setup.schedulable(node, settings)
+    try:
+        ours = [device for device in here.devices if device.is_whole]
+    except GpuClaimError as error:
+        # Anybody may ask the controller for its count, but that includes MIG instances.
+        if not any(gpu.mig for gpu in node):
+            yield capacity(here.name, "gpu", count, real)
+        yield _not_checked(error)
+        return
+    yield _whole_gpus(here, ours, real)
+    try:
+        faults = [*_unusable(here, ours, cards(node), settings), *_lost_instances(here, node)]
+        yield from faults
+        if ours and not faults:
+            yield _order(here, node)
+    except GpuClaimError as error:
+        yield _not_checked(error)
+
+
+def capacity(name: str, gres: str, stated: int, real: int) -> Finding:
+    """Compares how many GPUs Slurm offers with how many the node has."""
+    message = f"Slurm offers {stated} of {gres}, and the node has {real} to give"
+    if stated == real:
+        return Finding("capacity", OK, message)
+    level = WARNING if 0 < stated < real else FAULT
+    return Finding("capacity", level, message, f"set Gres={gres}:{real} for {name} in slurm.conf")
+
+
+def _not_checked(error: GpuClaimError) -> Finding:
+    remedy = "run the doctor as root, on a node whose slurmd is up"
+    return Finding(_CHECK, WARNING, f"it was not checked: {error}", remedy)
+
+
+def _whole_gpus(here: ThisNode, ours: Sequence[Device], real: int) -> Finding:
+    """Checks the capacity of gres/gpu, leaving out MIG instances and other makers' devices."""
+    finding = capacity(here.name, "gpu", sum(len(device.minors) for device in ours), real)
+    if others := len(here.devices) - len(ours):
+        aside = f"; besides those, Slurm offers {counted(others, 'other device')}"
+        remedy = finding.remedy and "list each whole GPU in gres.conf and slurm.conf"
+        finding = finding._replace(message=finding.message + aside, remedy=remedy)
+    return finding
+
+
+def _unusable(
+    here: ThisNode, ours: Sequence[Device], node: Sequence[Gpu], settings: Config
+) -> Iterator[Finding]:
+    """Yields a fault for each GPU that Slurm would grant, and the Prolog then refuse."""
+    by_minor, drained = {gpu.minor: gpu for gpu in node}, drains.read()
+    for minor in (minor for device in ours for minor in device.minors):
+        offer, remedy = (
+            f"Slurm offers /dev/nvidia{minor}",
+            "take it out, while the node has no jobs",
+        )
+        if not (gpu := by_minor.get(minor)):
+            yield Finding(_CHECK, FAULT, f"{offer}, which the driver does not show", remedy)
+        elif gpu.mig:
+            yield Finding(_CHECK, FAULT, f"{offer} whole, but it is in MIG mode", remedy)
+        elif is_named(gpu, settings.exclude):
+            yield Finding(_CHECK, FAULT, f"{offer}, which `exclude` names", remedy)
+        elif gpu.uuid in drained and not here.out_of_service():
+            remedy = f"run `gpuclaim drain {gpu.number}` again, which drains the node"
+            yield Finding(_CHECK, FAULT, f"{offer}, which is drained", remedy)
+
+
+def _lost_instances(here: ThisNode, node: Sequence[Gpu]) -> Iterator[Finding]:
+    for device in here.devices:
+        if device.is_instance and not device.gpus(node):
+            message = (
+                f"Slurm offers a MIG instance, {device.own_file}, that the driver does not show"
+            )
+            yield Finding(
+                _CHECK, FAULT, message, "make it again, or update gres.conf and restart slurmd"
+            )
+
+
+def _order(here: ThisNode, node: Sequence[Gpu]) -> Finding:
+    """Checks that Slurm's numbers lead CUDA to the granted GPUs, or are translated."""
+    conf, devices, confined = here.conf, here.devices, here.conf.constrains_devices
+    if not conf.sets_cuda_variable:
+        if confined and not unoffered(devices, node):
+            return Finding(_CHECK, OK, "jobs can open only the granted GPUs")
+        message = "Slurm does not set CUDA_VISIBLE_DEVICES, so jobs see GPUs that are not theirs"
+        return Finding(_CHECK, FAULT, message, "give the GPUs Flags=nvidia_gpu_env in gres.conf")
+    if grant.names_by_uuid(devices, conf):
+        return Finding(_CHECK, OK, "Slurm names GPUs by UUID")
+    translates = grant.can_translate(conf)
+    order = node if translates else grant.cuda_order(node, conf, here.deadline())
+    if not numbering.misleads(devices, order, confined):
+        return Finding(_CHECK, OK, "Slurm's numbers lead CUDA to the granted GPUs")
+    if not translates:
+        message = "Slurm's numbers lead CUDA to other GPUs (and types) than those granted"
+        remedy = "offer every GPU" if confined else "set ConstrainDevices=yes in cgroup.conf"
+        if not conf.runs_task_prolog:
+            remedy += ", or add gpuclaim's TaskProlog"
+        return Finding(_CHECK, FAULT, message, _reordering(here, order) or remedy)
+    if not confined and grant.has_untranslated_jobs():
+        message = "jobs will open other GPUs than those granted, until this node is next idle"
+        return Finding(_CHECK, WARNING, message, "let the running jobs end before others start")
+    return Finding(_CHECK, OK, "Slurm's numbers are not CUDA's, so the TaskProlog translates them")
+
+
+def _reordering(here: ThisNode, order: Sequence[Gpu]) -> str | None:
+    """Returns how to reorder gres.conf so that Slurm counts as CUDA does, if that is enough."""
+    devices = here.devices
+    first = [[gpu.minor] for gpu in order[: len(devices)] if not gpu.cuda_may_skip]
+    one_kind = len({(device.type, device.is_ours) for device in devices}) == 1
+    same_gpus = len(first) == len(devices) and all(device.minors in first for device in devices)
+    if here.conf.autodetects or not one_kind or not same_gpus:
+        return None
+    files = " ".join(f"/dev/nvidia{minor}" for [minor] in first)
+    return f"while the node has no jobs, list the files in this order: {files}"

@@ -1,11 +1,15 @@
-"""The figures that take more than one plain call. Each function takes a GPU's handle."""
+"""What takes more than one plain call to read, MIG instances included. It needs no privilege."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import pynvml
 
 from gpuclaim.base.processes import Process
-from gpuclaim.node.gpus import GpuProcess, format_bus_id
+from gpuclaim.node import device_files
+from gpuclaim.node.gpus import Gpu, GpuProcess, Instance, format_bus_id
+from gpuclaim.node.names import PROFILE
 from gpuclaim.node.nvml.calls import ask
 
 
@@ -69,3 +73,32 @@ def _listed(handle: Any, kind: str) -> Any:
 def _name_of(pid: int) -> str | None:
     process = Process.find(pid)
     return process.name if process else None
+
+
+def instance_handles(parent: Any) -> Iterator[tuple[int, Any]]:
+    """Yields the place and the handle of each instance. Places in between may be empty."""
+    for place in range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+        try:
+            handle = ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, place)
+        except pynvml.NVMLError_NotFound:
+            continue
+        if handle is not None:
+            yield place, handle
+
+
+def describe_instance(parent: Gpu, parent_handle: Any, place: int, handle: Any) -> Instance:
+    """Returns what sets the instance apart from its GPU."""
+    size = pynvml.nvmlDeviceGetAttributes(handle)
+    own, shared = size.computeInstanceSliceCount, size.gpuInstanceSliceCount
+    # Only the name has a suffix such as +me. Older drivers leave the profile out of it.
+    named = re.search(rf"MIG ({PROFILE})$", pynvml.nvmlDeviceGetName(handle))
+    built = f"{f'{own}c.' if own < shared else ''}{shared}g.{-(-size.memorySizeMB // 1024)}gb"
+    ids = pynvml.nvmlDeviceGetGpuInstanceId(handle), pynvml.nvmlDeviceGetComputeInstanceId(handle)
+    return Instance(
+        place,
+        named[1] if named else built,
+        parent.uuid,
+        fraction=own / pynvml.nvmlDeviceGetMaxMigDeviceCount(parent_handle),
+        shares_memory=own < shared,
+        files=device_files.of_instance(parent.minor, *ids),
+    )

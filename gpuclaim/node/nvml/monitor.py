@@ -12,7 +12,7 @@ import pynvml
 
 from gpuclaim.base import processes
 from gpuclaim.node.gpus import GpuProcess
-from gpuclaim.node.nvml import figures, instances
+from gpuclaim.node.nvml import figures
 from gpuclaim.node.nvml.calls import started
 
 
@@ -102,7 +102,7 @@ def watching(bus_ids: Mapping[str, str]) -> Iterator[dict[str, WatchedGpu]]:
 
 def _instances(card: Any) -> dict[str, Any]:
     """Returns the handle of each of the GPU's MIG instances, by UUID."""
-    return {figures.uuid(handle): handle for _, handle in instances.handles(card)}
+    return {figures.uuid(handle): handle for _, handle in figures.instance_handles(card)}
 
 
 def _find_indices(uuids: Collection[str]) -> dict[str, int]:

@@ -42,14 +42,14 @@ def read_gpu(index: int) -> list[Gpu]:
 
 def _read_instances(parent: Gpu, parent_handle: Any) -> list[Gpu]:
     """Returns the GPU's instances. They have its fault, if it has one."""
-    from gpuclaim.node.nvml import instances
+    from gpuclaim.node.nvml import figures
 
     common = Gpu(parent.number, bus_id=parent.bus_id, model=parent.model, minor=parent.minor)
     found = []
-    for place, handle in instances.handles(parent_handle):
+    for place, handle in figures.instance_handles(parent_handle):
         reader = Reader(handle)
         # A handle dies with its instance, which an admin may remove at any moment.
-        if instance := ask(instances.describe, parent, parent_handle, place, handle):
+        if instance := ask(figures.describe_instance, parent, parent_handle, place, handle):
             gpu = common._replace(uuid=figures.uuid(handle), cuda_may_skip=True, instance=instance)
             gpu = add_instance_health(_add_load(gpu, reader), reader)
             if instance.shares_memory:  # What is in use may be a neighbour's.

@@ -96,9 +96,9 @@ class SgeAdapter(Adapter):
 
         if submission := spooled_job.read(self._spool):
             return submission
-        from gpuclaim.schedulers.sge import qmaster
+        from gpuclaim.schedulers.sge import qstat_xml
 
-        return qmaster.ask(self._programs, self._spool, self._config.complex, deadline)
+        return qstat_xml.ask(self._programs, self._spool, self._config.complex, deadline)
 
     def _gpus(self, submission: Submission, share: HostShare) -> Need | SchedulerChoice:
         from gpuclaim.schedulers.sge import needs

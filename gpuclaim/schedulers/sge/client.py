@@ -12,12 +12,11 @@ from gpuclaim import config
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.schedulers import environment
-from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers.client import BatchClient, SubmittedJob
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.sge import cell, job_states, qconf, queues, resources, shapes, trial_jobs
 from gpuclaim.schedulers.sge.request import PER_JOB, PER_SLOT
 from gpuclaim.schedulers.sge.watch import SgeWatch, SyncWatch
-from gpuclaim.schedulers.submission import Submission
 from gpuclaim.schedulers.watch import Watch
 
 _MOST_REASONS = 4
@@ -105,7 +104,7 @@ class SgeClient(BatchClient):
         # With `-b y` among the user's defaults, qsub would not read the script.
         return ["qsub", "-terse", "-b", "n", *(["-sync", "y"] if wait else [])]
 
-    def follow(self, submission: Submission, spec: JobSpec, wait: bool) -> Watch:
+    def follow(self, submission: SubmittedJob, spec: JobSpec, wait: bool) -> Watch:
         if not wait:
             return SgeWatch(submission.job, submission.tasks, spec.time)
         return SyncWatch(submission, spec.time)

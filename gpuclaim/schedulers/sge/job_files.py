@@ -13,8 +13,7 @@ from typing import NamedTuple
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.processes import Process
-from gpuclaim.claims.folder import make_protected
-from gpuclaim.claims.job_folder import JobFolder
+from gpuclaim.claims.folder import JobFolder, make_protected
 from gpuclaim.claims.paths import HOOKS_FOLDER
 from gpuclaim.claims.record import JobClaim
 

@@ -1,12 +1,17 @@
 """Reads a job's request from the copy of the job that execd keeps. It needs no qmaster.
 
 Only Son of Grid Engine's layout is known. Whatever differs from it in any way is left to qstat.
+
+A record is a state, its number of fields, a bit for each field, and then the fields' values.
+A list first gives the id and the type of each field that its records have. Numbers are big-endian.
 """
 
 import os
+import struct
+from collections.abc import Sequence
+from typing import Any
 
 from gpuclaim.base import files
-from gpuclaim.schedulers.sge import packing
 from gpuclaim.schedulers.sge.request import (
     KINDS,
     Granted,
@@ -15,6 +20,94 @@ from gpuclaim.schedulers.sge.request import (
     Submission,
 )
 from gpuclaim.schedulers.sge.spool import Spool
+
+# The types of a field.
+NUMBER, LONG_NUMBER, REAL, TEXT, LIST, RECORD, NOT_STORED = "NLRTlr-"
+
+Record = dict[int, Any]
+"""A record's values, by field id."""
+Layout = Sequence[tuple[int, str]]
+"""The id and the type of each field."""
+
+_VERSION = 0x1002_0000
+_TYPES = {
+    2: REAL,
+    3: NUMBER,
+    6: NUMBER,  # A Boolean.
+    8: TEXT,
+    9: LIST,
+    10: RECORD,
+    11: NOT_STORED,
+    12: TEXT,  # A host's name.
+    13: LONG_NUMBER,
+}
+_FORMATS = {NUMBER: ">I", LONG_NUMBER: ">Q", REAL: ">d"}
+# A record in this state belongs to no list, so it gives its own layout.
+_STANDS_ALONE = 1
+_MAX_DEPTH = 16
+
+
+def unpack(content: bytes, types: str) -> Record:
+    """Returns the file's one record, by each field's place. Raises ValueError if anything is odd.
+
+    A file does not give the `types` of its outermost record.
+    """
+    reader = _Reader(content)
+    if reader.number(LONG_NUMBER) != _VERSION:
+        raise ValueError("it is of another version")
+    record = reader.record(list(enumerate(types)), depth=0)
+    if reader.position != len(content):
+        raise ValueError("it goes on after its record")
+    return record
+
+
+class _Reader:
+    """A position in the packed bytes. Each method reads one thing there, and moves past it."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content, self.position = content, 0
+
+    def number(self, kind: str = NUMBER) -> Any:
+        try:
+            (value,) = struct.unpack_from(_FORMATS[kind], self._content, self.position)
+        except struct.error:
+            raise ValueError("it is cut short") from None
+        self.position += struct.calcsize(_FORMATS[kind])
+        return value
+
+    def record(self, layout: Layout, depth: int) -> Record:
+        if depth > _MAX_DEPTH:
+            raise ValueError("it is nested too deeply")
+        if self.number() == _STANDS_ALONE:
+            self._layout()
+        if self.number() != len(layout):
+            raise ValueError("a record has another number of fields")
+        self.position += (len(layout) + 7) // 8
+        return {field: self._value(kind, depth) for field, kind in layout}
+
+    def _value(self, kind: str, depth: int) -> Any:
+        if kind in _FORMATS:
+            return self.number(kind)
+        if kind == TEXT:
+            return self._text()
+        if kind == NOT_STORED or not self.number():  # Lists and records may be absent.
+            return None
+        if kind == RECORD:
+            return self.record(self._layout(), depth + 1)
+        count, _name, _changed = self.number(), self._text(), self.number()
+        layout = self._layout()
+        return [self.record(layout, depth + 1) for _ in range(count)]
+
+    def _text(self) -> str:
+        start, self.position = self.position, self._content.index(0, self.position) + 1
+        return self._content[start : self.position - 1].decode(errors="replace")
+
+    def _layout(self) -> Layout:
+        fields = [(self.number(), self.number() & 0xFF) for _ in range(self.number())]
+        if any(code not in _TYPES for _, code in fields):
+            raise ValueError("a field is of an unknown type")
+        return [(field, _TYPES[code]) for field, code in fields]
+
 
 # The type of each of a job's 85 fields, and the places of those that are needed.
 _JOB = "NTNllllllTTTTTTNTNNNTNTNTTNNNNNlNlllNTrNNlllNllllNlTllTTlllllllllT-llNNNNllRRRRRRNNNl"
@@ -44,7 +137,7 @@ def read(spool: Spool) -> Submission | None:
 
 def decode(content: bytes, job: int, task: int) -> Submission:
     """Returns what was submitted. Raises ValueError unless the content is just this task's."""
-    record = packing.unpack(content, _JOB)
+    record = unpack(content, _JOB)
     tasks = [each for each in record[_TASKS] or () if each.get(_TASK_NUMBER) == task]
     if record[_JOB_NUMBER] != job or not tasks or not record[_OWNER]:
         raise ValueError("it is another job's")
@@ -56,7 +149,7 @@ def decode(content: bytes, job: int, task: int) -> Submission:
     return Submission(record[_OWNER], requests, parallel, granted)
 
 
-def _granted(entry: packing.Record) -> Granted:
+def _granted(entry: Record) -> Granted:
     if not {_QUEUE, _HOST, _SLOTS} <= entry.keys():
         raise ValueError("a granted queue has other fields")
     return Granted(entry[_HOST], entry[_SLOTS], entry[_QUEUE].partition("@")[0])
@@ -68,7 +161,7 @@ def _parallel(entry: object) -> ParallelEnvironment | None:
     return ParallelEnvironment(bool(entry[_CONTROL_SLAVES]), bool(entry[_JOB_IS_FIRST_TASK]))
 
 
-def _hard_request(entry: packing.Record) -> HardRequest:
+def _hard_request(entry: Record) -> HardRequest:
     name, amount, consumable = entry.get(_NAME), entry.get(_AMOUNT), entry.get(_CONSUMABLE)
     known = consumable == _NOT_CONSUMABLE or str(consumable) in KINDS
     if not (isinstance(name, str) and isinstance(amount, float) and known):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuclaim.base import commands
 from gpuclaim.base.errors import SchedulerError
-from gpuclaim.schedulers import submission
+from gpuclaim.schedulers import client
 from gpuclaim.schedulers.job_spec import MAX_TASK
 from gpuclaim.schedulers.sge import qstat_xml, request
 
@@ -29,7 +29,7 @@ def counted_per(names: Sequence[str]) -> dict[str, str | None]:
     wishes = [word for name in names for word in ("-l", f"{name}=1")]
     with contextlib.ExitStack() as cleanup:
         # No option undoes a default of `-sync y`, so qsub may not end.
-        job = submission.start([*_HELD, "-w", "n", *wishes, *_NO_JOB], cleanup).job
+        job = client.start_submission([*_HELD, "-w", "n", *wishes, *_NO_JOB], cleanup).job
         cleanup.callback(commands.run, ["qdel", job])
         shown = qstat_xml.decode(commands.output("qstat", "-j", job, "-xml")).requests
     if missing := set(names) - {each.name for each in shown}:

@@ -6,14 +6,15 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers import watch
-from gpuclaim.schedulers.sge import accounting, job_states
-from gpuclaim.schedulers.submission import Submission
-from gpuclaim.schedulers.watch import ENDED, RUNNING, Ending, JobState, Watch
+from gpuclaim.schedulers.client import SubmittedJob
+from gpuclaim.schedulers.sge import job_states
+from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, RUNNING, Ending, JobState, Watch
 
 _MOST_REASONS = 4
 # qmaster writes the accounting file every 15 s by default.
@@ -29,6 +30,9 @@ _UNRECORDED = Ending(
     "left no record in qacct, so its status is unknown: it was deleted before it ran, or this "
     "host has no up-to-date accounting file",
 )
+# Values of `failed`. With any other but 0, the run failed around the job, which may run again.
+_REQUEUED, _OVER_LIMIT, _BY_SIGNAL = (24, 25), 37, 100
+_OVER_QUEUES_LIMIT = "reached its time limit, or another such as h_vmem"
 
 
 class SgeWatch(Watch):
@@ -79,7 +83,7 @@ class SgeWatch(Watch):
         """Returns the assumed endings as qacct corrects them, or None while it may yet do so."""
         self._patience = self._patience or Deadline(_ACCOUNTING_TIME)
         may_change = bool(self._patience.left)
-        records = accounting.read(self.job, self._since, self._time_limit)
+        records = read_accounts(self.job, self._since, self._time_limit)
         if records is None:
             # Only accounts that lack the task can confirm that it was deleted before it ran.
             deleted = (task for task, ending in assumed.items() if ending == _DELETED)
@@ -92,7 +96,7 @@ class SgeWatch(Watch):
 class SyncWatch(SgeWatch):
     """Reads what `qsub -sync y` says of each task. qsub's own status is 0 for a deleted job."""
 
-    def __init__(self, submission: Submission, time_limit: int | None) -> None:
+    def __init__(self, submission: SubmittedJob, time_limit: int | None) -> None:
         super().__init__(submission.job, submission.tasks, time_limit)
         self._qsub, self._pause = submission.process, _FIRST_PAUSE_BESIDE_QSUB
         # It says nothing of a success.
@@ -153,3 +157,57 @@ class SyncWatch(SgeWatch):
             else:
                 ending = _DELETED if "Unable to run" in line else _UNRECORDED
             self._said[job[1] or ""] = ending
+
+
+class Account(NamedTuple):
+    """The latest run of a job, or of an array's task, that qmaster has written down."""
+
+    ending: Ending
+    is_last: bool
+    """False if a later record may yet take its place."""
+
+
+def read_accounts(
+    job: str, options: Sequence[str], time_limit: int | None
+) -> dict[str, Account] | None:
+    """Returns the job's records by task, or None if qacct does not work here.
+
+    Each `qrsh -inherit` leaves a record too, well before its job's. Only some flavours can leave
+    those out, and some others mark them.
+    """
+    with contextlib.suppress(SchedulerError):
+        usage = commands.run(["qacct", "-help"])
+        only_masters = ["-m"] if "[-m]" in usage.stdout + usage.stderr else []
+        done = commands.run(["qacct", *only_masters, "-j", job, *options])
+        if not done.returncode or "not found" in done.stdout + done.stderr:
+            return parse_accounts(done.stdout, time_limit, bool(only_masters))
+    return None
+
+
+def parse_accounts(text: str, time_limit: int | None, only_masters: bool) -> dict[str, Account]:
+    """Reads what `qacct -j` prints. A plain job's task is ""."""
+    records = {}
+    for entry in re.split(r"(?m)^=+$", text)[1:]:
+        fields = dict(re.findall(r"(?m)^(\w+) +(.*?) *$", entry))
+        numbers = dict(re.findall(r"(?m)^(\w+) +([0-9]+)", entry))
+        failed = int(numbers["failed"])
+        if failed in _REQUEUED or fields.get("pe_taskid", "NONE") != "NONE":
+            continue
+        seconds, status = int(numbers["ru_wallclock"]), int(numbers["exit_status"])
+        # Without a limit of the job's own, it was most likely the queue's.
+        ran_out = seconds >= time_limit - 1 if time_limit else None
+        has_run = failed in (0, _OVER_LIMIT, _BY_SIGNAL)
+        is_jobs_own = only_masters or "pe_taskid" in fields or fields["granted_pe"] == "NONE"
+        ending = _ending(failed, status, ran_out, fields["failed"].lstrip("0123456789 :"))
+        records[numbers.get("taskid", "")] = Account(ending, has_run and is_jobs_own)
+    return records
+
+
+def _ending(failed: int, status: int, ran_out: bool | None, cause: str) -> Ending:
+    if (failed == _BY_SIGNAL and ran_out) or (failed == _OVER_LIMIT and ran_out is not False):
+        return OUT_OF_TIME if ran_out else OUT_OF_TIME._replace(reason=_OVER_QUEUES_LIMIT)
+    if failed == _OVER_LIMIT:
+        return Ending(status, "went over a limit, such as h_vmem")
+    if failed == _BY_SIGNAL and status > 128:
+        return watch.killed_by(status - 128)
+    return Ending(status or 1, f"failed: {cause}") if failed else Ending(status)

@@ -12,12 +12,11 @@ from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.schedulers import environment
-from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers.client import BatchClient, SubmittedJob
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.slurm import gres, kinds, programs
 from gpuclaim.schedulers.slurm.conf import usual_path
 from gpuclaim.schedulers.slurm.watch import SlurmWatch
-from gpuclaim.schedulers.submission import Submission
 from gpuclaim.schedulers.watch import Watch
 from gpuclaim.schedulers.witness import daemons
 
@@ -75,7 +74,7 @@ class SlurmClient(BatchClient):
     def submit_command(self, wait: bool) -> list[str]:
         return ["sbatch", "--parsable"]
 
-    def follow(self, submission: Submission, spec: JobSpec, wait: bool) -> Watch:
+    def follow(self, submission: SubmittedJob, spec: JobSpec, wait: bool) -> Watch:
         return SlurmWatch(submission.job, spec.array or (), submission.cluster)
 
     def watch(self, job: str) -> Watch:

@@ -1,15 +1,16 @@
-"""This node's slurmd, and its list of devices."""
+"""This node's slurmd: its list of devices, and where our processes lie among its cgroups."""
 
 import contextlib
 import json
 import os
+from collections.abc import Iterable, Iterator
 
-from gpuclaim.base import files
+from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import NotEnoughGpusError, SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.paths import HOOKS_FOLDER
-from gpuclaim.schedulers.slurm import devices, slurmd_cgroups
+from gpuclaim.schedulers.slurm import devices
 from gpuclaim.schedulers.slurm.conf import SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.slurm.devices import Device
@@ -18,6 +19,7 @@ from gpuclaim.schedulers.witness import daemons, is_daemon
 _KEPT_ANSWER = f"{HOOKS_FOLDER}/slurm-devices"
 # All that `slurmd -G` gets of the daemon's environment. systemd's variables would mislead it.
 _PASSED_ON = ("SLURM_CONF", "LD_LIBRARY_PATH")
+_ENTER = 'echo $$ >"$0/cgroup.procs" && export INVOCATION_ID=gpuclaim; exec "$@"'
 
 
 class Slurmd:
@@ -69,13 +71,13 @@ class Slurmd:
 
     def take_in_this_process(self) -> None:
         """Moves this process and its children into the daemon's cgroups."""
-        slurmd_cgroups.join(self._process)
+        _join_cgroups(self._process)
 
     def spare_its_memory(self) -> None:
         """Keeps this process, and so the holder, from counting against a MemSpecLimit."""
         is_dynamic_limit = "memspeclimit=" in self._process.read("cmdline").lower()
         if (self._conf.has_memory_limit or is_dynamic_limit) and self._conf.constrains_memory:
-            slurmd_cgroups.leave_memory_limit(self._process)
+            leave_memory_limit(self._process)
 
     def _ask(self, deadline: Deadline) -> str:
         """Returns the lines of `slurmd -G` that describe devices."""
@@ -91,7 +93,7 @@ class Slurmd:
         environment = {name: variables[name] for name in _PASSED_ON if name in variables}
         # Without this, under auth/slurm up to 25.11.2 it takes the daemon's socket and leaves.
         environment["SLURM_CONFIG_FETCH"] = "1"
-        with slurmd_cgroups.apart_from(self._process) as prefix:
+        with apart_from(self._process) as prefix:
             done = commands.run([*prefix, *command], environment, deadline, name="slurmd -G")
         lines = (done.stdout + done.stderr).splitlines()
         if done.returncode:
@@ -119,3 +121,62 @@ class Slurmd:
                     f"slurmd now detects {len(found)} of the {offered} GPUs that Slurm offers; "
                     "see what `nvidia-smi` says"
                 )
+
+
+_VERSION_2 = ""
+
+
+def _join_cgroups(slurmd: Process) -> None:
+    """Moves this process and its children into the daemon's cgroups."""
+    _move_to(set(_folders(slurmd).values()) - set(_folders(processes.current()).values()))
+
+
+def leave_memory_limit(slurmd: Process) -> None:
+    """Moves this process and its children beside the cgroup that has slurmd's memory limit."""
+    folders = _folders(slurmd)
+    if limited := folders.get("memory") or folders.get(_VERSION_2):
+        beside = f"{os.path.dirname(limited)}/gpuclaim.holders"
+        with contextlib.suppress(OSError):
+            os.mkdir(beside)
+        _move_to([beside])
+
+
+@contextlib.contextmanager
+def apart_from(slurmd: Process) -> Iterator[list[str]]:
+    """Gives the words that keep a second slurmd out of the daemon's cgroup.
+
+    Under cgroup v2, each slurmd lifts the limits of the cgroup that it settles in. All that were
+    started by hand pick the same one, but one that has systemd's INVOCATION_ID stays where it is.
+    """
+    scope, name = os.path.split(_folders(slurmd).get(_VERSION_2, ""))
+    if name != "slurmd" or not scope.endswith(".scope"):
+        yield []
+        return
+    own = f"{scope}/gpuclaim.{os.getpid()}"
+    with contextlib.suppress(OSError):
+        os.mkdir(own)
+    try:
+        yield ["/bin/sh", "-c", _ENTER, own]
+    finally:
+        for folder, _, _ in os.walk(own, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+
+def _folders(process: Process) -> dict[str, str]:
+    """Returns the folder of each of the process's cgroups, by its controllers."""
+    lines = (line.split(":", 2) for line in process.read("cgroup").splitlines())
+    return {
+        controllers: os.path.normpath(f"/sys/fs/cgroup/{controllers.removeprefix('name=')}{path}")
+        for _, controllers, path in lines
+    }
+
+
+def _move_to(folders: Iterable[str]) -> None:
+    me = processes.current()
+    relatives = processes.mentioning("stat", f" {me.id.pid} ")
+    family = [me, *(process for process in relatives if process.parent == me.id.pid)]
+    for folder in folders:
+        for process in family:
+            with contextlib.suppress(OSError):
+                files.append(f"{folder}/cgroup.procs", str(process.id.pid))

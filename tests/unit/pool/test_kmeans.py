@@ -8,7 +8,7 @@ import pytest
 from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.pool import ThreadPool
 from gpuclaim.workloads import kmeans
-from gpuclaim.workloads._seeding import first_centres
+from gpuclaim.workloads.kmeans import first_centres
 from tests.unit.pool.strict_cupy import strict_cupy
 
 TRUE_CENTRES = np.array([[10.0, 10], [30, 60], [70, 20]])
