@@ -73,8 +73,8 @@ count_attempt() {
 
 # Keeps a Slurm job's tasks from starting, and tells them why.
 write_failure() {
-    verdict=/run/gpuclaim/jobs/slurm-$SLURM_JOB_ID
-    mkdir -p "${verdict%/*}" && printf 'refused\nprint gpuclaim: %s\n' "$1" >"$verdict"
+    status_file=/run/gpuclaim/jobs/slurm-$SLURM_JOB_ID
+    mkdir -p "${status_file%/*}" && printf 'refused\nprint gpuclaim: %s\n' "$1" >"$status_file"
 }
 
 # Only batch jobs can be requeued. The job must not start meanwhile.
@@ -87,7 +87,7 @@ requeue_slurm_job() {
     case $name in '') return 1 ;; *_*) ;; *) name=$job ;; esac
     write_failure "$cause"
     expiry=$(timeout 3 scontrol show config | sed -n 's/.*cred_expire=\([0-9]*\).*/\1/p')
-    timeout 3 scontrol requeue "$name" || ! rm -f "$verdict" || return
+    timeout 3 scontrol requeue "$name" || ! rm -f "$status_file" || return
     # SlurmConf.requeue_delay explains this.
     timeout 3 scontrol update "JobId=$name" "StartTime=now+$((${expiry:-120} + 10))" || :
 }
@@ -97,7 +97,7 @@ requeue_sge_job() {
     result=99
     [ "$(wc -l 2>/dev/null <"$spool/pe_hostfile")" -gt 1 ] 2>/dev/null || return 0
     program=$(readlink "/proc/$daemon/exe")
-    # The shepherd has execd's own variables. The launcher's are the submitter's.
+    # The shepherd has execd's own variables. The hook script's are the submitter's.
     grep -zE '^(SGE_ROOT|SGE_CELL|SGE_QMASTER_PORT|LD_LIBRARY_PATH)=' "/proc/$daemon/environ" |
         { cat && printf '%s\0' "${program%/*}/qmod" -f -rj "$job"; } |
         timeout 5 xargs -0 env -i >/dev/null 2>&1 || :

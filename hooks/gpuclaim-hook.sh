@@ -3,7 +3,7 @@
 # $result, and the epilog with 0.
 #
 # Under Grid Engine this runs as root with the submitter's variables, folder and limits, and any
-# status but 0, 99 or 100 puts the queue in error. Hence the launchers' first line: a bad OPTIND
+# status but 0, 99 or 100 puts the queue in error. Hence the hook scripts' first line: a bad OPTIND
 # stops dash before it reads a script, and -p keeps bash from importing functions and options.
 unset CDPATH FUNCNEST TMOUT
 IFS=' '
@@ -57,7 +57,7 @@ if [ "$hook.$scheduler" = prolog.sge ]; then
     read -r fault 2>/dev/null <"$spool/gpuclaim.fault"
 fi
 
-# A requeued job keeps its id, and must not meet the verdict on its last run.
+# A requeued job keeps its id, and must not meet the status file of its last run.
 [ "$scheduler" != slurm ] || rm -f "/run/gpuclaim/jobs/slurm-$SLURM_JOB_ID" \
     "/var/lib/gpuclaim/slurm.$host"/*".slurm-$SLURM_JOB_ID"
 

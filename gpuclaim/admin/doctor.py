@@ -15,7 +15,7 @@ from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.text import comma_list, counted
 from gpuclaim.claims import drains
 from gpuclaim.claims.availability import Rules, assess
-from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.node.gpus import SPLIT, Gpu, cards, instances_of
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
@@ -145,9 +145,9 @@ def _permissions() -> Iterator[Finding]:
         yield Finding(
             "permissions", FAULT, message, "give it to root, and let nobody else write to it"
         )
-    elif os.path.isdir(HOOKS_FOLDER) and stat.S_IMODE(os.stat(HOOKS_FOLDER).st_mode) != 0o755:
-        message = f"{HOOKS_FOLDER} must be readable by all, and writable by its owner alone"
-        yield Finding("permissions", FAULT, message, f"chmod 755 {HOOKS_FOLDER}")
+    elif os.path.isdir(RUNTIME_FOLDER) and stat.S_IMODE(os.stat(RUNTIME_FOLDER).st_mode) != 0o755:
+        message = f"{RUNTIME_FOLDER} must be readable by all, and writable by its owner alone"
+        yield Finding("permissions", FAULT, message, f"chmod 755 {RUNTIME_FOLDER}")
     else:
         yield Finding("permissions", OK, "only root can change what the hooks run")
     if missing := node_setup.missing_files():

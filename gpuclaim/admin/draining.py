@@ -15,7 +15,7 @@ from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import is_own_name, parse_name
 from gpuclaim.node.probe import take_snapshot
 
-_PATIENCE_WITH_A_UUID = 10
+_TIMEOUT_WITH_A_UUID = 10
 _WHOLE_UUID = re.compile(r"[A-Z]+-[0-9a-f-]{36}")
 
 
@@ -65,12 +65,12 @@ def resume(gpu: str) -> Iterator[str]:
 
 
 def _look(name: str) -> Sequence[Gpu]:
-    """Returns the node's GPUs. For a whole UUID, a driver that is too sick to answer will do."""
+    """Returns the node's GPUs. For a whole UUID, a driver that is too broken to answer will do."""
     if not _WHOLE_UUID.fullmatch(name):
         # A mistake in the configuration must not stop a drain.
         return take_snapshot(config.load_leniently()[0].driver_wait)
     with contextlib.suppress(DriverError):
-        return take_snapshot(_PATIENCE_WITH_A_UUID)
+        return take_snapshot(_TIMEOUT_WITH_A_UUID)
     return []
 
 
@@ -86,7 +86,7 @@ def _find(name: str, node: Sequence[Gpu]) -> str:
             f"{name} is a MIG instance, whose UUID may not last; name its GPU, {matches[0].number}"
         )
     if not matches[0].uuid:
-        raise RequestError(f"GPU {name} is too sick to tell its UUID; give that in full")
+        raise RequestError(f"GPU {name} is too broken to tell its UUID; give that in full")
     return matches[0].uuid
 
 

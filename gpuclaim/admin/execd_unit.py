@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gpuclaim.base import commands
 from gpuclaim.base.processes import Process
-from gpuclaim.schedulers.witness import daemons
+from gpuclaim.schedulers.liveness import daemons
 
 # Before systemd 236 only the first line counts. Later ones take the second to empty the list.
 SETTINGS = "[Service]\nDelegate=yes\nDelegate=\nDelegate=devices\n"

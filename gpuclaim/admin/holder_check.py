@@ -58,11 +58,11 @@ class _HolderCheck:
         began = time.monotonic()
         launch.start(ledger, claim, [self._gpu], self._settings, self._driver_wait())
         holder = ledger.holder_of(claim)
-        notes = ledger.notes_of(claim)
+        logged = ledger.log_of(claim)
         listed = self._wait_until(lambda pids: bool(pids - earlier))
         if not holder or not listed.keys() - earlier:
-            said = f": {notes[-300:]}" if notes else ""
-            level = WARNING if contexts.MPS_NOTE in notes else FAULT
+            said = f": {logged[-300:]}" if logged else ""
+            level = WARNING if contexts.MPS_MESSAGE in logged else FAULT
             yield self._finding(level, f"the driver never listed the holder{said}", _REPORT)
             return
         # In a container, the driver may list it under the host's pid.
@@ -91,17 +91,17 @@ class _HolderCheck:
 
     def _wait_until(self, condition: Callable[[set[int]], bool]) -> dict[int, GpuProcess]:
         """Returns the GPU's processes, once their pids meet the condition or the time is up."""
-        patience = Deadline(self._settings.deadline / 2)
+        timeout = Deadline(self._settings.deadline / 2)
         while True:
             listed = self._listed()
-            if condition(set(listed)) or not patience.pause(_INTERVAL):
+            if condition(set(listed)) or not timeout.pause(_INTERVAL):
                 return listed
 
     def _wait_for_first_sample(self) -> None:
         """Waits until the holder has started NVML, and so has opened all that it will open."""
         ledger, claim = self._held.ledger, self._held.claim
-        patience = Deadline(self._settings.deadline / 2 if self._settings.record_usage else 0)
-        while not ledger.folder.read_part("usage", claim.id) and patience.pause(_INTERVAL):
+        timeout = Deadline(self._settings.deadline / 2 if self._settings.record_usage else 0)
+        while not ledger.folder.read_part("usage", claim.id) and timeout.pause(_INTERVAL):
             pass
 
     def _others_open(self, pid: int, node: Sequence[Gpu]) -> list[int]:
@@ -170,7 +170,11 @@ def _spare_gpu(node: Sequence[Gpu], settings: Config) -> Gpu | None:
     except GpuClaimError:
         return None
     statuses = assess(node, claims, Rules.of_site(settings))
-    free = [s.gpu for s in statuses if s.state == FREE and s.form == WHOLE and not s.gpu.exclusive]
+    free = [
+        s.gpu
+        for s in statuses
+        if s.state == FREE and s.allocation_type == WHOLE and not s.gpu.exclusive
+    ]
     return free[-1] if free else None
 
 

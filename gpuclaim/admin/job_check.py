@@ -19,7 +19,7 @@ from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError, SchedulerError
 from gpuclaim.claims.availability import SHARE, WHOLE
-from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.config import Config
 from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.submitting import Job
@@ -31,7 +31,7 @@ from gpuclaim.schedulers.watch import ENDED, JobState
 
 # The job lists the ledger, since not every set-up gives it gpuclaim's variables.
 _SCRIPT = (
-    f'seen=$("$0" -I -m {cuda_view.MODULE}); claims=$(ls {HOOKS_FOLDER}/claims 2>/dev/null); '
+    f'seen=$("$0" -I -m {cuda_view.MODULE}); claims=$(ls {RUNTIME_FOLDER}/claims 2>/dev/null); '
     'echo "result:$CUDA_VISIBLE_DEVICES:$GPUCLAIM_UUIDS" $claims ":$seen:end"'
 )
 _JOB_TIME, _CANCEL_TIME = 180, 20
@@ -64,10 +64,10 @@ def examine(client: Client, node: Sequence[Gpu], settings: Config, confined: boo
 
 def _request(node: Sequence[Gpu], settings: Config) -> spec.JobOptions:
     """Returns the options for a whole GPU or, if the node offers none, for a slice or a share."""
-    forms = [offer.form for offer in node_setup.offers(node, settings)]
-    if not forms or WHOLE in forms:
+    types = [offer.allocation_type for offer in node_setup.offers(node, settings)]
+    if not types or WHOLE in types:
         return {}
-    return {"share": True} if forms[0] == SHARE else {"slice": forms[0]}
+    return {"share": True} if types[0] == SHARE else {"slice": types[0]}
 
 
 def _run_as_permitted(client: Client, script: str, kind: spec.JobOptions) -> tuple[str, str]:

@@ -16,33 +16,33 @@ import msgspec
 
 import gpuclaim
 from gpuclaim import config, schedulers
-from gpuclaim.admin import execd_unit, launcher_copies
-from gpuclaim.admin.launcher_copies import BIN
+from gpuclaim.admin import execd_unit, hook_scripts
+from gpuclaim.admin.hook_scripts import BIN
 from gpuclaim.base import files, toml
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, Problem, RequestError
 from gpuclaim.claims import log
 from gpuclaim.claims.availability import WHOLE, Rules, assess
-from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
+from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.lifecycle import confining, shell_settings
 from gpuclaim.node import presence
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import take_snapshot
-from gpuclaim.schedulers.sge import host_notes, resources
-from gpuclaim.schedulers.sge.host_notes import HostNotes
+from gpuclaim.schedulers.liveness import daemons
+from gpuclaim.schedulers.sge import host_resources, resources
+from gpuclaim.schedulers.sge.host_resources import HostResources
 from gpuclaim.schedulers.sge.resources import Offer
-from gpuclaim.schedulers.witness import daemons
 
 _HEADER = "# Written by `gpuclaim install`.\n"
 _REMARK = "# Set by `gpuclaim install`."
 _INSTALLERS_LINE = rf"(?m)^{{}} = .*{re.escape(_REMARK)}\n?"
-_SH, _CSH = (f"'{LAUNCHERS_FOLDER}/gpuclaim-profile.{shell}'" for shell in ("sh", "csh"))
+_SH, _CSH = (f"'{SCRIPTS_FOLDER}/gpuclaim-profile.{shell}'" for shell in ("sh", "csh"))
 # Debian's csh has a folder of its own.
 _CSH_FOLDER = "/etc/csh/login.d" if os.path.isdir("/etc/csh/login.d") else "/etc/profile.d"
 FILES = {
     "/etc/profile.d/gpuclaim.sh": f"{_HEADER}[ ! -r {_SH} ] || . {_SH}\n",
     f"{_CSH_FOLDER}/gpuclaim.csh": f"{_HEADER}if (-r {_CSH}) source {_CSH}\n",
-    "/etc/tmpfiles.d/gpuclaim.conf": f"{_HEADER}d {HOOKS_FOLDER} 0755 root root\n",
+    "/etc/tmpfiles.d/gpuclaim.conf": f"{_HEADER}d {RUNTIME_FOLDER} 0755 root root\n",
     "/etc/logrotate.d/gpuclaim": (
         f"{_HEADER}{log.PATH} {{\n    monthly\n    rotate 12\n    compress\n    delaycompress\n"
         "    missingok\n    notifempty\n}\n"
@@ -70,17 +70,17 @@ def _wanted() -> dict[str, str]:
 
 def missing_files() -> list[str]:
     """Returns the files that are missing or outdated. An admin's own version counts as present."""
-    missing = launcher_copies.outdated()
+    missing = hook_scripts.outdated()
     for path, wanted in _wanted().items():
         content = _content(path)
         if content is None or (content.startswith(_HEADER) and content != wanted):
             missing.append(path)
-    return missing if os.path.isdir(HOOKS_FOLDER) else [*missing, HOOKS_FOLDER]
+    return missing if os.path.isdir(RUNTIME_FOLDER) else [*missing, RUNTIME_FOLDER]
 
 
 def install() -> None:
     with files.explained("change", "/etc", "are you root?", precise=True):
-        launcher_copies.install()
+        hook_scripts.install()
         wanted, missing = _wanted(), missing_files()
         for path in missing:
             files.make_folder(os.path.dirname(path) if path in wanted else path)
@@ -102,19 +102,19 @@ def uninstall() -> str:
         execd_unit.remove(list(filter(_is_ours, execd_unit.drop_ins())))
         confining.remove_abandoned()
         shell_settings.remove()
-        if os.path.isdir(HOOKS_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
-            shutil.rmtree(HOOKS_FOLDER)
-        return launcher_copies.uninstall()
+        if os.path.isdir(RUNTIME_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
+            shutil.rmtree(RUNTIME_FOLDER)
+        return hook_scripts.uninstall()
 
 
 def offers(node: Sequence[Gpu], settings: config.Config) -> list[Offer]:
-    """Returns what the node has to give. Sick and drained GPUs count, as the sensor minds those."""
+    """Returns what the node has to give. Unhealthy and drained GPUs are left to the sensor."""
     return resources.offers(assess(node, [], Rules.as_configured(settings)))
 
 
 def schedulable(node: Sequence[Gpu], settings: config.Config) -> int:
     """Returns how many whole GPUs the node has to give."""
-    return sum(offer.form == WHOLE for offer in offers(node, settings))
+    return sum(offer.allocation_type == WHOLE for offer in offers(node, settings))
 
 
 class NodeFacts(msgspec.Struct):
@@ -134,7 +134,7 @@ class NodeFacts(msgspec.Struct):
     """A folder that the installer has to write to, and this user may not."""
     read_only_spool: str | None = None
     next_shepherd: str | None = None
-    notes: HostNotes = HostNotes()
+    installed: HostResources = HostResources()
     settings: dict[str, Any] = {}
     """What its configuration file states."""
     installers_keys: list[str] = []
@@ -142,7 +142,7 @@ class NodeFacts(msgspec.Struct):
 
     @property
     def gpus(self) -> int:
-        return sum(device.form == WHOLE for device in self.devices)
+        return sum(device.allocation_type == WHOLE for device in self.devices)
 
 
 class NodeChanges(msgspec.Struct):
@@ -151,7 +151,7 @@ class NodeChanges(msgspec.Struct):
     files: bool | None = None
     next_shepherd: str | None = None
     """Empty to remove it."""
-    notes: dict[str, str] = {}
+    installed: dict[str, str] = {}
     settings: dict[str, str | None] = {}
     """Each value as in TOML, or None to remove the installer's line."""
 
@@ -164,10 +164,10 @@ def inspect() -> NodeFacts:
         writable=writable_by_users(),
         read_only=read_only_folder(),
         read_only_spool=read_only_spool(),
-        next_shepherd=launcher_copies.next_shepherd(),
+        next_shepherd=hook_scripts.next_shepherd(),
     )
     try:
-        facts.notes, facts.settings = host_notes.read(), config.stated()
+        facts.installed, facts.settings = host_resources.read(), config.stated()
         facts.installers_keys = re.findall(_INSTALLERS_LINE.format(r"(\w+)"), _config_text())
         settings = config.load()
         if schedulers.is_confined():
@@ -185,12 +185,12 @@ def apply(changes: NodeChanges) -> str:
         _set_config_key(key, value)
     if changes.files:
         install()
-    elif changes.settings and os.path.isdir(LAUNCHERS_FOLDER):
+    elif changes.settings and os.path.isdir(SCRIPTS_FOLDER):
         shell_settings.load_and_store()
-    for field, text in changes.notes.items():
-        host_notes.write(field, text)
+    for field, text in changes.installed.items():
+        host_resources.write(field, text)
     if changes.next_shepherd is not None:
-        launcher_copies.set_next_shepherd(changes.next_shepherd)
+        hook_scripts.set_next_shepherd(changes.next_shepherd)
     return uninstall() if changes.files is False else ""
 
 
@@ -224,7 +224,7 @@ def read_only_spool() -> str | None:
 
 def read_only_folder() -> str | None:
     """Returns a folder that an install has to write to, if this user may not."""
-    for path in (f"{LAUNCHERS_FOLDER}/*", *missing_files()):
+    for path in (f"{SCRIPTS_FOLDER}/*", *missing_files()):
         folder = next(filter(os.path.isdir, _with_parents(os.path.dirname(path))), "/")
         if not os.access(folder, os.W_OK):
             return folder

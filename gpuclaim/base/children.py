@@ -20,7 +20,7 @@ def spawn(
     """Starts a program in a session of its own, and returns its pid.
 
     `streams` become its descriptors 0, 1 and 2, with None for /dev/null. It does not inherit the
-    signals that a hook's launcher ignores.
+    signals that a hook script ignores.
     """
     actions = [
         (os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0)

@@ -30,7 +30,7 @@ D = TypeVar("D", bound=Decision)
 _PAUSE_AFTER_DELETION = 0.02
 
 
-class Attempt(Generic[C, D]):
+class Allocation(Generic[C, D]):
     """What an attempt saw and decided, and the claim that it made, if it made one."""
 
     def __init__(
@@ -60,7 +60,7 @@ def attempt(
     draft: C,
     deadline: Deadline,
     choose_outside_lock: bool = False,
-) -> Attempt[C, D]:
+) -> Allocation[C, D]:
     """Adds `draft` to the ledger with the GPUs that `decide` picks, if it picks any.
 
     `decide` is given the node and the other claims, and must be pure. A decision that is made
@@ -92,7 +92,7 @@ def attempt(
                 raise
         else:
             if holds or not deadline.left:
-                return Attempt(node, others, decision, claim)
+                return Allocation(node, others, decision, claim)
 
 
 def _completed(draft: C, decision: Decision) -> C:

@@ -16,7 +16,7 @@ from gpuclaim.node.names import is_named
 
 FREE, CLAIMED, BUSY, UNAVAILABLE = "free", "claimed", "busy", "unavailable"
 WHOLE, SHARE = "whole", "share"
-"""The forms in which a GPU is handed out. A MIG instance's form is its profile."""
+"""Allocation types: how a device is handed out. A MIG instance's is its profile."""
 _MAX_NAMED_PROCESSES = 5
 # A Wayland desktop can hold hundreds of MiB that no process is listed with. An idle X server, which
 # many nodes have on every GPU, is listed with 4 MiB and is no desktop.
@@ -87,11 +87,11 @@ class GpuStatus(NamedTuple):
 
     @property
     def is_offered(self) -> bool:
-        """Whether it counts towards the node's capacity. A sick or drained GPU does."""
+        """Whether it counts towards the node's capacity. An unhealthy or drained GPU does."""
         return not self.gpu.mig and not is_named(self.gpu, self.rules.exclude)
 
     @property
-    def is_sick_or_drained(self) -> bool:
+    def is_unhealthy_or_drained(self) -> bool:
         """Whether it is out of service, and not merely excluded or split into MIG instances."""
         return self.is_offered and bool(self.unavailable_reason)
 
@@ -101,43 +101,51 @@ class GpuStatus(NamedTuple):
         return models.short_name(self.gpu.model, self.rules.model_names)
 
     @property
-    def form(self) -> str:
+    def allocation_type(self) -> str:
         """How it is handed out: WHOLE, by the SHARE, or as a MIG instance of this profile."""
         if self.gpu.instance:
             return self.gpu.instance.profile
         return SHARE if is_named(self.gpu, self.rules.shared_gpus) and not self.gpu.mig else WHOLE
 
     @property
-    def seats(self) -> int:
+    def capacity(self) -> int:
         """How many claims it has room for. In exclusive mode, a second one could not work."""
-        return self.rules.shares_per_gpu if self.form == SHARE and not self.gpu.exclusive else 1
+        return (
+            self.rules.shares_per_gpu
+            if self.allocation_type == SHARE and not self.gpu.exclusive
+            else 1
+        )
 
     @property
-    def free_seats(self) -> int:
+    def free_capacity(self) -> int:
         """How many more claims it can take now."""
         if self.state != CLAIMED:
-            return self.seats if self.state == FREE else 0
+            return self.capacity if self.state == FREE else 0
         outermost = [claim for claim in self.claims if not claim.parents]
         shares = list(filter(None, (share_of(claim, self.gpu.uuid) for claim in outermost)))
-        if self.form != SHARE or not shares or len(shares) < len(outermost):
+        if self.allocation_type != SHARE or not shares or len(shares) < len(outermost):
             return 0
         # The number of shares may have been changed while these were running.
-        return max(0, int((1 - sum(share.fraction for share in shares)) * self.seats + 1e-6))
+        return max(0, int((1 - sum(share.fraction for share in shares)) * self.capacity + 1e-6))
 
     @property
     def size(self) -> int | None:
         """The bytes that one claim gets. The driver's own reservation is in nobody's share."""
         gpu = self.gpu
-        if self.form != SHARE or gpu.memory_free is None or gpu.memory_used is None:
+        if self.allocation_type != SHARE or gpu.memory_free is None or gpu.memory_used is None:
             return gpu.memory_total
-        return (gpu.memory_free + gpu.memory_used) // self.seats
+        return (gpu.memory_free + gpu.memory_used) // self.capacity
 
     @property
     def part(self) -> Part | None:
         """What a claim on it gets, unless that is a whole GPU."""
         if instance := self.gpu.instance:
             return Part(self.gpu.uuid, instance.fraction, instance.profile)
-        return Part(self.gpu.uuid, 1 / self.seats, memory=self.size) if self.form == SHARE else None
+        return (
+            Part(self.gpu.uuid, 1 / self.capacity, memory=self.size)
+            if self.allocation_type == SHARE
+            else None
+        )
 
     @property
     def in_use(self) -> bool:
@@ -154,7 +162,7 @@ class GpuStatus(NamedTuple):
 
     @property
     def _work(self) -> Gpu:
-        """The GPU without its bystanders. In exclusive mode, even those keep a job out."""
+        """The GPU without its ignored processes. In exclusive mode, even those keep a job out."""
         if self.gpu.exclusive or not self.gpu.processes:
             return self.gpu
         return self.gpu.without(ignored_processes(self.gpu.processes, self.rules.ignore_processes))

@@ -46,12 +46,15 @@ class Choice(NamedTuple):
     def is_too_small(self) -> bool:
         """Whether a slice or share has less memory than was asked. No scheduler counts that."""
         unsized = self._replace(need=self.need._replace(min_size=0))
-        return self.need.form != WHOLE and bool(unsized.candidates) and not self.matching
+        return self.need.allocation_type != WHOLE and bool(unsized.candidates) and not self.matching
 
     def explain(self, limit: str = "") -> str:
         """Words the shortage. `limit` says what keeps the node's other GPUs out of reach."""
         nouns = {WHOLE: "GPU", SHARE: "share", ANY_INSTANCE: "slice"}
-        needed = counted(self.need.gpu_count, nouns.get(self.need.form, f"{self.need.form} slice"))
+        needed = counted(
+            self.need.gpu_count,
+            nouns.get(self.need.allocation_type, f"{self.need.allocation_type} slice"),
+        )
         available = self.blockers.count(None)
         parts = [f"{needed} needed, {available} available"]
         if self.need.leave_free:
@@ -81,28 +84,28 @@ def choose(
     kept_for = fairness.kept_for(statuses, waiters)
     blockers = [_blocker(need, s, parents) or kept_for.get(s.gpu.uuid) for s in statuses]
     usable = [status for status, blocker in zip(statuses, blockers, strict=True) if not blocker]
-    if not _can_follow_debit(need, statuses):
+    if not _can_follow_count(need, statuses):
         return Choice(need, _pick(need, usable, policy), statuses, blockers)
     return _choose_by_model(Choice(need, [], statuses, blockers), usable, policy)
 
 
-def _can_follow_debit(need: Need, statuses: Sequence[GpuStatus]) -> bool:
-    """Whether the debited models can serve. If too many are sick or busy, others may stand in."""
-    if not need.debited_models:
+def _can_follow_count(need: Need, statuses: Sequence[GpuStatus]) -> bool:
+    """Whether the counted models can serve. Others may stand in for unhealthy or busy ones."""
+    if not need.counted_models:
         return False
     serving = [s.model for s in statuses if s.state in (FREE, CLAIMED) and not need.mismatch(s)]
-    return all(serving.count(model) >= n for model, n in Counter(need.debited_models).items())
+    return all(serving.count(model) >= n for model, n in Counter(need.counted_models).items())
 
 
 def _choose_by_model(choice: Choice, usable: Sequence[GpuStatus], policy: Policy) -> Choice:
-    """Takes as many of each model as the scheduler has debited, which keeps its count right."""
+    """Takes as many of each model as the scheduler has counted, which keeps its count right."""
     need, gpus = choice.need, []
-    for model, count in Counter(need.debited_models).items():
+    for model, count in Counter(need.counted_models).items():
         gpus += _pick(
             need._replace(gpu_count=count), [s for s in usable if s.model == model], policy
         )
     blockers = [
-        blocker or (None if s.model in need.debited_models else f"the job's queue has no {s.model}")
+        blocker or (None if s.model in need.counted_models else f"the job's queue has no {s.model}")
         for s, blocker in zip(choice.statuses, choice.blockers, strict=True)
     ]
     return choice._replace(gpus=gpus if len(gpus) == need.gpu_count else [], blockers=blockers)
@@ -113,7 +116,7 @@ def _blocker(need: Need, status: GpuStatus, parents: tuple[str, ...]) -> str | N
     if reason := status.unavailable_reason or need.mismatch(status):
         return reason
     may_join = need.share and not status.gpu.exclusive and not status.conflicts(True, parents)
-    if not status.free_seats and (need.form == SHARE or not may_join):
+    if not status.free_capacity and (need.allocation_type == SHARE or not may_join):
         return _TAKEN
     if not status.has_room(need.min_memory):
         return f"only {format_size(status.gpu.memory_free or 0)} is free"
@@ -132,5 +135,5 @@ def _pick(need: Need, usable: Sequence[GpuStatus], policy: Policy) -> list[Gpu]:
         return policy.pick(free, count)
     loaded = [status for status in usable if status.state != FREE]
     # Shares go by their bookings, since a new job has yet to take its memory.
-    loaded.sort(key=lambda s: (-s.free_seats, -(s.gpu.memory_free or 0), len(s.claims)))
+    loaded.sort(key=lambda s: (-s.free_capacity, -(s.gpu.memory_free or 0), len(s.claims)))
     return [*free, *(status.gpu for status in loaded)][:count]

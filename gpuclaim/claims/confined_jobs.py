@@ -10,7 +10,7 @@ import time
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import StateError
 from gpuclaim.claims.folder import make_protected
-from gpuclaim.claims.paths import LASTING_FOLDER
+from gpuclaim.claims.paths import PERSISTENT_FOLDER
 from gpuclaim.claims.record import JobClaim, decode_job_claim
 
 # Cgroups outlast a tidy-up of /run, so these records must too. Hosts may share the folder.
@@ -21,7 +21,7 @@ def add(job: JobClaim) -> None:
     """Stores the record if it can. The job's epilog needs none."""
     text = job._replace(created=time.time(), boot=processes.boot_id()).encode()
     with contextlib.suppress(StateError, OSError):
-        files.replace(f"{make_protected(LASTING_FOLDER, _NAME)}/{job.id}", text)
+        files.replace(f"{make_protected(PERSISTENT_FOLDER, _NAME)}/{job.id}", text)
 
 
 def exist() -> bool:
@@ -48,4 +48,4 @@ def remove(job: JobClaim) -> None:
 
 
 def _path(job_id: str) -> str:
-    return f"{LASTING_FOLDER}/{_NAME}/{job_id}"
+    return f"{PERSISTENT_FOLDER}/{_NAME}/{job_id}"

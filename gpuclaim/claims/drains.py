@@ -7,9 +7,9 @@ import time
 
 from gpuclaim.base import files
 from gpuclaim.base.text import printable
-from gpuclaim.claims.paths import LASTING_FOLDER
+from gpuclaim.claims.paths import PERSISTENT_FOLDER
 
-FOLDER = f"{LASTING_FOLDER}/drains"
+FOLDER = f"{PERSISTENT_FOLDER}/drains"
 VERSION = 1
 MAX_REASON = 500
 
@@ -35,7 +35,7 @@ def describe(user: str, reason: str) -> str:
 def prepare() -> None:
     """Makes the folder, and raises StateError unless this user can write in it."""
     with files.explained("write in", FOLDER, "are you root?"):
-        for folder in (LASTING_FOLDER, FOLDER):
+        for folder in (PERSISTENT_FOLDER, FOLDER):
             files.make_folder(folder)
         if not os.access(FOLDER, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))

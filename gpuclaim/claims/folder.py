@@ -1,7 +1,7 @@
 """How records lie on disk. Every file is named PART@ID.
 
 A record is hard-linked under the UUID of each of its devices, so the names alone say who has what.
-A part that is a plain word is no device: `holder`, `notes` and `usage` belong to the holder.
+A part that is a plain word is no device: `holder`, `usage` and its log, `notes`, are the holder's.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from gpuclaim.base import files, process_lock
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
-from gpuclaim.claims.paths import HOOKS_FOLDER, LASTING_FOLDER
+from gpuclaim.claims.paths import PERSISTENT_FOLDER, RUNTIME_FOLDER
 from gpuclaim.claims.record import JobClaim, decode_job_claim
 
 R = TypeVar("R")
@@ -152,7 +152,7 @@ class RecordFolder(Generic[R]):
         return self._decode(record_id, uuids, content)
 
     def _keep_alive(self, record_id: str, fd: int) -> None:
-        """Is given each new record's open file. A job's record lives by its witnesses instead."""
+        """Is given each new record's open file. A job's record needs no lock to live."""
 
     def _open_lock(self, path: str) -> int:
         # Anyone who could read the file could keep root out with a shared lock.
@@ -167,10 +167,10 @@ class JobFolder(RecordFolder[JobClaim]):
     """
 
     def __init__(self) -> None:
-        super().__init__(HOOKS_FOLDER, "claims", decode_job_claim)
+        super().__init__(RUNTIME_FOLDER, "claims", decode_job_claim)
         # It is named after the host, since diskless nodes may share the lasting folder.
         name = f"claims.{os.uname().nodename}"
-        self._copies = RecordFolder(LASTING_FOLDER, name, decode_job_claim)
+        self._copies = RecordFolder(PERSISTENT_FOLDER, name, decode_job_claim)
 
     def paths(self, part: str, record_id: str) -> list[str]:
         return [self.path(part, record_id), self._copies.path(part, record_id)]

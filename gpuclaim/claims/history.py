@@ -8,13 +8,13 @@ from gpuclaim.base import files, processes
 from gpuclaim.base.units import MIB
 from gpuclaim.claims import log, shares
 from gpuclaim.claims.ledger import FOUND_DEAD, TAKEN_BACK, ClaimEnd
-from gpuclaim.claims.paths import LASTING_FOLDER
+from gpuclaim.claims.paths import PERSISTENT_FOLDER
 from gpuclaim.claims.record import JobClaim
 
 if TYPE_CHECKING:
     from gpuclaim.claims.history_schema import GpuUse, Line
 
-PATH = f"{LASTING_FOLDER}/history.jsonl"
+PATH = f"{PERSISTENT_FOLDER}/history.jsonl"
 VERSION = 1
 
 
@@ -25,7 +25,7 @@ def write(claim: JobClaim, ending: ClaimEnd) -> None:
         return
     line = json.dumps(describe(claim, ending), separators=(",", ":"))
     try:
-        files.make_folder(LASTING_FOLDER)
+        files.make_folder(PERSISTENT_FOLDER)
         files.append_line(PATH, line, mode=0o644)
     except OSError as error:
         log.write(claim, f"is missing from {PATH}: {error.strerror}")

@@ -36,7 +36,7 @@ class ClaimEnd(NamedTuple):
     how: str
     """RELEASED, FOUND_DEAD or TAKEN_BACK."""
     time: float
-    notes: str
+    holder_log: str
     usage: dict[str, Usage]
     intruders: Sequence[IntruderRecord] = ()
 
@@ -67,9 +67,9 @@ class Ledger(Generic[C]):
 
     def drop_dead(self, deadline: Deadline) -> list[C]:
         """Ends the dead claims, and returns the others."""
-        dead, patience = self._find_dead(claims := self.read()), deadline.within(_HOLDER_EXIT_TIME)
+        dead, timeout = self._find_dead(claims := self.read()), deadline.within(_HOLDER_EXIT_TIME)
         for claim in [*self._abandoned(), *dead]:
-            self.end(claim, patience, FOUND_DEAD)
+            self.end(claim, timeout, FOUND_DEAD)
         return [claim for claim in claims if claim not in dead]
 
     def add(self, claim: C) -> None:
@@ -103,7 +103,7 @@ class Ledger(Generic[C]):
             usage.decode(measured, claim, now),
             usage.decode_intruders(measured, claim),
         )
-        return ClaimEnd(how, now, self.notes_of(claim), figures, others)
+        return ClaimEnd(how, now, self.log_of(claim), figures, others)
 
     def set_holder(self, claim: C, holder: ProcessId) -> None:
         path = self.folder.path("holder", claim.id)
@@ -121,7 +121,7 @@ class Ledger(Generic[C]):
         pid, start = map(int, words)
         return ProcessId(pid, start) if 1 < pid < 1 << 31 else None
 
-    def notes_of(self, claim: C) -> str:
+    def log_of(self, claim: C) -> str:
         """Returns what the claim's holder has printed."""
         return self.folder.read_part("notes", claim.id).decode(errors="replace").strip()
 

@@ -9,7 +9,7 @@ from gpuclaim.claims.ledger import FOUND_DEAD, RELEASED, TAKEN_BACK, ClaimEnd
 from gpuclaim.claims.record import JobClaim
 
 PATH = "/var/log/gpuclaim.log"
-_MAX_HOLDER_NOTES = 500
+_MAX_HOLDER_LOG = 500
 _EVENTS = {
     RELEASED: "released",
     FOUND_DEAD: "dropped the claim of a job that has gone:",
@@ -34,8 +34,8 @@ def write_line(text: str) -> None:
 
 
 def write_ending(claim: JobClaim, ending: ClaimEnd) -> None:
-    if ending.notes:
-        write(claim, f"holder: {ending.notes[:_MAX_HOLDER_NOTES]}")
+    if ending.holder_log:
+        write(claim, f"holder: {ending.holder_log[:_MAX_HOLDER_LOG]}")
     for overrun in shares.overruns(claim, ending.usage):
         write(claim, f"used up to {overrun}")
     for each in ending.intruders:

@@ -10,7 +10,7 @@ from gpuclaim.node import models
 from gpuclaim.node.names import is_named
 
 ANY_INSTANCE = "any instance"
-"""The form that a MIG instance of any profile satisfies."""
+"""The allocation type that a MIG instance of any profile satisfies."""
 
 
 class Need(NamedTuple):
@@ -28,13 +28,13 @@ class Need(NamedTuple):
     leave_free: int = 0
     cuda_bound_to: tuple[str, ...] = ()
     """The UUIDs with which CUDA has already started in the process that asks, if it has."""
-    form: str = WHOLE
+    allocation_type: str = WHOLE
     """WHOLE, SHARE, a MIG profile or ANY_INSTANCE."""
     patterns: tuple[str, ...] = ()
     """The model's short name must fit each of these."""
     min_size: int = 0
     """Bytes that each must have in all, as a scheduler counts them."""
-    debited_models: tuple[str, ...] = ()
+    counted_models: tuple[str, ...] = ()
     """The model of each GPU that the scheduler has taken off its count, if it counts by model."""
     guess: "Need | None" = None
     """A narrower need that the job probably means, by resources that are the site's own."""
@@ -57,8 +57,10 @@ class Need(NamedTuple):
             return "not among those asked for"
         if self.cuda_bound_to and gpu.uuid not in self.cuda_bound_to:
             return "CUDA has already started in this process without it"
-        if status.form != self.form and not (gpu.instance and self.form == ANY_INSTANCE):
-            return _describe_form(status.form)
+        if status.allocation_type != self.allocation_type and not (
+            gpu.instance and self.allocation_type == ANY_INSTANCE
+        ):
+            return _describe_type(status.allocation_type)
         if not self._fits_model(status):
             return f"its model is {(status.model if self.patterns else gpu.model) or 'unknown'}"
         return self._lack_of_memory(status)
@@ -80,13 +82,13 @@ class Need(NamedTuple):
         used, free, size = status.gpu.memory_used, status.gpu.memory_free, status.size
         if used is None or free is None or size is None:
             return "its memory is unknown"
-        usable = size if status.form == SHARE else used + free
+        usable = size if status.allocation_type == SHARE else used + free
         if size >= self.min_size and usable >= self.min_memory:
             return None
-        subject = "a share of it" if status.form == SHARE else "it"
+        subject = "a share of it" if status.allocation_type == SHARE else "it"
         return f"{subject} has only {format_size(size if size < self.min_size else usable)}"
 
 
-def _describe_form(form: str) -> str:
+def _describe_type(kind: str) -> str:
     known = {WHOLE: "it is handed out whole", SHARE: "it is set aside for shares"}
-    return known.get(form, f"it is a {form} slice")
+    return known.get(kind, f"it is a {kind} slice")

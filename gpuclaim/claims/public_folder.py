@@ -1,8 +1,8 @@
 """Records in a folder that every user can write, and none can trust.
 
 Such a record lives while it is locked. The lock belongs to the open file, so children inherit it,
-and the kernel drops it when the last process that has the file ends. It also has a mark, which
-lives in the same way, and stands in for the files if someone deletes them.
+and the kernel drops it when the last process that has the file ends. It also has a kernel copy,
+which lives in the same way, and stands in for the files if someone deletes them.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from gpuclaim.base import file_locks, files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
-from gpuclaim.claims import marks
+from gpuclaim.claims import kernel_copies
 from gpuclaim.claims.folder import R, RecordFolder, explained
 from gpuclaim.claims.record import USERS_KIND
 
@@ -32,16 +32,17 @@ class PublicFolder(RecordFolder[R]):
         root: str,
         name: str,
         decode: Callable[[str, Sequence[str], bytes], R | None],
-        marks_have_text: bool = True,
+        copies_have_text: bool = True,
     ) -> None:
-        """Without `marks_have_text`, an owner has to `add` its record again after a deletion."""
+        """Without `copies_have_text`, an owner has to `add` its record again after a deletion."""
         super().__init__(root, name, decode)
-        self.marks, self._marks_have_text = marks.Marks(root, name), marks_have_text
+        self.copies = kernel_copies.KernelCopies(root, name)
+        self._copies_have_text = copies_have_text
         self._own_locks: dict[str, list[int]] = {}
-        self._own_marks: dict[str, list[int]] = {}
+        self._own_copies: dict[str, list[int]] = {}
         self._genuine: set[str] = set()
         self._deleted: dict[str, bytes] = {}
-        """The records that only their marks still have whole, by id."""
+        """The records that only their copies still have whole, by id."""
 
     def prepare(self) -> None:
         with explained(self.root):
@@ -51,32 +52,32 @@ class PublicFolder(RecordFolder[R]):
 
     def descriptors(self, record_id: str) -> list[int]:
         """Returns what a child must inherit to keep alive a record that was added here."""
-        return [*self._own_locks[record_id], *self._own_marks.get(record_id, ())]
+        return [*self._own_locks[record_id], *self._own_copies.get(record_id, ())]
 
     def names(self) -> set[str]:
         self._genuine = {n for n in super().names() if n in self._genuine or self._is_genuine(n)}
         names, self._deleted = set(self._genuine), {}
-        for record_id, text in self.marks.read().items() if self._marks_have_text else ():
+        for record_id, text in self.copies.read().items() if self._copies_have_text else ():
             links = {f"{uuid}@{record_id}" for uuid in _uuids_in(text)}
             is_users = re.match(rf"{USERS_KIND}-[0-9]{{1,10}}\.", record_id)
-            if is_users and not links <= names and self.marks.is_held(record_id):
+            if is_users and not links <= names and self.copies.is_held(record_id):
                 names |= links
                 self._deleted[record_id] = text
         return names
 
     def add(self, record_id: str, uuids: Sequence[str], text: str) -> None:
-        """Writes a record and makes its mark. One that is added again keeps the mark it has."""
+        """Writes a record and makes its copy. One that is added again keeps the copy it has."""
         self.prepare()
         if record_id in self._own_locks:
             super().remove(record_id, uuids)
             _close(self._own_locks.pop(record_id))
-        if record_id not in self._own_marks:
+        if record_id not in self._own_copies:
             # A sandbox may forbid sockets. The record then has its files alone.
             with (
                 contextlib.suppress(OSError),
-                self.marks.made(record_id, text if self._marks_have_text else "") as sockets,
+                self.copies.made(record_id, text if self._copies_have_text else "") as sockets,
             ):
-                self._own_marks[record_id] = _kept(sockets)
+                self._own_copies[record_id] = _kept(sockets)
         super().add(record_id, uuids, text)
 
     def remove(self, record_id: str, uuids: Sequence[str]) -> bool:
@@ -88,24 +89,24 @@ class PublicFolder(RecordFolder[R]):
         self._removed.add(record_id)
         may_remove = os.geteuid() == 0 or _belongs_to(record_id, os.geteuid())
         removed = may_remove and super().remove(record_id, uuids)
-        # The mark goes last, since that wakes those who wait for the record to go.
-        for listener in self._own_marks.get(record_id, [])[:1]:
-            marks.revoke(listener)
-        _close([*self._own_locks.pop(record_id, ()), *self._own_marks.pop(record_id, ())])
+        # The copy goes last, since that wakes those who wait for the record to go.
+        for listener in self._own_copies.get(record_id, [])[:1]:
+            kernel_copies.revoke(listener)
+        _close([*self._own_locks.pop(record_id, ()), *self._own_copies.pop(record_id, ())])
         return removed
 
     def ring(self, record_id: str) -> None:
         """Wakes those who watch a record that was added here."""
-        for listener in self._own_marks.get(record_id, [])[:1]:
-            marks.ring(listener)
+        for listener in self._own_copies.get(record_id, [])[:1]:
+            kernel_copies.ring(listener)
 
     def is_locked(self, record_id: str, uuid: str) -> bool:
-        """Whether any process still has the record, or else its mark, open as its own."""
+        """Whether any process still has the record, or else its copy, open as its own."""
         try:
             with files.opened(self.path(uuid, record_id)) as fd:
                 return file_locks.has_writer(fd)
         except OSError:
-            return self.marks.is_held(record_id)
+            return self.copies.is_held(record_id)
 
     def _load(self, record_id: str, uuids: Sequence[str]) -> R | None:
         if record_id in self._deleted:
@@ -143,7 +144,7 @@ def _close(descriptors: Sequence[int]) -> None:
 
 
 def _uuids_in(text: bytes) -> list[str]:
-    """Returns the devices that a mark names. Anyone can make a mark, so it may be junk."""
+    """Returns the devices that a copy names. Anyone can make a copy, so it may be junk."""
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         return [uuid for uuid in json.loads(text)["uuids"] if re.fullmatch(r"[\w-]+", uuid)]
     return []
@@ -162,7 +163,7 @@ def _make_public(path: str, mode: int, make: Callable[[str], None]) -> None:
 
     It waits a little for the right mode, since another user may have made it only just now.
     """
-    patience = Deadline(2)
+    timeout = Deadline(2)
     while True:
         if not os.path.lexists(path):
             with contextlib.suppress(FileExistsError):
@@ -173,7 +174,7 @@ def _make_public(path: str, mode: int, make: Callable[[str], None]) -> None:
             return
         if right_kind and status.st_uid == os.geteuid():
             os.chmod(path, stat.S_IMODE(mode))
-        elif not right_kind or not patience.pause(0.005):
+        elif not right_kind or not timeout.pause(0.005):
             raise StateError(
                 f"{path} must be {stat.filemode(mode)} for users to share it; "
                 f"ask {processes.user_name(status.st_uid)} or root to remove it"

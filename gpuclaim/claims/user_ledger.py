@@ -47,8 +47,8 @@ class UserLedger(Ledger[UserClaim]):
             with files.opened(path) as fd:
                 file_locks.wait_for_writer(fd)
         except OSError:
-            with contextlib.suppress(OSError), self.folder.marks.connect(claim.id) as mark:
-                children.wait_readable(mark.fileno(), Deadline(math.inf))
+            with contextlib.suppress(OSError), self.folder.copies.connect(claim.id) as copy:
+                children.wait_readable(copy.fileno(), Deadline(math.inf))
         if _runs_as(claim.owner, claim.uid):
             claim.owner.wait_until_gone(Deadline(math.inf), longest_pause=0.5)
 
@@ -61,7 +61,7 @@ class Queue:
 
     def __init__(self) -> None:
         self.folder = PublicFolder(
-            USERS_FOLDER, "queue", record.decode_waiter, marks_have_text=False
+            USERS_FOLDER, "queue", record.decode_waiter, copies_have_text=False
         )
 
     def waiters(self, before: Waiter | None = None) -> list[Waiter]:
@@ -97,7 +97,7 @@ class Queue:
 def is_still_there(folder: PublicFolder[Any], claim: UserClaim, uuids: Sequence[str]) -> bool:
     """Whether a record that was read earlier has been neither removed nor left by its owner."""
     if folder.was_deleted(claim.id, uuids[:1]):
-        return folder.marks.is_held(claim.id)
+        return folder.copies.is_held(claim.id)
     return _lives(folder, claim, uuids)
 
 

@@ -77,7 +77,7 @@ def install_slurm() -> None:
 @click.option("--inspect", is_flag=True, hidden=True)
 @click.option("--apply", "changes", hidden=True)
 def install_node(dry_run: bool, inspect: bool, changes: str | None) -> None:
-    """Write this node's launchers and other files in /etc, and mark its GPUs as the scheduler's."""
+    """Write this node's hooks and other files in /etc, and mark its GPUs as the scheduler's."""
     import msgspec
 
     from gpuclaim.admin import node_setup

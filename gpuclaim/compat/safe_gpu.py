@@ -132,4 +132,4 @@ def release_gpus() -> None:
 
 def get_free_gpus() -> list[int]:
     """Returns the indices of the free GPUs."""
-    return [s.gpu.number for s in within_reach() if s.state == FREE and s.form != SHARE]
+    return [s.gpu.number for s in within_reach() if s.state == FREE and s.allocation_type != SHARE]

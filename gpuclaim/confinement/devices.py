@@ -1,9 +1,7 @@
 """Makes a cgroup in which only some GPUs can be opened, and proves that."""
 
-import importlib
 import os
 from collections.abc import Collection, Sequence
-from typing import Protocol
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import ConfinementError
@@ -11,12 +9,6 @@ from gpuclaim.confinement import cgroups
 from gpuclaim.confinement.cgroups import Cgroup
 from gpuclaim.node import device_files
 from gpuclaim.node.gpus import Gpu
-
-
-class Denier(Protocol):
-    """What the module for each version of cgroups provides."""
-
-    def deny(self, folder: str, numbers: Collection[int]) -> None: ...
 
 
 def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
@@ -37,8 +29,7 @@ def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
         denied = device_files.of_other_gpus(own)
         numbers = {os.stat(path).st_rdev for path in denied}
         files.make_folder(cgroup.path)
-        denier: Denier = importlib.import_module(f"{__package__}.cgroup_v{cgroup.version}")
-        denier.deny(cgroup.path, numbers | device_files.numbers_of_later_files(own))
+        _deny(cgroup, numbers | device_files.numbers_of_later_files(own))
         _prove(cgroup, own, denied)
         if pid:
             cgroup.add(pid)
@@ -49,6 +40,17 @@ def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
         place = error.filename or cgroup.path
         raise ConfinementError(f"{place}: {error.strerror}", remedy) from None
     return denied
+
+
+def _deny(cgroup: Cgroup, numbers: Collection[int]) -> None:
+    """Adds these character devices to what the cgroup has inherited from its parent."""
+    if cgroup.version == 2:
+        from gpuclaim.confinement import cgroup_v2
+
+        cgroup_v2.deny(cgroup.path, numbers)
+        return
+    for number in numbers:
+        files.append(f"{cgroup.path}/devices.deny", f"c {os.major(number)}:{os.minor(number)} rwm")
 
 
 def _prove(cgroup: Cgroup, own: Sequence[Gpu], denied: Sequence[str]) -> None:

@@ -20,7 +20,7 @@ from gpuclaim.claims import record
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import AnyClaim, JobClaim
 from gpuclaim.claims.user_ledger import UserLedger
-from gpuclaim.holders import notes
+from gpuclaim.holders import holder_log
 from gpuclaim.holders.contexts import Contexts
 from gpuclaim.holders.launch import Orders
 from gpuclaim.holders.watch import wait_for_job
@@ -45,7 +45,7 @@ def _in_background(activity: str, task: Callable[[], None]) -> None:
         try:
             task()
         except Exception as error:
-            notes.write(f"stopped {activity}: {describe_exception(error)}")
+            holder_log.write(f"stopped {activity}: {describe_exception(error)}")
 
     threading.Thread(target=run, daemon=True).start()
 
@@ -97,7 +97,7 @@ def main() -> None:
     gpus: dict[str, WatchedGpu] = {}
     _in_background("making contexts", lambda: _hold(contexts))
     _in_background("guarding its contexts", lambda: contexts.guard(gpus))
-    _in_background("limiting its notes", notes.keep_short)
+    _in_background("limiting its log", holder_log.keep_short)
     if orders.samples or orders.steps_aside:
         _in_background("watching its GPUs", lambda: _monitor(claim, orders, gpus, usage_files))
     if isinstance(ledger, UserLedger):
@@ -110,5 +110,5 @@ if __name__ == "__main__":
     try:
         main()
     except Exception as error:
-        notes.write(f"failed: {error!r}")
+        holder_log.write(f"failed: {error!r}")
     os._exit(0)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.text import comma_list
-from gpuclaim.holders import notes
+from gpuclaim.holders import holder_log
 from gpuclaim.holders.backends import BACKENDS, Context
 from gpuclaim.holders.launch import Orders
 from gpuclaim.node import cuda
@@ -16,7 +16,7 @@ from gpuclaim.node.gpus import Identity, ignored_processes
 if TYPE_CHECKING:
     from gpuclaim.node.nvml.monitor import WatchedGpu
 
-MPS_NOTE = "took no context, because MPS is running"
+MPS_MESSAGE = "took no context, because MPS is running"
 _MPS_SOCKET = "/tmp/nvidia-mps/control"
 # Often at first: a site's own prolog may change the compute mode just before the job starts.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 1.0
@@ -40,7 +40,7 @@ class Contexts:
         """Makes the contexts. A GPU on which that fails is noted, and passed over."""
         orders = self._orders
         if orders.held and mps_is_running():
-            notes.write(MPS_NOTE)
+            holder_log.write(MPS_MESSAGE)
             return
         os.environ["CUDA_VISIBLE_DEVICES"] = comma_list(orders.held)
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core.
@@ -52,7 +52,7 @@ class Contexts:
                     raise DriverError("its compute mode has changed")
                 self._made[ordinal] = BACKENDS[orders.backend](ordinal)
             except Exception as error:  # Each back end has errors of its own.
-                notes.write(f"{orders.backend} made no context on {bus_id or uuid}: {error}")
+                holder_log.write(f"{orders.backend} made no context on {bus_id or uuid}: {error}")
 
     def guard(self, gpus: Mapping[str, "WatchedGpu"]) -> None:
         """Drops each context that comes to be in the way. Returns once all have been dropped.
@@ -73,7 +73,7 @@ class Contexts:
         gpu = gpus.get(uuid)
         # CUDA's documentation does not promise that its answer is current, so NVML is asked too.
         if cuda.is_exclusive(ordinal) or (gpu and gpu.is_exclusive()):
-            notes.write(f"dropped its context on {uuid}, whose compute mode has changed")
+            holder_log.write(f"dropped its context on {uuid}, whose compute mode has changed")
             return True
         if not gpu or not self._orders.steps_aside:
             return False

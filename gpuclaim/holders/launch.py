@@ -62,14 +62,14 @@ def start(
         config.kill_over_share,
     )
     command = children.module_command(HOLDER_MODULE, claim.id)
-    notes = files.create(ledger.folder.path("notes", claim.id))
+    errors = files.create(ledger.folder.path("notes", claim.id))
     (holder_input, pipe), (ready, holder_output) = os.pipe(), os.pipe()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, ready)
         with contextlib.ExitStack() as handed_over:
-            for fd in (notes, holder_input, pipe, holder_output):
+            for fd in (errors, holder_input, pipe, holder_output):
                 handed_over.callback(os.close, fd)
-            pid = children.spawn(command, os.environ, (holder_input, holder_output, notes))
+            pid = children.spawn(command, os.environ, (holder_input, holder_output, errors))
             # The holder does nothing before it has its orders, so none can run unrecorded.
             if holder := Process.find(pid):
                 ledger.set_holder(claim, holder.id)

@@ -14,7 +14,7 @@ from gpuclaim.claims import shares, usage
 from gpuclaim.claims.record import AnyClaim, JobClaim, UserClaim, share_of
 from gpuclaim.claims.usage import MOST_INTRUDERS, IntruderRecord
 from gpuclaim.claims.user_ledger import UserLedger
-from gpuclaim.holders import notes
+from gpuclaim.holders import holder_log
 from gpuclaim.holders.launch import Orders
 from gpuclaim.holders.sampling import samples
 from gpuclaim.node.gpus import GpuProcess
@@ -121,7 +121,7 @@ class SharedUse:
             overrun = shares.describe_overrun(self._share, self._mib)
             tell(family[0], f"this job uses {overrun}. {outcome}.")
         if family and self._kills:
-            notes.write("ended the job, which was over its share")
+            holder_log.write("ended the job, which was over its share")
             for process in family:
                 process.id.kill()
 
@@ -149,7 +149,7 @@ def first_process(claim: AnyClaim) -> Process | None:
     """Returns the oldest of the claim's processes that belong to its user, if one has started."""
     if not isinstance(claim, JobClaim):
         return Process.find(claim.owner.pid) if claim.owner.alive() else None
-    witnesses = schedulers.witnesses_for(claim.scheduler)
-    own = (p for p in witnesses.suspects(claim) if witnesses.belongs_to(claim, p))
+    liveness = schedulers.liveness_for(claim.scheduler)
+    own = (p for p in liveness.suspects(claim) if liveness.belongs_to(claim, p))
     mine = (process for process in own if process.uid == os.getuid())
     return min(mine, key=lambda process: (process.id.start, process.id.pid), default=None)

@@ -14,20 +14,20 @@ _FIRST_SIGHT_WITHIN = 15.0
 
 
 def wait_for_job(ledger: Ledger[JobClaim], claim: JobClaim) -> None:
-    """Returns once the job has no witness and must be over, or its claim has been ended."""
-    saw_lasting_witness, pause = False, _INTERVAL
+    """Returns once the job has no sign of life and must be over, or its claim has been ended."""
+    saw_lasting_sign, pause = False, _INTERVAL
     first_sight = Deadline(_FIRST_SIGHT_WITHIN)
     while True:
-        witnesses = schedulers.witnesses_for(claim.scheduler)
-        if witness := witnesses.find(claim):
-            saw_lasting_witness = saw_lasting_witness or witness.lasts_the_job
+        liveness = schedulers.liveness_for(claim.scheduler)
+        if sign := liveness.find(claim):
+            saw_lasting_sign = saw_lasting_sign or sign.lasts_the_job
             pause = _INTERVAL
-            while witness.proof.alive():
+            while sign.proof.alive():
                 time.sleep(_INTERVAL)
         elif (
-            saw_lasting_witness
-            or (witnesses.gets_lasting_witness(claim) and not first_sight.left)
-            or witnesses.is_dead(claim)
+            saw_lasting_sign
+            or (liveness.gets_lasting_sign(claim) and not first_sight.left)
+            or liveness.is_dead(claim)
             or all(other.id != claim.id for other in ledger.read())
         ):
             return

@@ -75,7 +75,7 @@ class _Log:
 log = logging.getLogger("gpuclaim")
 
 
-def wait(watch: Watch, patience: Deadline, follower: Follower | None = None) -> int:
+def wait(watch: Watch, timeout: Deadline, follower: Follower | None = None) -> int:
     """Returns the job's exit status. Meanwhile, `follower` copies its output to sys.stdout."""
     next_question, said = Deadline(_FIRST_QUESTION), set()
     while True:
@@ -99,5 +99,5 @@ def wait(watch: Watch, patience: Deadline, follower: Follower | None = None) -> 
             if ending.reason:
                 log.warning("gpuclaim: job %s %s", watch.job, ending.reason)
             return ending.status
-        if not patience.pause(_INTERVAL):
+        if not timeout.pause(_INTERVAL):
             raise TimeoutError(f"job {watch.job} has not ended yet")

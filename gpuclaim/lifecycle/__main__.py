@@ -1,4 +1,4 @@
-"""What the launchers in hooks/ run: python -I -m gpuclaim.lifecycle HOOK SCHEDULER DAEMON_PID
+"""What the hook scripts in hooks/ run: python -I -m gpuclaim.lifecycle HOOK SCHEDULER DAEMON_PID
 
 A hook's time goes into imports, so this file only puts them in the quickest order.
 """

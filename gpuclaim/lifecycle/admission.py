@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from gpuclaim.base.errors import GpuClaimError, StateError
 from gpuclaim.base.text import comma_list, printable
 from gpuclaim.claims import confined_jobs, log, shares
-from gpuclaim.claims.allocation import Attempt, D
+from gpuclaim.claims.allocation import Allocation, D
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
@@ -40,7 +40,7 @@ class Admission:
             return job
         return confining.plan(job)
 
-    def admit(self, claim: JobClaim, tried: Attempt[JobClaim, D], warning: str = "") -> None:
+    def admit(self, claim: JobClaim, tried: Allocation[JobClaim, D], warning: str = "") -> None:
         """Lets the job start on the GPUs of its claim."""
         config, gpus = self._config, tried.decision.gpus
         limits = self._confine(claim, gpus)._replace(cpus=self._bind_cpus(claim, gpus))

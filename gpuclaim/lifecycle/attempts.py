@@ -28,7 +28,7 @@ def count_one(root: str, job: JobClaim) -> int:
 def count_failure(root: str, job: JobClaim) -> bool:
     """Notes that the node fails this job. Returns False instead if it has failed too many today.
 
-    A sick node would otherwise work its way through the whole queue.
+    An unhealthy node would otherwise work its way through the whole queue.
     """
     failed = [name for name in files.list_folder(f"{root}/rounds") if name.endswith(_FAILED)]
     if len(failed) >= _MOST_FAILURES_A_DAY:

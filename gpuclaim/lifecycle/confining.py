@@ -76,16 +76,16 @@ def leave(job: JobClaim) -> Cgroup | None:
 
 def finish(job: JobClaim, cgroup: Cgroup, kill: bool, deadline: Deadline) -> None:
     """Removes the cgroup of a job that is over. Processes that are left keep it, unless killed."""
-    witnesses, patience = schedulers.witnesses_for(job.scheduler), deadline.within(_EXIT_TIME)
+    liveness, timeout = schedulers.liveness_for(job.scheduler), deadline.within(_EXIT_TIME)
     while not _remove(job, cgroup):
         members = cgroup.members()
-        left = [process for process in members if not witnesses.is_supervised(process)]
+        left = [process for process in members if not liveness.is_supervised(process)]
         if left and kill:
             log.write(job, f"killed in its cgroup: {describe_processes([p.id.pid for p in left])}")
-            processes.kill_all([process.id for process in left], patience)
+            processes.kill_all([process.id for process in left], timeout)
         elif left and left == members:  # Nothing will end these, so waiting would not help.
             break
-        if not patience.pause(_PAUSE):
+        if not timeout.pause(_PAUSE):
             break
     if pids := cgroup.pids():
         log.write(job, f"left in its cgroup: {describe_processes(pids)}")
@@ -102,7 +102,7 @@ def remove_abandoned() -> None:
     for job in confined_jobs.without_owner():
         if not job.details.cgroup or job.predates_boot():
             confined_jobs.remove(job)
-        elif not schedulers.witnesses_for(job.scheduler).find_daemon(job):
+        elif not schedulers.liveness_for(job.scheduler).find_daemon(job):
             _remove(job, Cgroup(job.details.cgroup))
 
 

@@ -72,14 +72,14 @@ def _handle_leftovers(
     claim: JobClaim, others: list[JobClaim], probe: Probe, config: Config, deadline: Deadline
 ) -> None:
     """Logs what is left on the claim's GPUs. If the site wishes, kills what is the job's."""
-    witnesses = schedulers.witnesses_for(claim.scheduler)
+    liveness = schedulers.liveness_for(claim.scheduler)
     node = probe.snapshot(deadline.within(min(_PROBE_TIME, deadline.left / 2)), only=claim.uuids)
     claimed = {uuid for other in others for uuid in other.uuids}
     for gpu in with_uuids(node, claim.uuids):
         listed = gpu.processes or ()
         # NVML's pids may be another namespace's, so being listed proves nothing.
         found = filter(None, (Process.find(process.pid) for process in listed))
-        own = [process.id for process in found if witnesses.belongs_to(claim, process)]
+        own = [process.id for process in found if liveness.belongs_to(claim, process)]
         pids = [process.pid for process in own]
         if gpu.uuid not in claimed:
             harmless = ignored_processes(listed, config.ignore_processes)

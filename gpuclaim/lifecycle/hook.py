@@ -17,15 +17,15 @@ _MARGIN = 0.5
 
 
 def run(probe: Probe, hook: str, scheduler: str, daemon_pid: str) -> int:
-    """Runs the epilog, or the prolog of a job or a task. Returns the status for the launcher."""
+    """Runs the epilog, or the prolog of a job or a task. Returns the status for the hook script."""
     _limit_time(config.Config().deadline)
-    signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # The launcher's guard against a hung start.
-    daemon, launcher = Process.find(int(daemon_pid)), Process.find(os.getppid())
-    if not daemon or not launcher:
+    signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # The hook script's guard against a hung start.
+    daemon, script = Process.find(int(daemon_pid)), Process.find(os.getppid())
+    if not daemon or not script:
         raise OSError("the scheduler's daemon has gone, or /proc hides it")
     settings, mistake = shell_settings.load_and_store()
     deadline, ledger = _limit_time(settings.deadline), schedulers.job_ledger()
-    adapter = schedulers.adapter_for(scheduler, daemon, launcher, settings, is_task=hook == "task")
+    adapter = schedulers.adapter_for(scheduler, daemon, script, settings, is_task=hook == "task")
     try:
         if hook != "epilog":
             from gpuclaim.lifecycle.prolog import Prolog

@@ -22,7 +22,7 @@ from gpuclaim.base.errors import (
 )
 from gpuclaim.base.text import printable
 from gpuclaim.claims import allocation, log
-from gpuclaim.claims.allocation import Attempt, D
+from gpuclaim.claims.allocation import Allocation, D
 from gpuclaim.claims.availability import BUSY, CLAIMED, FREE, Rules, assess, explain
 from gpuclaim.claims.choice import Choice, choose
 from gpuclaim.claims.ledger import FOUND_DEAD, TAKEN_BACK, Ledger
@@ -139,17 +139,17 @@ class Prolog:
             raise
         if not shortage:
             return
-        sick = [s for s in shortage.statuses if s.is_sick_or_drained]
-        waking = is_still_waking([status.gpu for status in sick])
-        if sick and len(shortage.candidates) < need.gpu_count and not waking:
-            self._drain(demand, explain(sick))
+        unhealthy = [s for s in shortage.statuses if s.is_unhealthy_or_drained]
+        waking = is_still_waking([status.gpu for status in unhealthy])
+        if unhealthy and len(shortage.candidates) < need.gpu_count and not waking:
+            self._drain(demand, explain(unhealthy))
         if shortage.is_too_small:
             raise RequestError(shortage.explain())
-        if not sick and shortage.matching and all(s.state != BUSY for s in shortage.statuses):
+        if not unhealthy and shortage.matching and all(s.state != BUSY for s in shortage.statuses):
             node_faults.note(self._ledger.folder.root, node_faults.OVERBOOKED)
         if sum(s.state in (FREE, CLAIMED) for s in shortage.matching) >= need.gpu_count:
             raise _WorthWaitingError(shortage.explain())  # Other jobs have them.
-        if need.debited_models and (sick or any(s.state == BUSY for s in shortage.matching)):
+        if need.counted_models and (unhealthy or any(s.state == BUSY for s in shortage.matching)):
             # A model's queue stays open while it has anything left, so the sensor cannot hold the
             # job back as it would a plain one.
             raise _WorthWaitingError(shortage.explain())
@@ -165,10 +165,10 @@ class Prolog:
         rules = self._prepare()
         policy = Policy.named(self._config.policy, self._probe, self._budget.step())
         retries, outside_lock = self._budget.retries(), policy.choose_outside_lock
-        has_witness: set[str] = set()  # Finding one takes a search, so it is done only once.
+        known_alive: set[str] = set()  # Knowing that takes a search, so it is done only once.
         while not (tried := self._attempt(job, self._snapshot, decide, outside_lock)).claim:
-            in_doubt = schedulers.in_doubt([c for c in tried.others if c.id not in has_witness])
-            has_witness.update(c.id for c in tried.others if c not in in_doubt)
+            in_doubt = schedulers.in_doubt([c for c in tried.others if c.id not in known_alive])
+            known_alive.update(c.id for c in tried.others if c not in in_doubt)
             if in_doubt and self._drop(self._adapter.ended(in_doubt, self._budget.step())):
                 continue
             if not retries.pause(_RETRY_INTERVAL):
@@ -247,7 +247,7 @@ class Prolog:
         snapshot: Callable[[], Sequence[Gpu]],
         decide: Callable[[Sequence[Gpu], Sequence[JobClaim]], D],
         choose_outside_lock: bool = False,
-    ) -> Attempt[JobClaim, D]:
+    ) -> Allocation[JobClaim, D]:
         """Tries once to claim the GPUs that `decide` picks."""
         draft, deadline = job._replace(boot=processes.boot_id()), self._budget.work
         return allocation.attempt(

@@ -10,10 +10,10 @@ import os
 from gpuclaim import config
 from gpuclaim.base import files
 from gpuclaim.base.errors import ConfigError
-from gpuclaim.claims.paths import LASTING_FOLDER
+from gpuclaim.claims.paths import PERSISTENT_FOLDER
 from gpuclaim.config import Config
 
-_PATH = f"{LASTING_FOLDER}/settings.{os.uname().nodename}"  # Hosts may share the folder.
+_PATH = f"{PERSISTENT_FOLDER}/settings.{os.uname().nodename}"  # Hosts may share the folder.
 
 
 def load_and_store() -> tuple[Config, ConfigError | None]:
@@ -22,7 +22,7 @@ def load_and_store() -> tuple[Config, ConfigError | None]:
     settings, mistake = config.load_leniently()
     if not mistake and changed is not None and changed != _modified(_PATH):
         with contextlib.suppress(OSError):
-            files.make_folder(LASTING_FOLDER)
+            files.make_folder(PERSISTENT_FOLDER)
             files.replace(_PATH, _as_text(settings))
             os.utime(_PATH, ns=(changed, changed))
     return settings, mistake

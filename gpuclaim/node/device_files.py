@@ -37,7 +37,7 @@ def of_own_instances(own: Sequence[Gpu]) -> list[str]:
 def of_other_gpus(own: Sequence[Gpu]) -> list[str]:
     """Returns the files of every NVIDIA GPU and instance but these.
 
-    It needs no driver, so sick GPUs count.
+    It needs no driver, so unhealthy GPUs count.
     """
     minors, bus_ids = {gpu.minor for gpu in own}, {gpu.bus_id for gpu in own}
     siblings = (f"{_CAPABILITY}{number}" for number in _sibling_capabilities(own))

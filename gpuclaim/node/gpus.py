@@ -74,7 +74,7 @@ class Gpu(NamedTuple):
     number: int
     """The place in PCI order, which users know as the index."""
     uuid: str = ""
-    """Empty for a GPU too sick to tell."""
+    """Empty for a GPU too broken to tell."""
     bus_id: str = ""
     """Empty for such a GPU too, and for one that is not on a PCI bus, such as a Jetson's."""
     model: str | None = None
@@ -189,7 +189,7 @@ def with_uuids(gpus: Iterable[Gpu], uuids: Iterable[str]) -> list[Gpu]:
 def ignored_processes(
     processes: Iterable[GpuProcess], ignored_names: Collection[str]
 ) -> list[GpuProcess]:
-    """Returns the bystanders: small processes that also draw, and those with an ignored name."""
+    """Returns a desktop's daemons, which are small and also draw, and those with these names."""
     names = {name.encode()[:_NAME_LENGTH].decode(errors="replace") for name in ignored_names}
     return [process for process in processes if process.name in names or _is_desktop(process)]
 

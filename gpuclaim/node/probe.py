@@ -10,14 +10,14 @@ from typing import Any
 from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, DriverStartingError, ProbeError, Problem
-from gpuclaim.node import waker
+from gpuclaim.node import warm_up
 from gpuclaim.node.gpus import HIDDEN, Gpu, GpuProcess, Instance, in_pci_order
 from gpuclaim.node.probe_fork import Child, fork_child
 
-# A snapshot that takes longer than this starts the waker.
+# A snapshot that takes longer than this starts the warm-up.
 _SLOW = 4.0
 # Once one GPU has answered, the next gets this long, and some more for each that may be waking.
-_PATIENCE, _TIME_TO_WAKE = 4.0, 10.0
+_TIMEOUT, _TIME_TO_WAKE = 4.0, 10.0
 _HUNG = Problem(
     "it does not answer the driver", "look for Xid errors in dmesg, then reset it or reboot"
 )
@@ -103,13 +103,13 @@ class Probe:
         self, answered: Collection[Gpu], slow: Deadline, extra_time: float, deadline: Deadline
     ) -> dict[str, Any] | None:
         """Returns the snapshot's next message, or None once waiting is no longer worthwhile."""
-        patience = deadline.within(_PATIENCE) if answered else deadline
-        message = self._receive(patience.within(slow.left))
+        timeout = deadline.within(_TIMEOUT) if answered else deadline
+        message = self._receive(timeout.within(slow.left))
         if not message:
-            waking = _may_be_asleep(answered) and waker.wake()
+            waking = _may_be_asleep(answered) and warm_up.start()
             if waking and answered:
-                patience = deadline.within(patience.left + extra_time)
-            message = self._receive(patience)
+                timeout = deadline.within(timeout.left + extra_time)
+            message = self._receive(timeout)
             self._waking = waking and not message
         if message and "error" in message:
             self._stop()
@@ -179,8 +179,8 @@ class Probe:
     def _reap(self, pid: int) -> None:
         # A child stuck inside the kernel outlasts SIGKILL.
         self._abandoned.append(pid)
-        patience = Deadline(2)
-        while self.stuck and pid in self._abandoned and patience.pause(0.0005):
+        timeout = Deadline(2)
+        while self.stuck and pid in self._abandoned and timeout.pause(0.0005):
             pass
 
     @property

@@ -4,7 +4,7 @@ Each has up to four parts, which are imported only when needed, since a hook mus
 
 - an adapter, through which the prolog and the epilog see one job;
 - a task adapter, for a job's hosts on which the scheduler runs no prolog;
-- witnesses, which tell whether a job still exists;
+- a JobLiveness, which tells whether a job still exists;
 - a client, which submits and cancels jobs for a user.
 """
 
@@ -23,7 +23,7 @@ from gpuclaim.claims.record import AnyClaim, JobClaim
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import GpuProcess, total_memory
 from gpuclaim.schedulers.adapter import Adapter
-from gpuclaim.schedulers.witness import IN_DOUBT, Witnesses
+from gpuclaim.schedulers.liveness import IN_DOUBT, JobLiveness
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.client import BatchClient, Client
@@ -33,26 +33,26 @@ _PARTS = {
     "sge": {
         "adapter": "SgeAdapter",
         "task": "TaskAdapter",
-        "witness": "SgeWitnesses",
+        "liveness": "SgeLiveness",
         "client": "SgeClient",
     },
-    "slurm": {"adapter": "SlurmAdapter", "witness": "SlurmWitnesses", "client": "SlurmClient"},
+    "slurm": {"adapter": "SlurmAdapter", "liveness": "SlurmLiveness", "client": "SlurmClient"},
     "local": {"client": "LocalClient"},
 }
 NAMES = tuple(_PARTS)
 
 
 def adapter_for(
-    name: str, daemon: Process, launcher: Process, config: Config, is_task: bool = False
+    name: str, daemon: Process, script: Process, config: Config, is_task: bool = False
 ) -> Adapter:
     """Returns the adapter for the job whose hook the scheduler's `daemon` has started."""
-    return cast(Adapter, _load(name, "task" if is_task else "adapter")(daemon, launcher, config))
+    return cast(Adapter, _load(name, "task" if is_task else "adapter")(daemon, script, config))
 
 
-def witnesses_for(name: str) -> Witnesses:
-    """Returns the scheduler's witnesses. One that only a later release knows gets cautious ones."""
-    known = "witness" in _PARTS.get(name, ())
-    return cast(Witnesses, _load(name, "witness")()) if known else Witnesses()
+def liveness_for(name: str) -> JobLiveness:
+    """A scheduler that only a later release knows gets a cautious one, which keeps its claims."""
+    known = "liveness" in _PARTS.get(name, ())
+    return cast(JobLiveness, _load(name, "liveness")()) if known else JobLiveness()
 
 
 def client_for(name: str | None) -> "Client":
@@ -78,30 +78,30 @@ def job_ledger() -> Ledger[JobClaim]:
 
 
 def in_doubt(claims: Sequence[JobClaim]) -> list[JobClaim]:
-    """Returns the claims that are kept although no witness of theirs is in sight."""
-    witnesses = _witnesses_of(claims)
-    return [claim for claim in claims if witnesses[claim.scheduler].judge(claim) == IN_DOUBT]
+    """Returns the claims that are kept although their jobs show no sign of life."""
+    liveness = _liveness_of(claims)
+    return [claim for claim in claims if liveness[claim.scheduler].judge(claim) == IN_DOUBT]
 
 
 def has_limited_gpus(environment: Mapping[str, str]) -> bool:
     """Whether this is the environment of a job whose GPUs a scheduler itself has set."""
-    return any(witnesses_for(name).has_limited_gpus(environment) for name in NAMES)
+    return any(liveness_for(name).has_limited_gpus(environment) for name in NAMES)
 
 
 def job_of(process: Process) -> str | None:
     """Returns the job that a process runs in, as far as an ordinary user can tell."""
-    return next(filter(None, (witnesses_for(name).job_of(process) for name in NAMES)), None)
+    return next(filter(None, (liveness_for(name).job_of(process) for name in NAMES)), None)
 
 
 def job_shown_as(process: Process) -> str | None:
     """Returns what users call that job, if it is known to differ from the id."""
-    return next(filter(None, (witnesses_for(name).job_shown_as(process) for name in NAMES)), None)
+    return next(filter(None, (liveness_for(name).job_shown_as(process) for name in NAMES)), None)
 
 
 def is_part_of(claim: AnyClaim, process: Process) -> bool:
     """Whether the process provably belongs to the claim's job, or descends from its owner."""
     if isinstance(claim, JobClaim):
-        return witnesses_for(claim.scheduler).belongs_to(claim, process)
+        return liveness_for(claim.scheduler).belongs_to(claim, process)
     return any(member.id == claim.owner for member in (process, *process.ancestors()))
 
 
@@ -126,12 +126,12 @@ def is_confined() -> bool:
 
 
 def _find_dead(claims: Sequence[JobClaim]) -> list[JobClaim]:
-    witnesses = _witnesses_of(claims)
-    return [claim for claim in claims if witnesses[claim.scheduler].is_dead(claim)]
+    liveness = _liveness_of(claims)
+    return [claim for claim in claims if liveness[claim.scheduler].is_dead(claim)]
 
 
-def _witnesses_of(claims: Sequence[JobClaim]) -> dict[str, Witnesses]:
-    return {name: witnesses_for(name) for name in {claim.scheduler for claim in claims}}
+def _liveness_of(claims: Sequence[JobClaim]) -> dict[str, JobLiveness]:
+    return {name: liveness_for(name) for name in {claim.scheduler for claim in claims}}
 
 
 def _load(name: str, part: str) -> Any:

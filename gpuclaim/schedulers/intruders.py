@@ -75,8 +75,8 @@ def _may_be_own(claim: AnyClaim, process: Process) -> bool:
         return False
     if isinstance(claim, UserClaim):
         return not os.access(f"/proc/{process.id.pid}/environ", os.R_OK)
-    # Without the task hook, nothing says which job a task is of.
-    return schedulers.witnesses_for(claim.scheduler).is_supervised(process)
+    # Without the shepherd hook, nothing says which job a task is of.
+    return schedulers.liveness_for(claim.scheduler).is_supervised(process)
 
 
 def _keep_others_out(claims: Sequence[AnyClaim]) -> bool:

@@ -15,7 +15,7 @@ _FAILURES_BEFORE_WARNING = 3
 _MOST_FAILURES = 360  # About an hour.
 
 
-class Ending(NamedTuple):
+class JobResult(NamedTuple):
     """A job's exit status, which is 0 only if it ran and succeeded."""
 
     status: int | None
@@ -24,16 +24,16 @@ class Ending(NamedTuple):
     """Words to follow "job 7", such as "was cancelled". It is empty after a normal exit."""
 
 
-CANCELLED = Ending(1, "was cancelled")
-OUT_OF_TIME = Ending(124, "reached its time limit")
+CANCELLED = JobResult(1, "was cancelled")
+OUT_OF_TIME = JobResult(124, "reached its time limit")
 
 
-def killed_by(number: int) -> Ending:
+def killed_by(number: int) -> JobResult:
     names = {each.value: each.name for each in signal.Signals}
-    return Ending(128 + number, f"was killed by {names.get(number, f'signal {number}')}")
+    return JobResult(128 + number, f"was killed by {names.get(number, f'signal {number}')}")
 
 
-def of_tasks(endings: Mapping[str, Ending]) -> Ending:
+def of_tasks(endings: Mapping[str, JobResult]) -> JobResult:
     """Returns an array's ending from those of its tasks, by number. A plain job has one, "".
 
     One task that is known to have failed decides it, whatever is unknown of the others.
@@ -41,16 +41,16 @@ def of_tasks(endings: Mapping[str, Ending]) -> Ending:
     failed = {task: ending for task, ending in endings.items() if ending.status}
     unknown = {task: ending for task, ending in endings.items() if ending.status is None}
     if not (amiss := failed or unknown):
-        return Ending(0)
+        return JobResult(0)
     task = min(amiss, key=lambda task: (not amiss[task].reason, len(task), task))
     if not task:
         return amiss[task]
     if not failed:
-        return Ending(None, f"has ended, but its task {task} {unknown[task].reason}")
+        return JobResult(None, f"has ended, but its task {task} {unknown[task].reason}")
     cause = failed[task].reason or f"exited with status {failed[task].status}"
     count = f"{len(failed)} of its {len(endings)} tasks did not succeed"
     highest = max(ending.status or 0 for ending in failed.values())
-    return Ending(highest, f"ended, but {count}: {task} {cause}")
+    return JobResult(highest, f"ended, but {count}: {task} {cause}")
 
 
 class JobState(NamedTuple):
@@ -74,7 +74,7 @@ class Watch(ABC):
     def __init__(self, job: str) -> None:
         self.job = job
         self._state = QUEUED
-        self._result: Ending | None = None
+        self._result: JobResult | None = None
         self._failures = 0
         self._pause, self._next = _FIRST_PAUSE, Deadline(0)
 
@@ -85,7 +85,7 @@ class Watch(ABC):
                 self._next = Deadline(0)
         return self._state
 
-    def result(self) -> Ending | None:
+    def result(self) -> JobResult | None:
         """Returns how the job has ended. That may come some time after its state says so."""
         # The accounts may catch up on a result that is unknown.
         if self.state() == ENDED and (not self._result or self._result.status is None):
@@ -96,7 +96,7 @@ class Watch(ABC):
     def ask_state(self) -> JobState: ...
 
     @abstractmethod
-    def ask_result(self) -> Ending | None:
+    def ask_result(self) -> JobResult | None:
         """Returns how a job that is over has ended, or None while that may yet be learned."""
 
     @abstractmethod

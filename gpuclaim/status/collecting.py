@@ -59,7 +59,7 @@ def _live_job_claims() -> list[JobClaim]:
     in_doubt = schedulers.in_doubt(live)
     for name in {claim.scheduler for claim in in_doubt}:
         theirs = [claim for claim in in_doubt if claim.scheduler == name]
-        ended += schedulers.witnesses_for(name).ask_scheduler(theirs, Deadline(_SCHEDULER_TIME))
+        ended += schedulers.liveness_for(name).ask_scheduler(theirs, Deadline(_SCHEDULER_TIME))
     return [claim for claim in live if claim not in ended]
 
 
@@ -68,8 +68,8 @@ def _named(claims: Sequence[JobClaim]) -> list[JobClaim]:
     names = {}
     for scheduler in {claim.scheduler for claim in claims}:
         theirs = [claim for claim in claims if claim.scheduler == scheduler]
-        witnesses = schedulers.witnesses_for(scheduler)
-        names[scheduler] = witnesses.names(theirs, Deadline(_SCHEDULER_TIME))
+        liveness = schedulers.liveness_for(scheduler)
+        names[scheduler] = liveness.names(theirs, Deadline(_SCHEDULER_TIME))
     return [c._replace(shown_as=names[c.scheduler].get(c.job, c.shown_as)) for c in claims]
 
 
@@ -81,7 +81,9 @@ def _describe_gpus(
     for status in statuses:
         gpu, entry = status.gpu, _describe_device(status, everyone, idle_after)
         if gpu.instance:
-            gpus[-1]["instances"].append({"name": gpu.label, "slice": status.form, **entry})
+            gpus[-1]["instances"].append(
+                {"name": gpu.label, "slice": status.allocation_type, **entry}
+            )
         else:
             gpus.append({**entry, "instances": []} if gpu.mig else cast(GpuEntry, entry))
     return gpus
@@ -118,8 +120,8 @@ def _describe_device(
         "claims": claims,
         "processes": None if gpu.processes is None else list(map(_describe_process, gpu.processes)),
     }
-    if status.form == SHARE:
-        entry.update({"shares": status.seats, "free_shares": status.free_seats})
+    if status.allocation_type == SHARE:
+        entry.update({"shares": status.capacity, "free_shares": status.free_capacity})
     return entry
 
 

@@ -19,8 +19,8 @@ from gpuclaim.sweep import arrays, dispatcher, reading, settings
 from gpuclaim.sweep.dispatcher import Dispatcher
 from gpuclaim.sweep.folder import FAILED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import MAX_TRIALS, Trial
-from gpuclaim.sweep.seats import GpuSeats, Seats
 from gpuclaim.sweep.settings import AsArrays, Here
+from gpuclaim.sweep.slots import GpuSlots, Slots
 from gpuclaim.sweep.trials import Stage, Trials
 from gpuclaim.user_claims.claimant import Claimant
 
@@ -116,15 +116,15 @@ def run(
         return Outcome(folder, trials, jobs, wait)
 
     with contextlib.ExitStack() as stack:
-        seats, (trials, _) = Seats(), folder.with_stage(wanted, extend)
+        slots, (trials, _) = Slots(), folder.with_stage(wanted, extend)
         # Before the folder is written, so that a request that cannot be met leaves none.
         if gpus_per_trial and (retry_failed or len(folder.finished()) < len(trials)):
-            seats = GpuSeats(stack.enter_context(Claimant(way.request, "sweep")), way.per_gpu)
+            slots = GpuSlots(stack.enter_context(Claimant(way.request, "sweep")), way.per_gpu)
         trials = folder.prepare(wanted, extend)
         numbers, _ = _unfinished(folder, trials, retry_failed)
         limit = way.max_parallel or (MAX_TRIALS if gpus_per_trial else len(os.sched_getaffinity(0)))
         report = stack.enter_context(dispatcher.progress_display())
-        Dispatcher(folder, trials, seats, limit, way.time_limit).run(numbers, report)
+        Dispatcher(folder, trials, slots, limit, way.time_limit).run(numbers, report)
     return Outcome(folder, trials, ())
 
 

@@ -19,7 +19,7 @@ from gpuclaim.base.errors import StateError
 from gpuclaim.node import containers
 from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import Trial
-from gpuclaim.sweep.seats import Seat, Seats
+from gpuclaim.sweep.slots import Slot, Slots
 from gpuclaim.sweep.supervisor import UNRECORDED
 from gpuclaim.sweep.trials import Trials
 
@@ -39,22 +39,22 @@ class Running(NamedTuple):
     """A trial that this process has started."""
 
     number: int
-    seat: Seat
+    slot: Slot
     supervisor: "subprocess.Popen[bytes]"
 
 
 class Dispatcher:
-    """Starts each trial under a supervisor, as soon as there is a seat for it."""
+    """Starts each trial under a supervisor, as soon as there is a slot for it."""
 
     def __init__(
         self,
         folder: SweepFolder,
         trials: Trials,
-        seats: Seats,
+        slots: Slots,
         max_parallel: int,
         time_limit: float | None = None,
     ) -> None:
-        self._folder, self._trials, self._seats = folder, trials, seats
+        self._folder, self._trials, self._slots = folder, trials, slots
         self._max_parallel, self._time_limit = max_parallel, time_limit
         self._fault, self._pause = "", Deadline(0)
         """Why the folder could not be written, and until when no trial starts because of that."""
@@ -62,7 +62,7 @@ class Dispatcher:
         self._elsewhere: list[int] = []
         self._running: list[Running] = []
         self._next: tuple[int, int] | None = None
-        """The number of the trial that is waiting for a seat, and its lock."""
+        """The number of the trial that is waiting for a slot, and its lock."""
 
     def run(self, numbers: Iterable[int], report: Callable[[Progress], None]) -> None:
         """Runs the trials with these numbers. Those that another sweep has locked are awaited."""
@@ -71,24 +71,24 @@ class Dispatcher:
         try:
             while unfinished := self._count_unfinished():
                 total, running = len(self._trials), len(self._running) + len(self._elsewhere)
-                obstacle = self._fault if self._pause.left else self._seats.waiting_for
+                obstacle = self._fault if self._pause.left else self._slots.waiting_for
                 report(Progress(total, total - unfinished, running, obstacle))
                 self._collect()
                 if not look_again.left:
                     self._pending.extendleft(reversed(self._elsewhere))
                     self._elsewhere, look_again = [], Deadline(_ELSEWHERE_INTERVAL)
                 self._start_all()
-                self._seats.release_unused()
+                self._slots.release_unused()
                 time.sleep(_INTERVAL)
         finally:
             self._stop()
 
     def _count_unfinished(self) -> int:
-        unseated = 1 if self._next else 0
-        return len(self._pending) + unseated + len(self._running) + len(self._elsewhere)
+        waiting = 1 if self._next else 0
+        return len(self._pending) + waiting + len(self._running) + len(self._elsewhere)
 
     def _start_all(self) -> None:
-        """Starts as many trials as there are seats. A full disk must not harm the running ones."""
+        """Starts as many trials as there are slots. A full disk must not harm the running ones."""
         try:
             while not self._pause.left and len(self._running) < self._max_parallel:
                 if not self._start_next():
@@ -102,7 +102,7 @@ class Dispatcher:
         self._fault, self._pause = fault, Deadline(_PAUSE_AFTER_FAULT)
 
     def _start_next(self) -> bool:
-        """Starts one trial. Returns False if there is no trial or no seat."""
+        """Starts one trial. Returns False if there is no trial or no slot."""
         with interrupts.postponed():
             self._next = self._next or self._lock_next()
         if not self._next:
@@ -111,21 +111,21 @@ class Dispatcher:
         if self._fault:
             self._folder.check_room()
             self._fault = ""
-        if not (seat := self._seats.take()):
+        if not (slot := self._slots.take()):
             return False
         # A trial that nobody knew of would run on, on GPUs that had been given back.
         with interrupts.postponed():
             try:
-                supervisor = self._start_supervisor(self._trials.trial(number), lock, seat)
+                supervisor = self._start_supervisor(self._trials.trial(number), lock, slot)
             except StateError:
-                self._seats.give_back(seat)
+                self._slots.give_back(slot)
                 raise
-            self._running.append(Running(number, seat, supervisor))
+            self._running.append(Running(number, slot, supervisor))
             self._next = None
             os.close(lock)
         return True
 
-    def _start_supervisor(self, trial: Trial, lock: int, seat: Seat) -> "subprocess.Popen[bytes]":
+    def _start_supervisor(self, trial: Trial, lock: int, slot: Slot) -> "subprocess.Popen[bytes]":
         with (
             self._folder.explained(),
             open(os.memfd_create("orders"), "w+") as orders,  # It needs no room on any disk.
@@ -135,11 +135,11 @@ class Dispatcher:
             orders.seek(0)
             return subprocess.Popen(
                 children.module_command("gpuclaim.sweep.supervisor", self._folder.path),
-                env={**os.environ, **containers.within(os.environ, seat.variables)},
+                env={**os.environ, **containers.within(os.environ, slot.variables)},
                 stdin=orders,
                 stdout=log,
                 stderr=log,
-                pass_fds=[lock, *seat.descriptors],
+                pass_fds=[lock, *slot.descriptors],
                 start_new_session=True,
             )
 
@@ -161,7 +161,7 @@ class Dispatcher:
         return None
 
     def _collect(self) -> None:
-        """Frees the seats of the trials that have ended."""
+        """Frees the slots of the trials that have ended."""
         with interrupts.postponed():  # Interrupted, `poll` can keep a lock that `wait` needs.
             for ended in [each for each in self._running if each.supervisor.poll() is not None]:
                 self._running.remove(ended)
@@ -170,7 +170,7 @@ class Dispatcher:
                 except StateError as error:
                     self._note_fault(str(error))
                     self._pending.appendleft(ended.number)
-                self._seats.give_back(ended.seat)
+                self._slots.give_back(ended.slot)
 
     def _settle(self, ended: Running) -> None:
         """Deals with a trial whose supervisor has not recorded its end."""
@@ -200,7 +200,7 @@ class Dispatcher:
                 for each in self._running:
                     if each.supervisor.poll() is None:
                         children.kill_group(each.supervisor.pid)
-                self._seats.release_all()
+                self._slots.release_all()
                 if self._next:
                     os.close(self._next[1])
 

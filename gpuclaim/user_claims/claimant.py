@@ -25,8 +25,8 @@ from gpuclaim.holders import launch
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
 from gpuclaim.user_claims import legacy_locks, request, scope
+from gpuclaim.user_claims.queue_position import QueuePosition
 from gpuclaim.user_claims.request import Request
-from gpuclaim.user_claims.turn import Turn
 
 _HOLDER_START_TIME, _RELEASE_TIME = 30.0, 5.0
 
@@ -77,7 +77,7 @@ class Claimant:
         label = (label or os.path.basename(sys.argv[0] if sys.argv else ""))[:60]
         self._draft = UserClaim.new(shared=self.need.share, label=label)
         self._ledger, self._environment = UserLedger(), dict(os.environ)
-        self._turn = Turn(self._ledger)
+        self._position = QueuePosition(self._ledger)
         self._node: Sequence[GpuStatus] = ()
         """How all the node's GPUs stood at the last look, also those out of reach."""
         self._said = ""
@@ -106,7 +106,7 @@ class Claimant:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._turn.leave()
+        self._position.leave()
         self.probe.__exit__()
 
     def acquire(self, on_granted: OnGranted) -> HeldClaim:
@@ -115,7 +115,7 @@ class Claimant:
         Waiting outlasts a fault of the driver or the ledger, but not one of `on_granted`.
         """
 
-        patience, was_granted = Deadline(self._request.wait), False
+        timeout, was_granted = Deadline(self._request.wait), False
 
         def note_grant(held: HeldClaim) -> None:
             nonlocal was_granted
@@ -127,15 +127,15 @@ class Claimant:
                 if isinstance(result := self.attempt(note_grant), HeldClaim):
                     return result
             except (DriverError, StateError) as error:
-                if was_granted or not patience.left:
+                if was_granted or not timeout.left:
                     raise
-                self._turn.plan_after_fault(self._shortage, self._node, self._scope.parents)
+                self._position.plan_after_fault(self._shortage, self._node, self._scope.parents)
                 self._say_why(str(error))
             else:
-                self._give_up_or_say_why(result, patience)
-            if patience.left:
+                self._give_up_or_say_why(result, timeout)
+            if timeout.left:
                 self.join_queue(self._shortage)
-            self._turn.wait(patience if self._request.wait else self._turn.settling)
+            self._position.wait(timeout if self._request.wait else self._position.settling)
 
     def attempt(self, on_granted: OnGranted) -> HeldClaim | Choice:
         """Tries once. Returns the claim, or else the choice that fell short."""
@@ -158,8 +158,8 @@ class Claimant:
 
         with legacy_locks.held() as legacy_lock_held, self._undone_on_error():
             self._refresh_scope()
-            self._turn.notice_endings()
-            here, earlier = self._scope, self._turn.earlier_waiters(self._scope.parents)
+            self._position.notice_endings()
+            here, earlier = self._scope, self._position.earlier_waiters(self._scope.parents)
             draft = self._draft._replace(parents=here.parents)
             deadline = Deadline(self.config.deadline)
             tried = allocation.attempt(
@@ -168,9 +168,9 @@ class Claimant:
             self._node = here.whole_node(tried.node, tried.others)
             if not tried.claim:
                 self._shortage = tried.decision
-                self._turn.plan(self._shortage, self._node, earlier, tried.others)
+                self._position.plan(self._shortage, self._node, earlier, tried.others)
                 return self._shortage
-            self._turn.leave()
+            self._position.leave()
             gpus, variables = tried.decision.gpus, tried.variables(self.config.device_ids)
             variables.update(shares.variables(tried.claim, self._environment.__contains__))
             held = HeldClaim(self._ledger, tried.claim, gpus, variables, legacy_lock_held)
@@ -194,25 +194,25 @@ class Claimant:
 
     def worth_trying(self) -> bool:
         """Whether another attempt may end otherwise. It is cheap enough to ask very often."""
-        return self._turn.wait(Deadline(0))
+        return self._position.wait(Deadline(0))
 
     def join_queue(self, shortage: Choice) -> None:
         """Takes a place in the queue, unless it has one."""
-        self._turn.join(self._draft._replace(parents=self._scope.parents), shortage)
+        self._position.join(self._draft._replace(parents=self._scope.parents), shortage)
 
     def earlier_waiters(self) -> list[Waiter]:
         """Returns those that came first, and can still be served."""
-        return fairness.servable(self._turn.earlier_waiters(self._scope.parents), self._node)
+        return fairness.servable(self._position.earlier_waiters(self._scope.parents), self._node)
 
     def _rank(self, gpu: Gpu) -> int:
         """Returns the GPU's place in the inherited list, or in PCI order if there is no list."""
         return self._ranks[gpu.uuid]
 
-    def _give_up_or_say_why(self, shortage: Choice, patience: Deadline) -> None:
-        if self._request.wait and not patience.left:
+    def _give_up_or_say_why(self, shortage: Choice, timeout: Deadline) -> None:
+        if self._request.wait and not timeout.left:
             waited = format_duration(self._request.wait)
             raise NotEnoughGpusError(f"gave up after {waited}: {self.explain(shortage)}")
-        if self._turn.settling.left:
+        if self._position.settling.left:
             return
         if not self._request.wait:
             raise NotEnoughGpusError(self.explain(shortage))
@@ -225,8 +225,8 @@ class Claimant:
 
     def _refresh_scope(self) -> None:
         self._scope = scope.find(self._environment, self._inherited, self.config)
-        if self._turn.place and self._turn.place.claim.parents != self._scope.parents:
-            self._turn.leave()
+        if self._position.place and self._position.place.claim.parents != self._scope.parents:
+            self._position.leave()
 
     @contextlib.contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -253,5 +253,5 @@ def within_reach(with_instances: bool = False) -> list[GpuStatus]:
     MIG instances are left out unless they are asked for, or are all that the process has.
     """
     with Claimant(Request(Need(0))) as claimant:
-        wanted = with_instances or claimant.need.form == ANY_INSTANCE
+        wanted = with_instances or claimant.need.allocation_type == ANY_INSTANCE
         return [status for status in claimant.statuses() if wanted or not status.gpu.instance]

@@ -12,7 +12,7 @@ PATHS = (
     "/tmp/gpu_allocation_lock",
 )
 # safe-gpu keeps its lock while CUDA starts, which can take 15 s.
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 
 
 @contextlib.contextmanager
@@ -21,23 +21,23 @@ def held() -> Iterator[bool]:
 
     They are taken shared, so that gpuclaim's own claims go ahead together.
     """
-    patience, found = Deadline(_PATIENCE), False
+    timeout, found = Deadline(_TIMEOUT), False
     with contextlib.ExitStack() as stack:
         for path in PATHS:
             with contextlib.suppress(OSError):
                 fd = stack.enter_context(files.opened(path))
-                _take(fd, path, patience)
+                _take(fd, path, timeout)
                 # A process forked meanwhile shares the lock, so closing would not drop it.
                 stack.callback(file_locks.drop, fd)
                 found = True
         yield found
 
 
-def _take(fd: int, path: str, patience: Deadline) -> None:
+def _take(fd: int, path: str, timeout: Deadline) -> None:
     while True:
         try:
             return file_locks.take(fd, exclusive=False)
         except BlockingIOError:
-            if not patience.pause(0.02):
+            if not timeout.pause(0.02):
                 logging.getLogger("gpuclaim").warning("gpuclaim: going on without %s", path)
                 return None

@@ -47,7 +47,7 @@ def parse(
         optional("exclude", _names, exclude) or (),
         bool(share),
         leave_free,
-        form=optional("slice", parse_profile, slice) or WHOLE,
+        allocation_type=optional("slice", parse_profile, slice) or WHOLE,
     )
     if slice and need.gpu_count > 1:
         raise RequestError(f"slice: {ONE_SLICE}")
@@ -66,16 +66,16 @@ def _seconds(wait: Any) -> float:
 
 
 def with_allocation_type(need: Need, reach: Sequence[GpuStatus]) -> Need:
-    """Returns the need with the form that it has among the GPUs within reach."""
-    if need.form != WHOLE:
+    """Returns the need with the allocation type that it has among the GPUs within reach."""
+    if need.allocation_type != WHOLE:
         return need
     devices = [status.gpu for status in reach]
     if _is_inside_instances(devices) or _names_instances(need, devices):
         if need.gpu_count > 1:
             raise RequestError(f"count: {ONE_SLICE}")
-        return need._replace(form=ANY_INSTANCE)
-    if need.share and any(status.form == SHARE for status in reach):
-        return need._replace(form=SHARE)
+        return need._replace(allocation_type=ANY_INSTANCE)
+    if need.share and any(status.allocation_type == SHARE for status in reach):
+        return need._replace(allocation_type=SHARE)
     return need
 
 

@@ -11,7 +11,7 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.claims import record
 from gpuclaim.claims.availability import GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
+from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.claims.record import AnyClaim, UserClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config
@@ -102,7 +102,7 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
 
 def _has_hooks() -> bool:
     """Whether this node's GPUs are a scheduler's, even if the hooks' folder has been deleted."""
-    folders = (HOOKS_FOLDER, LAUNCHERS_FOLDER)
+    folders = (RUNTIME_FOLDER, SCRIPTS_FOLDER)
     return any(map(os.path.isdir, folders)) or bool(schedulers.job_ledger().live())
 
 
@@ -140,7 +140,7 @@ def is_hidden(claim_id: str) -> bool:
     """Whether the claim is in a ledger that cannot be seen from here, as from a container."""
     if record.is_users(claim_id):
         return record.is_from_another_ledger(claim_id)
-    return not os.path.isdir(HOOKS_FOLDER)
+    return not os.path.isdir(RUNTIME_FOLDER)
 
 
 def _from_variables(claim_id: str, environment: Mapping[str, str], user: str) -> AnyClaim | None:

@@ -60,7 +60,7 @@ class Accidents:
         self._driver.load(error=UNKNOWN_ERROR)
         undo.callback(self._driver.load)
 
-    def _sick_gpu(self, undo):
+    def _unhealthy_gpu(self, undo):
         index = random.randrange(len(self._driver.gpus))
         self._driver.change(index, ecc_errors=1)
         undo.callback(self._driver.change, index, ecc_errors=0)

@@ -8,7 +8,7 @@ import platform
 from tests.lab.rig import machine
 
 BENCHMARKS = (
-    "hooks task_hook busy_node idle_time tasks claims waiting sweeps usage installer".split()
+    "hooks shepherd_hook busy_node idle_time tasks claims waiting sweeps usage installer".split()
 )
 
 

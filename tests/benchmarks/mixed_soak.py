@@ -1,7 +1,7 @@
 """make soak-kinds [ARGS="--jobs 100 --without-counts"]
 
 Runs mixed requests on a node with two models, a split GPU and a shared one, as the installer sets
-it up. Nothing is wrong with the node, so a job that is put off has met a miscount.
+it up. Nothing is wrong with the node, so a job that is requeued has met a miscount.
 """
 
 import argparse
@@ -70,7 +70,7 @@ def main():
     random.seed(options.seed)
     machine.reset()
     driver, cell = varied_node(), Cell(set_up=BARE)
-    # With no time to wait, even a miscount that would soon pass puts its job off.
+    # With no time to wait, even a miscount that would soon pass requeues its job.
     machine.configure(holder="driver", wait=0, **SHARES)
     install("--queue-per-model")
     wait_for_load_value("gpu_free_a100")
@@ -95,7 +95,7 @@ def main():
         ),
         "double bookings": len(overlaps(others)),
         "shares over the count": max(0, most_at_once(shares) - SHARES["shares_per_gpu"]),
-        "jobs put off": text_of(LOG).count(" put off: "),
+        "jobs requeued": text_of(LOG).count(" requeued: "),
         "jobs that never ran": sum(not job.reports() for job in jobs),
         "claims left": len(machine.claim_files()),
         "queue errors": len(cell.queue_errors()),

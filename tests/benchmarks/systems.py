@@ -40,7 +40,7 @@ class System:
 
 class GridEngine(System):
     total = 2000
-    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "sick GPU")
+    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "unhealthy GPU")
     fates = ("qdel", "qdel -f", "shepherd", "shepherd and job", "holder", "hook")
     work = '"$@"'
 
@@ -174,7 +174,7 @@ class ConfinedOnVersion1(Confined):
 
 class Slurm(System):
     total = 500
-    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "sick GPU")
+    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "unhealthy GPU")
     fates = ("scancel", "slurmstepd", "holder", "hook")
 
     def __init__(self):
@@ -212,7 +212,7 @@ class Slurm(System):
 
 class Workstation(System):
     total = 1000
-    accidents = ("tidy-up", "sick GPU")
+    accidents = ("tidy-up", "unhealthy GPU")
     fates = ("kill -9", "holder", "any claimant")
 
     def __init__(self):

@@ -19,7 +19,7 @@ import pytest
 
 from gpuclaim import config
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.compat import safe_gpu
 from gpuclaim.node import cuda_view
@@ -133,7 +133,7 @@ def test_a_holder_shows_on_its_gpu_and_leaves(gpu, backend):
         (claim,) = (claim for claim in UserLedger().live() if gpu["uuid"] in claim.uuids)
         holder = UserLedger().holder_of(claim).pid
         resident = Path(f"/proc/{holder}/status").read_text().partition("VmRSS:")[2].split()[0]
-        notes = UserLedger().notes_of(claim)
+        notes = UserLedger().log_of(claim)
         wait_for(lambda: UserLedger().usage_of(claim)[gpu["uuid"]].peak_memory_mib)
         used, began = now(gpu)["memory_used_mib"] - gpu["memory_used_mib"], time.perf_counter()
         os.kill(holder, signal.SIGKILL)
@@ -183,7 +183,7 @@ def stand_in_shepherd(folder):
 
 
 def test_the_prolog_and_the_epilog(gpu, tmp_path):
-    if os.geteuid() or os.path.exists(HOOKS_FOLDER) or os.path.exists(config.PATH):
+    if os.geteuid() or os.path.exists(RUNTIME_FOLDER) or os.path.exists(config.PATH):
         pytest.skip("needs root, on a machine where gpuclaim is not in service")
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         pytest.skip("the prolog would not keep to CUDA_VISIBLE_DEVICES")
@@ -201,4 +201,4 @@ def test_the_prolog_and_the_epilog(gpu, tmp_path):
             wait_for(lambda: now(gpu)["state"] == "free")
         print(json.loads(Path("/var/lib/gpuclaim/history.jsonl").read_text().splitlines()[-1]))
     finally:
-        shutil.rmtree(HOOKS_FOLDER, ignore_errors=True)
+        shutil.rmtree(RUNTIME_FOLDER, ignore_errors=True)

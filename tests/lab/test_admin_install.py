@@ -114,7 +114,7 @@ def test_existing_hooks_keep_their_arguments_and_users(bare, driver):
         f"alice global {job.id} x {job.folder}",
         f"bob one two x {job.folder}",
     ]
-    bare.submit("-l", "gpu=1", "-v", "STATUS=100").wait_until_refused()
+    bare.submit("-l", "gpu=1", "-v", "STATUS=100").wait_until_failed()
     assert faults("sge") == {}
     run("qdel", "-u", "*")
     bare.uninstall()
@@ -172,7 +172,7 @@ def test_the_sites_own_shepherd_cmd_goes_on_running(bare, scope):
     assert (everything(), configuration("node1")) == before
 
 
-def test_the_task_hook_stays_while_the_cell_names_it(cell):
+def test_the_shepherd_hook_stays_while_the_cell_names_it(cell):
     assert "shepherd_cmd names it" in run("gpuclaim", "uninstall", "node").stdout
     assert len(cell.submit("-l", "gpu=1").finish().bus_ids) == 1
 
@@ -313,7 +313,7 @@ def test_a_chain_that_cannot_change_user_spares_the_queue(cell):
     cell.set_queue(
         **{hook: f"{chain} {hook} nobody-knows /bin/true" for hook in ("prolog", "epilog")}
     )
-    assert "nobody-knows" in cell.submit("-l", "gpu=1").wait_until_refused()
+    assert "nobody-knows" in cell.submit("-l", "gpu=1").wait_until_failed()
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def test_resuming_an_unknown_gpu_is_an_error(driver):
     assert "names no GPUs here" in run("gpuclaim", "resume", "9", check=False).stderr
 
 
-def test_an_unknown_uuid_is_drained_only_if_a_gpu_is_too_sick_to_tell(driver):
+def test_an_unknown_uuid_is_drained_only_if_a_gpu_is_too_broken_to_tell(driver):
     unknown = ["gpuclaim", "drain", "GPU-00000000-0000-0000-0000-000000000000", "--reason", "x"]
     assert "names no GPUs here" in run(*unknown, check=False).stderr
     driver.change(0, error=GPU_IS_LOST)

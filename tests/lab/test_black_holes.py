@@ -34,7 +34,7 @@ def test_a_mistake_stops_only_the_slurm_jobs_that_need_gpus(cluster, gres):
     cluster.start(**(COUNT_ONLY if gres == "claim" else {}))
     misconfigure("slurm_gres = claim" if gres == "claim" else "polcy = 1")
     assert cluster.submit().finish().bus_ids == []
-    assert str(CONFIG) in cluster.submit(f"--gres={gres}:1", "--no-requeue").wait_until_refused()
+    assert str(CONFIG) in cluster.submit(f"--gres={gres}:1", "--no-requeue").wait_until_failed()
 
 
 @pytest.mark.parametrize("sensor", [pytest.param("off", marks=pytest.mark.no_sensor), "on"])
@@ -44,7 +44,7 @@ def test_an_array_gets_through_a_node_that_is_short_of_gpus(cell, driver, sensor
     outsider(driver, 0, 1)
     job = cell.submit("-l", "gpu=1", "-t", "1-6", hold=True)
     job.started(2)
-    job.wait_for(lambda: "(round 1). The job goes back" in job.output)
+    job.wait_for(lambda: "(attempt 1). The job goes back" in job.output)
     job.finish()
     assert [driver.indices(report.bus_ids) in ([2], [3]) for report in job.reports()] == [True] * 6
 
@@ -54,7 +54,7 @@ def test_an_array_waits_for_a_node_that_has_no_gpu_at_all(cell, driver):
     configure(wait=0, max_rounds=1)
     driver.unload()
     job = cell.submit("-l", "gpu=2", "-t", "1-4")
-    job.wait_for(lambda: "(round 2)" in job.output)
+    job.wait_for(lambda: "(attempt 2)" in job.output)
     driver.load()
     job.finish()
     assert len(job.reports()) == 4
@@ -65,7 +65,7 @@ def test_a_slurm_array_waits_too(cluster, driver):
     cluster.start(**COUNT_ONLY)
     pid = outsider(driver, 0)
     job = cluster.submit("--gres=claim:4", "--array=1-1")
-    job.wait_for(lambda: "put off" in text_of(LOG))
+    job.wait_for(lambda: "requeued" in text_of(LOG))
     machine.kill(pid)
     job.hurry()
     assert len(job.finish().bus_ids) == 4

@@ -16,7 +16,7 @@ def cold(request, driver):
 
 
 @pytest.mark.variants
-def test_a_grid_engine_job_goes_round_and_then_runs(cell, cold):
+def test_a_grid_engine_job_is_requeued_and_then_runs(cell, cold):
     configure(wait=0)
     job = cell.submit("-l", "gpu=2", open=True)
     assert cold.indices(job.finish().bus_ids) == [0, 1]
@@ -28,14 +28,14 @@ def test_a_grid_engine_job_goes_round_and_then_runs(cell, cold):
 def test_a_slurm_job_is_requeued_and_the_node_is_not_drained(cluster, cold):
     configure(wait=0, slurm_on_unhealthy="drain")
     job = cluster.start("gpu:2", "Name=gpu File=/dev/nvidia[1,0]").submit("--gres=gpu:2")
-    job.wait_for(lambda: "put off" in text_of(LOG))
-    (waker,) = machine.wakers()
-    wait_for(lambda: cold.kept_awake_by(waker) == [0, 1])
+    job.wait_for(lambda: "requeued" in text_of(LOG))
+    (warm_up,) = machine.warm_ups()
+    wait_for(lambda: cold.kept_awake_by(warm_up) == [0, 1])
     job.hurry()
     assert cold.indices(job.finish().bus_ids) == [0, 1]
 
 
-def test_a_sick_gpu_drains_its_node_although_another_may_be_waking(cluster, driver):
+def test_an_unhealthy_gpu_drains_its_node_although_another_may_be_waking(cluster, driver):
     driver = Driver([SimulatedGpu(f"0000:1{n}:00.0", n, no_persistence=True) for n in range(4)])
     driver.change(0, ecc_errors=1)
     driver.change(3, hangs=True)
@@ -69,30 +69,30 @@ def test_the_sensor_answers_at_once_and_reports_the_gpus_once_they_are_awake(col
 
 
 @pytest.mark.slow
-def test_the_doctor_advises_persistence_and_the_waker_leaves_once_it_is_on(cold):
+def test_the_doctor_advises_persistence_and_the_warm_up_leaves_once_it_is_on(cold):
     doctor = run("gpuclaim", "doctor", "--scheduler", "local").stdout
     assert "warning persistence mode: it is off for GPUs 0,1" in doctor
     assert "nvidia-smi -pm 1" in doctor
-    assert len(machine.wakers()) == 1
+    assert len(machine.warm_ups()) == 1
     for index in (0, 1):
         cold.change(index, no_persistence=False)
-    wait_for(lambda: not machine.wakers())
+    wait_for(lambda: not machine.warm_ups())
 
 
 @pytest.mark.slow
-def test_a_hung_driver_gets_one_waker_however_often_it_is_asked(driver):
+def test_a_hung_driver_gets_one_warm_up_however_often_it_is_asked(driver):
     configure(deadline=3)
     driver.load(hangs=True)
     for _ in range(2):
         assert "gave no answer in 9 s" in run("gpuclaim", "status", check=False).stderr
-    assert len(machine.wakers()) == 1
+    assert len(machine.warm_ups()) == 1
 
 
-def test_a_hung_gpu_beside_persistent_ones_gets_no_waker_to_block_its_reset(driver):
+def test_a_hung_gpu_beside_persistent_ones_gets_no_warm_up_to_block_its_reset(driver):
     Driver(uniform_node(2)).change(0, hangs=True)
     assert gets() == [1]
     assert "does not answer the driver" in run("gpuclaim", "status").stdout
-    assert machine.wakers() == []
+    assert machine.warm_ups() == []
 
 
 @pytest.mark.root
@@ -103,7 +103,7 @@ def test_a_driver_that_has_had_its_time_to_start_is_called_hung(driver):
     assert "may still be starting" in run("gpuclaim", "status", check=False).stderr
     later = """
         import time
-        clock = time.clock_gettime  # It tells how old the waker is.
+        clock = time.clock_gettime  # It tells how old the warm_up is.
         time.clock_gettime = lambda which: clock(which) + 100
         say(failure(gpuclaim.claim))
     """

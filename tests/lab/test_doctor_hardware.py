@@ -68,10 +68,10 @@ def test_gpus_that_are_not_free_are_named_and_not_touched(driver):
     for index in range(3):
         driver.change(index, context_ms=3_600_000)  # A context there would stall the doctor.
     findings = examine()
-    claimed, busy, sick = messages(findings, "warning")
+    claimed, busy, unhealthy = messages(findings, "warning")
     assert claimed.startswith("GPU 0 was not tried: claimed by")
     assert busy.startswith("GPU 1 was not tried: in use by")
-    assert sick.startswith("GPU 2 was not tried: it has uncorrected ECC errors")
+    assert unhealthy.startswith("GPU 2 was not tried: it has uncorrected ECC errors")
     assert [view["gpu"] for view in details(findings, "cuda")] == [3]
 
 

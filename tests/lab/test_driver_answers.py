@@ -41,11 +41,11 @@ NOT_UTF8 = b"\xf8\xa1\xb2".decode(errors="surrogateescape")
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_a_sick_gpu_has_its_cause_and_remedy(driver, fault, reason):
+def test_an_unhealthy_gpu_has_its_cause_and_remedy(driver, fault, reason):
     driver.change(0, **fault)
-    (sick,) = (gpu for gpu in machine.status() if gpu["state"] != "free")
-    assert sick["state"] == "unavailable"
-    assert reason in sick["reason"]
+    (unhealthy,) = (gpu for gpu in machine.status() if gpu["state"] != "free")
+    assert unhealthy["state"] == "unavailable"
+    assert reason in unhealthy["reason"]
 
 
 # Figures that cannot be read
@@ -108,7 +108,7 @@ def test_a_pynvml_that_cannot_be_imported_is_named(cell):
     (WORK / "broken.py").write_text("import absent_module\n")
     with machine.mounted("--bind", WORK / "broken.py", module):
         complaints = [run("gpuclaim", "status", check=False).stderr]
-        complaints += [cell.submit("-l", "gpu=1").wait_until_refused()]
+        complaints += [cell.submit("-l", "gpu=1").wait_until_failed()]
     for complaint in complaints:
         assert "the GPU probe failed: ModuleNotFoundError: No module named 'absent_mod" in complaint
 

@@ -53,7 +53,7 @@ def test_hooks_that_are_also_wired_by_hand_run_once(cell, driver, way):
 
 def test_an_argument_that_reads_like_a_prolog_fails_the_job(cell):
     assert len(cell.submit("-l", "gpu=1", extra=["one\n\ntwo"]).finish().bus_ids) == 1
-    assert "take out the newlines" in cell.submit(extra=["one\nprolog=none"]).wait_until_refused()
+    assert "take out the newlines" in cell.submit(extra=["one\nprolog=none"]).wait_until_failed()
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ def test_a_job_that_may_need_the_prolog_never_starts_without_it(cell, settings, 
     cell.define_consumables(gpu="JOB", cards="JOB", gpu_share="JOB")
     cell.use_hooks(machine.hooks_with_interpreter("exit 1"))
     configure(**settings)
-    assert "the prolog failed" in cell.submit(*options).wait_until_refused()
+    assert "the prolog failed" in cell.submit(*options).wait_until_failed()
     run("gpuclaim", "install", "node")  # Now the shell knows the settings.
-    assert "the prolog failed" in cell.submit(*options).wait_until_refused()
+    assert "the prolog failed" in cell.submit(*options).wait_until_failed()
     if "complex" in settings:
         assert cell.submit().finish().bus_ids == []
 

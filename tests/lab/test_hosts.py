@@ -53,10 +53,10 @@ def test_every_shortfall_is_listed(node2, driver):
     driver.change(3, ecc_errors=1)
     node2.driver.unload()
     done = gpuclaim("check", "node1:0,2,3,7", "node2", "--min-memory", "20G")
-    small, sick, absent, driverless = done.stderr.splitlines()
+    small, unhealthy, absent, driverless = done.stderr.splitlines()
     assert done.returncode == 1
     assert small == "Shortfall: node1: GPU 0: 15.5 GiB is free, and 20.0 GiB is needed"
-    assert "GPU 3: it has uncorrected ECC errors" in sick
+    assert "GPU 3: it has uncorrected ECC errors" in unhealthy
     assert absent.endswith("node1: GPU 7: there is no such GPU")
     assert "node2: Error: the NVIDIA driver is not loaded" in driverless
 

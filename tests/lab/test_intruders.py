@@ -105,7 +105,7 @@ def test_a_jobs_own_processes_and_ignored_ones_are_no_intruders(request, driver,
     assert "intruder" not in text_of(LOG)
 
 
-def test_a_task_with_no_task_hook_is_not_taken_for_an_intruder(cell):
+def test_a_task_with_no_shepherd_hook_is_not_taken_for_an_intruder(cell):
     script = 'qrsh -V -inherit node1 env -u GPUCLAIM_CLAIM "$@"'
     job = cell.submit("-pe", "smp", "2", "-l", "gpu=1", hold=True, open=True, script=script)
     assert job.started().bus_ids

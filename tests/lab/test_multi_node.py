@@ -133,7 +133,7 @@ def test_a_failure_on_any_node_fails_the_job_and_stops_the_rest(two_nodes, launc
 
 @on_grid_engine
 @pytest.mark.slow
-def test_a_status_of_99_does_not_send_a_parallel_job_round_again(two_nodes):
+def test_a_status_of_99_does_not_requeue_a_parallel_job(two_nodes):
     assert finish(two_nodes.submit("sh", "-c", "exit 99")).returncode == 1
 
 

@@ -45,11 +45,11 @@ def test_hooks_may_run_twice_through_wrappers_and_links(cell, driver):
     assert_no_claim_or_holder()
 
 
-def test_gpus_debited_on_other_hosts_are_refused_unless_the_site_allows(cell, driver):
+def test_gpus_counted_on_other_hosts_are_refused_unless_the_site_allows(cell, driver):
     cell.add_node2()
     cell.define_consumables(gpu="YES")
     spread = ["-pe", "mpi", "4", "-masterq", "all.q@node1"]
-    assert "on other hosts" in cell.submit(*spread, "-l", "gpu=1").wait_until_refused()
+    assert "on other hosts" in cell.submit(*spread, "-l", "gpu=1").wait_until_failed()
     assert cell.submit(*spread).finish().bus_ids == []
 
     configure(allow_multi_host=True)
@@ -76,7 +76,7 @@ def test_terminals_work_with_admin_user_none(new_cell, driver):
 @pytest.mark.root
 def test_hooks_as_sgeadmin(cell, driver):
     cell.use_hooks(user="sgeadmin")
-    refused = cell.submit("-l", "gpu=1").wait_until_refused()
+    refused = cell.submit("-l", "gpu=1").wait_until_failed()
     assert "cannot use /run/gpuclaim: Permission denied" in refused
     assert cell.submit().finish().bus_ids == []
 
@@ -97,4 +97,4 @@ def test_an_unprivileged_hook_is_not_led_to_a_forged_spool(cell):
     cell.use_hooks(user="sgeadmin")
     forged = smuggled("TAIL", f"SGE_JOB_SPOOL_DIR={WORK}")
     job = cell.submit("-l", "gpu=1", "-v", "SGE_JOB_SPOOL_DIR=x", "-v", f"TAIL={forged}")
-    assert "is not this job's spool folder" in job.wait_until_refused()
+    assert "is not this job's spool folder" in job.wait_until_failed()

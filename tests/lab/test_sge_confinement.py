@@ -35,7 +35,7 @@ def denied(cell, paths, *options, before=":"):
     return [path for path in paths if f"{path}: Operation not permitted" in job.output]
 
 
-def put_off(job):
+def requeued(job):
     job.wait_for(lambda: "goes back to the queue" in job.output)
     assert job.reports() == []
     return job.output
@@ -94,7 +94,7 @@ def test_a_file_that_the_driver_makes_later_is_denied_too(cell):
 
 
 @on_version_2
-def test_a_sick_gpu_is_denied_and_shifts_no_number(cell, driver):
+def test_an_unhealthy_gpu_is_denied_and_shifts_no_number(cell, driver):
     driver.change(0, ecc_errors=1, mig=True)
     report = cell.submit("-l", "gpu=1").finish()
     assert report.environment["CUDA_VISIBLE_DEVICES"] == "0"
@@ -144,7 +144,7 @@ def test_whoever_is_next_removes_the_cgroup_of_a_job_that_had_no_epilog(
     assert confining.children() == []
 
 
-def test_the_cgroup_is_a_witness_where_the_group_id_is_not(cell, driver, confining):
+def test_the_cgroup_is_a_sign_of_life_where_the_group_id_is_not(cell, driver, confining):
     job = cell.submit("-l", "gpu=2", hold=True)
     job.started()
     stray = machine.start("sleep", "600", user=ALICE)
@@ -212,20 +212,20 @@ def test_a_sites_own_program_stays_in_force(cell, confining, flags):
 
 @on_version_2
 @pytest.mark.no_sensor
-def test_a_program_that_allows_no_other_puts_jobs_off(cell, confining):
+def test_a_program_that_allows_no_other_requeues_jobs(cell, confining):
     configure(confine=True, max_rounds=1)
     attach_the_sites_program(confining, 0)
-    assert "allows no other" in cell.submit("-l", "gpu=1").wait_until_refused()
+    assert "allows no other" in cell.submit("-l", "gpu=1").wait_until_failed()
     assert confining.children() == []
     assert_no_claim_or_holder()
 
 
 @on_version_1
-def test_a_rule_that_is_accepted_and_does_not_hold_puts_jobs_off(cell, confining):
+def test_a_rule_that_is_accepted_and_does_not_hold_requeues_jobs(cell, confining):
     (confining.folder / "devices.deny").write_text("a")
     for rule in ("c *:* rwm", "b *:* rwm"):
         (confining.folder / "devices.allow").write_text(rule)
-    assert "/dev/nvidia0 can still be opened" in put_off(cell.submit())
+    assert "/dev/nvidia0 can still be opened" in requeued(cell.submit())
     assert "can still be opened" in doctor()[0]["message"]
     assert doctor()[0]["level"] == "fault"
 
@@ -236,7 +236,7 @@ def test_the_sensor_keeps_jobs_away_until_confinement_works_again(cell, driver, 
     configure(confine=True, max_rounds=99)
     (limit := confining.folder / "cgroup.max.descendants").write_text("0")
     job = cell.submit("-l", "gpu=1", script=GREEDY)
-    assert "jobs cannot be confined" in put_off(job)
+    assert "jobs cannot be confined" in requeued(job)
     (sensor := Sensor()).comes_to_report(0)
     limit.write_text("max")
     sensor.comes_to_report(4)
@@ -249,7 +249,7 @@ def test_the_sensor_keeps_jobs_away_until_confinement_works_again(cell, driver, 
 def test_hooks_that_are_not_root_say_so(cell):
     run("install", "-d", "-o", "sgeadmin", machine.STATE)
     cell.wire_by_hand("sgeadmin")
-    assert "run the hooks as root@" in put_off(cell.submit())
+    assert "run the hooks as root@" in requeued(cell.submit())
     said = run("gpuclaim", "doctor", "--scheduler", "sge", check=False).stdout
     assert "does not run as root" in said
 
@@ -257,9 +257,9 @@ def test_hooks_that_are_not_root_say_so(cell):
 @on_version_2
 @pytest.mark.no_sensor
 @pytest.mark.slow
-def test_a_gpu_whose_file_is_unknown_puts_jobs_off(cell, driver):
+def test_a_gpu_whose_file_is_unknown_requeues_jobs(cell, driver):
     driver.change(0, failing_call="GetMinorNumber")
-    assert "does not tell GPU 0's device file" in put_off(cell.submit("-l", "gpu=1"))
+    assert "does not tell GPU 0's device file" in requeued(cell.submit("-l", "gpu=1"))
     assert doctor()[0]["level"] == "fault"
 
 
@@ -295,12 +295,12 @@ def doctor(*options, **settings):
 
 
 @pytest.mark.bare
-def test_the_doctor_tries_it_and_wants_the_task_hook(cell, confining):
+def test_the_doctor_tries_it_and_wants_the_shepherd_hook(cell, confining):
     cell.wire_by_hand()
     trial, tasks = doctor()
     assert trial["message"] == f"a trial on cgroup v{confining.version} could open no GPU"
     assert tasks["level"] == "fault"
-    cell.use_task_hook()
+    cell.use_shepherd_hook()
     assert [finding["level"] for finding in doctor("--submit", user=ALICE)] == ["warning", "ok"]
     configure()
     assert "confine = true" in doctor()[0]["remedy"]
@@ -367,10 +367,10 @@ def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
 
 @on_version_2
 @pytest.mark.slow
-def test_a_host_that_cannot_confine_puts_off_even_a_job_without_gpus(cell, node2):
-    cell.use_task_hook(machine.hooks_with_interpreter("exit 1"))
+def test_a_host_that_cannot_confine_requeues_even_a_job_without_gpus(cell, node2):
+    cell.use_shepherd_hook(machine.hooks_with_interpreter("exit 1"))
     cell.use_hooks()
-    assert "on node2, the task hook failed" in put_off(cell.submit(*SPREAD))
+    assert "on node2, the shepherd hook failed" in requeued(cell.submit(*SPREAD))
 
 
 @pytest.mark.no_sensor
@@ -395,4 +395,4 @@ def test_an_instance_without_its_files_is_not_taken_for_confined(cell, driver):
     configure(confine=True, wait=0)
     driver.split(2, "1g.5gb")
     cell.define_consumables(gpu="JOB", **{"gpu_1g.5gb": "JOB"})
-    assert "GPU 2.0 has no files in /dev/nvidia-caps" in put_off(cell.submit("-l", "gpu_1g.5gb=1"))
+    assert "GPU 2.0 has no files in /dev/nvidia-caps" in requeued(cell.submit("-l", "gpu_1g.5gb=1"))

@@ -148,7 +148,7 @@ def test_what_sshd_moves_out_of_the_cgroup_still_finds_its_own_gpu(cell, driver,
 
 
 @confined
-def test_so_does_a_task_where_there_is_no_task_hook(cell, driver, confining):
+def test_so_does_a_task_where_there_is_no_shepherd_hook(cell, driver, confining):
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     job = cell.submit("-pe", "smp", "2", "-l", "gpu=1", script='qrsh -inherit -V node1 "$@"')
     assert driver.indices(job.finish().bus_ids) == [1]

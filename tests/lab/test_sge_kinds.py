@@ -165,7 +165,7 @@ def test_a_queue_for_each_model_keeps_the_count_exact(bare, driver):
     assert has_to_wait(bare, waiting)
     large.finish()
     assert opened(driver, waiting) == ["3"]
-    assert "put off" not in text_of(LOG)
+    assert "requeued" not in text_of(LOG)
 
     for job in (*plain, waiting):
         job.finish()
@@ -175,14 +175,14 @@ def test_a_queue_for_each_model_keeps_the_count_exact(bare, driver):
 
 
 @pytest.mark.slow
-def test_a_plain_job_gets_the_model_that_its_queue_was_debited(bare, driver):
+def test_a_plain_job_gets_the_model_that_its_queue_was_counted(bare, driver):
     per_model()
     assert opened(driver, held(bare, "gpu=1", "-q", "all.q.a100")) == ["2"]
     assert opened(driver, held(bare, "gpu=1", "-soft", "-l", "gpu_model=a100")) == ["3"]
 
 
 @pytest.mark.slow
-def test_a_parallel_job_gets_what_each_queue_was_debited_on_each_host(bare, driver):
+def test_a_parallel_job_gets_what_each_queue_was_counted_on_each_host(bare, driver):
     start_ssh()
     node2 = bare.add_node2()
     per_model("--consumable", "slot")
@@ -200,7 +200,7 @@ def test_a_parallel_job_gets_what_each_queue_was_debited_on_each_host(bare, driv
 
 
 @pytest.mark.slow
-def test_a_model_whose_gpus_are_sick_swallows_no_job(bare, driver):
+def test_a_model_whose_gpus_are_unhealthy_swallows_no_job(bare, driver):
     per_model()
     driver.change(0, ecc_errors=1)
     wait_for(lambda: "gpu_free_v100=1" in qconf("-se", "node1"))
@@ -210,7 +210,7 @@ def test_a_model_whose_gpus_are_sick_swallows_no_job(bare, driver):
     typed = held(bare, "gpu=1,gpu_model=v100")
     assert opened(driver, held(bare, "gpu=1")) == ["2"]
     assert typed.states() == ["qw"]
-    assert "put off" not in text_of(LOG)
+    assert "requeued" not in text_of(LOG)
 
 
 @pytest.mark.slow
@@ -219,7 +219,7 @@ def test_a_job_outlasts_a_drained_gpu_of_its_model(bare, driver):
     per_model()
     run("gpuclaim", "drain", "2", "--reason", "fan")
     job = bare.submit("-l", "gpu=2,gpu_model=a100")
-    wait_for(lambda: "(round 2)" in text_of(LOG), explain=lambda: text_of(LOG))
+    wait_for(lambda: "(attempt 2)" in text_of(LOG), explain=lambda: text_of(LOG))
     run("gpuclaim", "resume", "2")
     assert driver.indices(job.finish().bus_ids) == [2, 3]
 
@@ -268,12 +268,12 @@ def test_a_sites_resource_can_be_tied_to_a_model_that_it_has_renamed(bare, drive
     add_complex("ampere ampere INT <= YES JOB 0 0")
     qconf("-mattr", "exechost", "complex_values", "ampere=2", "node1")
     install()
-    assert "typed jobs may be put off" in findings("models")[-1][1]
+    assert "typed jobs may be requeued" in findings("models")[-1][1]
     install("--queue-per-model")
     report = bare.submit("-l", "gpu=1,ampere=1").finish()
     assert driver.indices(report.bus_ids) == [2]
     assert report.environment["QUEUE"] == "all.q.big"
-    assert "ampere only chooses a model; add gpu=N" in held(bare, "ampere=1").wait_until_refused()
+    assert "ampere only chooses a model; add gpu=N" in held(bare, "ampere=1").wait_until_failed()
 
 
 @pytest.mark.parametrize("version", [550, 580])
@@ -361,7 +361,7 @@ def test_requests_that_do_not_go_together_are_refused(bare):
         "gpu_share=1,gpu_mem=20G": "a share of it has only 9.9 GiB",
     }
     for request, reason in reasons.items():
-        assert reason in held(bare, request).wait_until_refused()
+        assert reason in held(bare, request).wait_until_failed()
     assert driver.labels(bare.submit("-l", "gpu_share=1,gpu_mem=9G").finish().uuids) == ["1"]
 
 
@@ -386,7 +386,7 @@ def test_shares_spread_before_they_pack_and_keep_to_their_gpus(bare):
     assert fifth.states() == ["qw"]
     jobs[1].finish()
     assert opened(driver, fifth) == ["3"]
-    assert "put off" not in text_of(LOG)
+    assert "requeued" not in text_of(LOG)
 
 
 @pytest.mark.parametrize("kills", [False, True])

@@ -1,4 +1,4 @@
-"""The task hook: every task of a parallel job sees its host's share of the job's GPUs."""
+"""The shepherd hook: every task of a parallel job sees its host's share of the job's GPUs."""
 
 import json
 import os
@@ -79,7 +79,7 @@ def test_each_host_has_one_claim_that_lasts_between_tasks(cell, driver, node2):
 
 @pytest.mark.parametrize(("count", "on_master"), [(0, []), (3, [0, 1, 2])])
 @pytest.mark.variants
-def test_a_host_that_was_debited_nothing_shows_nothing(cell, driver, node2, count, on_master):
+def test_a_host_that_was_counted_nothing_shows_nothing(cell, driver, node2, count, on_master):
     cell.define_consumables(gpu="JOB")
     job = cell.submit(*SPREAD, "-l", f"gpu={count}", script=ON_BOTH)
     job.finish()
@@ -161,8 +161,8 @@ def test_a_job_starts_only_once_every_host_holds_its_gpus(cell, driver, node2):
     for index in (0, 1, 2):
         node2.driver.change(index, ecc_errors=1)
     job = cell.submit(*WITH_GPUS, script=f"touch began; {ON_BOTH}")
-    job.wait_for(lambda: "(round 2 of 99)" in text_of(LOG))
-    assert "put off: on node2, " in text_of(LOG)
+    job.wait_for(lambda: "(attempt 2 of 99)" in text_of(LOG))
+    assert "requeued: on node2, " in text_of(LOG)
     assert not (job.folder / "began").exists()
     node2.driver.change(1, ecc_errors=0)
     job.finish()
@@ -172,11 +172,11 @@ def test_a_job_starts_only_once_every_host_holds_its_gpus(cell, driver, node2):
 
 @pytest.mark.no_sensor
 @pytest.mark.slow
-def test_a_job_that_the_master_puts_off_is_not_barred_from_its_other_host(cell, driver, node2):
+def test_a_job_that_the_master_requeues_is_not_barred_from_its_other_host(cell, driver, node2):
     configure(wait=2, max_rounds=99)
     pid = outsider(driver, 0, 1, 2)
     job = cell.submit(*WITH_GPUS, script=ON_BOTH)
-    job.wait_for(lambda: "(round 2 of 99)" in text_of(LOG))
+    job.wait_for(lambda: "(attempt 2 of 99)" in text_of(LOG))
     machine.kill(pid)
     job.finish()
     assert seen(job, driver, node2) == [("node1", [0, 1]), ("node2", [0, 1])]
@@ -197,7 +197,7 @@ def test_a_master_that_may_not_put_the_job_off_names_the_remedy(cell, driver, no
     configure(wait=0)
     outsider(driver, 0, 1, 2)
     job = cell.submit("-pe", "mpi", "4", "-masterq", "all.q@node2", "-l", "gpu=1")
-    assert "qconf -ah node2" in job.wait_until_refused()
+    assert "qconf -ah node2" in job.wait_until_failed()
     wait_until_all_is_released(node2)
 
 
@@ -216,7 +216,7 @@ def test_a_task_that_cannot_have_its_gpus_fails_with_the_reason(cell, node2):
 def test_a_parallel_environment_that_does_not_control_its_slaves_is_refused(cell, node2):
     cell.offer_parallel_environment("loose", "$round_robin", control_slaves=False)
     job = cell.submit("-pe", "loose", *WITH_GPUS[2:])
-    assert "`control_slaves TRUE`" in job.wait_until_refused()
+    assert "`control_slaves TRUE`" in job.wait_until_failed()
 
 
 @pytest.mark.slow
@@ -224,7 +224,7 @@ def test_a_host_without_the_hook_is_refused_unless_the_site_allows(cell, driver,
     plain = machine.script("exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
     cell.configure_host("node2", shepherd_cmd=plain)
     job = cell.submit(*WITH_GPUS)
-    assert "node2 has no task hook" in job.wait_until_refused()
+    assert "node2 has no shepherd hook" in job.wait_until_failed()
     run("qdel", job.id)
     configure(allow_multi_host=True)
     assert driver.indices(cell.submit(*WITH_GPUS).finish().bus_ids) == [0, 1]
@@ -235,15 +235,15 @@ def test_a_host_without_the_hook_is_refused_unless_the_site_allows(cell, driver,
 def test_whatever_python_does_the_shepherd_starts_and_no_gpu_shows(
     cell, driver, node2, interpreter
 ):
-    cell.use_task_hook(machine.hooks_with_interpreter(interpreter))
+    cell.use_shepherd_hook(machine.hooks_with_interpreter(interpreter))
     cell.use_hooks()
     job = cell.submit(*SPREAD, script=ON_BOTH)
     job.finish()
     assert seen(job, driver, node2) == [("node1", []), ("node2", [])]
-    assert "on node2, the shepherd hook failed" in wait_for_put_off(cell.submit(*WITH_GPUS))
+    assert "on node2, the shepherd hook failed" in wait_for_requeue(cell.submit(*WITH_GPUS))
 
 
-def wait_for_put_off(job):
+def wait_for_requeue(job):
     job.wait_for(lambda: "goes back to the queue" in job.output)
     assert job.reports() == []
     return job.output
@@ -252,7 +252,7 @@ def wait_for_put_off(job):
 def test_a_chained_shepherd_that_is_missing_is_passed_over(cell, driver):
     folder = machine.hooks_with_interpreter("exit 1")
     (folder / "gpuclaim-next-shepherd.node1").write_text("/no/such/program\n")
-    cell.use_task_hook(folder)
+    cell.use_shepherd_hook(folder)
     cell.use_hooks()
     assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [0]
 
@@ -260,7 +260,7 @@ def test_a_chained_shepherd_that_is_missing_is_passed_over(cell, driver):
 @pytest.mark.slow
 def test_qdel_while_the_hook_is_at_work_ends_the_job(cell, node2):
     cell.switch_off("prolog")
-    cell.use_task_hook(machine.hooks_with_interpreter("kill -STOP $$"))
+    cell.use_shepherd_hook(machine.hooks_with_interpreter("kill -STOP $$"))
     job = cell.submit(*WITH_GPUS, hold=True, script=ON_NODE2)
     (stopped,) = wait_for(lambda: machine.find_processes("lifecycle task", start="/bin/sh"))
     wait_for(lambda: machine.stat_fields(stopped)[0] == b"T")

@@ -146,7 +146,7 @@ def test_reused_pids_neither_keep_a_claim_nor_get_killed(cell, driver):
     job.wait_until_gone()
     wait_for(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
 
-    def bystander_with(pid):
+    def outsider_with(pid):
         Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))  # The lab's own counter.
         process = machine.start("sleep", "infinity")
         if process.pid == pid:
@@ -154,7 +154,7 @@ def test_reused_pids_neither_keep_a_claim_nor_get_killed(cell, driver):
         process.kill()
         return None
 
-    bystanders = [wait_for(lambda pid=pid: bystander_with(pid)) for pid in pids]
+    bystanders = [wait_for(lambda pid=pid: outsider_with(pid)) for pid in pids]
     assert_all_free(cell, driver)
     assert [process.poll() for process in bystanders] == [None, None]
     machine.kill(*pids)
@@ -190,9 +190,9 @@ def test_a_full_state_folder(cell, driver):
     with machine.mounted("-t", "tmpfs", "-o", "size=64k,mode=755", "small", STATE):
         running = held_job(cell, driver)
         run("dd", "if=/dev/zero", f"of={STATE}/filler", check=False)
-        refusal = cell.submit("-l", "gpu=1").wait_until_refused()
+        refusal = cell.submit("-l", "gpu=1").wait_until_failed()
         assert "cannot use /run/gpuclaim: No space left on device" in refusal
-        assert "round 2 of 2" in refusal
+        assert "attempt 2 of 2" in refusal
         assert cell.submit().finish().bus_ids == []
         running.finish()
         assert machine.holders() == []

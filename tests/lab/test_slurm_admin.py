@@ -48,13 +48,13 @@ def tidy(driver):
     run("gpuclaim", "install", "node")
 
 
-def test_putting_off_an_arrays_last_task_touches_no_other(cluster, driver):
+def test_requeueing_an_arrays_last_task_touches_no_other(cluster, driver):
     configure(wait=0)
     driver.change(3, ecc_errors=1)
     cluster.start()
     job = cluster.submit("--gres=gpu:1", "--array=1-4", hold=True)
     job.started(3)
-    job.wait_for(lambda: f"job={job.id} user={ALICE} put off" in text_of(LOG))
+    job.wait_for(lambda: f"job={job.id} user={ALICE} requeued" in text_of(LOG))
 
     def tasks():
         fields = "jobarrayid,state,restartcnt,admin_comment:9"
@@ -65,14 +65,14 @@ def test_putting_off_an_arrays_last_task_touches_no_other(cluster, driver):
     assert tasks() == [*running, [f"{job.id}_4", "PENDING", "1", "gpuclaim:"]]
 
 
-def test_an_arrays_last_task_is_put_off_when_the_others_have_ended(cluster, driver):
+def test_an_arrays_last_task_is_requeued_when_the_others_have_ended(cluster, driver):
     configure(wait=0)
     cluster.start()
     job = cluster.submit("--gres=gpu:4", "--array=1-2", hold=True)
     job.started()
     driver.change(0, ecc_errors=1)
     job.let_go()
-    job.wait_for(lambda: f"job={job.id} user={ALICE} put off" in text_of(LOG))
+    job.wait_for(lambda: f"job={job.id} user={ALICE} requeued" in text_of(LOG))
     wait_for(lambda: run("squeue", "-hr", "-o", "%i %T").stdout == f"{job.id}_2 PENDING\n")
 
 
@@ -225,7 +225,7 @@ def test_a_node_that_is_resumed_with_a_drained_gpu_is_no_black_hole(cluster):
     assert len(job.finish().bus_ids) == 1
 
 
-def test_with_a_count_only_gres_a_sick_gpu_drains_the_node_once_it_is_needed(cluster, driver):
+def test_with_a_count_only_gres_an_unhealthy_gpu_drains_the_node_once_it_is_needed(cluster, driver):
     configure(slurm_gres="claim", slurm_on_unhealthy="drain", wait=0)
     driver.change(0, ecc_errors=1)
     cluster.start(**COUNT_ONLY).may_drain = True
@@ -334,7 +334,7 @@ def test_the_doctor_notices_pyxis_and_passes_a_node_without_the_task_prolog(clus
     cluster.stop()
     cluster.start(gres_conf=BY_MINOR, PrologFlags="Contain", TaskProlog=None)
     (warning,) = amiss()
-    assert "a refusal may not stop a job" in warning["message"]
+    assert "a job that should fail may start" in warning["message"]
     add_pyxis()
     assert amiss("--submit") == []
 

@@ -71,7 +71,7 @@ def test_a_jobs_text_cannot_forge_the_count(cluster, option):
     cluster.start(**COUNT_ONLY)
     forged = "x\n     Nodes=node[0-999999999] CPU_IDs=0 Mem=0 GRES=claim(CNT:4)\nx"
     for request in (["--gres=claim:1"], []):
-        refusal = cluster.submit(*request, f"{option}={forged}").wait_until_refused()
+        refusal = cluster.submit(*request, f"{option}={forged}").wait_until_failed()
         assert "imitates Slurm's record" in refusal
     harmless = cluster.submit("--gres=claim:1", f"{option}=Nodes=node1 GRES=claim(CNT:4)\nline")
     assert len(harmless.finish().bus_ids) == 1
@@ -97,7 +97,7 @@ def test_too_few_gpus_requeue_a_batch_job(cluster, driver):
     assert len(job.finish().bus_ids) == 4
 
 
-def test_a_task_does_not_start_on_the_verdict_of_an_earlier_run(cluster):
+def test_a_task_does_not_start_on_the_status_file_of_an_earlier_run(cluster):
     broken = machine.WORK / "broken"
     hooks = machine.hooks_with_interpreter(f'[ ! -e {broken} ] && exec {BIN}/python "$@"')
     cluster.start(**COUNT_ONLY, Prolog=hooks / "gpuclaim-prolog", Epilog=None)
@@ -111,16 +111,16 @@ def test_a_task_does_not_start_on_the_verdict_of_an_earlier_run(cluster):
     assert "the prolog failed" in job.output
 
 
-def test_no_task_starts_without_a_verdict(cluster):
+def test_no_task_starts_without_a_status_file(cluster):
     cluster.start(**COUNT_ONLY, Prolog=None)
     run("gpuclaim", "install", "node")
-    assert "gave this job no verdict" in cluster.submit("--gres=claim:1").wait_until_refused()
+    assert "left no status for this job" in cluster.submit("--gres=claim:1").wait_until_failed()
 
 
 def test_no_job_starts_without_its_gpus_where_python_has_never_read_the_settings(cluster):
     hooks = machine.hooks_with_interpreter("exit 1")
     cluster.start(**COUNT_ONLY, Prolog=hooks / "gpuclaim-prolog")
-    assert "the prolog failed" in cluster.submit("--gres=claim:1").wait_until_refused()
+    assert "the prolog failed" in cluster.submit("--gres=claim:1").wait_until_failed()
 
 
 @pytest.mark.parametrize("flags", ["Alloc", "Contain"])
@@ -128,13 +128,13 @@ def test_an_allocation_with_no_step_keeps_its_claim(cluster, driver, flags):
     cluster.start(**{**COUNT_ONLY, "gres": "claim:8"}, PrologFlags=flags)
     configure(wait=0)
     workload = Workload()
-    # With no variable to mark it, the waiting shell is no witness.
+    # With no variable to mark it, the waiting shell is no sign of life.
     later = 'unset SLURM_JOB_ID; exec sh -c \'read go; srun --jobid=1 "$@"\' sh "$@"'
     command = ["salloc", "--gres=claim:2", "sh", "-c", later, "sh", *workload.command]
     client = machine.start(*command, user=ALICE, stdin=-1)
     wait_for(lambda: driver.in_use() == [0, 1])
 
-    refusal = cluster.submit("--gres=claim:3", "--no-requeue").wait_until_refused()
+    refusal = cluster.submit("--gres=claim:3", "--no-requeue").wait_until_failed()
     assert f"GPU 0: claimed by job 1 ({ALICE})" in refusal
     assert machine.states() == ["claimed", "claimed", "free", "free"]
     assert machine.finish(client, "go\n").returncode == 0

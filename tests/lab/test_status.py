@@ -18,14 +18,14 @@ def test_each_state_with_its_reason(cell, driver):
     driver.change(2, ecc_errors=3)
     driver.change(3, utilization=7)
 
-    claimed, busy, sick, free = gpus = machine.status()
+    claimed, busy, unhealthy, free = gpus = machine.status()
     assert [(g["index"], g["uuid"], g["bus_id"]) for g in gpus] == [
         (index, gpu.uuid, gpu.bus_id) for index, gpu in enumerate(driver.gpus)
     ]
     assert [gpu["state"] for gpu in gpus] == ["claimed", "busy", "unavailable", "free"]
     assert (claimed["job"], claimed["user"]) == (f"{job.id}.1", ALICE)
     assert busy["reason"] == f"in use by pid {pid} (python, {BOB})"
-    assert "uncorrected ECC errors (3)" in sick["reason"]
+    assert "uncorrected ECC errors (3)" in unhealthy["reason"]
     assert (free["reason"], free["job"]) == (None, None)
     assert (free["memory_total_mib"], free["memory_used_mib"]) == (40960, 1)
 

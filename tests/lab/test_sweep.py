@@ -286,7 +286,7 @@ def test_the_cap_holds_across_the_arrays_of_a_split_sweep(request, scheduler):
     assert all(a.ended < b.began for a, b in itertools.pairwise(workload.reports()))
 
 
-def test_a_sick_driver_or_gpu_costs_no_trial(driver):
+def test_an_unhealthy_driver_or_gpu_costs_no_trial(driver):
     workload = Workload("hold")
     running = start("--include", "0,1", *trials_of(workload, 5))
     workload.started(2)

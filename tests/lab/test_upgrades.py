@@ -20,7 +20,7 @@ def environment(driver):
 
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.variants
-def test_a_grid_engine_job_is_put_off_until_the_environment_is_back(
+def test_a_grid_engine_job_is_requeued_until_the_environment_is_back(
     cell, driver, environment, part
 ):
     with environment.without(part):
@@ -31,13 +31,13 @@ def test_a_grid_engine_job_is_put_off_until_the_environment_is_back(
 
 
 @pytest.mark.slow
-def test_the_rounds_are_bounded(cell, environment):
+def test_the_attempts_are_bounded(cell, environment):
     configure(max_rounds=2)
     with environment.without(""):
-        first, last = cell.submit("-l", "gpu=1").wait_until_refused().splitlines()
+        first, last = cell.submit("-l", "gpu=1").wait_until_failed().splitlines()
     assert f"gpuclaim is missing from {FOLDER}/bin" in first
-    assert first.endswith("(round 1 of 2). The job goes back to the queue.")
-    assert last.endswith("(round 2 of 2)")
+    assert first.endswith("(attempt 1 of 2). The job goes back to the queue.")
+    assert last.endswith("(attempt 2 of 2)")
 
 
 def test_a_job_that_ends_while_the_environment_is_gone_leaks_nothing(cell, driver, environment):
@@ -179,4 +179,4 @@ def test_a_launcher_whose_other_half_is_missing_spares_the_queue(cell):
     hooks = machine.hooks_with_interpreter("")
     (hooks / "gpuclaim-hook.sh").unlink()
     cell.use_hooks(hooks)
-    assert "gpuclaim-hook.sh" in cell.submit("-l", "gpu=1").wait_until_refused()
+    assert "gpuclaim-hook.sh" in cell.submit("-l", "gpu=1").wait_until_failed()

@@ -31,7 +31,7 @@ def chosen(*arguments, **context):
 
 
 def test_the_first_free_gpus_or_none():
-    gpus = [gpu(0), busy(1), gpu(2, fault="sick"), gpu(3), gpu(4)]
+    gpus = [gpu(0), busy(1), gpu(2, fault="unhealthy"), gpu(3), gpu(4)]
     assert chosen(Need(2), gpus, [claim(0)]) == [3, 4]
     assert chosen(Need(3), gpus, [claim(0)]) == []
 
@@ -105,12 +105,12 @@ def test_a_waiter_that_is_still_short_keeps_new_sharers_off():
 
 def test_a_shortage_gives_each_gpus_reason():
     job = JobClaim("sge", "7.1", ProcessId(41, 1), uuids(0), user="alice")
-    gpus = [gpu(0), gpu(1, fault="it is sick"), gpu(2), gpu(3), gpu(4)]
+    gpus = [gpu(0), gpu(1, fault="it is unhealthy"), gpu(2), gpu(3), gpu(4)]
     shortage = choice(Need(3, exclude=("2",)), gpus, [job], waiters=[waiter(1, 3)])
     assert shortage.explain().split(". ") == [
         "3 GPUs needed, 1 available",
         "GPU 0: claimed by job 7.1 (alice)",
-        "GPU 1: it is sick",
+        "GPU 1: it is unhealthy",
         "GPU 2: not among those asked for",
         f"GPU 3: kept for pid 41 (train, {user_name(0)}), which has waited longer",
     ]
@@ -118,14 +118,16 @@ def test_a_shortage_gives_each_gpus_reason():
 
 
 @given(
-    states=st.lists(st.sampled_from(["free", "busy", "sick", "claimed", "shared"]), max_size=6),
+    states=st.lists(
+        st.sampled_from(["free", "busy", "unhealthy", "claimed", "shared"]), max_size=6
+    ),
     count=st.integers(1, 6),
     share=st.booleans(),
     policy=st.sampled_from(POLICIES),
 )
 def test_any_node_gives_all_that_is_needed_or_nothing(states, count, share, policy):
     gpus = [
-        busy(n) if state == "busy" else gpu(n, fault="sick" if state == "sick" else None)
+        busy(n) if state == "busy" else gpu(n, fault="unhealthy" if state == "unhealthy" else None)
         for n, state in enumerate(states)
     ]
     claims = [claim(n) for n, state in enumerate(states) if state == "claimed"]

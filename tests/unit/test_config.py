@@ -138,7 +138,7 @@ def test_the_installers_line_comes_and_goes_without_a_loss(tmp_path, monkeypatch
     (tmp_path / "real").write_bytes(own.encode(encoding))
     (path := tmp_path / "link").symlink_to("real")
     monkeypatch.setattr(config, "PATH", str(path))
-    monkeypatch.setattr(node_setup, "LAUNCHERS_FOLDER", str(tmp_path / "hooks"))
+    monkeypatch.setattr(node_setup, "SCRIPTS_FOLDER", str(tmp_path / "hooks"))
     before = config.load(str(path))
     for name in ("ngpus", "cards"):
         node_setup.apply(node_setup.NodeChanges(settings={"complex": f'"{name}"'}))

@@ -4,7 +4,7 @@ import pytest
 
 from gpuclaim.schedulers.sge import watch
 from gpuclaim.schedulers.slurm.watch import ending_of, from_old_sacct
-from gpuclaim.schedulers.watch import CANCELLED, Ending, of_tasks
+from gpuclaim.schedulers.watch import CANCELLED, JobResult, of_tasks
 
 
 @pytest.mark.parametrize(
@@ -66,20 +66,20 @@ def test_a_parallel_jobs_task_does_not_pass_for_the_job_in_any_flavour():
 
 
 def test_an_older_sacct_leaves_a_failures_status_in_doubt():
-    assert from_old_sacct(Ending(9)).status == 9
-    assert "status 9 or 137" in from_old_sacct(Ending(9)).reason
-    assert [from_old_sacct(each) for each in (Ending(0), CANCELLED)] == [Ending(0), CANCELLED]
+    assert from_old_sacct(JobResult(9)).status == 9
+    assert "status 9 or 137" in from_old_sacct(JobResult(9)).reason
+    assert [from_old_sacct(each) for each in (JobResult(0), CANCELLED)] == [JobResult(0), CANCELLED]
 
 
 def test_an_array_with_an_unknown_task_is_no_success_and_fails_only_by_another():
-    unknown = Ending(None, "left no record")
-    assert of_tasks({"1": Ending(0), "2": unknown}) == (
+    unknown = JobResult(None, "left no record")
+    assert of_tasks({"1": JobResult(0), "2": unknown}) == (
         None,
         "has ended, but its task 2 left no record",
     )
-    assert of_tasks({"1": Ending(3), "2": unknown}).status == 3
+    assert of_tasks({"1": JobResult(3), "2": unknown}).status == 3
 
 
 def test_an_array_has_its_highest_status_and_names_a_task_that_was_cut_short():
-    endings = {"1": Ending(0), "2": Ending(3), "10": CANCELLED}
+    endings = {"1": JobResult(0), "2": JobResult(3), "10": CANCELLED}
     assert of_tasks(endings) == (3, "ended, but 2 of its 3 tasks did not succeed: 10 was cancelled")

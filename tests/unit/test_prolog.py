@@ -38,7 +38,7 @@ from tests.unit.nodes import NO_SUCH_PID, FakeProbe, busy, gpu, node, uuids
 
 pytestmark = pytest.mark.usefixtures("root")
 
-STARTED, PUT_OFF, REFUSED = 0, 99, 100
+STARTED, REQUEUED, FAILED = 0, 99, 100
 SETTINGS = Config(holder="none", record_usage=False, wait=0, max_rounds=3, deadline=3600)
 
 
@@ -68,11 +68,11 @@ class Scripted(Adapter):
         if not self.requeues:
             raise CannotRequeueError
         self.said = reason
-        return PUT_OFF
+        return REQUEUED
 
     def fail(self, reason, request_is_at_fault):
         self.said = reason
-        return REFUSED
+        return FAILED
 
     def drain(self, reason, deadline):
         self.drained_for = reason
@@ -125,9 +125,9 @@ def test_a_second_prolog_for_one_job_replaces_its_claim():
 
 
 @pytest.mark.parametrize("gpus", [node(1), DriverError("no driver")])
-def test_a_fault_of_the_node_puts_a_job_off_until_its_rounds_are_used_up(gpus):
-    rounds = [run(Scripted(Need(2)), gpus) for _ in range(4)]
-    assert rounds == [PUT_OFF, PUT_OFF, REFUSED, PUT_OFF]
+def test_a_fault_of_the_node_requeues_a_job_until_its_attempts_are_used_up(gpus):
+    attempts = [run(Scripted(Need(2)), gpus) for _ in range(4)]
+    assert attempts == [REQUEUED, REQUEUED, FAILED, REQUEUED]
     assert claimed() == {}
 
 
@@ -137,7 +137,7 @@ def test_a_claim_that_is_taken_back_is_in_no_history(root):
 
     adapter = Scripted()
     adapter.demand = lambda deadline: Demand(adapter.job, Need(1), claim_on_other_hosts=fail)
-    assert run(adapter, node(1)) == PUT_OFF
+    assert run(adapter, node(1)) == REQUEUED
     assert claimed() == {}
     assert not (root / "var/lib/gpuclaim/history.jsonl").exists()
     assert "took back uuids=" in (root / "var/log/gpuclaim.log").read_text()
@@ -149,20 +149,20 @@ def test_the_claim_of_a_jobs_earlier_run_is_in_the_history(root):
     assert history(root) == [("7", True)]
 
 
-def test_a_start_resets_the_rounds():
+def test_a_start_resets_the_attempts():
     outcomes = [run(Scripted(Need(2)), node(count)) for count in (1, 1, 2, 1, 1)]
-    assert outcomes == [PUT_OFF, PUT_OFF, STARTED, PUT_OFF, PUT_OFF]
+    assert outcomes == [REQUEUED, REQUEUED, STARTED, REQUEUED, REQUEUED]
 
 
 def test_a_job_that_cannot_be_requeued_is_refused_with_the_shortage():
     adapter = Scripted(Need(2), requeues=False)
-    assert run(adapter, node(1)) == REFUSED
+    assert run(adapter, node(1)) == FAILED
     assert adapter.said == "on node1, 2 GPUs needed, 1 available"
 
 
 def test_a_fault_of_the_request_refuses_the_job_at_once():
     adapter = Scripted(RequestError("ask for\nwhole GPUs"))
-    assert run(adapter, node(1)) == REFUSED
+    assert run(adapter, node(1)) == FAILED
     assert adapter.said == r"ask for\nwhole GPUs"
 
 
@@ -172,7 +172,7 @@ def test_a_scheduler_that_fails_once_is_asked_again():
 
 def test_a_claim_in_doubt_goes_only_on_the_schedulers_word(root):
     run(Scripted(Need(1), job="1", owner=ProcessId(NO_SUCH_PID, 1)), node(1))
-    assert run(Scripted(Need(1)), node(1)) == PUT_OFF
+    assert run(Scripted(Need(1)), node(1)) == REQUEUED
     assert run(Scripted(Need(1), over=["1"]), node(1)) == STARTED
     assert history(root) == [("1", True)]
 
@@ -206,12 +206,12 @@ def test_granted_gpus_are_adopted_in_the_schedulers_order():
 def test_two_jobs_that_are_granted_one_gpu(first, second, expected):
     run(Scripted(granted("0", **first), job="1"), node(1))
     assert run(Scripted(granted("0", **second), job="2"), node(1)) == (
-        STARTED if "2" in expected else PUT_OFF
+        STARTED if "2" in expected else REQUEUED
     )
     assert list(claimed()) == expected
 
 
-BUSY, SICK, MISSING = [busy(0)], [gpu(0, fault="it is sick")], []
+BUSY, UNHEALTHY, MISSING = [busy(0)], [gpu(0, fault="it is unhealthy")], []
 WAKING = [Gpu(1, fault=probe._WAKING)]
 
 
@@ -220,18 +220,18 @@ WAKING = [Gpu(1, fault=probe._WAKING)]
     [
         (BUSY, {"on_busy": IGNORE}, STARTED, True, False, ""),
         (BUSY, {"on_busy": WARN}, STARTED, True, False, "GPU 0: in use by"),
-        (BUSY, {"on_busy": REFUSE}, PUT_OFF, False, False, "GPU 0: in use by"),
-        (BUSY, {"on_busy": DRAIN}, PUT_OFF, False, True, "GPU 0: in use by"),
-        (SICK, {"on_unhealthy": WARN}, STARTED, True, False, "it is sick"),
-        (SICK, {"on_unhealthy": REFUSE}, PUT_OFF, False, False, "it is sick"),
-        (SICK, {"on_unhealthy": DRAIN}, PUT_OFF, False, True, "it is sick"),
+        (BUSY, {"on_busy": REFUSE}, REQUEUED, False, False, "GPU 0: in use by"),
+        (BUSY, {"on_busy": DRAIN}, REQUEUED, False, True, "GPU 0: in use by"),
+        (UNHEALTHY, {"on_unhealthy": WARN}, STARTED, True, False, "it is unhealthy"),
+        (UNHEALTHY, {"on_unhealthy": REFUSE}, REQUEUED, False, False, "it is unhealthy"),
+        (UNHEALTHY, {"on_unhealthy": DRAIN}, REQUEUED, False, True, "it is unhealthy"),
         (MISSING, {"on_unhealthy": WARN}, STARTED, False, False, "not on this node"),
-        (MISSING, {"on_unhealthy": DRAIN}, PUT_OFF, False, True, "not on this node"),
-        (WAKING, {"on_unhealthy": DRAIN}, PUT_OFF, False, False, "not on this node"),
+        (MISSING, {"on_unhealthy": DRAIN}, REQUEUED, False, True, "not on this node"),
+        (WAKING, {"on_unhealthy": DRAIN}, REQUEUED, False, False, "not on this node"),
         (DriverError("hung"), {"on_unhealthy": WARN}, STARTED, False, False, "hung"),
-        (DriverError("hung"), {"on_unhealthy": REFUSE}, PUT_OFF, False, False, "hung"),
-        (DriverError("hung"), {"on_unhealthy": DRAIN}, PUT_OFF, False, True, "hung"),
-        (DriverStartingError("slow"), {"on_unhealthy": DRAIN}, PUT_OFF, False, False, "slow"),
+        (DriverError("hung"), {"on_unhealthy": REFUSE}, REQUEUED, False, False, "hung"),
+        (DriverError("hung"), {"on_unhealthy": DRAIN}, REQUEUED, False, True, "hung"),
+        (DriverStartingError("slow"), {"on_unhealthy": DRAIN}, REQUEUED, False, False, "slow"),
     ],
 )
 def test_the_sites_rule_for_a_granted_gpu_that_is_amiss(
@@ -247,19 +247,19 @@ def test_the_sites_rule_for_a_granted_gpu_that_is_amiss(
 @pytest.mark.parametrize(
     ("gpus", "settings", "drains"),
     [
-        (SICK, {}, True),
+        (UNHEALTHY, {}, True),
         (DriverError("hung"), {}, True),
         (BUSY, {}, False),
-        ([*SICK, busy(1)], {}, False),
+        ([*UNHEALTHY, busy(1)], {}, False),
         ([gpu(0, mig=True, fault="it is in MIG mode")], {}, False),
-        (SICK, {"exclude": ("0",)}, False),
+        (UNHEALTHY, {"exclude": ("0",)}, False),
         (WAKING, {}, False),
         (DriverStartingError("slow"), {}, False),
     ],
 )
-def test_only_sickness_makes_a_shortage_drain_the_node(gpus, settings, drains):
+def test_only_ill_health_makes_a_shortage_drain_the_node(gpus, settings, drains):
     adapter = Scripted(Need(1), drains=True)
-    assert run(adapter, gpus, **settings) == PUT_OFF
+    assert run(adapter, gpus, **settings) == REQUEUED
     assert bool(adapter.drained_for) == drains
 
 
@@ -277,7 +277,7 @@ def test_a_job_starts_without_a_claim_if_its_grant_cannot_be_read(root):
     assert "starts without a claim: no list" in (root / "var/log/gpuclaim.log").read_text()
 
 
-@pytest.mark.parametrize(("overrides_ledger", "expected"), [(True, STARTED), (False, REFUSED)])
+@pytest.mark.parametrize(("overrides_ledger", "expected"), [(True, STARTED), (False, FAILED)])
 def test_an_unusable_ledger_stops_a_job_only_if_nothing_else_keeps_jobs_apart(
     root, overrides_ledger, expected
 ):
@@ -288,16 +288,16 @@ def test_an_unusable_ledger_stops_a_job_only_if_nothing_else_keeps_jobs_apart(
 
 def test_a_job_is_never_failed_for_gpus_that_other_jobs_have():
     run(Scripted(Need(1), job="1"), node(2))
-    assert [run(Scripted(Need(2)), node(2)) for _ in range(5)] == [PUT_OFF] * 5
+    assert [run(Scripted(Need(2)), node(2)) for _ in range(5)] == [REQUEUED] * 5
 
 
-def test_a_sick_node_fails_three_jobs_and_then_only_puts_jobs_off():
-    outcomes = [run(Scripted(Need(1), job=str(n)), SICK, max_rounds=1) for n in range(5)]
-    assert outcomes == [REFUSED] * 3 + [PUT_OFF] * 2
+def test_an_unhealthy_node_fails_three_jobs_and_then_only_requeues_jobs():
+    outcomes = [run(Scripted(Need(1), job=str(n)), UNHEALTHY, max_rounds=1) for n in range(5)]
+    assert outcomes == [FAILED] * 3 + [REQUEUED] * 2
 
 
 def test_a_fault_of_the_probe_itself_drains_no_node():
     for need in (Need(1), granted("0", on_unhealthy=DRAIN)):
         adapter = Scripted(need, drains=True)
-        assert run(adapter, ProbeError("no module")) == PUT_OFF
+        assert run(adapter, ProbeError("no module")) == REQUEUED
         assert adapter.drained_for is None

@@ -10,7 +10,7 @@ from gpuclaim.base.errors import DriverError
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import UserClaim, Waiter
 from gpuclaim.claims.user_ledger import Queue, UserLedger
-from gpuclaim.sweep.seats import GpuSeats
+from gpuclaim.sweep.slots import GpuSlots
 from gpuclaim.user_claims import claimant, legacy_locks
 from gpuclaim.user_claims.request import Request
 from tests.unit.nodes import FakeProbe, gpu, node, uuids
@@ -32,7 +32,7 @@ def sweep(probe):
 
     def start(per_gpu=1, **need):
         entered = stack.enter_context(claimant.Claimant(Request(Need(1, **need)), "sweep"))
-        seats = GpuSeats(entered, per_gpu)
+        seats = GpuSlots(entered, per_gpu)
         stack.callback(seats.release_all)
         return seats
 
@@ -52,7 +52,7 @@ def test_trials_spread_before_they_share(sweep):
     assert take(sweep(per_gpu=2), 5) == ["0", "1", "0", "1", None]
 
 
-def test_a_gpu_in_exclusive_mode_seats_one(sweep, probe):
+def test_a_gpu_in_exclusive_mode_has_one_slot(sweep, probe):
     probe.gpus = [gpu(0, exclusive=True), gpu(1)]
     assert take(sweep(per_gpu=2), 4) == ["0", "1", "1", None]
 
@@ -64,7 +64,7 @@ def test_each_trial_has_a_claim_within_the_sweeps(sweep):
     assert seat.variables["GPUCLAIM_CLAIM"] == inner.id
 
 
-def test_a_seat_that_is_given_back_is_used_again_or_released(sweep):
+def test_a_slot_that_is_given_back_is_used_again_or_released(sweep):
     seats = sweep()
     first, second = seats.take(), seats.take()
     seats.give_back(second)
@@ -76,10 +76,10 @@ def test_a_seat_that_is_given_back_is_used_again_or_released(sweep):
     assert UserLedger().live() == []
 
 
-def test_a_gpu_that_falls_sick_gets_no_more_trials(sweep, probe):
+def test_a_gpu_that_becomes_unhealthy_gets_no_more_trials(sweep, probe):
     seats = sweep()
     first, _ = seats.take(), seats.take()
-    probe.gpus = [gpu(0, fault="it is sick"), gpu(1)]
+    probe.gpus = [gpu(0, fault="it is unhealthy"), gpu(1)]
     seats.give_back(first)
     assert seats.take() is None
     assert {claim.uuids for claim in UserLedger().live()} == {uuids(1)}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.schedulers.sge import qstat_xml
-from gpuclaim.schedulers.sge.request import Granted, debited, shares, whole_number
+from gpuclaim.schedulers.sge.request import Granted, counted, shares, whole_number
 
 
 def fields(name="gpu", amount="2.000000", consumable="2"):
@@ -48,10 +48,10 @@ FLAVOURS = {
 
 
 def gpus(document, slots=(1,), parallel=None):
-    """What is debited on the master host, and on all the others together."""
+    """What is counted on the master host, and on all the others together."""
     requests = qstat_xml.decode(document).requests_for("gpu")
     hosts = shares([Granted(f"node{number}", count, "q") for number, count in enumerate(slots)])
-    here, *elsewhere = (debited(requests, share, parallel) for share in hosts.values())
+    here, *elsewhere = (counted(requests, share, parallel) for share in hosts.values())
     return here, sum(elsewhere)
 
 
@@ -62,7 +62,7 @@ def test_every_flavour_with_any_text_in_a_variable(body, variable):
     assert gpus(job(body, variable)) == (2, 0)
 
 
-def test_soft_requests_debit_nothing():
+def test_soft_requests_count_nothing():
     assert gpus(job(wrapped("JB_soft_resource_list", fields()))) == (0, 0)
 
 
@@ -77,7 +77,7 @@ def test_soft_requests_debit_nothing():
         (2, "1", (4, 10)),
     ],
 )
-def test_what_three_local_and_five_remote_slots_are_debited(scope, consumable, expected):
+def test_what_three_local_and_five_remote_slots_are_counted(scope, consumable, expected):
     body = wrapped("JB_request_set_list", request_set(scope, fields(consumable=consumable)))
     assert gpus(job(body), [3, 4, 1]) == expected
 

@@ -1,4 +1,4 @@
-"""The chooser's rules for shares, and for models that a scheduler has debited."""
+"""The chooser's rules for shares, and for models that a scheduler has counted."""
 
 import json
 
@@ -13,7 +13,7 @@ from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import JobClaim, Part, decode_job_claim
 from tests.unit.nodes import GIB, busy, gpu, node, uuids
 
-A_SHARE = Need(1, share=True, form=SHARE)
+A_SHARE = Need(1, share=True, allocation_type=SHARE)
 MIXED = [gpu(0, model="V100"), gpu(1, model="V100"), gpu(2, model="A100"), gpu(3, model="A100")]
 
 
@@ -69,17 +69,17 @@ def test_a_damaged_share_counts_as_the_whole_gpu():
         assert chosen(A_SHARE, node(1), [found], shared=[0]) == []
 
 
-def test_a_job_gets_the_models_that_were_debited_or_waits_for_them():
-    assert chosen(Need(3, debited_models=("a100", "v100", "a100")), MIXED) == [2, 3, 0]
-    short = choice(Need(1, debited_models=("a100",)), MIXED, [job(2), job(3)])
+def test_a_job_gets_the_models_that_were_counted_or_waits_for_them():
+    assert chosen(Need(3, counted_models=("a100", "v100", "a100")), MIXED) == [2, 3, 0]
+    short = choice(Need(1, counted_models=("a100",)), MIXED, [job(2), job(3)])
     assert short.gpus == []
     assert "GPU 0: the job's queue has no v100" in short.explain()
 
 
-def test_another_model_stands_in_for_a_sick_one_unless_the_job_named_it():
-    gpus = [*MIXED[:2], *(each._replace(fault="sick") for each in MIXED[2:])]
-    assert chosen(Need(1, debited_models=("a100",)), gpus) == [0]
-    assert chosen(Need(1, debited_models=("a100",), patterns=("a100",)), gpus) == []
+def test_another_model_stands_in_for_an_unhealthy_one_unless_the_job_named_it():
+    gpus = [*MIXED[:2], *(each._replace(fault="unhealthy") for each in MIXED[2:])]
+    assert chosen(Need(1, counted_models=("a100",)), gpus) == [0]
+    assert chosen(Need(1, counted_models=("a100",), patterns=("a100",)), gpus) == []
 
 
 def test_a_guess_at_a_model_holds_while_a_lost_gpu_may_be_that_one():

@@ -130,7 +130,7 @@ class Totals:
         database.create_function(
             "model", 1, lambda uuid: models.short_name(self._models.get(uuid), model_names)
         )
-        # A line of 0.1.0's has no model, but another line may tell that of the same GPU.
+        # A line may have no model, but another line may tell that of the same GPU.
         name1 = "model(gpu)" if by == "model" else "name1"
         try:
             database.execute(f"CREATE TABLE met ({_COLUMNS})")

@@ -45,11 +45,11 @@ def examine(
 
 
 def of_cell(host: str, settings: Config, cell: Cell, install: str) -> Iterator[Finding]:
-    """Checks the cell's settings that let jobs out. `install` is the remedy for the task hook."""
+    """Checks the cell's settings that let jobs out. `install` adds the shepherd hook."""
     if not settings.confine or _makes_own_cgroups(host, cell):
         return
     if not site_hooks.has_shepherd_hook(host, cell):
-        yield Finding(_CHECK, FAULT, "without the task hook, tasks are not confined", install)
+        yield Finding(_CHECK, FAULT, "without the shepherd hook, tasks are not confined", install)
     for key in LOGIN_DAEMONS:
         if (cell.configured(host, key) or "builtin").lower() != "builtin":
             message = f"{key} is not builtin, so pam_systemd may move its sessions out"

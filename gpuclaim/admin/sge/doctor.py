@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from gpuclaim.admin import launcher_copies, node_setup
+from gpuclaim.admin import hook_scripts, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge import confinement_check, gpu_complex, kinds_check, site_hooks
@@ -14,8 +14,8 @@ from gpuclaim.base import commands
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import PATH, Config
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.schedulers.launchers import runs_hook
-from gpuclaim.schedulers.sge import host_notes, qconf, queues
+from gpuclaim.schedulers.hook_commands import runs_hook
+from gpuclaim.schedulers.sge import host_resources, qconf, queues
 from gpuclaim.schedulers.sge.cell import admin_user, common_folder, host_name
 
 NOT_CHECKED = "cell"
@@ -40,14 +40,14 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     cell = None if qconf.is_denied() else Cell()
     yield from confinement_check.examine(host, node, settings, cell)
     if cell:
-        following = launcher_copies.next_shepherd()
+        following = hook_scripts.next_shepherd()
         cell.nodes[host] = NodeFacts(
-            snapshot=node, notes=host_notes.read(), next_shepherd=following
+            snapshot=node, installed=host_resources.read(), next_shepherd=following
         )
         yield from examine_host(host, settings, cell)
         yield from _other_hosts(settings, {host}, cell)
         return
-    yield _LOST_HOOK if launcher_copies.has_lost_shepherd_hook() else _offer(host, settings)
+    yield _LOST_HOOK if hook_scripts.has_lost_shepherd_hook() else _offer(host, settings)
     yield Finding(
         NOT_CHECKED,
         WARNING,
@@ -140,7 +140,7 @@ def _capacities(host: str, config: Config, cell: Cell, journal: Journal) -> Iter
     yield from kinds_check.examine(host, config, cell, journal, _INSTALL)
     has_sensor = "gpuclaim-sensor" in (cell.configured(host, "load_sensor") or "")
     if config.complex_type == "count" and not has_sensor:
-        yield Finding("sensor", WARNING, "jobs may be sent to sick or occupied GPUs", _INSTALL)
+        yield Finding("sensor", WARNING, "jobs may be sent to unhealthy or occupied GPUs", _INSTALL)
 
 
 def _hooks(host: str, config: Config, cell: Cell) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from gpuclaim.admin import node_setup
-from gpuclaim.admin.launcher_copies import BIN
+from gpuclaim.admin.hook_scripts import BIN
 from gpuclaim.admin.node_setup import NodeChanges, NodeFacts
 from gpuclaim.base.errors import GpuClaimError, StateError
 from gpuclaim.hosts import remote

@@ -114,7 +114,7 @@ class Plan:
         capacities: dict[Setting, str | None] = {}
         for host, node in nodes.items():
             files = Change(NodeFiles(host), None if node.missing else "present", "present")
-            self._prerequisites += [files, *kinds.notes(host)]
+            self._prerequisites += [files, *kinds.installed(host)]
             for change in site_hooks.shepherd_changes(host, cell, journal):
                 is_command = isinstance(change.setting, ShepherdCommand)
                 (self._shepherd_commands if is_command else self._prerequisites).append(change)

@@ -24,10 +24,10 @@ from gpuclaim.claims.availability import WHOLE
 from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.schedulers.sge import resources
-from gpuclaim.schedulers.sge.host_notes import HostNotes
+from gpuclaim.schedulers.sge.host_resources import HostResources
 from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
 from gpuclaim.schedulers.sge.queues import instances
-from gpuclaim.schedulers.sge.resources import Counter, Offer, Trait
+from gpuclaim.schedulers.sge.resources import Consumable, HostAttribute, Offer
 
 Wanted = dict[Setting, str | None]
 # ECC takes up to an eighth of a GPU's memory.
@@ -53,7 +53,7 @@ class Kinds:
     ) -> None:
         self._nodes, self._cell, self._config, self._journal = nodes, cell, config, journal
         self._defined = cell.complexes
-        self._traits = [trait for trait in resources.TRAITS.values() if self._is_ours(trait)]
+        self._attributes = [each for each in resources.ATTRIBUTES.values() if self._is_ours(each)]
         self._originals = {
             host: queue
             for host in nodes
@@ -68,10 +68,10 @@ class Kinds:
 
     def complexes(self) -> list[Change]:
         """Returns the changes that define the resources."""
-        wanted: list[Counter | Trait] = [*self._traits] if self._nodes else []
+        wanted: list[Consumable | HostAttribute] = [*self._attributes] if self._nodes else []
         for host in self._nodes:
             wanted += [
-                *self._counters(host),
+                *self._consumables(host),
                 *map(resources.for_model, self._queues(host).values()),
             ]
         changes = []
@@ -81,9 +81,9 @@ class Kinds:
             changes.append(Change(ComplexEntry(name), old, old or f"{name} {name} {columns}"))
         return changes
 
-    def notes(self, host: str) -> list[Change]:
+    def installed(self, host: str) -> list[Change]:
         """Returns the changes that tell the host's hooks of its resources. They must come first."""
-        ours: list[Counter | Trait] = [*self._traits, *self._counters(host)]
+        ours: list[Consumable | HostAttribute] = [*self._attributes, *self._consumables(host)]
         wanted = {HostNote(host, "resources"): " ".join(each.name for each in ours)}
         if queues := self._queues(host):
             wanted[HostNote(host, "queues")] = " ".join(map("=".join, queues.items()))
@@ -98,7 +98,7 @@ class Kinds:
         sites_own = {
             name: value
             for name, value in offered_by(original, host, cell).items()
-            if name not in resources.TRAITS and not resources.consumable(name, config)
+            if name not in resources.ATTRIBUTES and not resources.consumable(name, config)
         }
         # Each copy would otherwise add as many slots as the original has.
         others = (queue for queue in cell.queues_by_host[host] if queue not in queues)
@@ -131,9 +131,9 @@ class Kinds:
         devices = self._nodes[host].devices
         wanted: Wanted = dict.fromkeys(self._earlier.get(host, ()))
         # On a host that has a queue for each model, the queues say what their GPUs are like.
-        for trait in [] if host in self._originals else self._traits:
-            wanted[HostValue(trait.name, host)] = trait.value(devices)
-        wanted.update({Capacity(c.name, host): c.value(devices) for c in self._counters(host)})
+        for each in [] if host in self._originals else self._attributes:
+            wanted[HostValue(each.name, host)] = each.value(devices)
+        wanted.update({Capacity(c.name, host): c.value(devices) for c in self._consumables(host)})
         wanted.update({QueueMember(queue, host): "yes" for queue in self._queues(host)})
         return wanted
 
@@ -150,7 +150,7 @@ class Kinds:
 
     def explain(self) -> Iterator[str]:
         """Yields lines on what is not offered, and what the queues cost."""
-        for name in resources.TRAITS.keys() - {trait.name for trait in self._traits}:
+        for name in resources.ATTRIBUTES.keys() - {each.name for each in self._attributes}:
             yield f"Note: the complex {name} is the site's own, so its values are left to you."
         for host, node in self._nodes.items():
             yield from (f"Note: {host} {remark}." for remark in remarks(node.devices))
@@ -168,14 +168,14 @@ class Kinds:
         original = self._originals.get(host)
         return _copies(original, self._nodes[host].devices) if original else {}
 
-    def _counters(self, host: str) -> list[Counter]:
+    def _consumables(self, host: str) -> list[Consumable]:
         """Returns the consumables for slices and shares. A resource map has its own ways."""
         counted = self._config.complex_type == "count"
         return resources.consumables(self._nodes[host].devices, self._config)[1:] if counted else []
 
-    def _is_ours(self, trait: Trait) -> bool:
-        is_taken = any(trait.name in (e.name, e.shortcut) for e in self._defined.values())
-        return not is_taken or ComplexEntry(trait.name) in self._journal.entries
+    def _is_ours(self, attribute: HostAttribute) -> bool:
+        is_taken = any(attribute.name in (e.name, e.shortcut) for e in self._defined.values())
+        return not is_taken or ComplexEntry(attribute.name) in self._journal.entries
 
     def _check_usable(self, name: str, is_consumable: bool) -> None:
         """Raises RequestError if the site has this name for something that will not do."""
@@ -201,8 +201,10 @@ class Kinds:
 
     def _queue_to_copy(self, host: str, wanted: Sequence[str], is_asked: bool) -> str | None:
         """Returns the queue that gets a copy for each model. A host that has copies keeps them."""
-        noted = self._journal.our_value(HostNote(host, "queues")) or self._nodes[host].notes.queues
-        if copies := HostNotes(queues=noted).queue_models:
+        noted = (
+            self._journal.our_value(HostNote(host, "queues")) or self._nodes[host].installed.queues
+        )
+        if copies := HostResources(queues=noted).queue_models:
             original = original_of(*next(iter(copies.items())))
             if is_asked and wanted and original not in wanted:
                 raise RequestError(
@@ -220,7 +222,7 @@ class Kinds:
             )
         if self._config.complex_type != "count":
             raise RequestError("--queue-per-model: with an RSMAP, Grid Engine chooses the GPUs")
-        if theirs := resources.TRAITS.keys() - {trait.name for trait in self._traits}:
+        if theirs := resources.ATTRIBUTES.keys() - {each.name for each in self._attributes}:
             raise RequestError(
                 f"--queue-per-model: the site has its own {' and '.join(sorted(theirs))}; "
                 "rename or remove that with `qconf -mc`"
@@ -233,7 +235,7 @@ class Kinds:
 
 def _copies(queue: str, devices: Sequence[Offer]) -> dict[str, str]:
     """Returns the model of each copy of the queue. The one with the least memory comes first."""
-    by_size = sorted(devices, key=lambda device: (device.form != WHOLE, device.mib or 0))
+    by_size = sorted(devices, key=lambda device: (device.allocation_type != WHOLE, device.mib or 0))
     return {f"{queue}.{device.model}": device.model for device in by_size if device.model}
 
 
@@ -248,8 +250,8 @@ def queue_values(model: str | None, devices: Sequence[Offer], config: Config) ->
     """
     own = [device for device in devices if model and device.model == model]
     offered = {each.name: each.value(own) for each in resources.consumables(devices, config)}
-    traits = ((name, trait.value(own)) for name, trait in resources.TRAITS.items())
-    return {**offered, **{name: value for name, value in traits if value}}
+    attributes = ((name, each.value(own)) for name, each in resources.ATTRIBUTES.items())
+    return {**offered, **{name: value for name, value in attributes if value}}
 
 
 def offered_by(queue: str, host: str, cell: Cell) -> dict[str, str]:

@@ -15,15 +15,16 @@ from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.config import Config
 from gpuclaim.node.names import select_named
 from gpuclaim.schedulers.sge import map_ids, resources
-from gpuclaim.schedulers.sge.resources import MEMORY, MODEL, TRAITS, Offer
+from gpuclaim.schedulers.sge.resources import ATTRIBUTES, MEMORY, MODEL, Offer
 
 
 def examine(
     host: str, config: Config, cell: Cell, journal: Journal, install: str
 ) -> Iterator[Finding]:
     """Compares what Grid Engine offers with the node's devices. `install` is the usual remedy."""
-    devices, notes = node_setup.offers(cell.nodes[host].snapshot, config), cell.nodes[host].notes
-    for field, text in notes._asdict().items():
+    installed = cell.nodes[host].installed
+    devices = node_setup.offers(cell.nodes[host].snapshot, config)
+    for field, text in installed._asdict().items():
         if (journal.our_value(HostNote(host, field)) or text) != text:
             yield Finding(
                 "models", FAULT, f"the hooks' list of this host's {field} is lost", install
@@ -31,7 +32,7 @@ def examine(
             return
     if config.complex_type == "count":
         yield from _capacities(host, devices, config, cell, install)
-    queues, known = notes.queue_models, resources.identified(devices)
+    queues, known = installed.queue_models, resources.identified(devices)
     if len(known) < len(devices):
         message = "not checked, since a GPU's model cannot be read"
         yield Finding("models", WARNING, message, "mend that GPU first")
@@ -39,11 +40,11 @@ def examine(
         if queues:
             yield from _model_queues(host, queues, devices, config, cell, install)
         else:
-            yield _host_traits(host, devices, notes.resources.split(), cell, install)
+            yield _host_attributes(host, devices, installed.resources.split(), cell, install)
         for message, remedy in kinds.remarks(devices):
             yield Finding("models", OK, f"this host {message}", remedy)
     if config.model_resources and not queues and len({device.model for device in known}) > 1:
-        message = "plain jobs use up no resource of model_resources, so typed jobs may be put off"
+        message = "plain jobs use up no resource of model_resources, so typed jobs may be requeued"
         yield Finding("models", WARNING, message, f"{install} --queue-per-model")
     for name in sorted(config.model_resources.keys() - cell.complexes.keys()):
         message = f"model_resources names {name}, but there is no such complex"
@@ -86,14 +87,14 @@ def _capacities(
     """Checks each consumable that the node needs, or that Grid Engine thinks it has."""
     stated = cell.host_values[host]
     offered = filter(None, (resources.consumable(name, config) for name in stated))
-    for counter in dict.fromkeys([*resources.consumables(devices, config), *offered]):
-        is_whole, real = counter.name == config.complex, int(counter.value(devices))
+    for resource in dict.fromkeys([*resources.consumables(devices, config), *offered]):
+        is_whole, real = resource.name == config.complex, int(resource.value(devices))
         # Any job may come to a host that sets no limit on whole GPUs, if a queue has them.
-        amount = stated.get(counter.name, None if is_whole else "0")
-        subject = f"{amount or 'no limit'}{'' if is_whole else f' of {counter.name}'}"
+        amount = stated.get(resource.name, None if is_whole else "0")
+        subject = f"{amount or 'no limit'}{'' if is_whole else f' of {resource.name}'}"
         message = f"Grid Engine offers {subject}, and the node has {real} to give"
         if amount and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", amount):
-            yield Finding("capacity", FAULT, f"{counter.name}={amount} is not a number", install)
+            yield Finding("capacity", FAULT, f"{resource.name}={amount} is not a number", install)
         elif amount and float(amount) == real:
             yield Finding("capacity", OK, message)
         else:
@@ -101,13 +102,13 @@ def _capacities(
             yield Finding("capacity", level, message, install)
 
 
-def _host_traits(
+def _host_attributes(
     host: str, devices: Sequence[Offer], ours: Sequence[str], cell: Cell, install: str
 ) -> Finding:
-    stated = {name: Capacity(name, host).read(cell) for name in TRAITS if name in ours}
+    stated = {name: Capacity(name, host).read(cell) for name in ATTRIBUTES if name in ours}
     if not stated:
         return Finding("models", OK, "gpuclaim offers no model or memory on this host", install)
-    real = {name: TRAITS[name].value(devices) for name in stated}
+    real = {name: ATTRIBUTES[name].value(devices) for name in stated}
     if stated != real:
         message = f"Grid Engine offers {_words(stated)}, and the node has {_words(real)}"
         return Finding("models", FAULT, message, install)
@@ -132,7 +133,7 @@ def _model_queues(
     for queue, model in queues.items():
         real = kinds.queue_values(model, devices, config)
         offered = kinds.offered_by(queue, host, cell) if queue in here else {}
-        stated = {name: offered.get(name) for name in {*real, *TRAITS}}
+        stated = {name: offered.get(name) for name in {*real, *ATTRIBUTES}}
         if stated == {name: real.get(name) for name in stated}:
             yield Finding("models", OK, f"{queue} offers {_words(real)}")
         else:

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from gpuclaim import config, schedulers
-from gpuclaim.admin import launcher_copies
+from gpuclaim.admin import hook_scripts
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, StateError
@@ -21,35 +21,37 @@ from gpuclaim.claims.availability import BUSY, WHOLE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.lifecycle import confining, node_faults, shell_settings
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.sge import host_notes, resources
+from gpuclaim.schedulers.sge import host_resources, resources
 from gpuclaim.schedulers.sge.cell import host_name
-from gpuclaim.schedulers.sge.resources import Counter
+from gpuclaim.schedulers.sge.resources import Consumable
 
 # Each look at a GPU that hangs inside the kernel leaves a process that nothing can kill.
 _MOST_STUCK_PROBES = 64
 # How long an answer waits for the driver. The first has no earlier look to fall back on.
-_FIRST_PATIENCE, _PATIENCE = 1.0, 0.3
+_FIRST_TIMEOUT, _TIMEOUT = 1.0, 0.3
 _TIME_FOR_OWN_WORK = 5.0
 _OVERBOOKED_FOR = 300
 
 
-def amount_to_report(counter: Counter, statuses: Sequence[GpuStatus], count_is_wrong: bool) -> int:
+def amount_to_report(
+    resource: Consumable, statuses: Sequence[GpuStatus], count_is_wrong: bool
+) -> int:
     """Returns what is in service or, if the scheduler cannot know that number, what is free."""
-    own = [status for status in statuses if counter.counts(status)]
+    own = [status for status in statuses if resource.counts(status)]
     # A GPU that is lost no longer tells its model or its instances, so any fault counts for all.
-    if count_is_wrong or any(s.state == BUSY or s.is_sick_or_drained for s in statuses):
-        return sum(status.free_seats for status in own)
-    return sum(status.seats for status in own if not status.unavailable_reason)
+    if count_is_wrong or any(s.state == BUSY or s.is_unhealthy_or_drained for s in statuses):
+        return sum(status.free_capacity for status in own)
+    return sum(status.capacity for status in own if not status.unavailable_reason)
 
 
-def _counters(settings: config.Config) -> list[Counter]:
+def _consumables(settings: config.Config) -> list[Consumable]:
     """Returns what to report. Without a capacity, a load value would let in any number of jobs."""
-    notes = host_notes.read()
-    installed = (resources.consumable(name, settings) for name in notes.resources.split())
+    installed = host_resources.read()
+    named = (resources.consumable(name, settings) for name in installed.resources.split())
     return [
-        resources.for_form(WHOLE, settings),
-        *filter(None, installed),
-        *map(resources.for_model, notes.queue_models.values()),
+        resources.for_allocation_type(WHOLE, settings),
+        *filter(None, named),
+        *map(resources.for_model, installed.queue_models.values()),
     ]
 
 
@@ -65,7 +67,7 @@ def _look(
     confining.remove_abandoned()
     probe.wait_until_ready(deadline)
     on_asking_driver()
-    if launcher_copies.has_lost_shepherd_hook():
+    if hook_scripts.has_lost_shepherd_hook():
         raise StateError("this host has lost gpuclaim's shepherd_cmd", "run `gpuclaim install sge`")
     node = probe.snapshot(deadline)
     if settings.confine and node_faults.was_noted(ledger.folder.root, node_faults.CANNOT_CONFINE):
@@ -79,20 +81,22 @@ def _look(
     is_wrong = orphaned or node_faults.was_noted(
         ledger.folder.root, node_faults.OVERBOOKED, _OVERBOOKED_FOR
     )
-    return {each.name: amount_to_report(each, statuses, is_wrong) for each in _counters(settings)}
+    return {
+        each.name: amount_to_report(each, statuses, is_wrong) for each in _consumables(settings)
+    }
 
 
 def _nothing_free() -> dict[str, int]:
     """Returns the load values of a node that cannot be looked at, even if its files are faulty."""
     settings = config.load_leniently()[0]
     with contextlib.suppress(StateError):
-        return {counter.name: 0 for counter in _counters(settings)}
+        return {resource.name: 0 for resource in _consumables(settings)}
     return {settings.complex: 0}
 
 
 def _is_uncounted(claim: JobClaim) -> bool:
     """Whether a claim's job has outlived its shepherd, so that Grid Engine has forgotten it."""
-    if claim.scheduler == "sge" and schedulers.witnesses_for("sge").find_daemon(claim):
+    if claim.scheduler == "sge" and schedulers.liveness_for("sge").find_daemon(claim):
         return False
     return claim in schedulers.job_ledger().live()  # It may have ended just now.
 
@@ -107,14 +111,14 @@ class _Watcher(threading.Thread):
         self._done.set()
         self._values = _nothing_free()
 
-    def load_values(self, patience: float) -> dict[str, int]:
+    def load_values(self, timeout: float) -> dict[str, int]:
         """Returns the values, from a new look if that ends in time, and else from the last one."""
         if self._done.is_set():  # Otherwise a look is under way.
             self._done.clear()
             self._at_driver.clear()
             self._asked.set()
         self._at_driver.wait(_TIME_FOR_OWN_WORK)
-        self._done.wait(patience)
+        self._done.wait(timeout)
         return self._values
 
     def run(self) -> None:
@@ -139,13 +143,13 @@ class _Watcher(threading.Thread):
 def main() -> None:
     """Answers each line that execd sends with one load report."""
     probe = Probe()
-    watcher, host, patience = _Watcher(probe), host_name(), _FIRST_PATIENCE
+    watcher, host, timeout = _Watcher(probe), host_name(), _FIRST_TIMEOUT
     watcher.start()
     for request in sys.stdin:
         if request.strip() == "quit":
             break
-        lines = (f"{host}:{name}:{n}" for name, n in watcher.load_values(patience).items())
+        lines = (f"{host}:{name}:{n}" for name, n in watcher.load_values(timeout).items())
         print("\n".join(["begin", *lines, "end"]), flush=True)
-        patience = _PATIENCE
+        timeout = _TIMEOUT
     probe.kill()
     os._exit(0)  # The watcher may be waiting for the driver.

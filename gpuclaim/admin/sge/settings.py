@@ -7,11 +7,12 @@ import copy
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from gpuclaim import config
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
-from gpuclaim.claims.paths import HOOKS_FOLDER, LAUNCHERS_FOLDER
+from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
 
 
@@ -46,12 +47,6 @@ def _put(table: dict[str, str], key: str, value: str | None) -> None:
         table.pop(key, None)
     else:
         table[key] = value
-
-
-def _configure(cell: Cell, host: str, key: str, value: str | None) -> None:
-    _put(cell.configurations.setdefault(host, {}), key, value)
-    if not cell.configurations[host]:
-        del cell.configurations[host]
 
 
 @dataclass(frozen=True)
@@ -111,40 +106,35 @@ class SubmitHost(Setting):
 
 
 @dataclass(frozen=True)
-class LoadSensors(Setting):
-    """The load_sensor line of a host's own configuration."""
+class ConfigurationLine(Setting):
+    """A line of a host's own configuration, which `qconf -sconf HOST` shows."""
 
     host: str
+    key: ClassVar[str]
 
     def __str__(self) -> str:
-        return f"{self.host}: load_sensor"
+        return f"{self.host}: {self.key}"
 
     def read(self, cell: Cell) -> str | None:
-        return cell.configurations.get(self.host, {}).get("load_sensor")
+        return cell.configurations.get(self.host, {}).get(self.key)
 
     def write(self, cell: Cell, value: str | None) -> None:
-        _configure(cell, self.host, "load_sensor", value)
+        _put(cell.configurations.setdefault(self.host, {}), self.key, value)
+        if not cell.configurations[self.host]:
+            del cell.configurations[self.host]
+
+
+class ShepherdCommand(ConfigurationLine):
+    key = "shepherd_cmd"
+
+
+class LoadSensors(ConfigurationLine):
+    key = "load_sensor"
 
     def without_ours(self, cell: Cell, ours: str | None, before: str | None) -> str | None:
         others = other_sensors(self.read(cell))
-        is_global = not before and others == other_sensors(cell.configured("global", "load_sensor"))
+        is_global = not before and others == other_sensors(cell.configured("global", self.key))
         return None if is_global else ",".join(others) or None
-
-
-@dataclass(frozen=True)
-class ShepherdCommand(Setting):
-    """The shepherd_cmd line of a host's own configuration."""
-
-    host: str
-
-    def __str__(self) -> str:
-        return f"{self.host}: shepherd_cmd"
-
-    def read(self, cell: Cell) -> str | None:
-        return cell.configurations.get(self.host, {}).get("shepherd_cmd")
-
-    def write(self, cell: Cell, value: str | None) -> None:
-        _configure(cell, self.host, "shepherd_cmd", value)
 
 
 @dataclass(frozen=True)
@@ -167,10 +157,8 @@ class QueueValue(Setting):
     def without_ours(self, cell: Cell, ours: str | None, before: str | None) -> str | None:
         if not (now := self.read(cell)) or self.key != "complex_values":
             return now
-        earlier, written = (
-            pairs(before or cell.queues[self.queue][self.key][ALL_HOSTS]),
-            pairs(ours),
-        )
+        earlier = pairs(before or cell.queues[self.queue][self.key][ALL_HOSTS])
+        written = pairs(ours)
         kept = {
             name: earlier.get(name, "") if written.get(name) == value else value
             for name, value in pairs(now).items()
@@ -236,7 +224,7 @@ class NodeFiles(NodeSetting):
     """The files that `gpuclaim install node` writes."""
 
     def __str__(self) -> str:
-        return f"{self.host}: {LAUNCHERS_FOLDER}, {', '.join(node_setup.FILES)} and {HOOKS_FOLDER}"
+        return f"{self.host}: {SCRIPTS_FOLDER}, {', '.join(node_setup.FILES)} and {RUNTIME_FOLDER}"
 
     def read(self, cell: Cell) -> str | None:
         """Outdated files count too, since the uninstall has to remove them."""
@@ -269,10 +257,10 @@ class HostNote(NodeSetting):
         return f"{self.host}: the hooks' list of its {self.field}"
 
     def read(self, cell: Cell) -> str | None:
-        return getattr(cell.nodes[self.host].notes, self.field) or None
+        return getattr(cell.nodes[self.host].installed, self.field) or None
 
     def write(self, cell: Cell, value: str | None) -> None:
-        cell.node_changes[self.host].notes[self.field] = value or ""
+        cell.node_changes[self.host].installed[self.field] = value or ""
 
 
 @dataclass(frozen=True)

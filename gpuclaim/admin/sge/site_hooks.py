@@ -6,12 +6,12 @@ from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Change, Editor, Journal
 from gpuclaim.admin.sge.settings import LoadSensors, NextShepherd, ShepherdCommand, other_sensors
 from gpuclaim.base.errors import Problem
-from gpuclaim.claims.paths import LAUNCHERS_FOLDER
-from gpuclaim.schedulers.launchers import runs_hook
+from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.schedulers.hook_commands import runs_hook
 from gpuclaim.schedulers.sge.qconf import unless_none
 
 HOOKS = ("prolog", "epilog")
-SHEPHERD_HOOK = f"{LAUNCHERS_FOLDER}/gpuclaim-shepherd"
+SHEPHERD_HOOK = f"{SCRIPTS_FOLDER}/gpuclaim-shepherd"
 _STOCK_SHEPHERD = "sge_shepherd"
 
 

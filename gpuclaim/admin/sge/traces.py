@@ -90,13 +90,13 @@ def _from_node(host: str, cell: Cell) -> Traces:
     if ShepherdCommand(host).read(cell) == site_hooks.SHEPHERD_HOOK:
         yield ShepherdCommand(host), site_hooks.hosts_own_shepherd(host, cell)
     ours: list[Setting] = [NodeFiles(host), NextShepherd(host)]
-    ours += [HostNote(host, field) for field in node.notes._fields]
+    ours += [HostNote(host, field) for field in node.installed._fields]
     ours += [ConfigKey(host, key) for key in node.installers_keys]
-    names = node.notes.resources.split()
+    names = node.installed.resources.split()
     for name in names:
-        kind = HostValue if name in resources.TRAITS else Capacity
+        kind = HostValue if name in resources.ATTRIBUTES else Capacity
         ours += [ComplexEntry(name), kind(name, host)]
-    for queue, model in node.notes.queue_models.items():
+    for queue, model in node.installed.queue_models.items():
         ours += [ComplexEntry(resources.for_model(model).name), QueueMember(queue, host)]
         ours.append(ModelQueue(queue, original_of(queue, model)))
         # The queue that was copied has 0 of each of our consumables there.

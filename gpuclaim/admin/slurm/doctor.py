@@ -13,7 +13,7 @@ from gpuclaim.claims import drains
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.node.names import is_named
-from gpuclaim.schedulers.launchers import runs_hook
+from gpuclaim.schedulers.hook_commands import runs_hook
 from gpuclaim.schedulers.slurm import grant, numbering
 from gpuclaim.schedulers.slurm.adapter import LINEAR_HIDES_GPUS
 from gpuclaim.schedulers.slurm.devices import Device, unoffered
@@ -54,8 +54,8 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     else:
         yield from _examine_devices(here, node, settings)
     if settings.slurm_on_unhealthy == "refuse":
-        message = "Slurm would go on granting a sick GPU, and job after job would be refused"
-        yield Finding("sick GPUs", WARNING, message, DRAIN_SETTING)
+        message = "Slurm would go on granting an unhealthy GPU, and job after job would fail"
+        yield Finding("unhealthy GPUs", WARNING, message, DRAIN_SETTING)
 
 
 def _linear(here: ThisNode) -> Finding:
@@ -90,9 +90,9 @@ def _prolog_flags(here: ThisNode) -> Iterator[Finding]:
 
 def _task_prolog(here: ThisNode, needed: bool) -> Finding:
     """Checks the TaskProlog, which is needed where gpuclaim chooses. Pyxis cannot run it."""
-    runs, launcher = _runs(here, "TaskProlog"), HOOKS["TaskProlog"]
+    runs, script = _runs(here, "TaskProlog"), HOOKS["TaskProlog"]
     if needed and not runs:
-        return Finding("hooks", FAULT, f"TaskProlog does not run {launcher}", _INSTALL)
+        return Finding("hooks", FAULT, f"TaskProlog does not run {script}", _INSTALL)
     try:
         pyxis = here.conf.has_pyxis
     except SchedulerError as error:
@@ -105,8 +105,8 @@ def _task_prolog(here: ThisNode, needed: bool) -> Finding:
             remedy = "use gres/gpu under select/cons_tres, which works without a TaskProlog"
         return Finding("hooks", WARNING, message, remedy)
     if runs:
-        return Finding("hooks", OK, f"TaskProlog runs {launcher}")
-    message = f"TaskProlog does not run {launcher}, so a refusal may not stop a job"
+        return Finding("hooks", OK, f"TaskProlog runs {script}")
+    message = f"TaskProlog does not run {script}, so a job that should fail may start"
     if pyxis:
         return Finding("hooks", OK, f"{message}; Pyxis could not run it")
     return Finding("hooks", WARNING, message, _INSTALL)
@@ -160,7 +160,7 @@ def _whole_gpus(here: ThisNode, ours: Sequence[Device], real: int) -> Finding:
 def _unusable(
     here: ThisNode, ours: Sequence[Device], node: Sequence[Gpu], settings: Config
 ) -> Iterator[Finding]:
-    """Yields a fault for each GPU that Slurm would grant, and the Prolog then refuse."""
+    """Yields a fault for each GPU that Slurm would grant, and the Prolog then reject."""
     by_minor, drained = {gpu.minor: gpu for gpu in node}, drains.read()
     for minor in (minor for device in ours for minor in device.minors):
         offer, remedy = (

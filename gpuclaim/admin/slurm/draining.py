@@ -77,7 +77,7 @@ def _counted_on(
         offered = {minor for device in here.devices for minor in device.minors}
     except GpuClaimError:
         return set(drained)
-    # A GPU that the driver does not show may have been replaced, or may only be too sick.
+    # A GPU that the driver does not show may have been replaced, or may only be too broken.
     minors = {gpu.uuid: gpu.minor for gpu in node if gpu.uuid and gpu.minor is not None}
     some_unknown = not offered.issubset(minors.values())
     return {

@@ -1,7 +1,7 @@
 """gpuclaim install slurm: the lines for slurm.conf."""
 
 from gpuclaim import config
-from gpuclaim.claims.paths import LAUNCHERS_FOLDER
+from gpuclaim.claims.paths import SCRIPTS_FOLDER
 
 HOOKS = {
     "Prolog": "gpuclaim-prolog",
@@ -15,9 +15,9 @@ def conf_lines() -> list[str]:
     return [
         "# First run `gpuclaim install node` on every node, with GPUs or not: Slurm drains a",
         "# node that lacks these files. Then add this to slurm.conf, and restart the daemons.",
-        *(f"{key}={LAUNCHERS_FOLDER}/{name}" for key, name in HOOKS.items()),
+        *(f"{key}={SCRIPTS_FOLDER}/{name}" for key, name in HOOKS.items()),
         "PrologFlags=Contain",
         "# With Pyxis, leave the TaskProlog out: it would run inside each container.",
-        "# Slurm goes on granting a sick GPU. So that one cannot fail job after job,",
+        "# Slurm goes on granting an unhealthy GPU. So that one cannot fail job after job,",
         f"# {DRAIN_SETTING}.",
     ]

@@ -1,4 +1,4 @@
-"""The waker's program: it opens every GPU, and keeps those without persistence mode awake."""
+"""The warm-up's program: it opens every GPU, and keeps those without persistence mode awake."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import pynvml
 
 from gpuclaim.base import children, threads
 from gpuclaim.node.nvml.calls import started
-from gpuclaim.node.waker import LIFETIME
+from gpuclaim.node.warm_up import LIFETIME
 
 _INTERVAL = 1.0
 

@@ -40,7 +40,7 @@ _NO_ANSWER = {
 
 @contextlib.contextmanager
 def started() -> Iterator[int]:
-    """Runs NVML for the length of the block, and yields the number of GPUs, sick ones included."""
+    """Runs NVML for the length of the block, and yields the number of GPUs, healthy or not."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()

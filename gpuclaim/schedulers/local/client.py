@@ -22,7 +22,7 @@ from gpuclaim.schedulers.watch import (
     ENDED,
     OUT_OF_TIME,
     RUNNING,
-    Ending,
+    JobResult,
     JobState,
     Watch,
 )
@@ -82,7 +82,7 @@ class LocalWatch(Watch):
         super().__init__(str(process.pid))
         self._process, self._is_array = process, bool(spec.array)
         self._limit, self._was_cancelled = Deadline(spec.time or math.inf), False
-        self._ending: Ending | None = None
+        self._ending: JobResult | None = None
         threading.Thread(target=self._wait, daemon=True).start()
 
     def has_ended_for_sure(self) -> bool:
@@ -91,7 +91,7 @@ class LocalWatch(Watch):
     def ask_state(self) -> JobState:
         return ENDED if self._ending else RUNNING
 
-    def ask_result(self) -> Ending | None:
+    def ask_result(self) -> JobResult | None:
         return self._ending
 
     def cancel(self) -> None:
@@ -106,16 +106,16 @@ class LocalWatch(Watch):
         elif status in (OUT_OF_TIME.status, -signal.SIGKILL) and not self._limit.left:
             self._ending = OUT_OF_TIME
         elif status == _TASK_FAILED and self._is_array:
-            self._ending = Ending(status, "ended, but not all of its tasks succeeded")
+            self._ending = JobResult(status, "ended, but not all of its tasks succeeded")
         else:
-            self._ending = Ending(status) if status >= 0 else watch.killed_by(-status)
+            self._ending = JobResult(status) if status >= 0 else watch.killed_by(-status)
 
 
 def _kill_session(leader: int) -> None:
     """Kills all of a job. Its process group would not do, since `timeout` makes another."""
-    patience = Deadline(_KILL_TIME)
-    while patience.left and (members := [p.id for p in processes.running() if _is_in(p, leader)]):
-        processes.kill_all(members, patience)
+    timeout = Deadline(_KILL_TIME)
+    while timeout.left and (members := [p.id for p in processes.running() if _is_in(p, leader)]):
+        processes.kill_all(members, timeout)
 
 
 def _is_in(process: processes.Process, session: int) -> bool:

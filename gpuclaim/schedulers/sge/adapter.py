@@ -32,7 +32,7 @@ from gpuclaim.schedulers.adapter import (
     SchedulerChoice,
 )
 from gpuclaim.schedulers.sge import job_files, request
-from gpuclaim.schedulers.sge.request import Granted, HostShare, Submission
+from gpuclaim.schedulers.sge.request import Granted, HostShare, JobRequest
 from gpuclaim.schedulers.sge.spool import Spool
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ class SgeAdapter(Adapter):
 
     output_reaches_owner = True
 
-    def __init__(self, shepherd: Process, launcher: Process, config: Config) -> None:
-        self._shepherd, self._launcher, self._config = shepherd, launcher, config
+    def __init__(self, shepherd: Process, script: Process, config: Config) -> None:
+        self._shepherd, self._script, self._config = shepherd, script, config
         self.job, self.node = JobClaim("sge", "0", shepherd.id), os.uname().nodename
         self._has_slaves = False
         # The epilog needs only the shepherd. The prolog meets the error again in `demand`.
@@ -64,7 +64,7 @@ class SgeAdapter(Adapter):
 
     @functools.cached_property
     def _spool(self) -> Spool:
-        return Spool(self._shepherd, self._launcher)
+        return Spool(self._shepherd, self._script)
 
     @functools.cached_property
     def _programs(self) -> "Programs":
@@ -90,7 +90,7 @@ class SgeAdapter(Adapter):
             cores_to_bind=0 if spool.has_binding else spool.most_slots,
         )
 
-    def _submission(self, deadline: Deadline) -> Submission:
+    def _submission(self, deadline: Deadline) -> JobRequest:
         """Returns what was submitted, from execd's file if possible, and otherwise from qmaster."""
         from gpuclaim.schedulers.sge import spooled_job
 
@@ -100,24 +100,24 @@ class SgeAdapter(Adapter):
 
         return qstat_xml.ask(self._programs, self._spool, self._config.complex, deadline)
 
-    def _gpus(self, submission: Submission, share: HostShare) -> Need | SchedulerChoice:
+    def _gpus(self, submission: JobRequest, share: HostShare) -> Need | SchedulerChoice:
         from gpuclaim.schedulers.sge import needs
 
         config = self._config
         need = needs.on_host(submission, share, config, lambda: self._queues(submission, share))
-        is_mapped = config.complex_type != "count" and need.form == WHOLE
+        is_mapped = config.complex_type != "count" and need.allocation_type == WHOLE
         if need.gpu_count and is_mapped and submission.requests_for(config.complex):
             return self._read_rsmap(config, need)
         return need
 
-    def _queues(self, submission: Submission, share: HostShare) -> list[tuple[str, HostShare]]:
+    def _queues(self, submission: JobRequest, share: HostShare) -> list[tuple[str, HostShare]]:
         """Returns the job's share of each of its queues on this host, as far as that is known."""
         if granted := submission.granted or self._spool.granted:
             return request.queue_shares(granted, granted[0].host)
         return [(self._spool.own_queue.queue, share)]
 
     def _plan_other_hosts(
-        self, job: JobClaim, shares: dict[str, HostShare], submission: Submission, is_confined: bool
+        self, job: JobClaim, shares: dict[str, HostShare], submission: JobRequest, is_confined: bool
     ) -> Callable[[Deadline], None] | None:
         """Returns what has the other hosts claim their GPUs and confine the job, if any must.
 
@@ -136,10 +136,10 @@ class SgeAdapter(Adapter):
                 "the job was also granted GPUs on other hosts, which never hear of it; use a "
                 "parallel environment that has `control_slaves TRUE`, or that stays on one host"
             )
-        if required and not self._spool.has_task_hook:
-            raise other_hosts.NoTaskHookError(self.node)
+        if required and not self._spool.has_shepherd_hook:
+            raise other_hosts.NoShepherdHookError(self.node)
         hosts = list(shares) if is_confined else with_gpus
-        if not (hosts and controls_slaves and self._spool.has_task_hook):
+        if not (hosts and controls_slaves and self._spool.has_shepherd_hook):
             return None
         optional = [host for host in hosts if host not in required]
         return lambda deadline: other_hosts.claim(
@@ -163,7 +163,7 @@ class SgeAdapter(Adapter):
         def select(node: Sequence[Gpu], _: Deadline) -> list[Gpu]:
             gpus = select_named(names, node)
             for status in assess(gpus, [], Rules.within_claim(config)):
-                if reason := need._replace(form=status.form).mismatch(status):
+                if reason := need._replace(allocation_type=status.allocation_type).mismatch(status):
                     raise NotEnoughGpusError(f"it was granted GPU {status.gpu.label}, but {reason}")
             return gpus
 

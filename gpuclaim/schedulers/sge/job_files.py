@@ -14,10 +14,10 @@ from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.folder import JobFolder, make_protected
-from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.claims.record import JobClaim
 
-_FOLDER, _PREFIX = f"{HOOKS_FOLDER}/jobs", "sge-group-"
+_FOLDER, _PREFIX = f"{RUNTIME_FOLDER}/jobs", "sge-group-"
 # Grid Engine's own variable, as it is in a job that is no array.
 _NO_ARRAY = "SGE_TASK_ID=undefined"
 
@@ -38,7 +38,7 @@ def write(job: JobClaim, variables: Mapping[str, str]) -> None:
     lines += [_NO_ARRAY] if job.shown_as else []
     if number := job.details.group_id:
         with contextlib.suppress(GpuClaimError, OSError):
-            make_protected(HOOKS_FOLDER, "jobs")
+            make_protected(RUNTIME_FOLDER, "jobs")
             files.replace(_path(number), "\n".join(lines) + "\n")
 
 

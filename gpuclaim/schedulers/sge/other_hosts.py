@@ -22,13 +22,14 @@ _MOST_AT_ONCE, _MOST_NAMED = 128, 3
 _SHOW_CLAIM = 'echo "gpuclaim-claim=$GPUCLAIM_CLAIM fault=$GPUCLAIM_FAULT"'
 
 
-class NoTaskHookError(SetUpError):
+class NoShepherdHookError(SetUpError):
     """A host of the job's cannot give its tasks any GPUs."""
 
     def __init__(self, host: str) -> None:
         super().__init__(
-            f"the job was also granted GPUs on other hosts, and {host} has no task hook; have an "
-            "admin run `gpuclaim install sge`, or use a parallel environment that stays on one host"
+            f"the job was also granted GPUs on other hosts, and {host} has no shepherd hook; "
+            "have an admin run `gpuclaim install sge`, or use a parallel environment that stays "
+            "on one host"
         )
 
 
@@ -40,16 +41,16 @@ def claim(
     deadline: Deadline,
     optional: Sequence[str],
 ) -> None:
-    """Runs a short task on each host, whose task hook then claims the job's GPUs there.
+    """Runs a short task on each host, whose shepherd hook then claims the job's GPUs there.
 
-    An `optional` host is left out if it claims nothing, or has no task hook.
+    An `optional` host is left out if it claims nothing, or has no shepherd hook.
     """
 
     def try_host(host: str) -> GpuClaimError | None:
         try:
             _run_first_task(job, host, granted, programs, deadline)
         except GpuClaimError as error:
-            return None if host in optional and isinstance(error, NoTaskHookError) else error
+            return None if host in optional and isinstance(error, NoShepherdHookError) else error
         return None
 
     with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
@@ -77,7 +78,7 @@ def _run_first_task(
     if shown and shown[1].startswith(f"sge-{job.job}-"):
         return
     if shown and not shown[2]:
-        raise NoTaskHookError(host)
+        raise NoShepherdHookError(host)
     said = " ".join((shown[2] if shown else done.stderr or done.stdout).split())[:2000]
     if shown or said.startswith("gpuclaim: "):
         raise SchedulerError(said.removeprefix("gpuclaim: "))
@@ -107,4 +108,4 @@ def reschedule(job: JobClaim, programs: Programs, deadline: Deadline) -> str:
     said = programs.ask_qmaster(["qmod", "-f", "-rj", job.job], deadline)
     if "admin host" in said:
         return f"only an admin host can put such a job off (`qconf -ah {os.uname().nodename}`)"
-    return "an interactive job cannot be put off" if "not restartable" in said else ""
+    return "an interactive job cannot be requeued" if "not restartable" in said else ""

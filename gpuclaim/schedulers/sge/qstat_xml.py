@@ -13,14 +13,14 @@ from gpuclaim.schedulers.sge.request import (
     ALL_TASKS,
     OTHER_TASKS,
     HardRequest,
+    JobRequest,
     ParallelEnvironment,
-    Submission,
 )
 from gpuclaim.schedulers.sge.spool import Spool
 
 
-def decode(document: str) -> Submission:
-    return Submission(_owner(document), _hard_requests(document))
+def decode(document: str) -> JobRequest:
+    return JobRequest(_owner(document), _hard_requests(document))
 
 
 def _owner(document: str) -> str:
@@ -67,7 +67,7 @@ def _hard_requests(document: str) -> list[HardRequest]:
     return [HardRequest(*(entry.get(field, "") for field in fields)) for entry in found]
 
 
-def ask(programs: Programs, spool: Spool, gpu_complex: str, deadline: Deadline) -> Submission:
+def ask(programs: Programs, spool: Spool, gpu_complex: str, deadline: Deadline) -> JobRequest:
     """Returns what was submitted, with the parallel environment's settings if they matter."""
     number = spool.job_and_task.partition(".")[0]
     submission = decode(programs.ask_qmaster(["qstat", "-j", number, "-xml"], deadline))

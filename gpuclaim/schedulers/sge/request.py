@@ -1,4 +1,4 @@
-"""What a job requested, and what Grid Engine debited for that."""
+"""What a job requested, and what Grid Engine counted for that."""
 
 import math
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class Granted(NamedTuple):
     queue: str
 
 
-class Submission(NamedTuple):
+class JobRequest(NamedTuple):
     """Who submitted a job, and what they asked for."""
 
     owner: str
@@ -94,14 +94,14 @@ def queue_shares(granted: Sequence[Granted], host: str) -> list[tuple[str, HostS
     return [(row.queue, HostShare(row.slots, row is granted[0])) for row in here]
 
 
-def gpus(submission: Submission, share: HostShare, config: Config) -> int:
+def gpus(submission: JobRequest, share: HostShare, config: Config) -> int:
     """Returns how many GPUs the job gets on one host."""
     default = ComplexRequest(config.complex_default, config.complex_default_per)
     requests = submission.requests_for(config.complex) or [default]
-    return whole_number(debited(requests, share, submission.parallel), share.slots, config.complex)
+    return whole_number(counted(requests, share, submission.parallel), share.slots, config.complex)
 
 
-def debited(
+def counted(
     requests: Sequence[ComplexRequest], share: HostShare, parallel: ParallelEnvironment | None
 ) -> float:
     """Returns what the scheduler took from one host."""

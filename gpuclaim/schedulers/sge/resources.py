@@ -23,40 +23,48 @@ class Offer(NamedTuple):
     """One GPU or MIG instance that a host offers. The installer gets these over ssh."""
 
     model: str | None
-    form: str
-    seats: int
+    allocation_type: str
+    capacity: int
     mib: int | None
 
     @staticmethod
     def of(status: GpuStatus) -> "Offer":
-        return Offer(status.model, status.form, status.seats, status.size and status.size // MIB)
+        return Offer(
+            status.model,
+            status.allocation_type,
+            status.capacity,
+            status.size and status.size // MIB,
+        )
 
 
 def offers(statuses: Iterable[GpuStatus]) -> list[Offer]:
     return [Offer.of(status) for status in statuses if status.is_offered]
 
 
-class Counter(NamedTuple):
+class Consumable(NamedTuple):
     """A resource that is a number of devices. The sensor reports it."""
 
     name: str
-    form: str | None = None
+    allocation_type: str | None = None
     """What a job gets for each one that it requests. None if jobs cannot request it."""
     model: str | None = None
 
     @property
     def columns(self) -> str:
         """Its row in `qconf -mc`, after the name and the shortcut."""
-        return "INT <= YES JOB 0 0" if self.form else "INT <= NO NO 0 0"
+        return "INT <= YES JOB 0 0" if self.allocation_type else "INT <= NO NO 0 0"
 
     def counts(self, device: Offer | GpuStatus) -> bool:
-        return self.form in (None, device.form) and self.model in (None, device.model)
+        return self.allocation_type in (None, device.allocation_type) and self.model in (
+            None,
+            device.model,
+        )
 
     def value(self, devices: Sequence[Offer]) -> str:
-        return str(sum(device.seats for device in devices if self.counts(device)))
+        return str(sum(device.capacity for device in devices if self.counts(device)))
 
 
-class Trait(NamedTuple):
+class HostAttribute(NamedTuple):
     """A resource that says what a host's or a queue's GPUs are like. Jobs do not use it up."""
 
     name: str
@@ -76,7 +84,7 @@ def identified(devices: Iterable[Offer]) -> list[Offer]:
 
 def whole_sizes(devices: Iterable[Offer]) -> list[int]:
     """Returns the MiB of each whole GPU, and 0 where that is unknown."""
-    return [device.mib or 0 for device in identified(devices) if device.form == WHOLE]
+    return [device.mib or 0 for device in identified(devices) if device.allocation_type == WHOLE]
 
 
 def _one_model(devices: Sequence[Offer]) -> str | None:
@@ -87,10 +95,6 @@ def _one_model(devices: Sequence[Offer]) -> str | None:
 def _least_memory(devices: Sequence[Offer]) -> str | None:
     sizes = whole_sizes(devices)
     return f"{min(sizes)}M" if sizes and all(sizes) else None
-
-
-def _model_asked(job: JobSpec) -> str | None:
-    return job.model
 
 
 def _memory_asked(job: JobSpec) -> str | None:
@@ -115,39 +119,43 @@ def _with_memory(need: Need, request: HardRequest) -> Need:
     return need._replace(min_size=max(need.min_size, int(float(request.amount))))
 
 
-MODEL = Trait("gpu_model", "CSTRING == YES NO NONE 0", _one_model, _model_asked, _with_model)
-MEMORY = Trait("gpu_mem", "MEMORY <= YES NO 0 0", _least_memory, _memory_asked, _with_memory)
-TRAITS = {trait.name: trait for trait in (MODEL, MEMORY)}
+MODEL = HostAttribute(
+    "gpu_model", "CSTRING == YES NO NONE 0", _one_model, lambda job: job.model, _with_model
+)
+MEMORY = HostAttribute(
+    "gpu_mem", "MEMORY <= YES NO 0 0", _least_memory, _memory_asked, _with_memory
+)
+ATTRIBUTES = {attribute.name: attribute for attribute in (MODEL, MEMORY)}
 
 
-def for_form(form: str, config: Config) -> Counter:
+def for_allocation_type(kind: str, config: Config) -> Consumable:
     """Returns the consumable for whole GPUs, for shares, or for a MIG profile."""
     # A resource's name cannot have the plus sign of 1g.10gb+me.
-    return Counter(config.complex if form == WHOLE else f"gpu_{form.replace('+', '_')}", form)
+    return Consumable(config.complex if kind == WHOLE else f"gpu_{kind.replace('+', '_')}", kind)
 
 
-def for_model(model: str) -> Counter:
+def for_model(model: str) -> Consumable:
     """Returns the load value that closes a model's queue while none of its GPUs can be had."""
-    return Counter(f"gpu_free_{model}", model=model)
+    return Consumable(f"gpu_free_{model}", model=model)
 
 
-def consumable(name: str, config: Config) -> Counter | None:
+def consumable(name: str, config: Config) -> Consumable | None:
     """Returns the consumable of this name, if it is one of ours."""
-    form = WHOLE if name == config.complex else name.removeprefix("gpu_").replace("_", "+")
-    if form in (WHOLE, SHARE) or re.fullmatch(PROFILE, form):
-        return counter if (counter := for_form(form, config)).name == name else None
+    kind = WHOLE if name == config.complex else name.removeprefix("gpu_").replace("_", "+")
+    if kind in (WHOLE, SHARE) or re.fullmatch(PROFILE, kind):
+        return resource if (resource := for_allocation_type(kind, config)).name == name else None
     return None
 
 
-def consumables(devices: Iterable[Offer], config: Config) -> list[Counter]:
+def consumables(devices: Iterable[Offer], config: Config) -> list[Consumable]:
     """Returns the consumables that these devices need. That of whole GPUs is always the first."""
-    forms = sorted({device.form for device in devices} - {WHOLE})
-    return [for_form(form, config) for form in (WHOLE, *forms)]
+    kinds = sorted({device.allocation_type for device in devices} - {WHOLE})
+    return [for_allocation_type(kind, config) for kind in (WHOLE, *kinds)]
 
 
 def requests(job: JobSpec, config: Config) -> dict[str, str]:
     """Returns what `submit` asks for besides a number of whole GPUs."""
-    form = SHARE if job.share else job.slice
-    traits = ((name, trait.request(job)) for name, trait in TRAITS.items())
-    part = {for_form(form, config).name: "1"} if form else {}
-    return {**part, **{name: value for name, value in traits if value}}
+    kind = SHARE if job.share else job.slice
+    attributes = ((name, attribute.request(job)) for name, attribute in ATTRIBUTES.items())
+    part = {for_allocation_type(kind, config).name: "1"} if kind else {}
+    return {**part, **{name: value for name, value in attributes if value}}

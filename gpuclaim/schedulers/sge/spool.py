@@ -22,11 +22,11 @@ LOGIN_DAEMONS = ("qlogin_daemon", "rlogin_daemon", "rsh_daemon")
 class Spool:
     """The folder in which execd keeps the files of the shepherd's job or task."""
 
-    def __init__(self, shepherd: Process, launcher: Process) -> None:
+    def __init__(self, shepherd: Process, script: Process) -> None:
         try:
             self.folder = os.readlink(f"/proc/{shepherd.id.pid}/cwd")
         except PermissionError:
-            self.folder = _verified(launcher.environment().get("SGE_JOB_SPOOL_DIR", ""), shepherd)
+            self.folder = _verified(script.environment().get("SGE_JOB_SPOOL_DIR", ""), shepherd)
         # A task's folder lies within its job's.
         parent = os.path.dirname(self.folder)
         self.job_folder = parent if _is_jobs_folder(parent) else self.folder
@@ -56,7 +56,7 @@ class Spool:
         return any(name.lower() != "none" for name in _values(self._config, "pe"))
 
     @property
-    def has_task_hook(self) -> bool:
+    def has_shepherd_hook(self) -> bool:
         """Whether hooks/gpuclaim-shepherd has started this shepherd."""
         return bool(_values(self._config, "gpuclaim_task_hook"))
 
@@ -75,7 +75,7 @@ class Spool:
         if not keys:
             return False
         path = f"/proc/{self._shepherd.id.pid}/exe"
-        if self.folder != self.job_folder:  # The task hook has yet to become the shepherd.
+        if self.folder != self.job_folder:  # The shepherd hook has yet to become the shepherd.
             execd = os.readlink(f"/proc/{self._shepherd.parent}/exe")
             path = f"{os.path.dirname(execd)}/sge_shepherd"
         with open(path, "rb") as program:
@@ -85,10 +85,10 @@ class Spool:
     def may_leave_cgroup(self) -> bool:
         """Whether some of the job may run outside the shepherd's cgroup, yet with its variables.
 
-        sshd's PAM can move a session out, and only the task hook moves tasks in.
+        sshd's PAM can move a session out, and only the shepherd hook moves tasks in.
         """
         daemons = {daemon.lower() for key in LOGIN_DAEMONS for daemon in _values(self._config, key)}
-        return bool(daemons - {"builtin"}) or (self.is_parallel and not self.has_task_hook)
+        return bool(daemons - {"builtin"}) or (self.is_parallel and not self.has_shepherd_hook)
 
     @property
     def has_binding(self) -> bool:

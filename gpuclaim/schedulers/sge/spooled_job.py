@@ -16,8 +16,8 @@ from gpuclaim.schedulers.sge.request import (
     KINDS,
     Granted,
     HardRequest,
+    JobRequest,
     ParallelEnvironment,
-    Submission,
 )
 from gpuclaim.schedulers.sge.spool import Spool
 
@@ -126,7 +126,7 @@ def path_of(spool: Spool) -> str:
     return f"{host_spool}/jobs/{digits[:2]}/{digits[2:6]}/{digits[6:]}.{task}"
 
 
-def read(spool: Spool) -> Submission | None:
+def read(spool: Spool) -> JobRequest | None:
     """Returns what was submitted, or None if there is any doubt."""
     job, task = map(int, spool.job_and_task.split("."))
     try:
@@ -135,7 +135,7 @@ def read(spool: Spool) -> Submission | None:
         return None
 
 
-def decode(content: bytes, job: int, task: int) -> Submission:
+def decode(content: bytes, job: int, task: int) -> JobRequest:
     """Returns what was submitted. Raises ValueError unless the content is just this task's."""
     record = unpack(content, _JOB)
     tasks = [each for each in record[_TASKS] or () if each.get(_TASK_NUMBER) == task]
@@ -146,7 +146,7 @@ def decode(content: bytes, job: int, task: int) -> Submission:
         raise ValueError("it has a request twice")
     parallel = _parallel(tasks[0].get(_PARALLEL_ENVIRONMENT))
     granted = [_granted(entry) for entry in tasks[0].get(_GRANTED) or ()]
-    return Submission(record[_OWNER], requests, parallel, granted)
+    return JobRequest(record[_OWNER], requests, parallel, granted)
 
 
 def _granted(entry: Record) -> Granted:

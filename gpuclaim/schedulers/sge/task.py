@@ -1,4 +1,4 @@
-"""The task hook's view of a parallel job, on a host that is not its master.
+"""The shepherd hook's view of a parallel job, on a host that is not its master.
 
 Grid Engine runs no prolog there. So the job's first task makes the claim, for all of its tasks.
 """
@@ -12,7 +12,7 @@ from gpuclaim.claims.record import SchedulerDetails
 from gpuclaim.schedulers.adapter import Demand, Limits
 from gpuclaim.schedulers.sge import job_files, spooled_job, task_variables
 from gpuclaim.schedulers.sge.adapter import JOB_ERROR, SgeAdapter
-from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, HostShare, Submission
+from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, HostShare, JobRequest
 
 
 class TaskAdapter(SgeAdapter):
@@ -36,7 +36,7 @@ class TaskAdapter(SgeAdapter):
         own = self._spool.own_queue
         return {**{queue: int(slots) for queue, slots in told}, own.queue: own.slots}
 
-    def _queues(self, submission: Submission, share: HostShare) -> list[tuple[str, HostShare]]:
+    def _queues(self, submission: JobRequest, share: HostShare) -> list[tuple[str, HostShare]]:
         return [(queue, HostShare(n, False)) for queue, n in self._slots_by_queue().items()]
 
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:

@@ -20,7 +20,7 @@ def path_in(job_folder: str) -> str:
 
 
 def write(job: JobClaim, job_folder: str, variables: Mapping[str, str], limits: Limits) -> None:
-    """Writes both files. The variables come last, since they tell the task hook to go ahead.
+    """Writes both files. The variables come last, since they tell the shepherd hook to go ahead.
 
     The file of limits has a line each for the run's id, its cgroup, its denied files and its CPUs.
     """

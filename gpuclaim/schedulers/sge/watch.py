@@ -14,7 +14,7 @@ from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers import watch
 from gpuclaim.schedulers.client import SubmittedJob
 from gpuclaim.schedulers.sge import job_states
-from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, RUNNING, Ending, JobState, Watch
+from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, RUNNING, JobResult, JobState, Watch
 
 _MOST_REASONS = 4
 # qmaster writes the accounting file every 15 s by default.
@@ -22,10 +22,10 @@ _ACCOUNTING_TIME = 20.0
 _FIRST_PAUSE_BESIDE_QSUB = 2.5
 _DAY = 86_400
 
-_DELETED = Ending(1, "was cancelled: it was deleted from the queue")
+_DELETED = JobResult(1, "was cancelled: it was deleted from the queue")
 _KILLED = watch.killed_by(signal.SIGKILL)
 _CANCELLED_OR_KILLED = "was cancelled, or killed by SIGKILL"
-_UNRECORDED = Ending(
+_UNRECORDED = JobResult(
     None,
     "left no record in qacct, so its status is unknown: it was deleted before it ran, or this "
     "host has no up-to-date accounting file",
@@ -50,7 +50,7 @@ class SgeWatch(Watch):
         # Job ids start again at ten million, so the accounts may have an older job with this one's.
         yesterday = time.strftime("%Y%m%d%H%M", time.localtime(time.time() - _DAY))
         self._since = ["-b", yesterday] if is_new else []
-        self._patience: Deadline | None = None
+        self._timeout: Deadline | None = None
         self._was_cancelled = False
 
     def cancel(self) -> None:
@@ -70,7 +70,7 @@ class SgeWatch(Watch):
     def ask_state(self) -> JobState:
         return job_states.state(self.job)
 
-    def ask_result(self) -> Ending | None:
+    def ask_result(self) -> JobResult | None:
         if self._was_cancelled:
             return _DELETED
         tasks = list(map(str, self._tasks)) or [""]
@@ -79,10 +79,10 @@ class SgeWatch(Watch):
             return _KILLED._replace(reason=_CANCELLED_OR_KILLED)
         return None if endings is None else watch.of_tasks(endings)
 
-    def _accounts(self, assumed: dict[str, Ending]) -> dict[str, Ending] | None:
+    def _accounts(self, assumed: dict[str, JobResult]) -> dict[str, JobResult] | None:
         """Returns the assumed endings as qacct corrects them, or None while it may yet do so."""
-        self._patience = self._patience or Deadline(_ACCOUNTING_TIME)
-        may_change = bool(self._patience.left)
+        self._timeout = self._timeout or Deadline(_ACCOUNTING_TIME)
+        may_change = bool(self._timeout.left)
         records = read_accounts(self.job, self._since, self._time_limit)
         if records is None:
             # Only accounts that lack the task can confirm that it was deleted before it ran.
@@ -100,7 +100,7 @@ class SyncWatch(SgeWatch):
         super().__init__(submission.job, submission.tasks, time_limit)
         self._qsub, self._pause = submission.process, _FIRST_PAUSE_BESIDE_QSUB
         # It says nothing of a success.
-        self._said = dict.fromkeys(map(str, submission.tasks), Ending(0))
+        self._said = dict.fromkeys(map(str, submission.tasks), JobResult(0))
         # qsub would stop if nobody read it.
         self._reader = threading.Thread(target=self._read, args=(submission.lines,), daemon=True)
         self._reader.start()
@@ -121,7 +121,7 @@ class SyncWatch(SgeWatch):
             return RUNNING if (state := super().ask_state()) == ENDED else state
         return RUNNING
 
-    def ask_result(self) -> Ending | None:
+    def ask_result(self) -> JobResult | None:
         if not self.has_ended_for_sure():
             return super().ask_result()
         doubtful = {task: said for task, said in self._said.items() if self._is_in_doubt(said)}
@@ -131,10 +131,10 @@ class SyncWatch(SgeWatch):
         for task, said in doubtful.items():
             # qdel is a SIGKILL in the accounts.
             is_either = (said, recorded[task]) == (_DELETED, _KILLED)
-            endings[task] = Ending(1, _CANCELLED_OR_KILLED) if is_either else recorded[task]
+            endings[task] = JobResult(1, _CANCELLED_OR_KILLED) if is_either else recorded[task]
         return watch.of_tasks(endings)
 
-    def _is_in_doubt(self, said: Ending) -> bool:
+    def _is_in_doubt(self, said: JobResult) -> bool:
         """Whether only the accounts can tell how the task has ended.
 
         A SIGKILL may have been for a limit. And qsub takes a parallel job for deleted if it ends
@@ -149,7 +149,7 @@ class SyncWatch(SgeWatch):
             if not (job := re.search(rf"(?i)job {self.job}(?:\.([0-9]+))?\b", line)):
                 continue
             if code := re.search(r"exit code ([0-9]+)", line):
-                ending = Ending(int(code[1]))
+                ending = JobResult(int(code[1]))
             elif (name := re.search(r"signal (SIG\w+)", line)) and hasattr(signal, name[1]):
                 ending = watch.killed_by(getattr(signal, name[1]))
             elif "successfully scheduled" in line:  # After `-now y`.
@@ -162,7 +162,7 @@ class SyncWatch(SgeWatch):
 class Account(NamedTuple):
     """The latest run of a job, or of an array's task, that qmaster has written down."""
 
-    ending: Ending
+    ending: JobResult
     is_last: bool
     """False if a later record may yet take its place."""
 
@@ -203,11 +203,11 @@ def parse_accounts(text: str, time_limit: int | None, only_masters: bool) -> dic
     return records
 
 
-def _ending(failed: int, status: int, ran_out: bool | None, cause: str) -> Ending:
+def _ending(failed: int, status: int, ran_out: bool | None, cause: str) -> JobResult:
     if (failed == _BY_SIGNAL and ran_out) or (failed == _OVER_LIMIT and ran_out is not False):
         return OUT_OF_TIME if ran_out else OUT_OF_TIME._replace(reason=_OVER_QUEUES_LIMIT)
     if failed == _OVER_LIMIT:
-        return Ending(status, "went over a limit, such as h_vmem")
+        return JobResult(status, "went over a limit, such as h_vmem")
     if failed == _BY_SIGNAL and status > 128:
         return watch.killed_by(status - 128)
-    return Ending(status or 1, f"failed: {cause}") if failed else Ending(status)
+    return JobResult(status or 1, f"failed: {cause}") if failed else JobResult(status)

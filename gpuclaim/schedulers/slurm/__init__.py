@@ -1,1 +1,1 @@
-"""Slurm: its adapter, witnesses and client, and what they read and ask."""
+"""Slurm: its adapter, JobLiveness and client, and what they read and ask."""

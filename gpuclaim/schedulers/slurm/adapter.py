@@ -1,7 +1,7 @@
 """The prolog's and epilog's view of a Slurm job.
 
 A Prolog that fails drains the node, and its output reaches no user. So it always succeeds, and
-leaves a verdict for hooks/gpuclaim-task-prolog to carry out.
+leaves a status file for hooks/gpuclaim-task-prolog to carry out.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ from gpuclaim.schedulers.adapter import (
 from gpuclaim.schedulers.slurm import devices, gres, task_files
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
-from gpuclaim.schedulers.slurm.witness import SlurmWitnesses
+from gpuclaim.schedulers.slurm.liveness import SlurmLiveness
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.slurm.slurmd import Slurmd
@@ -41,14 +41,14 @@ LINEAR_HIDES_GPUS = "select/linear grants no GPU's device, so ConstrainDevices h
 
 
 class SlurmAdapter(Adapter):
-    """A job as its hooks' variables show it. The Prolog's launcher is the claim's owner."""
+    """A job as its hooks' variables show it. The Prolog's script is the claim's owner."""
 
-    def __init__(self, daemon: Process, launcher: Process, config: Config) -> None:
+    def __init__(self, daemon: Process, script: Process, config: Config) -> None:
         # Slurm gives its hooks none of the submitter's variables.
-        self._variables = variables = launcher.environment()
+        self._variables = variables = script.environment()
         self.node, self._granted = variables["SLURMD_NODENAME"], variables.get("SLURM_JOB_GPUS")
         job, user = variables["SLURM_JOB_ID"], variables.get("SLURM_JOB_USER")
-        self.job = JobClaim("slurm", job, launcher.id, user=user)
+        self.job = JobClaim("slurm", job, script.id, user=user)
         conf_path = variables.get("SLURM_CONF", DEFAULT_PATH)
         self._conf, self._daemon, self._config = SlurmConf(conf_path, self.node), daemon, config
         self._controller = Controller(conf_path, _search_path(daemon))
@@ -150,7 +150,7 @@ class SlurmAdapter(Adapter):
         return self._controller.ended(ours, deadline)
 
     def _still_runs(self, claim: JobClaim) -> bool:
-        return claim.scheduler == self.job.scheduler and bool(SlurmWitnesses().find_daemon(claim))
+        return claim.scheduler == self.job.scheduler and bool(SlurmLiveness().find_daemon(claim))
 
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         lines = [f"warn gpuclaim: warning: {warning}"] if warning else []
@@ -161,7 +161,7 @@ class SlurmAdapter(Adapter):
         if unseen:
             left_alone.append("CUDA_DEVICE_ORDER")
         lines += [f"export {name}={v}" for name, v in variables.items() if name not in left_alone]
-        self._write_verdict("adopted" if self._granted and not unseen else "chosen", lines)
+        self._write_status("adopted" if self._granted and not unseen else "chosen", lines)
 
     def is_array_task(self, deadline: Deadline) -> bool:
         with contextlib.suppress(SchedulerError):
@@ -169,8 +169,8 @@ class SlurmAdapter(Adapter):
         return False
 
     def requeue(self, reason: str, needs_other_hosts: bool, deadline: Deadline) -> int:
-        # Only batch jobs can be requeued, and not all of those. The others meet the refusal.
-        self._write_refusal(reason)
+        # Only batch jobs can be requeued, and not all of those. The others fail.
+        self._write_failure(reason)
         try:
             self._controller.requeue(self.job.job, reason, self._conf.requeue_delay, deadline)
         except SchedulerError:
@@ -178,7 +178,7 @@ class SlurmAdapter(Adapter):
         return 0
 
     def fail(self, reason: str, request_is_at_fault: bool) -> int:
-        self._write_refusal(reason)
+        self._write_failure(reason)
         with contextlib.suppress(SchedulerError):
             if not self._conf.runs_task_prolog:
                 log.write(self.job, "with no TaskProlog of gpuclaim's, it may start all the same")
@@ -191,12 +191,12 @@ class SlurmAdapter(Adapter):
     def clean_up(self) -> None:
         task_files.remove(task_files.of_job(self.job.job))
 
-    def _write_refusal(self, reason: str) -> None:
+    def _write_failure(self, reason: str) -> None:
         with contextlib.suppress(StateError):
-            self._write_verdict("refused", [f"print gpuclaim: {reason}. The job does not start."])
+            self._write_status("refused", [f"print gpuclaim: {reason}. The job does not start."])
 
-    def _write_verdict(self, verdict: str, lines: list[str]) -> None:
-        task_files.write(task_files.of_job(self.job.job), "\n".join([verdict, *lines]) + "\n")
+    def _write_status(self, status: str, lines: list[str]) -> None:
+        task_files.write(task_files.of_job(self.job.job), "\n".join([status, *lines]) + "\n")
 
 
 def _mark_linear(is_linear: bool) -> None:
@@ -220,7 +220,7 @@ def _need(types: Sequence[str], config: Config) -> Need:
         return need
     # A GPU has somewhat less memory than its name says.
     size = int(0.85 * (min(map(gib_in_type, types)) << 30))
-    guess = need._replace(patterns=("|".join(names),), debited_models=names, min_size=size)
+    guess = need._replace(patterns=("|".join(names),), counted_models=names, min_size=size)
     return need._replace(guess=guess)
 
 

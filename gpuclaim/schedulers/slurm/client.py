@@ -14,11 +14,11 @@ from gpuclaim.node import models
 from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.client import BatchClient, SubmittedJob
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
+from gpuclaim.schedulers.liveness import daemons
 from gpuclaim.schedulers.slurm import gres, kinds, programs
 from gpuclaim.schedulers.slurm.conf import usual_path
 from gpuclaim.schedulers.slurm.watch import SlurmWatch
 from gpuclaim.schedulers.watch import Watch
-from gpuclaim.schedulers.witness import daemons
 
 _OF_A_JOB = """
     CUDA_VISIBLE_DEVICES ENVIRONMENT GPU_DEVICE_ORDINAL PMI_* PMIX_* ROCR_VISIBLE_DEVICES SLURM_*

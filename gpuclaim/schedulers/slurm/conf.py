@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from gpuclaim.base.errors import SchedulerError
-from gpuclaim.schedulers.launchers import runs_hook
+from gpuclaim.schedulers.hook_commands import runs_hook
 from gpuclaim.schedulers.slurm import gres, hostlist
 
 DEFAULT_PATH = "/etc/slurm/slurm.conf"
@@ -57,12 +57,12 @@ class SlurmConf:
 
     @property
     def gpuclaim_hooks(self) -> list[str]:
-        """The Prolog, Epilog and TaskProlog settings that run gpuclaim's launchers."""
-        launchers = {"prolog": "prolog", "epilog": "epilog", "taskprolog": "task-prolog"}
+        """The Prolog, Epilog and TaskProlog settings that run gpuclaim's hook scripts."""
+        scripts = {"prolog": "prolog", "epilog": "epilog", "taskprolog": "task-prolog"}
         named = (
             (line[key], name)
             for line in self._slurm
-            for key, name in launchers.items()
+            for key, name in scripts.items()
             if key in line
         )
         return [command for command, name in named if runs_hook(command, f"gpuclaim-{name}")]

@@ -12,8 +12,8 @@ from gpuclaim.schedulers.slurm import devices, numbering, task_files
 from gpuclaim.schedulers.slurm.conf import SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.slurm.devices import Device
+from gpuclaim.schedulers.slurm.liveness import SlurmLiveness
 from gpuclaim.schedulers.slurm.slurmd import Slurmd
-from gpuclaim.schedulers.slurm.witness import SlurmWitnesses
 
 # Under AutoDetect, a cold driver makes slurmd slow. It is asked again once the probe has waited.
 _FIRST_TRY = 2.0
@@ -107,12 +107,12 @@ class Grant:
                 return sorted(gpus)
         else:
             last = max((device.number for device in ours), default=-1)
-            if sick := next(
+            if unhealthy := next(
                 (g for g in cards(node)[: last + 1] if g.cuda_may_skip and not g.mig), None
             ):
                 raise NotEnoughGpusError(
-                    f"CUDA may not count GPU {sick.number}, so Slurm's numbers are in doubt: "
-                    f"{sick.fault or 'its bus id is unknown'}"
+                    f"CUDA may not count GPU {unhealthy.number}, so Slurm's numbers are in doubt: "
+                    f"{unhealthy.fault or 'its bus id is unknown'}"
                 )
         counted = cuda_order(node, self._conf, deadline)
         gpus = numbering.opened(granted, offered, counted, confined)
@@ -135,10 +135,9 @@ def has_untranslated_jobs() -> bool:
 
     They are on the GPUs that Slurm's numbers led them to, so translating could send others there.
     """
-    # The table is looked for last, because a Prolog writes it before its claim and its verdict.
+    # The table is looked for last, because a Prolog writes it before its claim and its status file.
     has_jobs = schedulers.job_ledger().live() or any(
-        task_files.read(task_files.of_job(job)) is None
-        for job in SlurmWitnesses().jobs_with_tasks()
+        task_files.read(task_files.of_job(job)) is None for job in SlurmLiveness().jobs_with_tasks()
     )
     return bool(has_jobs) and not numbering.has_table()
 

@@ -20,7 +20,7 @@ _SIZE_IN_TYPE = r"(?<![0-9a-z])([0-9]{1,4})gb?(?![0-9a-z.])"
 _SIZE_IN_FEATURE = r"(?:vram|gpu_?mem)[:_-]?([0-9]{1,4})(?:gb?)?$"
 
 
-class Stock(NamedTuple):
+class NodeGres(NamedTuple):
     """So many of one type of GRES on one node."""
 
     node: str
@@ -42,32 +42,32 @@ class Stock(NamedTuple):
         return found[1] if found else None
 
 
-def parse(listed: str) -> list[Stock]:
+def parse(listed: str) -> list[NodeGres]:
     """Reads what the SINFO command prints. A node is listed once for each of its partitions."""
-    stocks = []
+    all_gres = []
     for node, gres, features in dict.fromkeys(re.findall(r"(?m)^(\S+) (\S+) (\S+)", listed)):
         entries = parse_gres(gres)
         is_alone = len({each.type for each in entries if each.type}) <= 1
         own = tuple(features.split(",")) if features != "(null)" else ()
-        stocks += [Stock(node, e.name, e.type, e.amount, own, is_alone) for e in entries]
-    return stocks
+        all_gres += [NodeGres(node, e.name, e.type, e.amount, own, is_alone) for e in entries]
+    return all_gres
 
 
-def options(job: JobSpec, site: Config, stocks: Sequence[Stock]) -> list[str]:
+def options(job: JobSpec, site: Config, all_gres: Sequence[NodeGres]) -> list[str]:
     """Returns sbatch's options for the job's GPUs, or raises a RequestError that says why not."""
     gres = gres_of(job, site)
-    offered = [stock for stock in stocks if stock.gres == gres]
-    fitting = [stock for stock in offered if _fits(job, stock, site, stocks)]
+    offered = [entry for entry in all_gres if entry.gres == gres]
+    fitting = [entry for entry in offered if _fits(job, entry, site, all_gres)]
     if not fitting:
         raise RequestError(_why_not(job, gres, offered))
     # A request names one type at most. For several, it has to keep off the nodes with any other.
-    amounts = Counter(stock.type for stock in fitting)
+    amounts = Counter(entry.type for entry in fitting)
     for kind in [*([""] if len(amounts) > 1 else []), amounts.most_common(1)[0][0]]:
-        reach = [stock for stock in offered if kind in ("", stock.type)]
-        wrong = {stock.node for stock in reach if stock not in fitting}
-        if right := [stock for stock in reach if stock.node not in wrong]:
+        reach = [entry for entry in offered if kind in ("", entry.type)]
+        wrong = {entry.node for entry in reach if entry not in fitting}
+        if right := [entry for entry in reach if entry.node not in wrong]:
             request = ":".join(filter(None, [gres, kind, str(job.gpus)]))
-            return [f"--gres={request}", *_keep_off(job, site, wrong, right, stocks)]
+            return [f"--gres={request}", *_keep_off(job, site, wrong, right, all_gres)]
     raise RequestError(f"the {gres} that fits has no type, and its nodes have others too")
 
 
@@ -75,16 +75,16 @@ def gres_of(job: JobSpec, site: Config) -> str:
     return "shard" if job.share else "gpu" if job.slice else site.slurm_gres or "gpu"
 
 
-def _fits(job: JobSpec, stock: Stock, site: Config, stocks: Sequence[Stock]) -> bool:
+def _fits(job: JobSpec, entry: NodeGres, site: Config, all_gres: Sequence[NodeGres]) -> bool:
     # Shards often have no type, and then go by their node's GPUs.
-    kinds = {s.type for s in stocks if s.node == stock.node and s.gres == "gpu"}
-    kind = stock.type or (kinds.pop() if job.share and len(kinds) == 1 else "")
-    if stock.profile != job.slice or stock.amount < job.gpus:
+    kinds = {s.type for s in all_gres if s.node == entry.node and s.gres == "gpu"}
+    kind = entry.type or (kinds.pop() if job.share and len(kinds) == 1 else "")
+    if entry.profile != job.slice or entry.amount < job.gpus:
         return False
-    words = [kind] if _is_model(model_of(kind, site), site) else [kind, *stock.own_features]
+    words = [kind] if _is_model(model_of(kind, site), site) else [kind, *entry.own_features]
     if job.model and not any(_names_model(job.model, word, site) for word in words):
         return False
-    return not job.min_memory or (not job.share and 1024 * _gib(stock) >= job.min_memory)
+    return not job.min_memory or (not job.share and 1024 * _gib(entry) >= job.min_memory)
 
 
 def _names_model(pattern: str, word: str, site: Config) -> bool:
@@ -107,12 +107,12 @@ def model_of(word: str, site: Config) -> str:
     return models.short_name(word, site.model_names) or ""
 
 
-def _gib(stock: Stock) -> int:
+def _gib(entry: NodeGres) -> int:
     """Returns the memory that the type or a feature tells of, or 0."""
-    if profile := stock.profile:
+    if profile := entry.profile:
         return gib_of_profile(profile)
-    sizes = [size for f in stock.own_features for size in re.findall(_SIZE_IN_FEATURE, f.lower())]
-    return gib_in_type(stock.type) or (int(sizes[0]) if sizes else 0)
+    sizes = [size for f in entry.own_features for size in re.findall(_SIZE_IN_FEATURE, f.lower())]
+    return gib_in_type(entry.type) or (int(sizes[0]) if sizes else 0)
 
 
 def gib_in_type(kind: str) -> int:
@@ -122,7 +122,11 @@ def gib_in_type(kind: str) -> int:
 
 
 def _keep_off(
-    job: JobSpec, site: Config, wrong: set[str], right: Sequence[Stock], stocks: Sequence[Stock]
+    job: JobSpec,
+    site: Config,
+    wrong: set[str],
+    right: Sequence[NodeGres],
+    all_gres: Sequence[NodeGres],
 ) -> list[str]:
     """Returns the option that keeps the job off the wrong nodes: by features, or else by name."""
     if not wrong:
@@ -133,8 +137,8 @@ def _keep_off(
             return True
         return bool(job.model) and _names_model(job.model or "", feature, site)
 
-    taken = {feature for stock in stocks if stock.node in wrong for feature in stock.features}
-    useful = [set(filter(is_telling, stock.features)) - taken for stock in right]
+    taken = {feature for entry in all_gres if entry.node in wrong for feature in entry.features}
+    useful = [set(filter(is_telling, entry.features)) - taken for entry in right]
     option = f"--exclude={comma_list(sorted(wrong))}"
     if all(useful):
         option = f"--constraint={'|'.join(sorted(set().union(*useful)))}"
@@ -144,7 +148,7 @@ def _keep_off(
     return [option]
 
 
-def _why_not(job: JobSpec, gres: str, offered: Sequence[Stock]) -> str:
+def _why_not(job: JobSpec, gres: str, offered: Sequence[NodeGres]) -> str:
     place = f"partition {job.queue}" if job.queue else "this cluster"
     if not offered:
         return f"{'share: ' if job.share else ''}{place} has no GRES {gres}"
@@ -155,7 +159,7 @@ def _why_not(job: JobSpec, gres: str, offered: Sequence[Stock]) -> str:
             "min_memory: Slurm does not know the GPUs' memory. Ask for a model, or have an admin "
             "give the nodes features such as vram40"
         )
-    words = sorted({word for stock in offered for word in (stock.type, *stock.features) if word})
+    words = sorted({word for entry in offered for word in (entry.type, *entry.features) if word})
     return (
         f"no node of {place} has {job.describe_gpus()}; "
         f"its types and features are {', '.join(words) or 'none'}"

@@ -9,14 +9,14 @@ from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import NotEnoughGpusError, SchedulerError
 from gpuclaim.base.processes import Process
-from gpuclaim.claims.paths import HOOKS_FOLDER
+from gpuclaim.claims.paths import RUNTIME_FOLDER
+from gpuclaim.schedulers.liveness import daemons, is_daemon
 from gpuclaim.schedulers.slurm import devices
 from gpuclaim.schedulers.slurm.conf import SlurmConf
 from gpuclaim.schedulers.slurm.controller import Controller
 from gpuclaim.schedulers.slurm.devices import Device
-from gpuclaim.schedulers.witness import daemons, is_daemon
 
-_KEPT_ANSWER = f"{HOOKS_FOLDER}/slurm-devices"
+_KEPT_ANSWER = f"{RUNTIME_FOLDER}/slurm-devices"
 # All that `slurmd -G` gets of the daemon's environment. systemd's variables would mislead it.
 _PASSED_ON = ("SLURM_CONF", "LD_LIBRARY_PATH")
 _ENTER = 'echo $$ >"$0/cgroup.procs" && export INVOCATION_ID=gpuclaim; exec "$@"'
@@ -65,7 +65,7 @@ class Slurmd:
         self._check_is_whole(found, deadline)
         if keep:
             with contextlib.suppress(OSError):
-                files.make_folder(HOOKS_FOLDER)
+                files.make_folder(RUNTIME_FOLDER)
                 files.replace(_KEPT_ANSWER, json.dumps({"source": source, "printed": printed}))
         return found
 

@@ -1,4 +1,4 @@
-"""The files that hooks/gpuclaim-task-prolog reads: a job's verdict, and the node's numbering.
+"""The files that hooks/gpuclaim-task-prolog reads: a job's status file, and the node's numbering.
 
 A running job's later steps need them too. So each has a copy on disk, in case someone deletes the
 hooks' folder. A copy's name begins with the boot's id, which makes it void after a reboot.
@@ -10,11 +10,11 @@ import os
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import StateError
 from gpuclaim.claims.folder import explained, make_protected
-from gpuclaim.claims.paths import HOOKS_FOLDER, LASTING_FOLDER
+from gpuclaim.claims.paths import PERSISTENT_FOLDER, RUNTIME_FOLDER
 
 
 def of_job(job: str) -> str:
-    """Returns the name of the job's verdict."""
+    """Returns the name of the job's status file."""
     return f"jobs/slurm-{job}"
 
 
@@ -33,13 +33,13 @@ def write(name: str, text: str) -> None:
         return
     with contextlib.suppress(StateError, OSError):
         files.remove(copy)  # No copy is better than an outdated one.
-        folder = make_protected(LASTING_FOLDER, _copies())
+        folder = make_protected(PERSISTENT_FOLDER, _copies())
         files.replace(copy, text)
         boot = processes.boot_id()
         for stale in (other for other in files.list_folder(folder) if boot not in other):
             files.remove(f"{folder}/{stale}")
-    make_protected(HOOKS_FOLDER, "jobs")
-    with explained(HOOKS_FOLDER):
+    make_protected(RUNTIME_FOLDER, "jobs")
+    with explained(RUNTIME_FOLDER):
         files.replace(path, text)
 
 
@@ -49,8 +49,8 @@ def remove(name: str) -> None:
 
 
 def _paths(name: str) -> tuple[str, str]:
-    copy = f"{LASTING_FOLDER}/{_copies()}/{processes.boot_id()}.{os.path.basename(name)}"
-    return f"{HOOKS_FOLDER}/{name}", copy
+    copy = f"{PERSISTENT_FOLDER}/{_copies()}/{processes.boot_id()}.{os.path.basename(name)}"
+    return f"{RUNTIME_FOLDER}/{name}", copy
 
 
 def _copies() -> str:

@@ -17,7 +17,7 @@ from gpuclaim.schedulers.watch import (
     OUT_OF_TIME,
     QUEUED,
     RUNNING,
-    Ending,
+    JobResult,
     JobState,
     Watch,
 )
@@ -26,18 +26,20 @@ from gpuclaim.schedulers.watch import (
 _CUT_SHORT = {
     "CANCELLED": CANCELLED,
     "TIMEOUT": OUT_OF_TIME,
-    "DEADLINE": Ending(OUT_OF_TIME.status, "reached its deadline"),
-    "OUT_OF_MEMORY": Ending(1, "ran out of host memory"),
-    "NODE_FAIL": Ending(1, "ended because its node failed"),
-    "BOOT_FAIL": Ending(1, "did not start, because its node failed to boot"),
-    "PREEMPTED": Ending(1, "was preempted"),
+    "DEADLINE": JobResult(OUT_OF_TIME.status, "reached its deadline"),
+    "OUT_OF_MEMORY": JobResult(1, "ran out of host memory"),
+    "NODE_FAIL": JobResult(1, "ended because its node failed"),
+    "BOOT_FAIL": JobResult(1, "did not start, because its node failed to boot"),
+    "PREEMPTED": JobResult(1, "was preempted"),
 }
-_FORGOTTEN = Ending(None, "is no longer known to Slurm or its accounts, so its status is unknown")
+_FORGOTTEN = JobResult(
+    None, "is no longer known to Slurm or its accounts, so its status is unknown"
+)
 # After a restart of slurmdbd, slurmctld takes some seconds to send what it has kept back.
 _ACCOUNTING_TIME = 20.0
 
 
-def ending_of(state: str, code: str) -> Ending | None:
+def ending_of(state: str, code: str) -> JobResult | None:
     """Returns the ending of a job in this state, or None if that is not a final one.
 
     `code` is STATUS:SIGNAL, except that older versions of squeue print a raw wait status.
@@ -50,10 +52,10 @@ def ending_of(state: str, code: str) -> Ending | None:
         status, signal = os.WEXITSTATUS(int(code)), os.WTERMSIG(int(code))
     if signal:
         return watch.killed_by(signal)
-    return Ending(status) if status or state == "COMPLETED" else Ending(1, "failed to start")
+    return JobResult(status) if status or state == "COMPLETED" else JobResult(1, "failed to start")
 
 
-def from_old_sacct(ending: Ending) -> Ending:
+def from_old_sacct(ending: JobResult) -> JobResult:
     """Says what a status may have been. Before 25.11, sacct takes 128 off any from 128 up."""
     if ending.reason or not ending.status:
         return ending
@@ -70,13 +72,13 @@ class SlurmWatch(Watch):
         super().__init__(job)
         self._tasks = set(map(str, tasks))
         self._cluster = [f"--clusters={cluster}"] if cluster else []
-        self._endings: dict[str, Ending] = {}
+        self._endings: dict[str, JobResult] = {}
         self._reasons: list[str] = []
         self._is_listed = False
         self._last_look, self._longest_gap = time.time() if is_new else 0.0, 0.0
         # The seconds from the submission until we knew which tasks the job has.
         self._blind_time = 0.0 if tasks else None
-        self._patience: Deadline | None = None
+        self._timeout: Deadline | None = None
 
     def cancel(self) -> None:
         if not all(ending_of(state, code) for _, state, code, _ in self._listed()):
@@ -104,7 +106,7 @@ class SlurmWatch(Watch):
         cause = f"job {self.job} will never start (DependencyNeverSatisfied)"
         return JobState("stuck", f"{cause}; `scancel {self.job}` removes it")
 
-    def ask_result(self) -> Ending | None:
+    def ask_result(self) -> JobResult | None:
         unlisted = (self._tasks or {""}) - self._endings.keys()
         if self._tasks and self._blind_time and self._blind_time >= self._min_job_age():
             unlisted.add("")  # It stands for any tasks that were forgotten by then.
@@ -134,19 +136,19 @@ class SlurmWatch(Watch):
         found = re.search(r"(?m)^MinJobAge\s*= ([0-9]+)", settings)
         return (int(found[1]) or math.inf) if found else 0
 
-    def _from_accounting(self, unlisted: set[str]) -> Ending | None:
+    def _from_accounting(self, unlisted: set[str]) -> JobResult | None:
         """Returns the job's ending, or None while slurmdbd may yet hear of these tasks."""
         recorded = self._accounts()
         if recorded:
             unlisted = (unlisted - {""}) | (recorded.keys() - self._endings.keys())
         endings = {task: (recorded or {}).get(task) or _FORGOTTEN for task in unlisted}
         if recorded is not None and _FORGOTTEN in endings.values():
-            self._patience = self._patience or Deadline(_ACCOUNTING_TIME)
-            if self._patience.left:
+            self._timeout = self._timeout or Deadline(_ACCOUNTING_TIME)
+            if self._timeout.left:
                 return None
         return watch.of_tasks({**endings, **self._endings})
 
-    def _accounts(self) -> dict[str, Ending | None] | None:
+    def _accounts(self) -> dict[str, JobResult | None] | None:
         """Returns sacct's tasks with their endings, or None if the site keeps no accounts."""
         fields = "--format=JobID,State,ExitCode"
         try:

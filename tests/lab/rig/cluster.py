@@ -102,7 +102,7 @@ class Job(Workload):
         assert self.reports(), self.explain()
         return self.reports()[0]
 
-    def wait_until_refused(self):
+    def wait_until_failed(self):
         self.wait_until_gone()
         assert (self.reports(), self.field("state")) == ([], "FAILED"), self.explain()
         return self.output

@@ -183,7 +183,7 @@ def holders():
     return find_processes("gpuclaim.holders ")
 
 
-def wakers():
+def warm_ups():
     return find_processes("gpuclaim.node.nvml.awake")
 
 
@@ -256,7 +256,7 @@ def restore_files(saved):
 def reset():
     """Back to a machine that has never run gpuclaim."""
     kill(*find_processes("gpuclaim.lifecycle.late_epilog "))
-    kill(*holders(), *wakers(), *find_processes(f"{LAB}/workload.py"))
+    kill(*holders(), *warm_ups(), *find_processes(f"{LAB}/workload.py"))
     kill(*find_processes(f"{WORK}/"))
     for path in (
         STATE,

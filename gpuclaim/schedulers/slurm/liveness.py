@@ -1,4 +1,4 @@
-"""The witnesses of a Slurm job: its slurmstepd, or any process in its cgroup or with its id."""
+"""The signs of life of a Slurm job: its slurmstepd, or any process in its cgroup or with its id."""
 
 import contextlib
 import functools
@@ -11,9 +11,9 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.record import JobClaim
+from gpuclaim.schedulers.liveness import JobLiveness, SignOfLife, daemons
 from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 from gpuclaim.schedulers.slurm.controller import Controller
-from gpuclaim.schedulers.witness import Witness, Witnesses, daemons
 
 # Users can make cgroups of any name under user.slice.
 _JOBS_CGROUP = re.compile(
@@ -22,17 +22,17 @@ _JOBS_CGROUP = re.compile(
 )
 
 
-class SlurmWitnesses(Witnesses):
+class SlurmLiveness(JobLiveness):
     """Never proves a job over by itself: an allocation with no step may have no process here."""
 
     @functools.cached_property
-    def _steps(self) -> dict[str, list[Witness]]:
+    def _steps(self) -> dict[str, list[SignOfLife]]:
         """Each job's slurmstepd processes."""
-        steps: dict[str, list[Witness]] = {}
+        steps: dict[str, list[SignOfLife]] = {}
         for process in daemons("slurmstepd"):
             if title := _step_title(process):
-                witness = Witness(process.id, lasts_the_job=title["step"] in ("batch", "extern"))
-                steps.setdefault(title["job"], []).append(witness)
+                sign = SignOfLife(process.id, lasts_the_job=title["step"] in ("batch", "extern"))
+                steps.setdefault(title["job"], []).append(sign)
         return steps
 
     def jobs_with_tasks(self) -> set[str]:
@@ -40,7 +40,7 @@ class SlurmWitnesses(Witnesses):
         titles = filter(None, map(_step_title, daemons("slurmstepd")))
         return {title["job"] for title in titles if title["step"] != "extern"}
 
-    def find_daemon(self, claim: JobClaim) -> Witness | None:
+    def find_daemon(self, claim: JobClaim) -> SignOfLife | None:
         if prolog := super().find_daemon(claim):
             return prolog
         return max(self._steps.get(claim.job, []), key=lambda w: w.lasts_the_job, default=None)
@@ -56,14 +56,14 @@ class SlurmWitnesses(Witnesses):
     def _cgroups(self) -> list[tuple[int, str]]:
         return [(pid, text) for pid, text in processes.read_each("cgroup") if "slurm" in text]
 
-    def is_marked(self, claim: JobClaim, process: Process) -> bool:
+    def has_jobs_identity(self, claim: JobClaim, process: Process) -> bool:
         if (owner := _cgroups_owner(process)) and owner in (claim.job, claim.details.sluid):
             return True
         # Only the job's owner could have forged this, and only against their own process.
         marked = process.environment().get("SLURM_JOB_ID") == claim.job
         return marked and processes.owner_name(process) == claim.user
 
-    def gets_lasting_witness(self, claim: JobClaim) -> bool:
+    def gets_lasting_sign(self, claim: JobClaim) -> bool:
         return claim.details.contained and not processes.others_are_hidden()
 
     def ask_scheduler(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:

@@ -11,13 +11,13 @@ _INTERVAL = 1.0
 
 
 def write(text: str) -> None:
-    """Adds a line to the notes, unless that fails."""
+    """Adds a line to the log, unless that fails."""
     with contextlib.suppress(OSError):
         print(text, file=sys.stderr, flush=True)
 
 
 def keep_short() -> None:
-    """Keeps cutting the notes back to their limit, and never returns.
+    """Keeps cutting the log back to its limit, and never returns.
 
     A noisy library could otherwise fill the ledger's file system. A limit on file size would also
     cut short every other file that a back end writes.

@@ -1,8 +1,8 @@
-"""Starts the waker, which lets a slow driver finish starting.
+"""Starts the driver warm-up, which lets a slow driver finish starting.
 
 Without persistence mode, the driver shuts a GPU down when its last user leaves. A large node then
 needs 30 s to start them all, which is longer than a hook may wait, and each try begins afresh.
-The waker is a background process that waits for the GPUs and keeps them open for a while.
+The warm-up is a background process that waits for the GPUs and keeps them open for a while.
 """
 
 import contextlib
@@ -18,10 +18,10 @@ _LONGEST_START = 90
 _MODULE = "gpuclaim.node.nvml.awake"
 
 
-def wake() -> bool:
-    """Starts a waker unless this user has one. Returns whether the driver may still be starting."""
-    if wakers := list(filter(_is_waker, processes.mentioning("cmdline", _MODULE))):
-        return all(waker.age < _LONGEST_START for waker in wakers)
+def start() -> bool:
+    """Starts one unless this user has one. Returns whether the driver may still be starting."""
+    if running := list(filter(_is_warm_up, processes.mentioning("cmdline", _MODULE))):
+        return all(each.age < _LONGEST_START for each in running)
     # Through a shell that ends at once, so that the caller has no child to wait for.
     command = ["/bin/sh", "-c", '"$@" &', "sh", *children.module_command(_MODULE)]
     with contextlib.suppress(OSError):
@@ -29,6 +29,6 @@ def wake() -> bool:
     return True
 
 
-def _is_waker(process: Process) -> bool:
+def _is_warm_up(process: Process) -> bool:
     arguments = process.read("cmdline").split("\0")
     return _MODULE in arguments and "-I" in arguments and process.uid == os.geteuid()

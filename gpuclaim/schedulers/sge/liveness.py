@@ -1,4 +1,4 @@
-"""The witnesses of a Grid Engine job: its shepherd, or any process in its cgroup or group.
+"""The signs of life of a Grid Engine job: its shepherd, or any process in its cgroup or group.
 
 On a parallel job's other hosts they are execd's files of the job, or any task that still runs.
 """
@@ -12,21 +12,21 @@ from gpuclaim.base.processes import Process
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.confinement import cgroups
 from gpuclaim.confinement.cgroups import Cgroup
+from gpuclaim.schedulers.liveness import JobLiveness, SignOfLife, is_daemon
 from gpuclaim.schedulers.sge import job_files
-from gpuclaim.schedulers.witness import Witness, Witnesses, is_daemon
 
 
-class SgeWitnesses(Witnesses):
+class SgeLiveness(JobLiveness):
     """Goes by this host alone: qmaster forgets a job whose orphans live on."""
 
-    def find_daemon(self, claim: JobClaim) -> Witness | None:
+    def find_daemon(self, claim: JobClaim) -> SignOfLife | None:
         if claim.owner.alive():
-            return Witness(claim.owner, lasts_the_job=not claim.details.job_folder)
+            return SignOfLife(claim.owner, lasts_the_job=not claim.details.job_folder)
         if claim.details.job_folder:
             from gpuclaim.schedulers.sge.task_variables import SpooledRun
 
             run = SpooledRun(claim.id, claim.details.job_folder, claim.details.job_file)
-            return Witness(run, lasts_the_job=True) if run.alive() else None
+            return SignOfLife(run, lasts_the_job=True) if run.alive() else None
         return None
 
     def suspects(self, claim: JobClaim) -> Iterator[Process]:
@@ -59,13 +59,13 @@ class SgeWitnesses(Witnesses):
             for pid, status in processes.read_each("status")
         ]
 
-    def is_marked(self, claim: JobClaim, process: Process) -> bool:
+    def has_jobs_identity(self, claim: JobClaim, process: Process) -> bool:
         if claim.details.cgroup and (confined_as := cgroups.claim_id_of(process)):
             return confined_as == claim.id
         shepherds = self._shepherds(claim)
         if not (own := {shepherds[group] for group in process.groups if group in shepherds}):
             return False
-        # Grid Engine reuses group ids, so the mark means nothing under another job's shepherd.
+        # Grid Engine reuses group ids, so the group means nothing under another job's shepherd.
         family = (process, *process.ancestors())
         return not any(is_daemon(p, "sge_shepherd") and p.id.pid not in own for p in family)
 

@@ -1,4 +1,4 @@
-"""Each scheduler's witnesses, on a made-up /proc."""
+"""Each scheduler's signs of life, on a made-up /proc."""
 
 import os
 
@@ -8,10 +8,10 @@ from gpuclaim import schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims.record import JobClaim, SchedulerDetails
-from gpuclaim.schedulers import witness
+from gpuclaim.schedulers import liveness
+from gpuclaim.schedulers.liveness import ALIVE, DEAD, IN_DOUBT
 from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.slurm.slurmd import Slurmd
-from gpuclaim.schedulers.witness import ALIVE, DEAD, IN_DOUBT
 from tests.unit.nodes import NO_SUCH_PID
 
 ALICE, BOB, GROUP = 4_000_001, 4_000_002, 20001
@@ -41,15 +41,15 @@ def proc(monkeypatch):
     made = Proc()
     monkeypatch.setattr(processes, "_read", lambda pid, name: made.files.get(pid, {}).get(name, ""))
     monkeypatch.setattr(processes, "pids", lambda: list(made.files))
-    monkeypatch.setattr(witness, "_last_orphans", {})
+    monkeypatch.setattr(liveness, "_last_orphans", {})
     made.add("init", pid=1)
     return made
 
 
 def judge(claim):
-    witnesses = schedulers.witnesses_for(claim.scheduler)
-    assert witnesses.is_dead(claim) == (witnesses.judge(claim) == DEAD)
-    return witnesses.judge(claim)
+    jobs = schedulers.liveness_for(claim.scheduler)
+    assert jobs.is_dead(claim) == (jobs.judge(claim) == DEAD)
+    return jobs.judge(claim)
 
 
 @pytest.mark.parametrize("claim", [SGE_JOB, SLURM_JOB, SGE_JOB._replace(scheduler="later")])
@@ -59,7 +59,7 @@ def test_a_claim_lives_with_its_owner_but_not_over_a_reboot(proc, claim):
     assert judge(claim._replace(boot="an earlier boot")) == DEAD
 
 
-def test_a_later_user_of_the_shepherds_pid_is_no_witness(proc):
+def test_a_later_user_of_the_shepherds_pid_is_no_sign_of_life(proc):
     proc.add("sge_shepherd", OWNER.pid, start=OWNER.start + 1)
     assert judge(SGE_JOB) == DEAD
 
@@ -104,7 +104,7 @@ def test_under_hidepid_only_ones_own_job_can_be_seen_to_be_over(proc):
         ("python", {"environ": "SLURM_JOB_ID=7\0", "uid": BOB}, IN_DOUBT),
     ],
 )
-def test_what_witnesses_a_slurm_job(proc, name, details, expected):
+def test_what_shows_that_a_slurm_job_is_alive(proc, name, details, expected):
     proc.add(name, **details)
     assert judge(SLURM_JOB) == expected
 
@@ -112,7 +112,7 @@ def test_what_witnesses_a_slurm_job(proc, name, details, expected):
 def test_the_slurm_step_that_lasts_the_job_is_preferred(proc):
     proc.add("slurmstepd", cmdline="slurmstepd: [7.0]")
     extern = proc.add("slurmstepd", cmdline="slurmstepd: [7.extern]")
-    assert schedulers.witnesses_for("slurm").find(SLURM_JOB) == (extern.id, True)
+    assert schedulers.liveness_for("slurm").find(SLURM_JOB) == (extern.id, True)
 
 
 def test_the_claim_of_a_scheduler_that_only_a_later_release_knows_is_kept(proc):

@@ -1,4 +1,4 @@
-"""The GPUs that a sweep holds, and the seats that its trials take on them."""
+"""The GPUs that a sweep holds, and the slots that its trials take on them."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from gpuclaim.user_claims.claimant import Claimant, HeldClaim
 _PAUSE_AFTER_ERROR, _QUEUE_INTERVAL = 1.0, 0.5
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     """What one trial runs with."""
 
     variables: dict[str, str]
@@ -23,48 +23,48 @@ class Seat(NamedTuple):
     """The trial inherits these, so its claim outlives a sweep that is killed."""
 
 
-class Seats:
-    """Seats for trials that need no GPU. There is always another."""
+class Slots:
+    """Slots for trials that need no GPU. There is always another."""
 
     waiting_for = ""
     """Why no trial can start at the moment, for the progress display."""
 
-    def take(self) -> Seat | None:
-        """Returns a seat, or None if there is none at the moment."""
-        return Seat(NO_GPUS, [])
+    def take(self) -> Slot | None:
+        """Returns a slot, or None if there is none at the moment."""
+        return Slot(NO_GPUS, [])
 
-    def give_back(self, seat: Seat) -> None:
-        """Frees the seat of a trial that has ended."""
+    def give_back(self, slot: Slot) -> None:
+        """Frees the slot of a trial that has ended."""
 
     def release_unused(self) -> None:
         """Releases the GPUs on which no trial sits."""
 
     def release_all(self) -> None:
-        """Releases everything, also seats on which no trial got to start."""
+        """Releases everything, also slots on which no trial got to start."""
 
 
-class _Bench(NamedTuple):
+class _SweepClaim(NamedTuple):
     """A claim of the sweep's for one trial's worth of GPUs, and its trials' claims within it."""
 
     held: HeldClaim
     trials: list[HeldClaim]
 
 
-class GpuSeats(Seats):
-    """Seats on GPUs. A trial gets GPUs of its own if possible, or else joins the fewest others."""
+class GpuSlots(Slots):
+    """Slots on GPUs. A trial gets GPUs of its own if possible, or else joins the fewest others."""
 
     def __init__(self, claimant: Claimant, per_gpu: int) -> None:
         self._claimant, self._per_gpu = claimant, per_gpu
         self._excluded = claimant.need.exclude
-        self._benches: list[_Bench] = []
+        self._claims: list[_SweepClaim] = []
         self._claim_at_once = True
         """The last claim succeeded, or GPUs have been released since."""
         self._healthy: set[str] = set()
         self._check_health, self._pause = False, Deadline(0)
         self._no_room = Deadline(0)
-        """Until when the benches count as closed. Reading a long queue again is costly."""
+        """Until when the claims count as closed. Reading a long queue again is costly."""
 
-    def take(self) -> Seat | None:
+    def take(self) -> Slot | None:
         if self._pause.left:
             return None
         try:
@@ -74,72 +74,74 @@ class GpuSeats(Seats):
             self.waiting_for, self._pause = str(error), Deadline(_PAUSE_AFTER_ERROR)
             return None
 
-    def give_back(self, seat: Seat) -> None:
+    def give_back(self, slot: Slot) -> None:
         self._check_health, self._no_room = True, Deadline(0)
-        for _, trials in self._benches:
-            for trial in [trial for trial in trials if trial.variables == seat.variables]:
+        for _, trials in self._claims:
+            for trial in [trial for trial in trials if trial.variables == slot.variables]:
                 trials.remove(trial)
                 trial.release()
 
     def release_unused(self) -> None:
-        self._release([bench for bench in self._benches if not bench.trials])
+        self._release([own for own in self._claims if not own.trials])
 
     def release_all(self) -> None:
-        for _, trials in self._benches:
+        for _, trials in self._claims:
             while trials:
                 trials.pop().release()
         self.release_unused()
 
-    def _take(self) -> Seat | None:
-        """Seats a trial on an empty bench, on newly claimed GPUs, or else beside other trials."""
+    def _take(self) -> Slot | None:
+        """Puts a trial on idle GPUs of the sweep's, on new ones, or else beside other trials."""
         if self._check_health:
-            # Trials fail at once on a sick GPU, so it would use up all that are pending.
+            # Trials fail at once on an unhealthy GPU, so it would use up all that are pending.
             self._healthy = {
                 s.gpu.uuid for s in self._claimant.statuses() if not s.unavailable_reason
             }
             self._check_health = False
-        usable = [] if self._no_room.left else self._open_benches()
+        usable = [] if self._no_room.left else self._with_room()
         if not usable and not self._no_room.left:
             self._no_room = Deadline(_QUEUE_INTERVAL)
-        self._release([b for b in self._benches if not b.trials and b not in usable])
-        bench = usable[0] if usable else None
-        if not bench or bench.trials:
-            bench = self._claim_another() or bench
-        if not bench:
+        self._release([b for b in self._claims if not b.trials and b not in usable])
+        own = usable[0] if usable else None
+        if not own or own.trials:
+            own = self._claim_another() or own
+        if not own:
             return None
         self.waiting_for = ""
         with interrupts.postponed():
-            trial = bench.held.subclaim("trial")
-            bench.trials.append(trial)
-            return Seat(trial.variables, trial.descriptors)
+            trial = own.held.subclaim("trial")
+            own.trials.append(trial)
+            return Slot(trial.variables, trial.descriptors)
 
-    def _open_benches(self) -> list[_Bench]:
+    def _with_room(self) -> list[_SweepClaim]:
         """Returns those that may take a trial, emptiest first.
 
-        GPUs that are sick, or that someone is queueing for, take no more and so come free.
+        GPUs that are unhealthy, or that someone is queueing for, take no more and so come free.
         """
-        benches = [b for b in self._benches if self._healthy.issuperset(b.held.claim.uuids)]
-        benches.sort(key=lambda bench: len(bench.trials))
-        waiters = self._claimant.earlier_waiters() if benches else []
-        wanted = fairness.to_hand_over([bench.held.claim for bench in benches], waiters)
-        return [b for b in benches if b.held.claim not in wanted and len(b.trials) < self._room(b)]
+        claims = [b for b in self._claims if self._healthy.issuperset(b.held.claim.uuids)]
+        claims.sort(key=lambda own: len(own.trials))
+        waiters = self._claimant.earlier_waiters() if claims else []
+        wanted = fairness.to_hand_over([own.held.claim for own in claims], waiters)
+        return [b for b in claims if b.held.claim not in wanted and len(b.trials) < self._room(b)]
 
-    def _room(self, bench: _Bench) -> int:
-        return 1 if any(gpu.exclusive for gpu in bench.held.gpus) else self._per_gpu
+    def _room(self, own: _SweepClaim) -> int:
+        return 1 if any(gpu.exclusive for gpu in own.held.gpus) else self._per_gpu
 
-    def _claim_another(self) -> _Bench | None:
+    def _claim_another(self) -> _SweepClaim | None:
         """Tries to claim one more trial's GPUs. A sweep that has none joins the queue."""
         if not (self._claim_at_once or self._claimant.worth_trying()):
             return None
         need = self._claimant.need
-        if need.share and need.form != SHARE:  # It would otherwise join itself without end.
-            held = (uuid for bench in self._benches for uuid in bench.held.claim.uuids)
+        if (
+            need.share and need.allocation_type != SHARE
+        ):  # It would otherwise join itself without end.
+            held = (uuid for own in self._claims for uuid in own.held.claim.uuids)
             self._claimant.need = need._replace(exclude=(*self._excluded, *held))
-        result = self._claimant.attempt(self._add_bench)
+        result = self._claimant.attempt(self._add_claim)
         self._claim_at_once, self.waiting_for = isinstance(result, HeldClaim), ""
         if isinstance(result, HeldClaim):
-            return self._benches[-1]
-        if not self._benches:
+            return self._claims[-1]
+        if not self._claims:
             # A sweep that has some GPUs does not queue for more, or two would take turns for ever.
             # Nor does one that leaves GPUs free: its place would keep those from everyone.
             if not self._claimant.need.leave_free:
@@ -147,18 +149,18 @@ class GpuSeats(Seats):
             self.waiting_for = self._claimant.explain(result)
         return None
 
-    def _add_bench(self, held: HeldClaim) -> None:
-        self._benches.append(_Bench(held, []))
+    def _add_claim(self, held: HeldClaim) -> None:
+        self._claims.append(_SweepClaim(held, []))
         self._healthy.update(held.claim.uuids)
         self._no_room = Deadline(0)
         with contextlib.suppress(GpuClaimError, OSError):
             held.start_holder(self._claimant.config)
 
-    def _release(self, unused: list[_Bench]) -> None:
-        for bench in unused:
-            holder = bench.held.ledger.holder_of(bench.held.claim)
-            bench.held.release()
-            self._benches.remove(bench)
+    def _release(self, unused: list[_SweepClaim]) -> None:
+        for own in unused:
+            holder = own.held.ledger.holder_of(own.held.claim)
+            own.held.release()
+            self._claims.remove(own)
             self._claim_at_once = True
             if holder:
                 with contextlib.suppress(ChildProcessError):

@@ -31,11 +31,11 @@ _CHECK_INTERVAL = 1.0
 _POLL_INTERVAL = 0.05
 
 
-class Turn:
+class QueuePosition:
     """One claimant's waiting, with a place in the queue or without."""
 
     def __init__(self, ledger: UserLedger) -> None:
-        self._ledger, self._queue, self._lookout = ledger, Queue(), Lookout()
+        self._ledger, self._queue, self._watcher = ledger, Queue(), RecordWatcher()
         self.place: Waiter | None = None
         self.settling = Deadline(0)
         """Until when a GPU may look busy only because its claim has just ended."""
@@ -58,7 +58,7 @@ class Turn:
         if self.place:
             self._queue.leave(self.place)
         self.place, self._ahead, self._due = None, (), Deadline(0)
-        self._lookout.follow([])
+        self._watcher.follow([])
 
     def earlier_waiters(self, parents: tuple[str, ...]) -> list[Waiter]:
         """Returns those within the same parents who came first.
@@ -98,7 +98,7 @@ class Turn:
             interval = _WHILE_SETTLING if self.settling.left else _AT_THE_FRONT
         # While it settles, the reason for waiting goes untold, so another attempt must follow.
         self._ahead, self._due = ahead, Deadline(min(interval, self.settling.left or interval))
-        self._lookout.follow(
+        self._watcher.follow(
             [Record(self._ledger.folder, claim, claim.uuids) for claim in claims]
             + [Record(self._queue.folder, waiter.claim, waiter.candidates) for waiter in ahead]
         )
@@ -123,7 +123,7 @@ class Turn:
                         self._queue.keep(self.place)
                 if any(map(is_stopped, self._ahead)):
                     break
-            if self._lookout.wait(deadline.within(min(self._due.left, self._next_check.left))):
+            if self._watcher.wait(deadline.within(min(self._due.left, self._next_check.left))):
                 break
             if not deadline.left:
                 return False
@@ -143,40 +143,40 @@ class Record(NamedTuple):
     uuids: Sequence[str]
 
 
-class Lookout:
-    """Sleeps on the records' marks. One with none, as in a sandbox, is polled."""
+class RecordWatcher:
+    """Sleeps on the records' kernel copies. One with none, as in a sandbox, is polled."""
 
     def __init__(self) -> None:
         self._connections: dict[tuple[int, str], socket.socket] = {}
-        self._unmarked: list[Record] = []
+        self._polled: list[Record] = []
         self._next_poll = Deadline(0)
 
     def follow(self, records: Sequence[Record]) -> None:
         """Watches these records, and no others."""
-        # A mark takes only so many connections in its life, so those that still serve are kept.
+        # A copy takes only so many connections in its life, so those that still serve are kept.
         ended = self._ended(0)
-        kept, self._connections, self._unmarked = self._connections, {}, []
+        kept, self._connections, self._polled = self._connections, {}, []
         for record in records:
             key = (id(record.folder), record.claim.id)
             if key in kept and kept[key].fileno() not in ended:
                 self._connections[key] = kept.pop(key)
                 continue
             with contextlib.suppress(OSError):
-                self._connections[key] = record.folder.marks.connect(record.claim.id)
+                self._connections[key] = record.folder.copies.connect(record.claim.id)
                 continue
-            self._unmarked.append(record)
+            self._polled.append(record)
         for connection in kept.values():
             connection.close()
 
     def wait(self, deadline: Deadline) -> bool:
         """Waits for news of any record. Returns False if the time runs out first."""
         while True:
-            if self._unmarked and not self._next_poll.left:
-                if not all(is_still_there(*record) for record in self._unmarked):
+            if self._polled and not self._next_poll.left:
+                if not all(is_still_there(*record) for record in self._polled):
                     return True
                 self._next_poll = Deadline(_POLL_INTERVAL)
             if self._ended(
-                min(deadline.left, self._next_poll.left) if self._unmarked else deadline.left
+                min(deadline.left, self._next_poll.left) if self._polled else deadline.left
             ):
                 return True
             if not deadline.left:

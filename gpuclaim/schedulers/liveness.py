@@ -1,4 +1,4 @@
-"""Tells whether a job still exists on this node. A witness is something that proves it does."""
+"""Tells whether a job still exists on this node."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ class Proof(Protocol):
     def alive(self) -> bool: ...
 
 
-class Witness(NamedTuple):
+class SignOfLife(NamedTuple):
     """A process, or a file of the scheduler's, that exists only while the job does."""
 
     proof: Proof
@@ -27,8 +27,8 @@ class Witness(NamedTuple):
     """Once this one has gone, the job is over unless it has left orphans."""
 
 
-class Witnesses:
-    """One scheduler's witnesses. It lists the processes once, so make a new one for a new look.
+class JobLiveness:
+    """Looks for jobs' signs of life. It lists the processes once, so make a new one each time.
 
     Each scheduler overrides what it knows better. As it stands, this class knows only a claim's
     owner, and keeps in doubt any claim whose owner has gone.
@@ -46,33 +46,33 @@ class Witnesses:
         """Whether `judge` gives DEAD. It spares the search where that could prove nothing."""
         return claim.predates_boot() or (self.absence_is_proof(claim) and not self.find(claim))
 
-    def find(self, claim: JobClaim) -> Witness | None:
+    def find(self, claim: JobClaim) -> SignOfLife | None:
         """Returns the scheduler's own process for the job, or else any process of the job's."""
         if daemon := self.find_daemon(claim):
             return daemon
         if (last := _last_orphans.get(claim.id)) and last.alive():
-            return Witness(last)
+            return SignOfLife(last)
         for process in self.suspects(claim):
             if self.belongs_to(claim, process):
                 _last_orphans[claim.id] = process.id
-                return Witness(process.id)
+                return SignOfLife(process.id)
         _last_orphans.pop(claim.id, None)
         return None
 
     def belongs_to(self, claim: JobClaim, process: Process) -> bool:
         """Whether the process is provably part of the claim's job."""
-        return process.id.start >= claim.owner.start and self.is_marked(claim, process)
+        return process.id.start >= claim.owner.start and self.has_jobs_identity(claim, process)
 
-    def find_daemon(self, claim: JobClaim) -> Witness | None:
+    def find_daemon(self, claim: JobClaim) -> SignOfLife | None:
         """Returns what the scheduler itself keeps for the job, which is usually a process."""
-        return Witness(claim.owner) if claim.owner.alive() else None
+        return SignOfLife(claim.owner) if claim.owner.alive() else None
 
     def suspects(self, claim: JobClaim) -> Iterable[Process]:
-        """Returns the processes that may bear the mark. It must be quick among thousands."""
+        """Returns the processes that may be the job's. It must be quick among thousands."""
         return ()
 
-    def is_marked(self, claim: JobClaim, process: Process) -> bool:
-        """Whether the process bears the scheduler's mark for the job."""
+    def has_jobs_identity(self, claim: JobClaim, process: Process) -> bool:
+        """Whether the process has the job's cgroup, group or variables."""
         return False
 
     def is_supervised(self, process: Process) -> bool:
@@ -80,11 +80,11 @@ class Witnesses:
         return False
 
     def absence_is_proof(self, claim: JobClaim) -> bool:
-        """Whether the job must be over if it has no witness."""
+        """Whether the job must be over if it has no sign of life."""
         return False
 
-    def gets_lasting_witness(self, claim: JobClaim) -> bool:
-        """Whether a witness that lasts the job is sure to appear soon after the prolog."""
+    def gets_lasting_sign(self, claim: JobClaim) -> bool:
+        """Whether a sign of life that lasts the job is sure to appear soon after the prolog."""
         return False
 
     def ask_scheduler(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:

@@ -1,4 +1,4 @@
-"""Times the task hook inside real jobs, from execd's call to the start of the shepherd."""
+"""Times the shepherd hook inside real jobs, from execd's call to the start of the shepherd."""
 
 from tests.benchmarks.hooks import median_ms
 from tests.lab.rig import machine
@@ -41,6 +41,6 @@ def measure(options):
     ]
     cell.stop()
     without, *others = map(median_ms, zip(*rows, strict=True))
-    print(f"What the task hook adds, median of {options.rounds}, turn about")
+    print(f"What the shepherd hook adds, median of {options.rounds}, turn about")
     for title, ms in zip(("a job", "a host's first task", "a later task"), others, strict=True):
         print(f"  {title:20} {ms - without:5.1f} ms")

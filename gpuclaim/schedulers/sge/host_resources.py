@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
-from gpuclaim.claims.paths import LAUNCHERS_FOLDER
+from gpuclaim.claims.paths import SCRIPTS_FOLDER
 
 VERSION = 1
-STEM = f"{LAUNCHERS_FOLDER}/gpuclaim-notes"
+STEM = f"{SCRIPTS_FOLDER}/gpuclaim-notes"
 
 
-class HostNotes(NamedTuple):
+class HostResources(NamedTuple):
     """Each field is text, in words with spaces between them."""
 
     resources: str = ""
@@ -25,12 +25,12 @@ class HostNotes(NamedTuple):
         return {word.partition("=")[0]: word.partition("=")[2] for word in self.queues.split()}
 
 
-def read() -> HostNotes:
+def read() -> HostResources:
     try:
         stored = json.loads(files.read_bytes(_path()))
-        return HostNotes(str(stored["resources"]), str(stored["queues"]))
+        return HostResources(str(stored["resources"]), str(stored["queues"]))
     except FileNotFoundError:
-        return HostNotes()
+        return HostResources()
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StateError(
             f"cannot read {_path()} ({error}); delete it, and run `gpuclaim install sge` again"
@@ -39,10 +39,10 @@ def read() -> HostNotes:
 
 def write(field: str, text: str) -> None:
     """Sets one field. The file goes once all are empty."""
-    notes = read()._replace(**{field: text})
+    installed = read()._replace(**{field: text})
     with files.explained("change", _path(), "are you root?"):
-        if any(notes):
-            content = json.dumps({"version": VERSION, **notes._asdict()})
+        if any(installed):
+            content = json.dumps({"version": VERSION, **installed._asdict()})
             files.replace(_path(), f"{content}\n", durably=True)
         elif os.path.exists(_path()):
             os.unlink(_path())

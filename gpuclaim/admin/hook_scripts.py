@@ -1,7 +1,7 @@
-"""The copies of the launchers that the scheduler calls.
+"""The copies of the hook scripts that the scheduler calls.
 
 pip removes an environment's scripts while it upgrades them, and a hook that is missing puts a
-queue in error or drains a node. The copies stay, and put jobs off until the environment is back.
+queue in error or drains a node. The copies stay, and requeue jobs until the environment is back.
 """
 
 import contextlib
@@ -12,15 +12,15 @@ import sysconfig
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError
-from gpuclaim.claims.paths import LAUNCHERS_FOLDER
-from gpuclaim.schedulers.launchers import runs_hook
-from gpuclaim.schedulers.sge import cell, host_notes
+from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.schedulers.hook_commands import runs_hook
+from gpuclaim.schedulers.liveness import daemons
+from gpuclaim.schedulers.sge import cell, host_resources
 from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
-from gpuclaim.schedulers.witness import daemons
 
 BIN = sysconfig.get_path("scripts")
 # Each comes after those that it needs.
-_LAUNCHERS = (
+_SCRIPTS = (
     "gpuclaim-failure.sh",
     "gpuclaim-hook.sh",
     "gpuclaim-profile.sh",
@@ -32,12 +32,12 @@ _LAUNCHERS = (
     "gpuclaim-refuse-task",
     "gpuclaim-shepherd",
 )
-# The task hook reads this. It is there for as long as the host's shepherd_cmd may name the hook.
-_NEXT_SHEPHERD = f"{LAUNCHERS_FOLDER}/gpuclaim-next-shepherd"
+# The shepherd hook reads this. It is there while the host's shepherd_cmd may name the hook.
+_NEXT_SHEPHERD = f"{SCRIPTS_FOLDER}/gpuclaim-next-shepherd"
 
 
 def outdated() -> list[str]:
-    """Returns the copies that are missing, or differ from this environment's launchers."""
+    """Returns the copies that are missing, or differ from this environment's hook scripts."""
     return [path for path, text in _wanted().items() if _stored(path) != text]
 
 
@@ -45,14 +45,14 @@ def install() -> None:
     """Replaces each outdated copy in one step, so that jobs can go on starting."""
     wanted = _wanted()
     for path in outdated():
-        for folder in (os.path.dirname(LAUNCHERS_FOLDER), LAUNCHERS_FOLDER):
+        for folder in (os.path.dirname(SCRIPTS_FOLDER), SCRIPTS_FOLDER):
             files.make_folder(folder)
         mode = 0o755 if wanted[path].startswith("#!") else 0o644
         files.replace(path, wanted[path], mode, durably=True)
 
 
 def next_shepherd() -> str | None:
-    """Returns the program to which the task hook hands over, or None if the hook is not in use."""
+    """Returns the program to which the shepherd hook hands over, or None if it is not in use."""
     return (_stored(f"{_NEXT_SHEPHERD}.{os.uname().nodename}") or "").strip() or None
 
 
@@ -73,22 +73,22 @@ def set_next_shepherd(program: str | None) -> None:
 
 def uninstall() -> str:
     """Removes the copies, unless they may still be called. Returns why they stay, or nothing."""
-    if not os.path.isdir(LAUNCHERS_FOLDER):
+    if not os.path.isdir(SCRIPTS_FOLDER):
         return ""
     if _are_in_slurm_conf():
         reason = "slurm.conf names it. Remove those lines, restart slurmd, and"
     elif glob.glob(f"{_NEXT_SHEPHERD}.*"):
         reason = "Grid Engine's shepherd_cmd names it. Finish `gpuclaim uninstall sge`, and"
-    elif glob.glob(f"{host_notes.STEM}.*"):
+    elif glob.glob(f"{host_resources.STEM}.*"):
         reason = "Grid Engine still offers a host's GPUs. Finish `gpuclaim uninstall sge`, and"
     elif daemons("sge_shepherd") or daemons("slurmstepd"):
         reason = "running jobs may need its epilog. Once they have ended,"
     else:
-        shutil.rmtree(LAUNCHERS_FOLDER)
+        shutil.rmtree(SCRIPTS_FOLDER)
         with contextlib.suppress(OSError):  # It may hold the configuration.
-            os.rmdir(os.path.dirname(LAUNCHERS_FOLDER))
+            os.rmdir(os.path.dirname(SCRIPTS_FOLDER))
         return ""
-    return f"{LAUNCHERS_FOLDER} stays, since {reason} run `gpuclaim uninstall node` on that host."
+    return f"{SCRIPTS_FOLDER} stays, since {reason} run `gpuclaim uninstall node` on that host."
 
 
 def _are_in_slurm_conf() -> bool:
@@ -99,12 +99,10 @@ def _are_in_slurm_conf() -> bool:
 
 def _wanted() -> dict[str, str]:
     """Returns each file's text, by path. The first tells the others where the environment is."""
-    wanted = {f"{LAUNCHERS_FOLDER}/gpuclaim-environment": f"{BIN}\n"}
-    for name in _LAUNCHERS:
+    wanted = {f"{SCRIPTS_FOLDER}/gpuclaim-environment": f"{BIN}\n"}
+    for name in _SCRIPTS:
         with files.explained("read", f"{BIN}/{name}", "reinstall gpuclaim"):
-            wanted[f"{LAUNCHERS_FOLDER}/{name}"] = files.read_text(
-                os.path.realpath(f"{BIN}/{name}")
-            )
+            wanted[f"{SCRIPTS_FOLDER}/{name}"] = files.read_text(os.path.realpath(f"{BIN}/{name}"))
     return wanted
 
 

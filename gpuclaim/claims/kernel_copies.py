@@ -1,6 +1,6 @@
-"""Marks: copies of users' records that the kernel keeps, and that nobody can delete.
+"""Copies of users' records that the kernel keeps, and that nobody can delete.
 
-A mark is a few sockets in Linux's abstract namespace, so it lasts while any process has them open.
+A copy is a few sockets in Linux's abstract namespace, so it lasts while any process has them open.
 The first one listens, and whoever connects to it is woken when it closes. The names of the others
 spell out the record, piece by piece, and anyone can read those in /proc.
 """
@@ -19,8 +19,8 @@ _PIECE_SIZE = 70
 _MOST_CONNECTIONS = 128
 
 
-class Marks:
-    """The marks of the records in one folder, ROOT/NAME."""
+class KernelCopies:
+    """The copies of the records in one folder, ROOT/NAME."""
 
     def __init__(self, root: str, name: str) -> None:
         # A container with a /tmp of its own may still share the host's sockets.
@@ -32,7 +32,7 @@ class Marks:
 
     @contextlib.contextmanager
     def made(self, record_id: str, text: str) -> Iterator[list[int]]:
-        """Gives a new mark's descriptors, the listener's first. Without text, it has no others."""
+        """Gives a new copy's descriptors, the listener's first. Without text, it has no others."""
         name, whole = self._name(record_id), text and f"{record_id} {text.strip()}"
         pieces = [whole[at : at + _PIECE_SIZE] for at in range(0, len(whole), _PIECE_SIZE)]
         names = [name, *(f"{name}/{n}/{len(pieces)}/{piece}" for n, piece in enumerate(pieces))]
@@ -45,12 +45,12 @@ class Marks:
             yield [each.fileno() for each in sockets]
 
     def read(self) -> dict[str, bytes]:
-        """Returns each mark's record, by id. A mark that has been revoked may be among them."""
+        """Returns each copy's record, by id. A copy that has been revoked may be among them."""
         pieces = self._pieces()
         if any(len(found) != total for (_, total), found in pieces.items()):
             # The kernel's list can skip a line while sockets come and go.
-            for mark, found in self._pieces().items():
-                pieces.setdefault(mark, {}).update(found)
+            for copy, found in self._pieces().items():
+                pieces.setdefault(copy, {}).update(found)
         records = {}
         for (key, total), found in pieces.items():
             record_id, _, text = "".join(found[n] for n in sorted(found)).partition(" ")
@@ -59,7 +59,7 @@ class Marks:
         return records
 
     def is_held(self, record_id: str) -> bool:
-        """Whether the record has a mark that has not been revoked."""
+        """Whether the record has a copy that has not been revoked."""
         try:
             self.connect(record_id).close()
         except OSError as error:
@@ -67,7 +67,7 @@ class Marks:
         return True
 
     def connect(self, record_id: str) -> socket.socket:
-        """Returns a socket that becomes readable when the mark ends, or its owner rings."""
+        """Returns a socket that becomes readable when the copy ends, or its owner rings."""
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.setblocking(False)
@@ -78,7 +78,7 @@ class Marks:
         return connection
 
     def _pieces(self) -> dict[tuple[str, int], dict[int, str]]:
-        """Returns the numbered pieces of each mark, by its key and its number of pieces."""
+        """Returns the numbered pieces of each copy, by its key and its number of pieces."""
         pieces: dict[tuple[str, int], dict[int, str]] = {}
         with contextlib.suppress(OSError):
             pattern = rf" @{self._prefix}(\w+)/([0-9]+)/([0-9]+)/(.*)"
@@ -91,14 +91,14 @@ class Marks:
 
 
 def ring(listener: int) -> None:
-    """Wakes whoever is connected to the mark."""
+    """Wakes whoever is connected to the copy."""
     with contextlib.suppress(OSError), socket.socket(fileno=os.dup(listener)) as own:
         while True:
             own.accept()[0].close()
 
 
 def revoke(listener: int) -> None:
-    """Ends the mark, even if children still have its descriptors."""
+    """Ends the copy, even if children still have its descriptors."""
     with contextlib.suppress(OSError), socket.socket(fileno=os.dup(listener)) as own:
         own.shutdown(socket.SHUT_RDWR)
     ring(listener)
