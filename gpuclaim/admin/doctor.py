@@ -1,26 +1,30 @@
-"""gpuclaim doctor: checks this node, and its scheduler if it has one."""
+"""gpuclaim doctor: checks this node and its scheduler, or runs the doctor on other hosts."""
 
 import os
 import stat
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypedDict
 
 from gpuclaim import config, schedulers
 from gpuclaim.admin import hardware, holder_check, job_check, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import confinement_check
+from gpuclaim.admin.sge import confinement_check, exec_hosts
 from gpuclaim.admin.sge import doctor as sge_doctor
+from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
-from gpuclaim.base.text import comma_list, counted
+from gpuclaim.base.text import comma_list, counted, short_host
 from gpuclaim.claims import drains
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.claims.paths import RUNTIME_FOLDER
+from gpuclaim.hosts import remote
 from gpuclaim.node.gpus import SPLIT, Gpu, cards, instances_of
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
-from gpuclaim.schedulers.client import BatchClient
-from gpuclaim.schedulers.login_hosts import cluster_of_login_host
+from gpuclaim.schedulers.client import BatchClient, cluster_of_login_host
+from gpuclaim.schedulers.sge import qconf
 
 _ASK_DRIVER = "see what `nvidia-smi` says"
 _SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
@@ -154,3 +158,48 @@ def _permissions() -> Iterator[Finding]:
         yield Finding(
             "node files", WARNING, f"missing: {', '.join(missing)}", "gpuclaim install node"
         )
+
+
+class _Finding(TypedDict):
+    """A finding, less its details."""
+
+    check: str
+    level: str
+    message: str
+    remedy: str | None
+
+
+class _Answer(TypedDict):
+    """What `gpuclaim doctor --json` prints."""
+
+    findings: list[_Finding]
+
+
+def examine_hosts(
+    hosts: Sequence[str], options: Sequence[str], seconds: float
+) -> dict[str, list[Finding]]:
+    """Returns each host's findings. `options` are passed on to its doctor."""
+
+    cell = Cell()
+
+    def ask(host: str, cancel: threading.Event) -> list[Finding]:
+        try:
+            said = remote.run(host, ["doctor", "--json", *options], seconds, cancel, may_fail=True)
+            findings = (Finding(**entry) for entry in remote.decode(said, _Answer)["findings"])
+            return [each for finding in findings for each in _completed(host, finding, cell)]
+        except GpuClaimError as error:
+            remedy = "check that it has gpuclaim, and that ssh needs no password"
+            return [Finding("host", FAULT, f"it could not be checked: {error}", remedy)]
+
+    return dict(zip(hosts, remote.on_each(hosts, ask), strict=True))
+
+
+def _completed(host: str, finding: Finding, cell: Cell) -> Iterator[Finding]:
+    """Yields the finding or, for the checks that need an admin host, their results from here."""
+    if finding.check != sge_doctor.NOT_CHECKED or qconf.is_denied():
+        yield finding
+        return
+    wanted = short_host(host.rpartition("@")[2])
+    name = next((each for each in cell.hosts if short_host(each) == wanted), host)
+    cell.nodes[name] = facts = exec_hosts.inspect(host)
+    yield from sge_doctor.examine_host(name, config.parse(facts.settings), cell)

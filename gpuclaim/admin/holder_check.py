@@ -18,7 +18,7 @@ from gpuclaim.claims.availability import FREE, WHOLE, Rules, assess
 from gpuclaim.claims.record import AnyClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config
-from gpuclaim.holders import backends, contexts, launch, trial
+from gpuclaim.holders import backends, contexts, launch
 from gpuclaim.node.gpus import Gpu, GpuProcess, cards, with_uuids
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers import environment
@@ -180,7 +180,7 @@ def _spare_gpu(node: Sequence[Gpu], settings: Config) -> Gpu | None:
 
 def _try(backend: str, gpu: Gpu | None, deadline: Deadline) -> str | None:
     """Returns what went wrong, if anything did."""
-    command = children.module_command(trial.__name__, backend)
+    command = children.module_command(backends.__name__, backend)
     variables = environment.without({"CUDA_VISIBLE_DEVICES"})
     if gpu:
         variables["CUDA_VISIBLE_DEVICES"] = gpu.uuid

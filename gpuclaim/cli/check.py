@@ -7,7 +7,7 @@ import sys
 import click
 
 from gpuclaim.cli import options, tables
-from gpuclaim.cli.wording import example
+from gpuclaim.cli.options import example
 
 
 @click.command(epilog=example("check node1:0-1 node2 --min-memory 10G"))

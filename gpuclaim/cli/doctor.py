@@ -11,7 +11,7 @@ from gpuclaim.base.checks import checked
 from gpuclaim.base.text import counted, printable
 from gpuclaim.base.units import parse_duration
 from gpuclaim.cli import options, tables
-from gpuclaim.cli.wording import example
+from gpuclaim.cli.options import example
 
 _COLOURS = {OK: "green", WARNING: "yellow", FAULT: "red"}
 _MARGIN = " " * 8
@@ -34,13 +34,13 @@ def doctor(
 ) -> None:
     """Check this host's set-up. The exit status is 1 if anything is at fault."""
     if hosts:
-        from gpuclaim.admin import remote_doctor
+        from gpuclaim.admin import doctor
         from gpuclaim.hosts import names
 
         given = {"--submit": submit, "--hardware": hardware, f"--scheduler={scheduler}": scheduler}
         flags = [flag for flag, is_given in given.items() if is_given]
         seconds = checked("timeout", parse_duration, timeout)
-        by_host = remote_doctor.examine(names.expand(hosts, scheduler), flags, seconds)
+        by_host = doctor.examine_hosts(names.expand(hosts, scheduler), flags, seconds)
         sys.exit(0 if _report_hosts(by_host, as_json) else 1)
     from gpuclaim.admin.doctor import examine
 

@@ -10,7 +10,7 @@ from gpuclaim.base.checks import checked
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.text import printable
 from gpuclaim.cli import options
-from gpuclaim.cli.wording import example
+from gpuclaim.cli.options import example
 from gpuclaim.node.names import parse_names
 
 _SSH_TIME = 300

@@ -6,8 +6,7 @@ import click
 
 from gpuclaim.base.errors import StateError
 from gpuclaim.cli import options, tables
-from gpuclaim.cli.options import together
-from gpuclaim.cli.wording import example
+from gpuclaim.cli.options import example, together
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Print every change, and make none.")
 _target = together(

@@ -8,6 +8,7 @@ import click
 from gpuclaim import schedulers
 from gpuclaim.base.errors import UnknownEndingError
 from gpuclaim.cli.options import (
+    example,
     given,
     gpu_kind,
     job_resources,
@@ -16,7 +17,6 @@ from gpuclaim.cli.options import (
     summary,
     together,
 )
-from gpuclaim.cli.wording import example
 
 # As timeout, env and docker have it for a failure that is not the command's.
 _UNKNOWN_ENDING = 125

@@ -18,8 +18,8 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import counted, printable, short_host
 from gpuclaim.base.units import parse_duration
 from gpuclaim.cli import options, tables
+from gpuclaim.cli.options import example
 from gpuclaim.cli.tables import print_csv
-from gpuclaim.cli.wording import example
 
 if TYPE_CHECKING:
     from gpuclaim.admin.report.sources import Sources

@@ -12,8 +12,8 @@ from gpuclaim.base.quoting import word
 from gpuclaim.base.text import counted, printable
 from gpuclaim.base.units import format_duration
 from gpuclaim.cli import options, tables
+from gpuclaim.cli.options import example
 from gpuclaim.cli.tables import print_csv
-from gpuclaim.cli.wording import example
 
 Row = dict[str, Any]
 

@@ -12,8 +12,7 @@ import click
 
 from gpuclaim.base.errors import DriverError, GpuClaimError
 from gpuclaim.base.text import printable
-from gpuclaim.cli.options import gpu_filters, summary
-from gpuclaim.cli.wording import as_typed, example
+from gpuclaim.cli.options import as_typed, example, gpu_filters, summary
 from gpuclaim.config import HOLDERS
 
 # As with env and timeout, so that they are not taken for the command's own.
@@ -76,7 +75,7 @@ def _exiting_as_a_shell_would(program: str) -> Iterator[None]:
 
 
 def _explain(error: GpuClaimError) -> str:
-    from gpuclaim.schedulers.login_hosts import cluster_of_login_host
+    from gpuclaim.schedulers.client import cluster_of_login_host
 
     if isinstance(error, DriverError) and (client := cluster_of_login_host(error)):
         return f"this host has no GPU; ask {client.title} for one with `gpuclaim submit`"

@@ -12,7 +12,7 @@ import click
 from gpuclaim.base.errors import DriverError, GpuClaimError, RequestError
 from gpuclaim.base.text import printable
 from gpuclaim.cli import options, tables
-from gpuclaim.cli.wording import example
+from gpuclaim.cli.options import example
 
 if TYPE_CHECKING:
     from gpuclaim.status.schema import RemoteStatus, Status
@@ -85,7 +85,7 @@ def _collect(hosts: tuple[str, ...], timeout: str) -> "Status | list[RemoteStatu
     try:
         return collect()
     except DriverError as error:
-        from gpuclaim.schedulers.login_hosts import cluster_of_login_host
+        from gpuclaim.schedulers.client import cluster_of_login_host
 
         if client := cluster_of_login_host(error):
             raise DriverError(

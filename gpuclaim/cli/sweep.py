@@ -12,8 +12,8 @@ from gpuclaim import schedulers
 from gpuclaim.base import interrupts
 from gpuclaim.base.errors import RequestError
 from gpuclaim.cli import options, tables
+from gpuclaim.cli.options import example
 from gpuclaim.cli.results import HEADERS, Row, figures, print_counts, print_failures
-from gpuclaim.cli.wording import example
 
 if TYPE_CHECKING:
     from gpuclaim.sweep import Outcome

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import importlib
+import os
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -85,3 +87,24 @@ BACKENDS: dict[str, Callable[[int], Context]] = {
     "cupy": _cupy,
     "tensorflow": _tensorflow,
 }
+
+
+# Each of these starts CUDA through its back end, and makes no context.
+_START: dict[str, Callable[[], object]] = {
+    "driver": cuda.start,
+    "pycuda": lambda: importlib.import_module("pycuda.driver").init(),
+    "torch": lambda: importlib.import_module("torch").cuda.init(),
+    "cupy": lambda: importlib.import_module("cupy").cuda.runtime.getDeviceCount(),
+}
+
+
+def try_out(backend: str) -> None:
+    """Makes a context on the GPU in CUDA_VISIBLE_DEVICES or, if that is unset, starts CUDA."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        BACKENDS[backend](0)
+    else:
+        _START[backend]()
+
+
+if __name__ == "__main__":
+    try_out(sys.argv[1])

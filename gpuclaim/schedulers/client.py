@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
 from gpuclaim import schedulers
-from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.errors import DriverError, GpuClaimError, SchedulerError
+from gpuclaim.base.text import short_host
 from gpuclaim.config import Config
+from gpuclaim.node.presence import has_no_gpu
 from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.watch import Watch
@@ -193,3 +195,13 @@ def _environment_for_job(unwanted: set[str]) -> dict[str, str]:
     for client in schedulers.batch_clients():
         stale |= client.variables_of_enclosing_job()
     return environment.without(stale | unwanted)
+
+
+def cluster_of_login_host(error: DriverError, scheduler: str | None = None) -> BatchClient | None:
+    """Returns the cluster's client, if the driver has failed only because this is such a host."""
+    with contextlib.suppress(GpuClaimError):
+        if has_no_gpu(error):
+            client, here = schedulers.client_for(scheduler), short_host(os.uname().nodename)
+            if isinstance(client, BatchClient) and here not in map(short_host, client.gpu_hosts()):
+                return client
+    return None

@@ -2,7 +2,7 @@
 
 import time
 
-from gpuclaim.claims.topology import best_group
+from gpuclaim.claims.policies import best_group
 from tests.benchmarks.hooks import median_ms
 from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node

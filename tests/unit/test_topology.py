@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuclaim.claims.topology import best_group
+from gpuclaim.claims.policies import best_group
 
 DOUBLE, SINGLE = "03 04 12 15 23 47 56 67".split(), "01 02 13 26 37 45 46 57".split()
 

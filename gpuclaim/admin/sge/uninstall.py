@@ -1,22 +1,28 @@
-"""gpuclaim uninstall sge"""
+"""gpuclaim uninstall sge. Without a journal, it still removes what is plainly gpuclaim's."""
 
 import contextlib
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from gpuclaim.admin.sge import exec_hosts, site_hooks, traces
-from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim import config
+from gpuclaim.admin.sge import exec_hosts, site_hooks
+from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
 from gpuclaim.admin.sge.install import pick_hosts
-from gpuclaim.admin.sge.journal import DamagedJournalError, Editor, Journal
+from gpuclaim.admin.sge.journal import Change, DamagedJournalError, Editor, Journal
+from gpuclaim.admin.sge.kinds import original_of
 from gpuclaim.admin.sge.settings import (
     Capacity,
     ComplexEntry,
     ConfigKey,
+    HostNote,
+    HostValue,
     LoadSensors,
     ModelQueue,
     NextShepherd,
+    NodeFiles,
     NodeSetting,
+    QueueHook,
     QueueMember,
     QueueValue,
     Setting,
@@ -27,8 +33,9 @@ from gpuclaim.admin.sge.settings import (
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.schedulers.sge import job_states, qconf, queues
+from gpuclaim.schedulers.sge import job_states, qconf, queues, resources
 from gpuclaim.schedulers.sge.cell import common_folder, host_name
+from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
 
 _TRANSIT_TIME = 3
 _LOAD_VALUE_TIME, _REPEAT_AFTER = 300, 30
@@ -50,12 +57,12 @@ def uninstall(
         journal, damage = Journal(), error
     was_empty, noted = not journal.entries, set(filter(None, map(host_of, journal.entries)))
     hosts = set(pick_hosts(cell, wanted_queues, wanted_hosts, former=sorted(noted)))
-    unnoted = traces.hosts_with_traces(cell, journal)
+    unnoted = _hosts_with_traces(cell, journal)
     if (noted & hosts or unnoted or damage) and (lacking := list(journal.missing_rights())):
         raise RequestError("\n".join(["nothing was changed, because", *lacking]))
     asked = sorted({*unnoted, *(noted & hosts), host_name()}) if noted or unnoted else []
     cell.nodes, failures = exec_hosts.survey(asked)
-    traces.add_to_journal(unnoted, cell, journal)
+    _add_to_journal(unnoted, cell, journal)
     if damage:
         say(f"Warning: {damage.cause}. It is kept as {journal.path}.damaged.")
     elif was_empty:
@@ -68,7 +75,7 @@ def uninstall(
     editor = Editor(cell, journal, dry_run, say)
     complaints = [*_undo_hosts(editor, hosts, failures), *_undo_cell(editor)]
     if was_empty or unnoted:
-        for line in traces.what_may_remain(cell, hosts):
+        for line in _what_may_remain(cell, hosts):
             say(line)
     say(editor.summary() if noted or unnoted else "No host has a setting of the installer's.")
     if complaints:
@@ -207,3 +214,85 @@ def _remove_complex(entry: ComplexEntry, editor: Editor) -> None:
 def _hosts_reporting(name: str) -> list[str]:
     cell = Cell()
     return [host for host in cell.hosts if name in cell.load_values(host)]
+
+
+Traces = Iterator[tuple[Setting, str | None]]
+"""Settings of the installer's, each with the value that it must have had before."""
+
+
+def _hosts_with_traces(cell: Cell, journal: Journal) -> list[str]:
+    """Returns the hosts with a hook or a sensor of ours that the journal does not know."""
+    return [h for h in cell.hosts if any(s not in journal.entries for s in _hooks(h, cell))]
+
+
+def _add_to_journal(hosts: Collection[str], cell: Cell, journal: Journal) -> None:
+    """Notes what the install must have changed on these hosts, so that it can be undone."""
+    for host in hosts:
+        found = [(setting, _before(setting, cell)) for setting in _hooks(host, cell)]
+        # Only the host itself can tell the rest, and whether it had a shepherd_cmd of its own.
+        found += _from_node(host, cell) if host in cell.nodes else []
+        for setting, before in dict(found).items():
+            if setting not in journal.entries:
+                journal.note(Change(setting, before, setting.read(cell)), cell)
+
+
+def _what_may_remain(cell: Cell, hosts: Collection[str]) -> Iterator[str]:
+    """Names what an install may have made, but which may just as well be the site's own."""
+    name = config.load_leniently()[0].complex
+    offering = [host for host in cell.hosts if host in hosts and Capacity(name, host).read(cell)]
+    if offering:
+        yield (
+            f"Not restored: the capacity of {name} on {', '.join(offering)}, where jobs now see "
+            "every GPU. Check those hosts with `qconf -me HOST`, also for a limit on slots, and "
+            "whether they are to stay submit hosts (`qconf -ss`)."
+        )
+    if name in cell.complexes:
+        yield f"Not restored: the complex {name}. If the install made it, use `qconf -mc`."
+
+
+def _hooks(host: str, cell: Cell) -> Iterator[Setting]:
+    """Yields the host's own settings in the cell that name a program of ours."""
+    if (command := ShepherdCommand(host)).read(cell) == site_hooks.SHEPHERD_HOOK:
+        yield command
+    if "/gpuclaim-sensor" in (LoadSensors(host).read(cell) or ""):
+        yield LoadSensors(host)
+    for queue in cell.queues_by_host[host]:
+        for hook in (QueueHook(queue, host, key) for key in site_hooks.HOOKS):
+            if re.match(rf"root@\S*/gpuclaim-({hook.key}$|chain )", hook.read(cell) or ""):
+                yield hook
+
+
+def _before(setting: Setting, cell: Cell) -> str | None:
+    if isinstance(setting, LoadSensors):
+        return setting.without_ours(cell, None, None)
+    chain = re.fullmatch(r"\S+/gpuclaim-chain \S+ (\S+) (.*)", setting.read(cell) or "")
+    if not (chain and isinstance(setting, QueueHook)):
+        return None
+    sites_own = chain[2] if chain[1] == "$job_owner" else f"{chain[1]}@{chain[2]}"
+    shared = cell.queues[setting.queue][setting.key][ALL_HOSTS]
+    is_inherited = sites_own in (shared, cell.configured(setting.host, setting.key))
+    return None if is_inherited else sites_own
+
+
+def _from_node(host: str, cell: Cell) -> Traces:
+    node = cell.nodes[host]
+    if ShepherdCommand(host).read(cell) == site_hooks.SHEPHERD_HOOK:
+        yield ShepherdCommand(host), site_hooks.hosts_own_shepherd(host, cell)
+    ours: list[Setting] = [NodeFiles(host), NextShepherd(host)]
+    ours += [HostNote(host, field) for field in node.installed._fields]
+    ours += [ConfigKey(host, key) for key in node.installers_keys]
+    names = node.installed.resources.split()
+    for name in names:
+        kind = HostValue if name in resources.ATTRIBUTES else Capacity
+        ours += [ComplexEntry(name), kind(name, host)]
+    for queue, model in node.installed.queue_models.items():
+        ours += [ComplexEntry(resources.for_model(model).name), QueueMember(queue, host)]
+        ours.append(ModelQueue(queue, original_of(queue, model)))
+        # The queue that was copied has 0 of each of our consumables there.
+        limits = QueueValue(original_of(queue, model), host, "complex_values")
+        zeros = dict.fromkeys((*names, node.settings.get("complex", "gpu")), "0")
+        if values := pairs(limits.read(cell)):
+            kept = {name: value for name, value in values.items() if zeros.get(name) != value}
+            shared = pairs(cell.queues[limits.queue][limits.key][ALL_HOSTS])
+            yield limits, None if kept.items() <= shared.items() else pairs_text(kept)
+    yield from ((setting, None) for setting in ours)
