@@ -179,7 +179,6 @@ def examine_hosts(
     hosts: Sequence[str], options: Sequence[str], seconds: float
 ) -> dict[str, list[Finding]]:
     """Returns each host's findings. `options` are passed on to its doctor."""
-
     cell = Cell()
 
     def ask(host: str, cancel: threading.Event) -> list[Finding]:

@@ -85,19 +85,13 @@ def _not_tried(gpu: Gpu, reason: str) -> Finding:
 
 def _try(status: GpuStatus, node: Sequence[Gpu], settings: Config) -> list[Finding]:
     """Claims the GPU, as any user would, for as long as its checks take."""
-    need = Need(
-        1,
-        include=(status.gpu.uuid,),
-        allocation_type=status.allocation_type,
-        share=status.allocation_type == SHARE,
-    )
+    kind = status.allocation_type
+    need = Need(1, include=(status.gpu.uuid,), allocation_type=kind, share=kind == SHARE)
     with Claimant(Request(need), label="gpuclaim doctor") as claimant:
         held = claimant.acquire(lambda held: None)
         try:
             cuda = _check_cuda(held, settings)
-            if (
-                cuda.level == FAULT or status.allocation_type == SHARE
-            ):  # A share's holder has no context.
+            if cuda.level == FAULT or need.share:  # A share's holder has no context.
                 return [cuda]
             return [cuda, *holder_check.examine(held, node, claimant.probe, settings)]
         finally:

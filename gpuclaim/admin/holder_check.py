@@ -170,11 +170,8 @@ def _spare_gpu(node: Sequence[Gpu], settings: Config) -> Gpu | None:
     except GpuClaimError:
         return None
     statuses = assess(node, claims, Rules.of_site(settings))
-    free = [
-        s.gpu
-        for s in statuses
-        if s.state == FREE and s.allocation_type == WHOLE and not s.gpu.exclusive
-    ]
+    whole = (s.gpu for s in statuses if s.state == FREE and s.allocation_type == WHOLE)
+    free = [gpu for gpu in whole if not gpu.exclusive]
     return free[-1] if free else None
 
 

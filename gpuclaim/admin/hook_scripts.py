@@ -34,6 +34,7 @@ _SCRIPTS = (
 )
 # The shepherd hook reads this. It is there while the host's shepherd_cmd may name the hook.
 _NEXT_SHEPHERD = f"{SCRIPTS_FOLDER}/gpuclaim-next-shepherd"
+_OWN_NEXT_SHEPHERD = f"{_NEXT_SHEPHERD}.{os.uname().nodename}"  # Hosts may share their /etc.
 
 
 def outdated() -> list[str]:
@@ -53,7 +54,7 @@ def install() -> None:
 
 def next_shepherd() -> str | None:
     """Returns the program to which the shepherd hook hands over, or None if it is not in use."""
-    return (_stored(f"{_NEXT_SHEPHERD}.{os.uname().nodename}") or "").strip() or None
+    return (_stored(_OWN_NEXT_SHEPHERD) or "").strip() or None
 
 
 def has_lost_shepherd_hook() -> bool:
@@ -63,12 +64,7 @@ def has_lost_shepherd_hook() -> bool:
 
 
 def set_next_shepherd(program: str | None) -> None:
-    path = f"{_NEXT_SHEPHERD}.{os.uname().nodename}"  # Hosts may share their /etc.
-    with files.explained("change", path, "are you root?"):
-        if program:
-            files.replace(path, f"{program}\n", durably=True)
-        elif os.path.exists(path):
-            os.unlink(path)
+    files.store(_OWN_NEXT_SHEPHERD, program and f"{program}\n")
 
 
 def uninstall() -> str:

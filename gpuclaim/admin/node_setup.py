@@ -204,12 +204,10 @@ def _set_config_key(key: str, value: str | None) -> None:
     rest = re.sub(_INSTALLERS_LINE.format(re.escape(key)), "", before)
     # At the top, since below a section's heading it would belong to that section.
     text = f"{key} = {value}  {_REMARK}\n{rest}" if value else rest
-    with files.explained("change", path, "are you root?"):
-        if text and text != before:
+    if text != before:
+        with files.explained("change", path, "are you root?"):
             files.make_folder(os.path.dirname(path))
-            files.replace(path, text, durably=True)
-        elif before and not text:
-            os.unlink(path)
+        files.store(path, text)
 
 
 def read_only_spool() -> str | None:

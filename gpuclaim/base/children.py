@@ -1,16 +1,19 @@
-"""Starts and stops gpuclaim's own background processes, such as the probe and the holder."""
+"""Starts and stops gpuclaim's own background processes and threads."""
 
 import contextlib
 import os
 import select
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gpuclaim.base.deadline import Deadline
 
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, "../../.."))
 _LONGEST_POLL = 2**31 - 1
+# Grid Engine can set the stack limit, and so each thread's default stack, to all of h_vmem.
+_STACK_SIZE = 1 << 20
 RESETTABLE_SIGNALS = frozenset(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP}
 
 
@@ -68,3 +71,19 @@ def wait_readable(fd: int, deadline: Deadline) -> bool:
     poll = select.poll()
     poll.register(fd, select.POLLIN)
     return bool(poll.poll(min(deadline.left * 1000, _LONGEST_POLL)))
+
+
+def start_thread(task: Callable[[], object]) -> None:
+    """Runs the task in the background, for no longer than the process lives."""
+    threading.stack_size(_STACK_SIZE)
+    threading.Thread(target=task, daemon=True).start()
+
+
+def run_threads(task: Callable[[int], None], numbers: Iterable[int]) -> None:
+    """Runs `task(number)` for all the numbers at once, and waits for them."""
+    threading.stack_size(_STACK_SIZE)
+    threads = [threading.Thread(target=task, args=(number,)) for number in numbers]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

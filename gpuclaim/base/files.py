@@ -19,7 +19,7 @@ def explained(action: str, path: str, remedy: str = "", precise: bool = False) -
         yield
     except OSError as error:
         cause = f"cannot {action} {(precise and error.filename) or path}: {error.strerror}"
-        raise StateError(f"{cause}; {remedy}" if remedy else cause) from None
+        raise StateError(cause, remedy) from None
 
 
 @contextlib.contextmanager
@@ -119,6 +119,15 @@ def replace(path: str, text: str, mode: int | None = 0o644, durably: bool = Fals
     """Writes the text as `replacing` does. By default, everyone can read the file."""
     with replacing(path, mode, durably) as file:
         file.write(text.encode())
+
+
+def store(path: str, text: str | None) -> None:
+    """Writes one of the installer's files, so that it outlasts a crash. With no text, it goes."""
+    with explained("change", path, "are you root?"):
+        if text:
+            replace(path, text, durably=True)
+        elif os.path.exists(path):
+            os.unlink(path)
 
 
 def remove(path: str) -> bool:

@@ -110,11 +110,8 @@ class GpuStatus(NamedTuple):
     @property
     def capacity(self) -> int:
         """How many claims it has room for. In exclusive mode, a second one could not work."""
-        return (
-            self.rules.shares_per_gpu
-            if self.allocation_type == SHARE and not self.gpu.exclusive
-            else 1
-        )
+        has_shares = self.allocation_type == SHARE and not self.gpu.exclusive
+        return self.rules.shares_per_gpu if has_shares else 1
 
     @property
     def free_capacity(self) -> int:
@@ -141,11 +138,8 @@ class GpuStatus(NamedTuple):
         """What a claim on it gets, unless that is a whole GPU."""
         if instance := self.gpu.instance:
             return Part(self.gpu.uuid, instance.fraction, instance.profile)
-        return (
-            Part(self.gpu.uuid, 1 / self.capacity, memory=self.size)
-            if self.allocation_type == SHARE
-            else None
-        )
+        is_share = self.allocation_type == SHARE
+        return Part(self.gpu.uuid, 1 / self.capacity, memory=self.size) if is_share else None
 
     @property
     def in_use(self) -> bool:

@@ -51,10 +51,8 @@ class Choice(NamedTuple):
     def explain(self, limit: str = "") -> str:
         """Words the shortage. `limit` says what keeps the node's other GPUs out of reach."""
         nouns = {WHOLE: "GPU", SHARE: "share", ANY_INSTANCE: "slice"}
-        needed = counted(
-            self.need.gpu_count,
-            nouns.get(self.need.allocation_type, f"{self.need.allocation_type} slice"),
-        )
+        kind = self.need.allocation_type
+        needed = counted(self.need.gpu_count, nouns.get(kind, f"{kind} slice"))
         available = self.blockers.count(None)
         parts = [f"{needed} needed, {available} available"]
         if self.need.leave_free:

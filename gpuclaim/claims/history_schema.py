@@ -1,54 +1,31 @@
 """A line of the history. None means unknown.
 
-Old lines are checked against these types too, so a new field belongs in a class with
-`total=False`.
+Old lines are checked against these types too, so a new field has to be `NotRequired`.
 """
 
-from typing import Any, TypedDict
+from typing import Any
+
+from typing_extensions import NotRequired, Required, TypedDict
 
 
-class _Figures(TypedDict, total=False):
-    """What the holder measured of one GPU."""
+class GpuUse(TypedDict, total=False):
+    """One of the claim's GPUs, and what the holder measured of it."""
 
+    uuid: Required[str]
+    model: str
     sampled_seconds: float | None
     utilization_percent: float | None
     peak_memory_mib: float | None
     energy_joules: float | None
     intruders: list[dict[str, Any]]
-
-
-class _Part(TypedDict, total=False):
-    """The fields that are there only for a MIG instance, or for a share."""
-
+    # These are there only for a MIG instance, or for a share.
     fraction: float
     slice: str
     share_mib: int | None
     over_share: bool | None
 
 
-class _Model(TypedDict, total=False):
-    """A stored line may have no model."""
-
-    model: str
-
-
-class GpuUse(_Figures, _Part, _Model):
-    """One of the claim's GPUs."""
-
-    uuid: str
-
-
-class _Details(TypedDict, total=False):
-    """The fields that a report can do without."""
-
-    scheduler: str
-    shared: bool
-    shown_as: str
-    running: bool
-    """It is never stored. A report makes such a line of each claim that has not ended."""
-
-
-class Line(_Details):
+class Line(TypedDict):
     """One job's claim on one host. Times are seconds since 1970."""
 
     version: int
@@ -59,3 +36,8 @@ class Line(_Details):
     end: float
     end_is_upper_bound: bool
     gpus: list[GpuUse]
+    scheduler: NotRequired[str]
+    shared: NotRequired[bool]
+    shown_as: NotRequired[str]
+    running: NotRequired[bool]
+    """It is never stored. A report makes such a line of each claim that has not ended."""

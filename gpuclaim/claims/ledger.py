@@ -85,8 +85,8 @@ class Ledger(Generic[C]):
     def end(self, claim: C, deadline: Deadline, how: str = RELEASED) -> ClaimEnd:
         """Kills the claim's holder, removes its record, and tells `on_end`.
 
-        Every claim ends here. The record goes after the
-        holder, so that whoever comes next can finish an ending that was interrupted.
+        Every claim ends here. The record goes after the holder, so that whoever comes next can
+        finish an ending that was interrupted.
         """
         if holder := self.holder_of(claim):
             holder.kill()
@@ -99,11 +99,8 @@ class Ledger(Generic[C]):
     def ending_now(self, claim: C, how: str) -> ClaimEnd:
         """Returns what there would be to record if the claim ended now. It changes nothing."""
         measured, now = self.folder.read_part("usage", claim.id), time.time()
-        figures, others = (
-            usage.decode(measured, claim, now),
-            usage.decode_intruders(measured, claim),
-        )
-        return ClaimEnd(how, now, self.log_of(claim), figures, others)
+        intruders = usage.decode_intruders(measured, claim)
+        return ClaimEnd(how, now, self.log_of(claim), usage.decode(measured, claim, now), intruders)
 
     def set_holder(self, claim: C, holder: ProcessId) -> None:
         path = self.folder.path("holder", claim.id)

@@ -57,9 +57,8 @@ class Need(NamedTuple):
             return "not among those asked for"
         if self.cuda_bound_to and gpu.uuid not in self.cuda_bound_to:
             return "CUDA has already started in this process without it"
-        if status.allocation_type != self.allocation_type and not (
-            gpu.instance and self.allocation_type == ANY_INSTANCE
-        ):
+        takes_any = gpu.instance and self.allocation_type == ANY_INSTANCE
+        if status.allocation_type != self.allocation_type and not takes_any:
             return _describe_type(status.allocation_type)
         if not self._fits_model(status):
             return f"its model is {(status.model if self.patterns else gpu.model) or 'unknown'}"

@@ -47,7 +47,7 @@ def _most_memory(free: list[Gpu], count: int, links: Links) -> list[Gpu]:
 
 
 def _best_linked(free: list[Gpu], count: int, links: Links) -> list[Gpu]:
-
+    """Chooses well-connected GPUs, and leaves well-connected ones for those who come next."""
     if count in (0, len(free)):
         return free[:count]
     scores = [[links.get(one.bus_id, {}).get(other.bus_id, 0) for other in free] for one in free]
@@ -85,7 +85,8 @@ _MOST_FOR_LOOKING_AHEAD, _USUAL_SIZES = 16, (2, 4, 8)
 def best_group(scores: Scores, size: int) -> Group:
     """Returns the `size` GPUs to take, as positions in `scores`.
 
-    `scores` is a symmetric table of how well each two GPUs are linked.
+    `scores` is a symmetric table of how well each two GPUs are linked. The GPUs are divided into
+    groups of that size, so that the links inside the groups add up to the most. The best one wins.
     """
     if size == 1:
         return (_least_missed(scores),)

@@ -33,17 +33,16 @@ def doctor(
     as_json: bool,
 ) -> None:
     """Check this host's set-up. The exit status is 1 if anything is at fault."""
+    from gpuclaim.admin.doctor import examine, examine_hosts
+
     if hosts:
-        from gpuclaim.admin import doctor
         from gpuclaim.hosts import names
 
         given = {"--submit": submit, "--hardware": hardware, f"--scheduler={scheduler}": scheduler}
         flags = [flag for flag, is_given in given.items() if is_given]
         seconds = checked("timeout", parse_duration, timeout)
-        by_host = doctor.examine_hosts(names.expand(hosts, scheduler), flags, seconds)
+        by_host = examine_hosts(names.expand(hosts, scheduler), flags, seconds)
         sys.exit(0 if _report_hosts(by_host, as_json) else 1)
-    from gpuclaim.admin.doctor import examine
-
     findings = []
     for finding in examine(scheduler, submit, hardware):
         findings.append(finding)

@@ -1,4 +1,4 @@
-"""Each back end makes a context on a CUDA device."""
+"""Each back end makes a context on a CUDA device. The doctor runs this module to try one."""
 
 import contextlib
 import functools

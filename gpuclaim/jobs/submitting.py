@@ -6,28 +6,22 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+from typing_extensions import Unpack
 
 from gpuclaim import schedulers
 from gpuclaim.base import files, interrupts
 from gpuclaim.base.checks import checked
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.base.units import parse_duration
+from gpuclaim.base.errors import DriverError, NotEnoughGpusError, RequestError, SchedulerError
+from gpuclaim.base.units import MIB, parse_duration
 from gpuclaim.jobs import rendering, spec, waiting
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.jobs.waiting import Follower
-from gpuclaim.schedulers.client import Client
+from gpuclaim.schedulers.client import BatchClient, Client
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.watch import Watch
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-
-from gpuclaim.base.errors import DriverError, NotEnoughGpusError
-from gpuclaim.base.units import MIB
-from gpuclaim.schedulers.client import BatchClient
 
 log = logging.getLogger("gpuclaim")
 
@@ -76,7 +70,7 @@ def submit(
     *,
     scheduler: str | None = None,
     wait: bool = False,
-    **options: "Unpack[JobOptions]",
+    **options: Unpack[JobOptions],
 ) -> Job:
     """Submits what `render` gives. `wait` copies the job's output to sys.stdout until it ends."""
     return send_for_user(spec.parse(command, options), schedulers.client_for(scheduler), wait)

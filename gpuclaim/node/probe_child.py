@@ -13,7 +13,7 @@ import json
 import os
 import threading
 
-from gpuclaim.base import children, files, threads
+from gpuclaim.base import children, files
 from gpuclaim.base.errors import DriverError
 from gpuclaim.base.text import describe_exception
 
@@ -40,9 +40,9 @@ def _answer(question: bytes) -> None:
         if question == b"s":
             _send(count=count)
             # A thread each, so that one GPU that never answers does not hide the others.
-            threads.run_each(send_gpu, range(count))
+            children.run_threads(send_gpu, range(count))
         elif question == b"l":
-            from gpuclaim.node.nvml.links import read_links
+            from gpuclaim.node.nvml.figures import read_links
 
             _send(links=read_links(count))
         else:

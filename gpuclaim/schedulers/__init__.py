@@ -1,9 +1,8 @@
 """The schedulers, by name. Code outside this package and `admin` treats them all alike.
 
-Each has up to four parts, which are imported only when needed, since a hook must start quickly:
+Each has up to three parts, which are imported only when needed, since a hook must start quickly:
 
 - an adapter, through which the prolog and the epilog see one job;
-- a task adapter, for a job's hosts on which the scheduler runs no prolog;
 - a JobLiveness, which tells whether a job still exists;
 - a client, which submits and cancels jobs for a user.
 """
@@ -30,12 +29,7 @@ if TYPE_CHECKING:
 
 # For each scheduler's package, the class in each of its modules.
 _PARTS = {
-    "sge": {
-        "adapter": "SgeAdapter",
-        "task": "TaskAdapter",
-        "liveness": "SgeLiveness",
-        "client": "SgeClient",
-    },
+    "sge": {"adapter": "SgeAdapter", "liveness": "SgeLiveness", "client": "SgeClient"},
     "slurm": {"adapter": "SlurmAdapter", "liveness": "SlurmLiveness", "client": "SlurmClient"},
     "local": {"client": "LocalClient"},
 }
@@ -46,7 +40,8 @@ def adapter_for(
     name: str, daemon: Process, script: Process, config: Config, is_task: bool = False
 ) -> Adapter:
     """Returns the adapter for the job whose hook the scheduler's `daemon` has started."""
-    return cast(Adapter, _load(name, "task" if is_task else "adapter")(daemon, script, config))
+    adapter = _load(name, "adapter", "TaskAdapter" if is_task else "")
+    return cast(Adapter, adapter(daemon, script, config))
 
 
 def liveness_for(name: str) -> JobLiveness:
@@ -134,5 +129,5 @@ def _liveness_of(claims: Sequence[JobClaim]) -> dict[str, JobLiveness]:
     return {name: liveness_for(name) for name in {claim.scheduler for claim in claims}}
 
 
-def _load(name: str, part: str) -> Any:
-    return getattr(importlib.import_module(f"{__name__}.{name}.{part}"), _PARTS[name][part])
+def _load(name: str, part: str, kind: str = "") -> Any:
+    return getattr(importlib.import_module(f"{__name__}.{name}.{part}"), kind or _PARTS[name][part])

@@ -81,9 +81,8 @@ def _describe_gpus(
     for status in statuses:
         gpu, entry = status.gpu, _describe_device(status, everyone, idle_after)
         if gpu.instance:
-            gpus[-1]["instances"].append(
-                {"name": gpu.label, "slice": status.allocation_type, **entry}
-            )
+            instances = gpus[-1]["instances"]
+            instances.append({"name": gpu.label, "slice": status.allocation_type, **entry})
         else:
             gpus.append({**entry, "instances": []} if gpu.mig else cast(GpuEntry, entry))
     return gpus

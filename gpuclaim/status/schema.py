@@ -3,25 +3,10 @@
 Users' programs read it, so no field may go. Other hosts' answers are checked against these types.
 """
 
-from typing import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 
-class _Named(TypedDict, total=False):
-    """The field that is there only if a job is not shown by its id."""
-
-    shown_as: str
-    """The job as its scheduler shows it, such as 7 for 7.1, or 22_3 for a task of a Slurm array."""
-
-
-class _Share(TypedDict, total=False):
-    """The fields that are there only if the claim has booked a share of the GPU."""
-
-    share_mib: int | None
-    memory_mib: int | None
-    over_share: bool | None
-
-
-class ClaimEntry(_Named, _Share):
+class ClaimEntry(TypedDict):
     """A job's claim, which has a `job`, or a user's, which has a `pid`."""
 
     scheduler: str
@@ -32,6 +17,12 @@ class ClaimEntry(_Named, _Share):
     age_seconds: int | None
     shared: bool
     nested: bool
+    shown_as: NotRequired[str]
+    """The job as its scheduler shows it, if not by its id: 7 for 7.1, or 22_3 under Slurm."""
+    # These are there only if the claim has booked a share of the GPU.
+    share_mib: NotRequired[int | None]
+    memory_mib: NotRequired[int | None]
+    over_share: NotRequired[bool | None]
 
 
 class WaiterEntry(ClaimEntry):
@@ -52,22 +43,16 @@ class ProcessEntry(TypedDict):
     age_seconds: int | None
 
 
-class IntruderEntry(_Named):
+class IntruderEntry(TypedDict):
     """A process on a GPU that it was not given."""
 
     pid: int
     job: str | None
     user: str | None
+    shown_as: NotRequired[str]
 
 
-class _Shares(TypedDict, total=False):
-    """The fields that are there only if the GPU is set aside for shares."""
-
-    shares: int
-    free_shares: int
-
-
-class DeviceEntry(_Shares):
+class DeviceEntry(TypedDict):
     """A GPU or a MIG instance. Its `job`, `user` and `age_seconds` are its oldest claim's."""
 
     index: int
@@ -94,6 +79,9 @@ class DeviceEntry(_Shares):
     intruders: list[IntruderEntry]
     claims: list[ClaimEntry]
     processes: list[ProcessEntry] | None
+    # These are there only if the GPU is set aside for shares.
+    shares: NotRequired[int]
+    free_shares: NotRequired[int]
 
 
 class InstanceEntry(DeviceEntry):
@@ -103,28 +91,20 @@ class InstanceEntry(DeviceEntry):
     slice: str
 
 
-class _Instances(TypedDict, total=False):
-    """The field that is there only if the GPU is in MIG mode."""
+class GpuEntry(DeviceEntry):
+    """A physical GPU. It has `instances` only in MIG mode."""
 
-    instances: list[InstanceEntry]
-
-
-class GpuEntry(DeviceEntry, _Instances):
-    """A physical GPU."""
+    instances: NotRequired[list[InstanceEntry]]
 
 
-class _Confined(TypedDict, total=False):
-    """The field that is there only inside a job from which some GPUs are hidden."""
-
-    confined: bool
-
-
-class Status(_Confined):
+class Status(TypedDict):
     """One machine."""
 
     host: str
     gpus: list[GpuEntry]
     queue: list[WaiterEntry]
+    confined: NotRequired[bool]
+    """It is there only inside a job from which some GPUs are hidden."""
 
 
 class RemoteStatus(Status):

@@ -37,7 +37,7 @@ class Slots:
         """Frees the slot of a trial that has ended."""
 
     def release_unused(self) -> None:
-        """Releases the GPUs on which no trial sits."""
+        """Releases the GPUs on which no trial runs."""
 
     def release_all(self) -> None:
         """Releases everything, also slots on which no trial got to start."""
@@ -101,7 +101,7 @@ class GpuSlots(Slots):
         usable = [] if self._no_room.left else self._with_room()
         if not usable and not self._no_room.left:
             self._no_room = Deadline(_QUEUE_INTERVAL)
-        self._release([b for b in self._claims if not b.trials and b not in usable])
+        self._release([c for c in self._claims if not c.trials and c not in usable])
         own = usable[0] if usable else None
         if not own or own.trials:
             own = self._claim_another() or own
@@ -118,11 +118,11 @@ class GpuSlots(Slots):
 
         GPUs that are unhealthy, or that someone is queueing for, take no more and so come free.
         """
-        claims = [b for b in self._claims if self._healthy.issuperset(b.held.claim.uuids)]
+        claims = [c for c in self._claims if self._healthy.issuperset(c.held.claim.uuids)]
         claims.sort(key=lambda own: len(own.trials))
         waiters = self._claimant.earlier_waiters() if claims else []
         wanted = fairness.to_hand_over([own.held.claim for own in claims], waiters)
-        return [b for b in claims if b.held.claim not in wanted and len(b.trials) < self._room(b)]
+        return [c for c in claims if c.held.claim not in wanted and len(c.trials) < self._room(c)]
 
     def _room(self, own: _SweepClaim) -> int:
         return 1 if any(gpu.exclusive for gpu in own.held.gpus) else self._per_gpu
@@ -132,9 +132,8 @@ class GpuSlots(Slots):
         if not (self._claim_at_once or self._claimant.worth_trying()):
             return None
         need = self._claimant.need
-        if (
-            need.share and need.allocation_type != SHARE
-        ):  # It would otherwise join itself without end.
+        # It would otherwise join itself without end.
+        if need.share and need.allocation_type != SHARE:
             held = (uuid for own in self._claims for uuid in own.held.claim.uuids)
             self._claimant.need = need._replace(exclude=(*self._excluded, *held))
         result = self._claimant.attempt(self._add_claim)

@@ -13,7 +13,7 @@ import sys
 import time
 from typing import Any
 
-from gpuclaim.base import children, files, processes, threads
+from gpuclaim.base import children, files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.units import format_duration
@@ -133,7 +133,7 @@ def _run(
     os.environ["GPUCLAIM_TRIAL"] = folder.trial_path(trial.name)
     totals, began = {"all": Usage()}, time.monotonic()
     if uuids:
-        threads.start(lambda: _measure_memory(uuids, totals))
+        children.start_thread(lambda: _measure_memory(uuids, totals))
     status = _execute(trial.command, folder.log_path(trial.name), stopper)
     outcome = FAILED if status else SUCCEEDED
     record.update(

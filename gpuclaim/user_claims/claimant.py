@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuclaim import config
+from gpuclaim.base import file_locks, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, NotEnoughGpusError, StateError
 from gpuclaim.base.units import format_duration
@@ -24,10 +25,16 @@ from gpuclaim.config import Config
 from gpuclaim.holders import launch
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
-from gpuclaim.user_claims import legacy_locks, request, scope
+from gpuclaim.user_claims import request, scope
 from gpuclaim.user_claims.queue_position import QueuePosition
 from gpuclaim.user_claims.request import Request
 
+OTHER_TOOLS_LOCKS = (
+    "/tmp/safe_gpu/gpu-lock-magic-RaNdOM-This_Name-NEED_BE-THE_SAME-Across_Users",
+    "/tmp/gpu_allocation_lock",
+)
+# safe-gpu keeps its lock while CUDA starts, which can take 15 s.
+_OTHER_LOCKS_TIME = 30.0
 _HOLDER_START_TIME, _RELEASE_TIME = 30.0, 5.0
 
 
@@ -156,7 +163,7 @@ class Claimant:
                 return choice._replace(gpus=sorted(choice.gpus, key=self._rank))
             return choice
 
-        with legacy_locks.held() as legacy_lock_held, self._undone_on_error():
+        with _other_tools_locks() as legacy_lock_held, self._undone_on_error():
             self._refresh_scope()
             self._position.notice_endings()
             here, earlier = self._scope, self._position.earlier_waiters(self._scope.parents)
@@ -255,3 +262,31 @@ def within_reach(with_instances: bool = False) -> list[GpuStatus]:
     with Claimant(Request(Need(0))) as claimant:
         wanted = with_instances or claimant.need.allocation_type == ANY_INSTANCE
         return [status for status in claimant.statuses() if wanted or not status.gpu.instance]
+
+
+@contextlib.contextmanager
+def _other_tools_locks() -> Iterator[bool]:
+    """Holds the locks of safe-gpu and gpu_allocator, and gives whether either exists.
+
+    Those tools choose by what nvidia-smi shows. gpuclaim's own claims share the locks.
+    """
+    timeout, found = Deadline(_OTHER_LOCKS_TIME), False
+    with contextlib.ExitStack() as stack:
+        for path in OTHER_TOOLS_LOCKS:
+            with contextlib.suppress(OSError):
+                fd = stack.enter_context(files.opened(path))
+                _take_lock(fd, path, timeout)
+                # A process forked meanwhile shares the lock, so closing would not drop it.
+                stack.callback(file_locks.drop, fd)
+                found = True
+        yield found
+
+
+def _take_lock(fd: int, path: str, timeout: Deadline) -> None:
+    while True:
+        try:
+            return file_locks.take(fd, exclusive=False)
+        except BlockingIOError:
+            if not timeout.pause(0.02):
+                logging.getLogger("gpuclaim").warning("gpuclaim: going on without %s", path)
+                return None

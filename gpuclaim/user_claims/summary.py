@@ -12,7 +12,7 @@ from functools import partial
 from typing import NoReturn
 
 from gpuclaim import config
-from gpuclaim.base import threads
+from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims import usage
@@ -43,7 +43,7 @@ def fork(environment: Mapping[str, str], is_shared: bool) -> None:
         return
     began = time.monotonic()
     if totals:
-        threads.start(
+        children.start_thread(
             lambda: keep_sampling(list(totals), partial(_readers, is_shared=is_shared), totals)
         )
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:

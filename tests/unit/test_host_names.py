@@ -2,7 +2,7 @@ import pytest
 
 from gpuclaim.base.errors import RequestError
 from gpuclaim.hosts import names
-from gpuclaim.schedulers.sge import map_ids
+from gpuclaim.schedulers.sge import resources
 
 
 def test_lists_and_ranges_give_each_host_once():
@@ -36,4 +36,4 @@ def test_what_names_no_hosts_is_refused(text, complaint):
     ],
 )
 def test_the_ids_of_a_resource_map(values, ids):
-    assert map_ids.parse(values, "gpu") == ids.split()
+    assert resources.ids_of_map(values, "gpu") == ids.split()

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from gpuclaim.admin import execd_unit
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import site_hooks
 from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.site_hooks import INSTALL, has_shepherd_hook
 from gpuclaim.base import commands
 from gpuclaim.base.errors import ConfinementError
 from gpuclaim.base.processes import Process
@@ -44,12 +44,12 @@ def examine(
             yield Finding(_CHECK, FAULT, error.cause, error.remedy or "remove `confine`")
 
 
-def of_cell(host: str, settings: Config, cell: Cell, install: str) -> Iterator[Finding]:
-    """Checks the cell's settings that let jobs out. `install` adds the shepherd hook."""
+def of_cell(host: str, settings: Config, cell: Cell) -> Iterator[Finding]:
+    """Checks the cell's settings that let jobs out."""
     if not settings.confine or _makes_own_cgroups(host, cell):
         return
-    if not site_hooks.has_shepherd_hook(host, cell):
-        yield Finding(_CHECK, FAULT, "without the shepherd hook, tasks are not confined", install)
+    if not has_shepherd_hook(host, cell):
+        yield Finding(_CHECK, FAULT, "without the shepherd hook, tasks are not confined", INSTALL)
     for key in LOGIN_DAEMONS:
         if (cell.configured(host, key) or "builtin").lower() != "builtin":
             message = f"{key} is not builtin, so pam_systemd may move its sessions out"

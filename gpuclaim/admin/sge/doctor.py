@@ -9,7 +9,7 @@ from gpuclaim.admin.sge import confinement_check, gpu_complex, kinds_check, site
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Journal
 from gpuclaim.admin.sge.settings import Capacity, QueueHook, other_sensors
-from gpuclaim.admin.sge.site_hooks import HOOKS
+from gpuclaim.admin.sge.site_hooks import HOOKS, INSTALL
 from gpuclaim.base import commands
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import PATH, Config
@@ -20,12 +20,11 @@ from gpuclaim.schedulers.sge.cell import admin_user, common_folder, host_name
 
 NOT_CHECKED = "cell"
 """The finding by which a host says that only an admin host can check the rest."""
-_INSTALL = "gpuclaim install sge"
 _LOST_HOOK = Finding(
     "hooks",
     FAULT,
     "this host has lost gpuclaim's shepherd_cmd, so its jobs get no hooks and it must offer no GPU",
-    f"on an admin host: {_INSTALL}",
+    f"on an admin host: {INSTALL}",
 )
 
 
@@ -78,7 +77,7 @@ def examine_host(host: str, settings: Config, cell: Cell) -> Iterator[Finding]:
         yield from _capacities(host, settings, cell, journal)
     yield from _hooks(host, settings, cell)
     yield from _hidden_hooks(host, cell, journal)
-    yield from confinement_check.of_cell(host, settings, cell, _INSTALL)
+    yield from confinement_check.of_cell(host, settings, cell)
     entry = cell.complexes.get(settings.complex)
     if entry and entry.counted_per in ("slot", "host") and host not in cell.admin_hosts:
         message = "a job on several hosts that starts here goes into error if it has to wait"
@@ -101,17 +100,17 @@ def _offer(host: str, settings: Config) -> Finding:
     if offering := [queue for queue, there in queues.with_gpus(settings) if there == host]:
         return Finding("capacity", OK, f"jobs can get GPUs here in {', '.join(offering)}")
     message = f"no queue offers {settings.complex} on this host"
-    return Finding("capacity", FAULT, message, f"on an admin host: {_INSTALL}")
+    return Finding("capacity", FAULT, message, f"on an admin host: {INSTALL}")
 
 
 def _complex(settings: Config, cell: Cell) -> Finding:
     """Compares the complex with the settings."""
     name = settings.complex
     if not (entry := cell.find_complex(name)):
-        return Finding("complex", FAULT, f"there is no complex {name}", _INSTALL)
+        return Finding("complex", FAULT, f"there is no complex {name}", INSTALL)
     if entry.name != name:
         message = f"{name} is only the shortcut of {entry.name}"
-        return Finding("complex", FAULT, message, f"{_INSTALL} --complex {entry.name}")
+        return Finding("complex", FAULT, message, f"{INSTALL} --complex {entry.name}")
     if not entry.counted_per:
         return Finding("complex", FAULT, f"{name} is not consumable", "make it JOB in `qconf -mc`")
     wanted = gpu_complex.settings_for(entry, (), cell)
@@ -137,10 +136,10 @@ def _capacities(host: str, config: Config, cell: Cell, journal: Journal) -> Iter
             f"jobs can ask for {usual} here, but only those that ask for {config.complex} get GPUs"
         )
         yield Finding("complex", WARNING, message, f"remove {usual} with `qconf -me {host}`")
-    yield from kinds_check.examine(host, config, cell, journal, _INSTALL)
+    yield from kinds_check.examine(host, config, cell, journal)
     has_sensor = "gpuclaim-sensor" in (cell.configured(host, "load_sensor") or "")
     if config.complex_type == "count" and not has_sensor:
-        yield Finding("sensor", WARNING, "jobs may be sent to unhealthy or occupied GPUs", _INSTALL)
+        yield Finding("sensor", WARNING, "jobs may be sent to unhealthy or occupied GPUs", INSTALL)
 
 
 def _hooks(host: str, config: Config, cell: Cell) -> Iterator[Finding]:
@@ -158,14 +157,14 @@ def _hooks(host: str, config: Config, cell: Cell) -> Iterator[Finding]:
     yield from faults or [Finding("hooks", OK, "every job here runs the prolog and the epilog")]
     if has_shepherd_hook:
         return
-    yield Finding("shepherd hook", WARNING, "the tasks of parallel jobs see every GPU", _INSTALL)
+    yield Finding("shepherd hook", WARNING, "the tasks of parallel jobs see every GPU", INSTALL)
     if user := admin_user():
         message = (
             f"with admin_user {user} and no shepherd hook, Grid Engine 8.1.9 kills any hook of a "
             "job that has a terminal (qrsh, qlogin, qsub -pty y), and the queue goes into error"
         )
         bootstrap = f"set `admin_user none` in {common_folder()}/bootstrap and restart the daemons"
-        yield Finding("admin user", FAULT, message, f"{_INSTALL}, or {bootstrap}")
+        yield Finding("admin user", FAULT, message, f"{INSTALL}, or {bootstrap}")
 
 
 def _fault_of_queue(
@@ -176,7 +175,7 @@ def _fault_of_queue(
         command, name = cell.hook(queue, host, hook) or "", f"gpuclaim-{hook}"
         if has_shepherd_hook and not runs_hook(command, name, is_here=False):
             continue
-        remedy = f"take it out of the queue, and run `{_INSTALL}`" if name in command else _INSTALL
+        remedy = f"take it out of the queue, and run `{INSTALL}`" if name in command else INSTALL
         if not runs_hook(command, name, is_here=host == host_name()):
             return Finding("hooks", FAULT, f"{queue} does not run {name}", remedy)
         if command.partition("@")[0] not in users:
@@ -195,10 +194,10 @@ def _hidden_hooks(host: str, cell: Cell, journal: Journal) -> Iterator[Finding]:
     meant = site_hooks.sites_sensors(host, cell, journal)
     lost += (f"load sensor {sensor}" for sensor in meant if sensor not in running)
     for each in lost:
-        yield Finding("site's hooks", WARNING, f"gpuclaim's hides the site's own {each}", _INSTALL)
+        yield Finding("site's hooks", WARNING, f"gpuclaim's hides the site's own {each}", INSTALL)
     if any(type(setting) is QueueHook and setting.host == host for setting in journal.entries):
         message = "an earlier install's lines in the queues hide any prolog or epilog that you add"
-        yield Finding("site's hooks", WARNING, message, _INSTALL)
+        yield Finding("site's hooks", WARNING, message, INSTALL)
 
 
 def _other_hosts(config: Config, checked: Collection[str], cell: Cell) -> Iterator[Finding]:
@@ -218,7 +217,7 @@ def _other_hosts(config: Config, checked: Collection[str], cell: Cell) -> Iterat
             unknown.append(host)
     if faulty:
         message = f"jobs on {comma_list(faulty)} get no hooks, and so see every GPU"
-        yield Finding("other hosts", FAULT, message, _INSTALL)
+        yield Finding("other hosts", FAULT, message, INSTALL)
     if unknown:
         message = f"jobs on {comma_list(unknown)} get no hooks, so any GPUs there are open to all"
-        yield Finding("other hosts", WARNING, message, f"{_INSTALL}; it leaves out CPU nodes")
+        yield Finding("other hosts", WARNING, message, f"{INSTALL}; it leaves out CPU nodes")

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -17,16 +16,11 @@ from gpuclaim.schedulers.sge.cell import host_name
 _SSH_TIME = 90
 
 
-class Survey(NamedTuple):
-    """A host that is in neither table has no GPU, and no gpuclaim."""
+def survey(hosts: Sequence[str]) -> tuple[dict[str, NodeFacts], dict[str, str]]:
+    """Asks all the hosts at once. Returns the answers, and why each that failed has done so.
 
-    nodes: dict[str, NodeFacts]
-    failures: dict[str, str]
-    """Why each of the others could not be asked, as a sentence."""
-
-
-def survey(hosts: Sequence[str]) -> Survey:
-    """Asks all the hosts at once."""
+    A host that is in neither table has no GPU, and no gpuclaim.
+    """
     here = host_name()
 
     def ask(host: str, cancel: threading.Event) -> NodeFacts | str | None:
@@ -44,7 +38,7 @@ def survey(hosts: Sequence[str]) -> Survey:
         return None
 
     answers = list(zip(hosts, remote.on_each(hosts, ask), strict=True))
-    return Survey(
+    return (
         {host: answer for host, answer in answers if isinstance(answer, NodeFacts)},
         {host: answer for host, answer in answers if isinstance(answer, str)},
     )

@@ -12,7 +12,7 @@ from gpuclaim.admin.sge.journal import Change, Journal
 from gpuclaim.admin.sge.settings import Capacity, ComplexEntry, ConfigKey
 from gpuclaim.base.errors import ConfigError, RequestError
 from gpuclaim.config import Config
-from gpuclaim.schedulers.sge import map_ids, qconf, resources
+from gpuclaim.schedulers.sge import qconf, resources
 from gpuclaim.schedulers.sge.cell import host_name
 from gpuclaim.schedulers.sge.qconf import Complex
 
@@ -34,7 +34,7 @@ def settings_for(entry: Complex, hosts: Iterable[str], cell: Cell) -> dict[str, 
 
 
 def ids_in_map(name: str, host: str, cell: Cell) -> list[str]:
-    return map_ids.parse(cell.exec_hosts.get(host, {}).get("complex_values", ""), name)
+    return resources.ids_of_map(cell.exec_hosts.get(host, {}).get("complex_values", ""), name)
 
 
 def _has_repeats(ids: list[str]) -> bool:

@@ -88,13 +88,9 @@ class Journal:
         return journal
 
     def save(self) -> None:
-        with files.explained("write", self.path, "are you root?"):
-            if self.entries:
-                entries, left_out = list(self.entries.values()), sorted(self.hosts_without_gpus)
-                text = msgspec.json.encode(_Document(VERSION, entries, left_out)).decode()
-                files.replace(self.path, msgspec.json.format(text, indent=1) + "\n", durably=True)
-            elif os.path.exists(self.path):
-                os.unlink(self.path)
+        document = _Document(VERSION, list(self.entries.values()), sorted(self.hosts_without_gpus))
+        text = msgspec.json.format(msgspec.json.encode(document).decode(), indent=1)
+        files.store(self.path, f"{text}\n" if self.entries else None)
 
     def note(self, change: Change, cell: Cell) -> None:
         """Records the change. Call it before making that."""

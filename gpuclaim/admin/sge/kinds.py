@@ -201,10 +201,9 @@ class Kinds:
 
     def _queue_to_copy(self, host: str, wanted: Sequence[str], is_asked: bool) -> str | None:
         """Returns the queue that gets a copy for each model. A host that has copies keeps them."""
-        noted = (
-            self._journal.our_value(HostNote(host, "queues")) or self._nodes[host].installed.queues
-        )
-        if copies := HostResources(queues=noted).queue_models:
+        noted = self._journal.our_value(HostNote(host, "queues"))
+        installed = HostResources(queues=noted) if noted else self._nodes[host].installed
+        if copies := installed.queue_models:
             original = original_of(*next(iter(copies.items())))
             if is_asked and wanted and original not in wanted:
                 raise RequestError(

@@ -9,43 +9,42 @@ from gpuclaim.admin.sge import gpu_complex, kinds
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Journal
 from gpuclaim.admin.sge.settings import Capacity, HostNote
+from gpuclaim.admin.sge.site_hooks import INSTALL
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.text import comma_list
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.config import Config
 from gpuclaim.node.names import select_named
-from gpuclaim.schedulers.sge import map_ids, resources
+from gpuclaim.schedulers.sge import resources
 from gpuclaim.schedulers.sge.resources import ATTRIBUTES, MEMORY, MODEL, Offer
 
 
-def examine(
-    host: str, config: Config, cell: Cell, journal: Journal, install: str
-) -> Iterator[Finding]:
-    """Compares what Grid Engine offers with the node's devices. `install` is the usual remedy."""
+def examine(host: str, config: Config, cell: Cell, journal: Journal) -> Iterator[Finding]:
+    """Compares what Grid Engine offers with the node's devices."""
     installed = cell.nodes[host].installed
     devices = node_setup.offers(cell.nodes[host].snapshot, config)
     for field, text in installed._asdict().items():
         if (journal.our_value(HostNote(host, field)) or text) != text:
             yield Finding(
-                "models", FAULT, f"the hooks' list of this host's {field} is lost", install
+                "models", FAULT, f"the hooks' list of this host's {field} is lost", INSTALL
             )
             return
     if config.complex_type == "count":
-        yield from _capacities(host, devices, config, cell, install)
+        yield from _capacities(host, devices, config, cell)
     queues, known = installed.queue_models, resources.identified(devices)
     if len(known) < len(devices):
         message = "not checked, since a GPU's model cannot be read"
         yield Finding("models", WARNING, message, "mend that GPU first")
     else:
         if queues:
-            yield from _model_queues(host, queues, devices, config, cell, install)
+            yield from _model_queues(host, queues, devices, config, cell)
         else:
-            yield _host_attributes(host, devices, installed.resources.split(), cell, install)
+            yield _host_attributes(host, devices, installed.resources.split(), cell)
         for message, remedy in kinds.remarks(devices):
             yield Finding("models", OK, f"this host {message}", remedy)
     if config.model_resources and not queues and len({device.model for device in known}) > 1:
         message = "plain jobs use up no resource of model_resources, so typed jobs may be requeued"
-        yield Finding("models", WARNING, message, f"{install} --queue-per-model")
+        yield Finding("models", WARNING, message, f"{INSTALL} --queue-per-model")
     for name in sorted(config.model_resources.keys() - cell.complexes.keys()):
         message = f"model_resources names {name}, but there is no such complex"
         yield Finding("models", WARNING, message, "use its full name, as `qconf -sc` shows it")
@@ -59,7 +58,7 @@ def of_resource_map(host: str, config: Config, cell: Cell) -> Finding:
     named = []
     for each in listed:
         try:
-            (gpu,) = select_named([map_ids.gpu_name(each)], node)
+            (gpu,) = select_named([resources.gpu_of_map_id(each)], node)
         except GpuClaimError:
             return Finding("capacity", FAULT, f"the RSMAP's id {each} names no GPU here", remedy)
         if gpu not in offered:
@@ -82,7 +81,7 @@ def of_resource_map(host: str, config: Config, cell: Cell) -> Finding:
 
 
 def _capacities(
-    host: str, devices: Sequence[Offer], config: Config, cell: Cell, install: str
+    host: str, devices: Sequence[Offer], config: Config, cell: Cell
 ) -> Iterator[Finding]:
     """Checks each consumable that the node needs, or that Grid Engine thinks it has."""
     stated = cell.host_values[host]
@@ -94,40 +93,35 @@ def _capacities(
         subject = f"{amount or 'no limit'}{'' if is_whole else f' of {resource.name}'}"
         message = f"Grid Engine offers {subject}, and the node has {real} to give"
         if amount and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", amount):
-            yield Finding("capacity", FAULT, f"{resource.name}={amount} is not a number", install)
+            yield Finding("capacity", FAULT, f"{resource.name}={amount} is not a number", INSTALL)
         elif amount and float(amount) == real:
             yield Finding("capacity", OK, message)
         else:
             level = WARNING if amount and float(amount) < real else FAULT
-            yield Finding("capacity", level, message, install)
+            yield Finding("capacity", level, message, INSTALL)
 
 
 def _host_attributes(
-    host: str, devices: Sequence[Offer], ours: Sequence[str], cell: Cell, install: str
+    host: str, devices: Sequence[Offer], ours: Sequence[str], cell: Cell
 ) -> Finding:
     stated = {name: Capacity(name, host).read(cell) for name in ATTRIBUTES if name in ours}
     if not stated:
-        return Finding("models", OK, "gpuclaim offers no model or memory on this host", install)
+        return Finding("models", OK, "gpuclaim offers no model or memory on this host", INSTALL)
     real = {name: ATTRIBUTES[name].value(devices) for name in stated}
     if stated != real:
         message = f"Grid Engine offers {_words(stated)}, and the node has {_words(real)}"
-        return Finding("models", FAULT, message, install)
+        return Finding("models", FAULT, message, INSTALL)
     if len(names := sorted({device.model or "unknown" for device in devices})) > 1:
         message = (
             f"this host has {' and '.join(names)}, so it offers no {MODEL.name}, "
             f"and the smallest as {MEMORY.name}"
         )
-        return Finding("models", OK, message, f"to offer each: {install} --queue-per-model")
+        return Finding("models", OK, message, f"to offer each: {INSTALL} --queue-per-model")
     return Finding("models", OK, f"Grid Engine offers {_words(stated)}")
 
 
 def _model_queues(
-    host: str,
-    queues: Mapping[str, str],
-    devices: Sequence[Offer],
-    config: Config,
-    cell: Cell,
-    install: str,
+    host: str, queues: Mapping[str, str], devices: Sequence[Offer], config: Config, cell: Cell
 ) -> Iterator[Finding]:
     here = cell.queues_by_host[host]
     for queue, model in queues.items():
@@ -138,9 +132,9 @@ def _model_queues(
             yield Finding("models", OK, f"{queue} offers {_words(real)}")
         else:
             message = f"{queue} offers {_words(stated)}, and the node has {_words(real)}"
-            yield Finding("models", FAULT, message, install)
+            yield Finding("models", FAULT, message, INSTALL)
     for model in sorted({d.model for d in devices if d.model} - set(queues.values())):
-        yield Finding("models", WARNING, f"no queue offers this host's {model}", install)
+        yield Finding("models", WARNING, f"no queue offers this host's {model}", INSTALL)
     for problem in kinds.uncounted_queues(host, list(queues), cell, config):
         yield Finding("models", WARNING, *problem)
 

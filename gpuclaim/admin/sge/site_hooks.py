@@ -10,6 +10,7 @@ from gpuclaim.claims.paths import SCRIPTS_FOLDER
 from gpuclaim.schedulers.hook_commands import runs_hook
 from gpuclaim.schedulers.sge.qconf import unless_none
 
+INSTALL = "gpuclaim install sge"
 HOOKS = ("prolog", "epilog")
 SHEPHERD_HOOK = f"{SCRIPTS_FOLDER}/gpuclaim-shepherd"
 _STOCK_SHEPHERD = "sge_shepherd"

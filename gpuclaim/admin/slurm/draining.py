@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from gpuclaim import config
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.slurm.this_node import ThisNode
-from gpuclaim.base.errors import ConfigError, GpuClaimError, SchedulerError
+from gpuclaim.base.errors import GpuClaimError, SchedulerError
 from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.node.names import is_named
 from gpuclaim.schedulers.slurm.client import SlurmClient, configured_name, running_slurmds
@@ -33,9 +33,7 @@ def follow(drained: Mapping[str, str], node: Sequence[Gpu], may_drain: bool) -> 
 
 
 def _follow(drained: Mapping[str, str], node: Sequence[Gpu], may_drain: bool) -> str | None:
-    settings = config.Config()
-    with contextlib.suppress(ConfigError):  # A mistake in the file must not stop a drain.
-        settings = config.load()
+    settings, _ = config.load_leniently()  # A mistake in the file must not stop a drain.
     here, numbers = ThisNode(settings), {gpu.uuid: gpu.number for gpu in node}
     missed = sorted(_counted_on(drained, node, here, settings))
     reason = ". ".join(sorted(f"GPU {numbers.get(uuid, uuid)}: {drained[uuid]}" for uuid in missed))

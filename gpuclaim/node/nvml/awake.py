@@ -7,7 +7,7 @@ import time
 
 import pynvml
 
-from gpuclaim.base import children, threads
+from gpuclaim.base import children
 from gpuclaim.node.nvml.calls import started
 from gpuclaim.node.warm_up import LIFETIME
 
@@ -27,7 +27,7 @@ def main() -> None:
     children.close_other_descriptors()
     os.chdir("/")
     with started() as count:
-        threads.run_each(_keep_awake, range(count))
+        children.run_threads(_keep_awake, range(count))
 
 
 if __name__ == "__main__":

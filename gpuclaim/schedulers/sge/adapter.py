@@ -38,6 +38,10 @@ from gpuclaim.schedulers.sge.spool import Spool
 if TYPE_CHECKING:
     from gpuclaim.schedulers.sge.programs import Programs
 
+import re
+
+from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE
+
 # Any other status from a hook, 0 apart, puts the whole queue in error.
 _RESCHEDULE, JOB_ERROR = 99, 100
 
@@ -73,13 +77,13 @@ class SgeAdapter(Adapter):
         return Programs(self._shepherd, self._spool)
 
     def demand(self, deadline: Deadline) -> Demand:
-        submission, execution = self._submission(deadline), self._execution()
-        job = self.job._replace(user=submission.owner)
+        requested, execution = self._request(deadline), self._execution()
+        job = self.job._replace(user=requested.owner)
         granted = self._spool.granted or [Granted(self.node, 1, "")]
         (_, here), *others = request.shares(granted).items()
         is_confined = self._config.confine and execution.can_be_confined
-        elsewhere = self._plan_other_hosts(job, dict(others), submission, is_confined)
-        return Demand(job, self._gpus(submission, here), execution, claim_on_other_hosts=elsewhere)
+        elsewhere = self._plan_other_hosts(job, dict(others), requested, is_confined)
+        return Demand(job, self._gpus(requested, here), execution, claim_on_other_hosts=elsewhere)
 
     def _execution(self) -> Execution:
         spool = self._spool
@@ -90,34 +94,34 @@ class SgeAdapter(Adapter):
             cores_to_bind=0 if spool.has_binding else spool.most_slots,
         )
 
-    def _submission(self, deadline: Deadline) -> JobRequest:
+    def _request(self, deadline: Deadline) -> JobRequest:
         """Returns what was submitted, from execd's file if possible, and otherwise from qmaster."""
         from gpuclaim.schedulers.sge import spooled_job
 
-        if submission := spooled_job.read(self._spool):
-            return submission
+        if requested := spooled_job.read(self._spool):
+            return requested
         from gpuclaim.schedulers.sge import qstat_xml
 
         return qstat_xml.ask(self._programs, self._spool, self._config.complex, deadline)
 
-    def _gpus(self, submission: JobRequest, share: HostShare) -> Need | SchedulerChoice:
+    def _gpus(self, requested: JobRequest, share: HostShare) -> Need | SchedulerChoice:
         from gpuclaim.schedulers.sge import needs
 
         config = self._config
-        need = needs.on_host(submission, share, config, lambda: self._queues(submission, share))
+        need = needs.on_host(requested, share, config, lambda: self._queues(requested, share))
         is_mapped = config.complex_type != "count" and need.allocation_type == WHOLE
-        if need.gpu_count and is_mapped and submission.requests_for(config.complex):
+        if need.gpu_count and is_mapped and requested.requests_for(config.complex):
             return self._read_rsmap(config, need)
         return need
 
-    def _queues(self, submission: JobRequest, share: HostShare) -> list[tuple[str, HostShare]]:
+    def _queues(self, requested: JobRequest, share: HostShare) -> list[tuple[str, HostShare]]:
         """Returns the job's share of each of its queues on this host, as far as that is known."""
-        if granted := submission.granted or self._spool.granted:
+        if granted := requested.granted or self._spool.granted:
             return request.queue_shares(granted, granted[0].host)
         return [(self._spool.own_queue.queue, share)]
 
     def _plan_other_hosts(
-        self, job: JobClaim, shares: dict[str, HostShare], submission: JobRequest, is_confined: bool
+        self, job: JobClaim, shares: dict[str, HostShare], requested: JobRequest, is_confined: bool
     ) -> Callable[[Deadline], None] | None:
         """Returns what has the other hosts claim their GPUs and confine the job, if any must.
 
@@ -128,9 +132,9 @@ class SgeAdapter(Adapter):
         from gpuclaim.schedulers.sge import needs, other_hosts
 
         config = self._config
-        with_gpus = [host for host in shares if needs.has_gpus(submission, shares[host], config)]
+        with_gpus = [host for host in shares if needs.has_gpus(requested, shares[host], config)]
         required = [] if config.allow_multi_host else with_gpus
-        controls_slaves = not submission.parallel or submission.parallel.control_slaves
+        controls_slaves = not requested.parallel or requested.parallel.control_slaves
         if required and not controls_slaves:
             raise RequestError(
                 "the job was also granted GPUs on other hosts, which never hear of it; use a "
@@ -148,7 +152,7 @@ class SgeAdapter(Adapter):
 
     def _read_rsmap(self, config: Config, need: Need) -> SchedulerChoice:
         """Returns the GPUs whose ids Grid Engine has granted from a resource map."""
-        from gpuclaim.schedulers.sge.map_ids import gpu_name
+        from gpuclaim.schedulers.sge.resources import gpu_of_map_id
 
         variable, count = f"SGE_HGR_{config.complex}", need.gpu_count
         ids = (self._spool.variable(variable) or "").split()
@@ -158,7 +162,7 @@ class SgeAdapter(Adapter):
                 f"if {config.complex} is not an RSMAP, remove complex_type from the configuration"
             )
         # An id is repeated for each share of a GPU.
-        names = list(dict.fromkeys(map(gpu_name, ids)))
+        names = list(dict.fromkeys(map(gpu_of_map_id, ids)))
 
         def select(node: Sequence[Gpu], _: Deadline) -> list[Gpu]:
             gpus = select_named(names, node)
@@ -177,10 +181,8 @@ class SgeAdapter(Adapter):
         self._spool.set_variables(variables)
         job_files.write(self.job, variables)
         if self._spool.is_parallel:
-            from gpuclaim.schedulers.sge import task_variables
-
             job_files.remove_stale()
-            task_variables.write(self.job, self._spool.job_folder, variables, limits)
+            job_files.write_for_tasks(self.job, self._spool.job_folder, variables, limits)
         if warning:
             _tell_owner(f"warning: {warning}")
 
@@ -242,3 +244,43 @@ def _tell_owner(message: str) -> None:
     """Prints to the job's own error file, unless that is over its size limit."""
     with contextlib.suppress(OSError):
         print(f"gpuclaim: {message}", file=sys.stderr, flush=True)
+
+
+class TaskAdapter(SgeAdapter):
+    """A parallel job on a host that is not its master, where Grid Engine runs no prolog.
+
+    Its first task makes the claim for all. That task's shepherd, yet to start, is the owner.
+    """
+
+    can_requeue = False
+
+    def demand(self, deadline: Deadline) -> Demand:
+        from gpuclaim.schedulers.sge import spooled_job
+
+        requested, job_file = self._request(deadline), spooled_job.path_of(self._spool)
+        details = SchedulerDetails(
+            job_folder=self._spool.job_folder,
+            job_file=job_file if os.path.exists(job_file) else None,
+        )
+        job = self.job._replace(user=requested.owner, details=details)
+        share = HostShare(sum(self._slots_by_queue().values()), is_master=False)
+        return Demand(job, self._gpus(requested, share), self._execution()._replace(epilog="none"))
+
+    def _slots_by_queue(self) -> dict[str, int]:
+        """Returns the job's slots on this host. Of several queues, execd knows only the first."""
+        told = re.findall(r"([^/:]+):([0-9]{1,6})", self._spool.variable(QUEUES_VARIABLE) or "")
+        own = self._spool.own_queue
+        return {**{queue: int(slots) for queue, slots in told}, own.queue: own.slots}
+
+    def _queues(self, requested: JobRequest, share: HostShare) -> list[tuple[str, HostShare]]:
+        return [(queue, HostShare(n, False)) for queue, n in self._slots_by_queue().items()]
+
+    def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
+        job_files.remove_stale()
+        job_files.write_for_tasks(
+            self.job, self._spool.job_folder, self._with_copies(variables, limits), limits
+        )
+
+    def fail(self, reason: str, request_is_at_fault: bool) -> int:
+        self._spool.set_variables({"GPUCLAIM_FAULT": reason[:2000]})
+        return JOB_ERROR

@@ -1,20 +1,23 @@
 """Submits and follows a user's Grid Engine jobs."""
 
 import contextlib
+import grp
 import math
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gpuclaim import config
+from gpuclaim.base import processes
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.client import BatchClient, SubmittedJob
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
-from gpuclaim.schedulers.sge import cell, job_states, qconf, queues, resources, shapes, trial_jobs
+from gpuclaim.schedulers.sge import cell, job_states, qconf, queues, resources, trial_jobs
 from gpuclaim.schedulers.sge.request import PER_JOB, PER_SLOT
 from gpuclaim.schedulers.sge.watch import SgeWatch, SyncWatch
 from gpuclaim.schedulers.watch import Watch
@@ -50,7 +53,7 @@ class SgeClient(BatchClient):
             raise RequestError(
                 f"log: Grid Engine gives {found[0]!r} a meaning of its own in a path"
             )
-        shape = shapes.choose(spec)
+        shape = choose_shape(spec)
         kinds = _counted_per(spec, site.complex) if spec.nodes * shape.slots > 1 else {}
         if spec.nodes > 1 and (spec.slice or spec.share):
             raise RequestError(
@@ -160,3 +163,96 @@ def _why_no_queue(script: str) -> str | None:
         return None
     reasons = list(dict.fromkeys(re.findall(r"cannot run (.*)", objections)))
     return "; ".join(f"not {reason}" for reason in reasons[:_MOST_REASONS]) or "no queue fits it"
+
+
+class Shape(NamedTuple):
+    """A parallel environment, and the slots that it gives on each node."""
+
+    name: str
+    slots: int
+
+
+def choose_shape(job: JobSpec) -> Shape:
+    """Finds the parallel environment, or raises a RequestError that says how to make one."""
+    wanted = job.parallel_environment
+    if job.nodes == 1:
+        return Shape(wanted, job.cpus)
+    try:
+        if qconf.is_denied():
+            names, fitting = (
+                [wanted] if wanted else trial_jobs.parallel_environments(),
+                _shape_by_trial,
+            )
+        else:
+            names, fitting = [wanted] if wanted else _parallel_environments(), _shape_by_settings
+        shapes = [shape for name in names if (shape := fitting(name, job))]
+    except SchedulerError as error:
+        if wanted:  # qsub will say so if there is none of that name.
+            return Shape(wanted, job.cpus)
+        raise RequestError(
+            f"parallel_environment: name one whose allocation_rule is the job's cpus, {job.cpus}, "
+            f"since qconf cannot list them ({error})"
+        ) from None
+    if not shapes:
+        raise RequestError(_how_to_make_one(job))
+    return min(shapes, key=lambda shape: (shape.slots < job.cpus, abs(shape.slots - job.cpus)))
+
+
+def _parallel_environments() -> list[str]:
+    try:
+        return qconf.lines("-spl")
+    except SchedulerError as error:
+        if "no parallel environment defined" in str(error):
+            return []
+        raise
+
+
+def _shape_by_settings(name: str, job: JobSpec) -> Shape | None:
+    """Returns the parallel environment's shape, if this user can run the job in it."""
+    settings = qconf.show("-sp", name)
+    rule = settings["allocation_rule"]
+    if not rule.isdecimal() or settings["control_slaves"] != "TRUE":
+        return None
+    if int(rule) < job.fewest_cpus or int(rule) * job.nodes > int(settings["slots"]):
+        return None
+    user = processes.user_name(os.getuid())
+    # qselect heeds the queues' lists of users, but not the parallel environment's.
+    allowed, barred = settings["user_lists"], settings["xuser_lists"]
+    if _is_listed(user, barred) or not (allowed == "NONE" or _is_listed(user, allowed)):
+        return None
+    return Shape(name, int(rule)) if len(_instances(name, job)) >= job.nodes else None
+
+
+def _shape_by_trial(name: str, job: JobSpec) -> Shape | None:
+    """Returns the same without qconf. Only the prolog can then find `control_slaves` to be off."""
+    if len(instances := _instances(name, job)) < job.nodes:
+        return None
+    slots = trial_jobs.slots_per_host(name, instances[0])
+    return Shape(name, slots) if slots and slots >= job.fewest_cpus else None
+
+
+def _instances(name: str, job: JobSpec) -> list[str]:
+    """Returns a queue instance for each host on which this user can have the environment."""
+    user = processes.user_name(os.getuid())
+    found = queues.instances(job.queue or "*", "-pe", name, "-U", user)
+    return list({host: f"{queue}@{host}" for queue, host in found}.values())
+
+
+def _is_listed(user: str, access_lists: str) -> bool:
+    """Whether one of the lists names the user, or their primary group."""
+    own = {user}
+    with contextlib.suppress(KeyError):
+        own.add(f"@{grp.getgrgid(os.getgid()).gr_name}")
+    names = set(access_lists.replace(",", " ").split()) - {"NONE"}
+    return any(own & set(qconf.show("-su", name)["entries"].split(",")) for name in names)
+
+
+def _how_to_make_one(job: JobSpec) -> str:
+    name, wanted = f"per-node-{job.cpus}", job.parallel_environment
+    subject = f"{wanted} does not give" if wanted else "there is none that gives"
+    return (
+        f"parallel_environment: {subject} you {job.nodes} nodes with {job.cpus} slots on each. "
+        f"An admin makes one with `qconf -ap {name}`, setting `allocation_rule {job.cpus}`, "
+        "`control_slaves TRUE` and `slots 9999`, and adds it to a queue of enough hosts with "
+        f"`qconf -aattr queue pe_list {name} QUEUE`"
+    )

@@ -10,6 +10,7 @@ from gpuclaim.claims.paths import SCRIPTS_FOLDER
 
 VERSION = 1
 STEM = f"{SCRIPTS_FOLDER}/gpuclaim-notes"
+_PATH = f"{STEM}.{os.uname().nodename}"  # Hosts may share their /etc.
 
 
 class HostResources(NamedTuple):
@@ -27,26 +28,18 @@ class HostResources(NamedTuple):
 
 def read() -> HostResources:
     try:
-        stored = json.loads(files.read_bytes(_path()))
+        stored = json.loads(files.read_bytes(_PATH))
         return HostResources(str(stored["resources"]), str(stored["queues"]))
     except FileNotFoundError:
         return HostResources()
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StateError(
-            f"cannot read {_path()} ({error}); delete it, and run `gpuclaim install sge` again"
+            f"cannot read {_PATH} ({error}); delete it, and run `gpuclaim install sge` again"
         ) from None
 
 
 def write(field: str, text: str) -> None:
     """Sets one field. The file goes once all are empty."""
     installed = read()._replace(**{field: text})
-    with files.explained("change", _path(), "are you root?"):
-        if any(installed):
-            content = json.dumps({"version": VERSION, **installed._asdict()})
-            files.replace(_path(), f"{content}\n", durably=True)
-        elif os.path.exists(_path()):
-            os.unlink(_path())
-
-
-def _path() -> str:
-    return f"{STEM}.{os.uname().nodename}"  # Hosts may share their /etc.
+    content = json.dumps({"version": VERSION, **installed._asdict()})
+    files.store(_PATH, f"{content}\n" if any(installed) else None)

@@ -1,21 +1,28 @@
-"""A file for each running job or task, named by its group id, so that its processes can find it.
+"""The files by which a job's logins and tasks get its variables.
 
+Each running job or task has one that is named by its group id, so that its processes can find it.
 The first line has the shepherd's pid and the job's id, and the others the job's variables.
 hooks/gpuclaim-profile.sh and .csh read it too, for logins that start without those variables.
 hooks/gpuclaim-shepherd writes those of tasks.
+
+A parallel job also has its variables and limits in its spool folder, from where that script applies
+them to each task. execd removes the folder with the job, so they also show that it is still there.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from gpuclaim.base import files
+from gpuclaim.base import files, processes
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.base.processes import Process
+from gpuclaim.base.text import comma_list
 from gpuclaim.claims.folder import JobFolder, make_protected
 from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.claims.record import JobClaim
+from gpuclaim.schedulers.adapter import Limits
 
 _FOLDER, _PREFIX = f"{RUNTIME_FOLDER}/jobs", "sge-group-"
 # Grid Engine's own variable, as it is in a job that is no array.
@@ -76,3 +83,43 @@ def read_all() -> Iterator[Group]:
 
 def _path(number: int | None) -> str:
     return f"{_FOLDER}/{_PREFIX}{number}"
+
+
+def _variables_of_tasks(job_folder: str) -> str:
+    # A job can outlast the reboot of one of its hosts, and its claim there cannot.
+    return f"{job_folder}/gpuclaim.{processes.boot_id()}"
+
+
+def write_for_tasks(
+    job: JobClaim, job_folder: str, variables: Mapping[str, str], limits: Limits
+) -> None:
+    """Writes both files. The variables come last, since they tell the shepherd hook to go ahead.
+
+    The file of limits has a line each for the run's id, its cgroup, its denied files and its CPUs.
+    """
+    path = _variables_of_tasks(job_folder)
+    lines = [job.id, limits.cgroup, " ".join(limits.denied_files), comma_list(limits.cpus)]
+    with files.explained("write", path, "check that the spool has free space"):
+        files.replace(f"{path}.limits", "".join(f"{line}\n" for line in lines))
+        files.replace(path, "".join(f"{name}={value}\n" for name, value in variables.items()))
+
+
+class SpooledRun(NamedTuple):
+    """One run of a job, on a host where it has no shepherd between its tasks."""
+
+    claim_id: str
+    job_folder: str
+    job_file: str | None
+    """execd removes this even where KEEP_ACTIVE keeps the folder."""
+
+    def alive(self) -> bool:
+        """Whether execd still has this run. A later one has the same folder, but another claim."""
+        try:
+            if self.job_file:
+                os.stat(self.job_file)
+            limits = files.read_text(f"{_variables_of_tasks(self.job_folder)}.limits")
+            return limits.startswith(f"{self.claim_id}\n")
+        except FileNotFoundError:
+            return False
+        except OSError:  # Users may be kept out of the spool.
+            return True

@@ -23,9 +23,7 @@ class SgeLiveness(JobLiveness):
         if claim.owner.alive():
             return SignOfLife(claim.owner, lasts_the_job=not claim.details.job_folder)
         if claim.details.job_folder:
-            from gpuclaim.schedulers.sge.task_variables import SpooledRun
-
-            run = SpooledRun(claim.id, claim.details.job_folder, claim.details.job_file)
+            run = job_files.SpooledRun(claim.id, claim.details.job_folder, claim.details.job_file)
             return SignOfLife(run, lasts_the_job=True) if run.alive() else None
         return None
 

@@ -107,5 +107,5 @@ def reschedule(job: JobClaim, programs: Programs, deadline: Deadline) -> str:
     """
     said = programs.ask_qmaster(["qmod", "-f", "-rj", job.job], deadline)
     if "admin host" in said:
-        return f"only an admin host can put such a job off (`qconf -ah {os.uname().nodename}`)"
+        return f"only an admin host can requeue such a job (`qconf -ah {os.uname().nodename}`)"
     return "an interactive job cannot be requeued" if "not restartable" in said else ""

@@ -70,15 +70,15 @@ def _hard_requests(document: str) -> list[HardRequest]:
 def ask(programs: Programs, spool: Spool, gpu_complex: str, deadline: Deadline) -> JobRequest:
     """Returns what was submitted, with the parallel environment's settings if they matter."""
     number = spool.job_and_task.partition(".")[0]
-    submission = decode(programs.ask_qmaster(["qstat", "-j", number, "-xml"], deadline))
-    requests = submission.requests_for(gpu_complex)
+    requested = decode(programs.ask_qmaster(["qstat", "-j", number, "-xml"], deadline))
+    requests = requested.requests_for(gpu_complex)
     decide_count = any(request.scope == OTHER_TASKS for request in requests)
     if not (requests and spool.granted and (decide_count or len(spool.granted) > 1)):
-        return submission
+        return requested
     shown = programs.ask_qmaster(["qconf", "-sp", spool.parallel_environment], deadline)
     if not (parallel := decode_parallel_environment(shown)) and decide_count:
         raise SchedulerError(f"qconf does not show the parallel environment: {shown.strip()}")
-    return submission._replace(parallel=parallel)
+    return requested._replace(parallel=parallel)
 
 
 def decode_parallel_environment(shown: str) -> ParallelEnvironment | None:

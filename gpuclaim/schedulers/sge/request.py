@@ -94,11 +94,11 @@ def queue_shares(granted: Sequence[Granted], host: str) -> list[tuple[str, HostS
     return [(row.queue, HostShare(row.slots, row is granted[0])) for row in here]
 
 
-def gpus(submission: JobRequest, share: HostShare, config: Config) -> int:
+def gpus(requested: JobRequest, share: HostShare, config: Config) -> int:
     """Returns how many GPUs the job gets on one host."""
     default = ComplexRequest(config.complex_default, config.complex_default_per)
-    requests = submission.requests_for(config.complex) or [default]
-    return whole_number(counted(requests, share, submission.parallel), share.slots, config.complex)
+    requests = requested.requests_for(config.complex) or [default]
+    return whole_number(counted(requests, share, requested.parallel), share.slots, config.complex)
 
 
 def counted(

@@ -4,17 +4,18 @@ The hook, the sensor, the installer, the doctor and `submit` all go by this tabl
 defined so that the scheduler's count is exact.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base.errors import RequestError, SetUpError
 from gpuclaim.base.units import MIB
 from gpuclaim.claims.availability import SHARE, WHOLE, GpuStatus
 from gpuclaim.claims.need import Need
 from gpuclaim.config import Config
 from gpuclaim.node import models
-from gpuclaim.node.names import PROFILE
+from gpuclaim.node.names import PROFILE, parse_name
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.sge.request import HardRequest
 
@@ -29,12 +30,8 @@ class Offer(NamedTuple):
 
     @staticmethod
     def of(status: GpuStatus) -> "Offer":
-        return Offer(
-            status.model,
-            status.allocation_type,
-            status.capacity,
-            status.size and status.size // MIB,
-        )
+        mib = status.size and status.size // MIB
+        return Offer(status.model, status.allocation_type, status.capacity, mib)
 
 
 def offers(statuses: Iterable[GpuStatus]) -> list[Offer]:
@@ -55,10 +52,8 @@ class Consumable(NamedTuple):
         return "INT <= YES JOB 0 0" if self.allocation_type else "INT <= NO NO 0 0"
 
     def counts(self, device: Offer | GpuStatus) -> bool:
-        return self.allocation_type in (None, device.allocation_type) and self.model in (
-            None,
-            device.model,
-        )
+        is_of_model = self.model in (None, device.model)
+        return is_of_model and self.allocation_type in (None, device.allocation_type)
 
     def value(self, devices: Sequence[Offer]) -> str:
         return str(sum(device.capacity for device in devices if self.counts(device)))
@@ -159,3 +154,29 @@ def requests(job: JobSpec, config: Config) -> dict[str, str]:
     attributes = ((name, attribute.request(job)) for name, attribute in ATTRIBUTES.items())
     part = {for_allocation_type(kind, config).name: "1"} if kind else {}
     return {**part, **{name: value for name, value in attributes if value}}
+
+
+def gpu_of_map_id(rsmap_id: str) -> str:
+    """Returns the name of the GPU that an id stands for."""
+    with contextlib.suppress(ValueError):
+        return parse_name(rsmap_id)
+    if numbered := re.fullmatch(r"[A-Za-z_/-]+([0-9]{1,4})", rsmap_id):
+        return parse_name(numbered[1])
+    raise SetUpError(f"the RSMAP id {rsmap_id!r} names no GPU; use ids such as 0, gpu0 or a UUID")
+
+
+def ids_of_map(complex_values: str, name: str) -> list[str]:
+    """Returns the ids in a host's value, such as gpu=2(gpu0 gpu1) or gpu=4(0-3)."""
+    # Univa's flavours put an id's properties in square brackets.
+    bare = re.sub(r"\[[^\]]*\]", "", complex_values)
+    if not (value := re.search(rf"(?:^|[, ]){re.escape(name)}=([0-9]{{1,4}})(?:\((.*?)\))?", bare)):
+        return []
+    if value[2] is None:
+        return list(map(str, range(int(value[1]))))
+    ids: list[str] = []
+    for word in value[2].replace(",", " ").split():
+        if span := re.fullmatch(r"([0-9]{1,3})-([0-9]{1,3})", word):
+            ids += map(str, range(int(span[1]), int(span[2]) + 1))
+        else:
+            ids.append(re.sub(r":[SsCcTt]+$", "", word))  # What follows says which cores are near.
+    return ids

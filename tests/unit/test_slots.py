@@ -1,4 +1,4 @@
-"""How a sweep seats its trials, with the real ledger and queue."""
+"""How a sweep slots its trials, with the real ledger and queue."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import UserClaim, Waiter
 from gpuclaim.claims.user_ledger import Queue, UserLedger
 from gpuclaim.sweep.slots import GpuSlots
-from gpuclaim.user_claims import claimant, legacy_locks
+from gpuclaim.user_claims import claimant
 from gpuclaim.user_claims.request import Request
 from tests.unit.nodes import FakeProbe, gpu, node, uuids
 
@@ -21,31 +21,31 @@ def probe(root, monkeypatch):
     made = FakeProbe(node(2))
     monkeypatch.setattr(claimant, "Probe", lambda: made)
     monkeypatch.setattr(config, "load", lambda: config.Config(holder="none", record_usage=False))
-    monkeypatch.setattr(legacy_locks, "PATHS", ())
+    monkeypatch.setattr(claimant, "OTHER_TOOLS_LOCKS", ())
     monkeypatch.setattr(os, "environ", {})
     return made
 
 
 @pytest.fixture
 def sweep(probe):
-    """A function that returns a new sweep's seats."""
+    """A function that returns a new sweep's slots."""
 
     def start(per_gpu=1, **need):
         entered = stack.enter_context(claimant.Claimant(Request(Need(1, **need)), "sweep"))
-        seats = GpuSlots(entered, per_gpu)
-        stack.callback(seats.release_all)
-        return seats
+        slots = GpuSlots(entered, per_gpu)
+        stack.callback(slots.release_all)
+        return slots
 
     with contextlib.ExitStack() as stack:
         yield start
 
 
-def gpu_of(seat):
-    return seat and seat.variables["CUDA_VISIBLE_DEVICES"]
+def gpu_of(slot):
+    return slot and slot.variables["CUDA_VISIBLE_DEVICES"]
 
 
-def take(seats, count):
-    return [gpu_of(seats.take()) for _ in range(count)]
+def take(slots, count):
+    return [gpu_of(slots.take()) for _ in range(count)]
 
 
 def test_trials_spread_before_they_share(sweep):
@@ -58,40 +58,40 @@ def test_a_gpu_in_exclusive_mode_has_one_slot(sweep, probe):
 
 
 def test_each_trial_has_a_claim_within_the_sweeps(sweep):
-    seat = sweep().take()
+    slot = sweep().take()
     outer, inner = UserLedger().live()
     assert inner.parents == (outer.id,)
-    assert seat.variables["GPUCLAIM_CLAIM"] == inner.id
+    assert slot.variables["GPUCLAIM_CLAIM"] == inner.id
 
 
 def test_a_slot_that_is_given_back_is_used_again_or_released(sweep):
-    seats = sweep()
-    first, second = seats.take(), seats.take()
-    seats.give_back(second)
-    assert take(seats, 2) == ["1", None]
-    seats.give_back(first)
-    seats.release_unused()
+    slots = sweep()
+    first, second = slots.take(), slots.take()
+    slots.give_back(second)
+    assert take(slots, 2) == ["1", None]
+    slots.give_back(first)
+    slots.release_unused()
     assert {claim.uuids for claim in UserLedger().live()} == {uuids(1)}
-    seats.release_all()
+    slots.release_all()
     assert UserLedger().live() == []
 
 
 def test_a_gpu_that_becomes_unhealthy_gets_no_more_trials(sweep, probe):
-    seats = sweep()
-    first, _ = seats.take(), seats.take()
+    slots = sweep()
+    first, _ = slots.take(), slots.take()
     probe.gpus = [gpu(0, fault="it is unhealthy"), gpu(1)]
-    seats.give_back(first)
-    assert seats.take() is None
+    slots.give_back(first)
+    assert slots.take() is None
     assert {claim.uuids for claim in UserLedger().live()} == {uuids(1)}
 
 
 def test_a_waiter_is_handed_only_as_much_as_it_wants(sweep):
-    seats = sweep()
-    taken = [seats.take(), seats.take()]
+    slots = sweep()
+    taken = [slots.take(), slots.take()]
     Queue().keep(Waiter(UserClaim.new(created=1.0), uuids(0, 1), wanted=1))
-    for seat in taken:
-        seats.give_back(seat)
-    assert take(seats, 2) == ["1", None]
+    for slot in taken:
+        slots.give_back(slot)
+    assert take(slots, 2) == ["1", None]
 
 
 def test_a_sweep_queues_only_while_it_has_no_gpu(sweep):
@@ -110,10 +110,10 @@ def test_a_sweep_that_leaves_gpus_free_never_queues(sweep):
 
 
 def test_a_fault_of_the_driver_only_makes_the_sweep_wait(sweep, probe):
-    seats = sweep()
+    slots = sweep()
     probe.gpus = DriverError("no answer")
-    assert seats.take() is None
-    assert seats.waiting_for == "no answer"
+    assert slots.take() is None
+    assert slots.waiting_for == "no answer"
 
 
 def test_a_sweep_that_shares_takes_each_gpu_once_and_lets_others_join(sweep):
