@@ -27,7 +27,7 @@ if "GPUCLAIM_TRIAL" in os.environ and "--lr" in sys.argv:
     loss = float(sys.argv[-1]) + 1 / int(sys.argv[2]) if "--dim_z" in sys.argv else 0
     json.dump({"loss": loss}, open(os.environ["GPUCLAIM_TRIAL"] + "/result.json", "w"))
 """
-OUTSIDE_THE_LAB = "make demo|/opt/gpuclaim/bin/pip|gpu\\.q|--nodes"
+OUTSIDE_THE_LAB = "make demo|/opt/gpuclaim/bin/pip|--hosts @all --submit|--nodes"
 
 # Patterns of whole lines that each page's code must print, besides its samples.
 WITHOUT_A_SCHEDULER = {

@@ -102,7 +102,7 @@ def test_execd_restarts_the_sensor_after_an_upgrade(cell, environment):
 
 @pytest.mark.bare
 @pytest.mark.slow
-def test_the_launchers_stay_while_they_may_be_called(cell, cluster, environment):
+def test_the_hook_scripts_stay_while_they_may_be_called(cell, cluster, environment):
     cell.define_consumables(gpu="JOB")
     cell.use_hooks(LAUNCHERS)
     job = cell.submit("-l", "gpu=1", hold=True)
@@ -116,7 +116,7 @@ def test_the_launchers_stay_while_they_may_be_called(cell, cluster, environment)
     assert not LAUNCHERS.exists()
 
 
-def test_an_outdated_launcher_is_noticed_and_replaced(environment):
+def test_an_outdated_hook_script_is_noticed_and_replaced(environment):
     (LAUNCHERS / "gpuclaim-hook.sh").write_text("exit")
     assert run(environment.command, "install", "node").stdout == f"{LAUNCHERS}/gpuclaim-hook.sh\n"
     assert text_of(LAUNCHERS / "gpuclaim-hook.sh") == text_of(BIN / "gpuclaim-hook.sh")
@@ -175,7 +175,7 @@ def test_a_failed_fork_drains_no_slurm_node(cluster, short_of_processes):
     wait_for(lambda: cluster.node_states() == ["idle"])
 
 
-def test_a_launcher_whose_other_half_is_missing_spares_the_queue(cell):
+def test_a_hook_script_whose_other_half_is_missing_spares_the_queue(cell):
     hooks = machine.hooks_with_interpreter("")
     (hooks / "gpuclaim-hook.sh").unlink()
     cell.use_hooks(hooks)
