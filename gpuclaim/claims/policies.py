@@ -15,6 +15,13 @@ _FLAT_OUT_PERCENT = 90
 
 Links = Mapping[str, Mapping[str, int]]
 """How well each two GPUs are linked, by bus id."""
+Scores = Sequence[Sequence[int]]
+Group = tuple[int, ...]
+
+# 8 GPUs can be paired in 105 ways, and 16 in two million.
+_MOST_FOR_FULL_SEARCH = 8
+# For a single GPU, the others are divided once for each choice and each of these sizes.
+_MOST_FOR_LOOKING_AHEAD, _USUAL_SIZES = 16, (2, 4, 8)
 
 
 class Policy(NamedTuple):
@@ -71,15 +78,6 @@ def _without_flat_out(free: Sequence[Gpu], count: int) -> list[Gpu]:
     flat_out = list(filter(runs_flat_out, free))
     shortfall = max(0, count - (len(free) - len(flat_out)))
     return [gpu for gpu in free if gpu not in flat_out[shortfall:]]
-
-
-Scores = Sequence[Sequence[int]]
-Group = tuple[int, ...]
-
-# 8 GPUs can be paired in 105 ways, and 16 in two million.
-_MOST_FOR_FULL_SEARCH = 8
-# For a single GPU, the others are divided once for each choice and each of these sizes.
-_MOST_FOR_LOOKING_AHEAD, _USUAL_SIZES = 16, (2, 4, 8)
 
 
 def best_group(scores: Scores, size: int) -> Group:

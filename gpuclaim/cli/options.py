@@ -14,6 +14,7 @@ from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.config import POLICIES
 
 Command = Callable[..., Any]
+_NUMBERS_OF_GPUS = ("count", "gpus", "gpus_per_trial")
 
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -116,9 +117,6 @@ def print_json_rows(head: dict[str, Any], key: str, rows: Iterable[dict[str, Any
     sys.stdout.write(json.dumps({**head, key: []}).removesuffix("]}"))
     sys.stdout.writelines(f"{',' if n else ''}\n{json.dumps(row)}" for n, row in enumerate(rows))
     sys.stdout.write("\n]}\n")
-
-
-_NUMBERS_OF_GPUS = ("count", "gpus", "gpus_per_trial")
 
 
 def example(command: str) -> str:

@@ -1,36 +1,34 @@
 """gpuclaim status"""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
 import stat
 import time
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 from gpuclaim.base.errors import DriverError, GpuClaimError, RequestError
-from gpuclaim.base.text import printable
+from gpuclaim.base.text import comma_list, printable
+from gpuclaim.base.units import format_duration
 from gpuclaim.cli import options, tables
 from gpuclaim.cli.options import example
+from gpuclaim.cli.tables import Table
 
 if TYPE_CHECKING:
-    from gpuclaim.status.schema import RemoteStatus, Status
-
-from collections.abc import Iterable, Iterator
-
-from gpuclaim.base.text import comma_list
-from gpuclaim.base.units import format_duration
-from gpuclaim.cli.tables import Table
-from gpuclaim.status.schema import (
-    ClaimEntry,
-    DeviceEntry,
-    GpuEntry,
-    IntruderEntry,
-    RemoteStatus,
-    Status,
-    WaiterEntry,
-)
+    from gpuclaim.status.schema import (
+        ClaimEntry,
+        DeviceEntry,
+        GpuEntry,
+        IntruderEntry,
+        RemoteStatus,
+        Status,
+        WaiterEntry,
+    )
 
 _WATCH_INTERVAL = 2.0
 _HEADERS = ("GPU", "Model", "Memory", "Util", "State", "Job", "User", "Age", "Reason")
@@ -75,7 +73,7 @@ def status(
         click.echo(_table(hosts, timeout))
 
 
-def _collect(hosts: tuple[str, ...], timeout: str) -> "Status | list[RemoteStatus]":
+def _collect(hosts: tuple[str, ...], timeout: str) -> Status | list[RemoteStatus]:
     if hosts:
         from gpuclaim.hosts import names, remote
 

@@ -49,7 +49,7 @@ def run(
 
 
 class IntruderWatch:
-    """Remembers each intruder that it has seen, up to a limit."""
+    """Looks out for others' processes on a claim's GPUs, and remembers them, up to a limit."""
 
     def __init__(
         self, claim: AnyClaim, gpus: Mapping[str, WatchedGpu], ignored_names: Collection[str]
@@ -95,7 +95,7 @@ class IntruderWatch:
 
 
 class SharedUse:
-    """One claim's use of one such GPU."""
+    """A claim's own part of a GPU that others use too. It acts if the claim is over its share."""
 
     def __init__(self, claim: AnyClaim, uuid: str, gpu: WatchedGpu, kills: bool) -> None:
         self._claim, self._share, self._gpu, self._kills = claim, share_of(claim, uuid), gpu, kills

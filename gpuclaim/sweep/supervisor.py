@@ -28,6 +28,9 @@ _FIRST_SAMPLE = 0.2
 _CANNOT_RUN = 127
 _AWAITED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM)
 _LONGEST_TIMER = 10**9
+# Slurm signals a job's processes one by one, so a trial can die before its supervisor is told.
+_STOPPED = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
+_NEWS_TIME = 3
 
 
 def _measure_memory(uuids: list[str], totals: dict[str, Usage]) -> None:
@@ -58,18 +61,29 @@ class Stopper:
         signal.setitimer(signal.ITIMER_REAL, min(time_limit or 0, _LONGEST_TIMER))
 
     def wait(self, child: int) -> int:
-        """Waits for the child, and returns its wait status."""
+        """Waits for the child, and returns its exit status."""
         while news := self._next_signal():
-            # A script's own `kill 0` is no request to stop.
-            is_request = news.si_signo != signal.SIGCHLD and not _is_in_our_group(news.si_pid)
-            if is_request and not self.asked:
-                self.asked, self._grace = True, Deadline(GRACE)
-                self.out_of_time = news.si_signo == signal.SIGALRM
-                os.killpg(0, signal.SIGTERM)
+            self._heed(news)
             if (ended := os.waitpid(child, os.WNOHANG))[0]:
-                return ended[1]
+                status, late = os.waitstatus_to_exitcode(ended[1]), Deadline(_NEWS_TIME)
+                while status in _STOPPED and not self.asked and late.left:
+                    self._heed(signal.sigtimedwait(_AWAITED, late.left))
+                return status
         os.kill(child, signal.SIGKILL)
-        return os.waitpid(child, 0)[1]
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def _heed(self, news: signal.struct_siginfo | None) -> None:
+        # A script's own `kill 0` is no request to stop.
+        if (
+            self.asked
+            or not news
+            or news.si_signo == signal.SIGCHLD
+            or _is_in_our_group(news.si_pid)
+        ):
+            return
+        self.asked, self._grace = True, Deadline(GRACE)
+        self.out_of_time = news.si_signo == signal.SIGALRM
+        os.killpg(0, signal.SIGTERM)
 
     def finish(self) -> None:
         """Kills the whole group, after its grace: a program behind a script may still be saving."""
@@ -99,7 +113,7 @@ def _execute(command: list[str], log_path: str, stopper: Stopper) -> int:
         except (OSError, ValueError) as error:
             print(f"gpuclaim: cannot run {command[0]!r}: {error}", file=log)
             return _CANNOT_RUN
-    return os.waitstatus_to_exitcode(stopper.wait(child))
+    return stopper.wait(child)
 
 
 def supervise(folder: SweepFolder, trial: Trial, time_limit: float | None = None) -> int:

@@ -13,7 +13,7 @@ from tests.lab.rig.cell import COMMON, SPOOL, configuration, qconf
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
 from tests.lab.rig.helpers import without_package
 from tests.lab.rig.hosts import start_ssh
-from tests.lab.rig.machine import ALICE, BIN, LAUNCHERS, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, BIN, HOOK_SCRIPTS, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
 
 pytestmark = pytest.mark.root
@@ -337,7 +337,7 @@ def test_an_uninstall_under_a_running_job_leaves_its_epilog(bare):
     run(*INSTALL)
     job = bare.submit("-l", "gpu=1", hold=True)
     job.started()
-    assert f"node1: {LAUNCHERS} stays, since running jobs" in bare.uninstall()
+    assert f"node1: {HOOK_SCRIPTS} stays, since running jobs" in bare.uninstall()
     job.finish()
     assert "released" in text_of(machine.LOG)
 

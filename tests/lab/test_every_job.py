@@ -5,7 +5,7 @@ import pytest
 from tests.lab.rig import machine
 from tests.lab.rig.cell import SPOOL, added_queue, configuration, qconf, set_configuration, without
 from tests.lab.rig.helpers import assert_no_claim_or_holder
-from tests.lab.rig.machine import BIN, LAUNCHERS, LOG, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.machine import BIN, HOOK_SCRIPTS, LOG, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.releases import HISTORY
 from tests.lab.rig.upgrades import Environment
 
@@ -43,9 +43,9 @@ def test_hooks_that_the_site_adds_later_keep_their_users_and_arguments(cell, dri
 def test_hooks_that_are_also_wired_by_hand_run_once(cell, driver, way):
     for hook in HOOKS:
         command = {
-            "from a script": machine.script(f"{LAUNCHERS}/gpuclaim-{hook}"),
+            "from a script": machine.script(f"{HOOK_SCRIPTS}/gpuclaim-{hook}"),
             "directly": BIN / f"gpuclaim-{hook}",
-            "in a chain": f"{LAUNCHERS}/gpuclaim-chain {hook} root /bin/true",
+            "in a chain": f"{HOOK_SCRIPTS}/gpuclaim-chain {hook} root /bin/true",
         }[way]
         cell.set_queue(**{hook: f"root@{command}"})
     assert_serves(cell, driver)

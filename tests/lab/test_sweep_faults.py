@@ -1,7 +1,9 @@
 """Sweeps whose disk is full or whose jobs cannot begin, and what `results` then shows."""
 
 import json
+import os
 import re
+import signal
 
 import pytest
 
@@ -84,6 +86,18 @@ def test_trials_whose_job_is_cancelled_say_so(system):
     assert done.returncode == 1
     assert "r01: its job was stopped" in done.stdout
     assert "r02: its job did not begin it; it was cancelled or refused" in done.stdout
+
+
+def test_a_trial_that_is_signalled_just_before_its_supervisor_has_not_failed():
+    workload = Workload("hold")
+    sweep = start(*workload.command)
+    trial = workload.started().pid
+    (supervisor,) = machine.find_processes("gpuclaim.sweep.supervisor")
+    os.kill(trial, signal.SIGTERM)
+    machine.wait_for(lambda: not os.path.exists(f"/proc/{trial}"))
+    os.kill(supervisor, signal.SIGTERM)
+    machine.finish(sweep)
+    assert statuses() == ["interrupted"]
 
 
 @batch

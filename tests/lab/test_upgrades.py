@@ -5,7 +5,7 @@ import pytest
 from tests.lab.rig import machine
 from tests.lab.rig.cluster import COUNT_ONLY
 from tests.lab.rig.helpers import assert_no_claim_or_holder
-from tests.lab.rig.machine import BIN, LAUNCHERS, LOG, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.machine import BIN, HOOK_SCRIPTS, LOG, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.upgrades import FOLDER, Environment
 
 pytestmark = pytest.mark.root
@@ -104,7 +104,7 @@ def test_execd_restarts_the_sensor_after_an_upgrade(cell, environment):
 @pytest.mark.slow
 def test_the_hook_scripts_stay_while_they_may_be_called(cell, cluster, environment):
     cell.define_consumables(gpu="JOB")
-    cell.use_hooks(LAUNCHERS)
+    cell.use_hooks(HOOK_SCRIPTS)
     job = cell.submit("-l", "gpu=1", hold=True)
     job.started()
     assert "running jobs may need its epilog" in run("gpuclaim", "uninstall", "node").stdout
@@ -113,13 +113,15 @@ def test_the_hook_scripts_stay_while_they_may_be_called(cell, cluster, environme
     assert "slurm.conf names it" in run("gpuclaim", "uninstall", "node").stdout
     cluster.stop()
     assert run("gpuclaim", "uninstall", "node").stdout == ""
-    assert not LAUNCHERS.exists()
+    assert not HOOK_SCRIPTS.exists()
 
 
 def test_an_outdated_hook_script_is_noticed_and_replaced(environment):
-    (LAUNCHERS / "gpuclaim-hook.sh").write_text("exit")
-    assert run(environment.command, "install", "node").stdout == f"{LAUNCHERS}/gpuclaim-hook.sh\n"
-    assert text_of(LAUNCHERS / "gpuclaim-hook.sh") == text_of(BIN / "gpuclaim-hook.sh")
+    (HOOK_SCRIPTS / "gpuclaim-hook.sh").write_text("exit")
+    assert (
+        run(environment.command, "install", "node").stdout == f"{HOOK_SCRIPTS}/gpuclaim-hook.sh\n"
+    )
+    assert text_of(HOOK_SCRIPTS / "gpuclaim-hook.sh") == text_of(BIN / "gpuclaim-hook.sh")
 
 
 # Its forks fail from the one with the number in $FAILS_FROM on.

@@ -14,6 +14,7 @@ from tests.lab.rig.cell import (
     capacities,
     configuration,
     edited,
+    load,
     qconf,
 )
 from tests.lab.rig.helpers import assert_no_claim_or_holder
@@ -134,6 +135,48 @@ def test_the_uninstall_removes_what_is_plainly_ours_without_its_journal(bare, da
     assert text_of(COMMON / f"{JOURNAL.name}.damaged") == (damage or "")
 
 
+def test_without_a_journal_a_silent_host_is_left_for_the_next_run(bare):
+    start_ssh()
+    bare.add_node2()
+    own = machine.script("exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
+    bare.configure_host("node2", shepherd_cmd=own)
+    before = hooks_and_queues()
+    run(*INSTALL)
+    JOURNAL.unlink()
+    installed = configuration("node2")
+    no_ssh = machine.wrapped("ssh", "echo 'No route to host' >&2; exit 255")
+    with pytest.raises(AssertionError, match="cannot ask node2"):
+        bare.uninstall(env=no_ssh)
+    assert configuration("node2") == installed
+    assert len(bare.submit("-q", "*@node2", "-l", "gpu=1,gpu_mem=1G").finish().bus_ids) == 1
+    bare.uninstall()
+    assert hooks_and_queues() == before
+
+
+def test_a_line_that_is_added_by_hand_costs_the_site_no_complex_of_its_own(bare):
+    varied_node()
+    machine.configure(**SHARES)
+    load("-Mc", qconf("-sc") + "gpu_share gpu_share INT <= YES JOB 0 0\n")
+    run(*INSTALL, "--hosts=node1")
+    bare.set_queue(prolog=f"NONE,[node1=root@{machine.HOOK_SCRIPTS}/gpuclaim-prolog]")
+    bare.uninstall()
+    assert re.findall(r"(?m)^gpu\S*", qconf("-sc")) == ["gpu_share"]
+
+
+def test_a_shepherd_cmd_that_was_set_by_hand_goes_before_its_file(bare):
+    run("gpuclaim", "install", "node")
+    bare.configure_host("node1", shepherd_cmd=f"{machine.HOOK_SCRIPTS}/gpuclaim-shepherd")
+    said = bare.uninstall()
+    assert said.index("Giving the execds") < said.index("present -> (unset)")
+    assert bare.submit().finish().host == "node1"
+
+
+def test_a_shepherd_cmd_of_the_sites_may_lead_back_to_ours(cell):
+    wrapper = machine.script(f'exec {machine.HOOK_SCRIPTS}/gpuclaim-shepherd "$@"', "/bin/bash")
+    (machine.HOOK_SCRIPTS / "gpuclaim-next-shepherd.node1").write_text(f"{wrapper}\n")
+    assert len(cell.submit("-l", "gpu=2").finish().bus_ids) == 2
+
+
 @pytest.mark.slow
 def test_an_old_installs_hooks_go_without_its_journal_too(bare, old):
     bare.set_queue(prolog="bob@/bin/true all", epilog="NONE,[node1=/bin/true one]")
@@ -147,7 +190,7 @@ def test_an_old_installs_hooks_go_without_its_journal_too(bare, old):
 @pytest.mark.bare
 def test_the_files_stay_while_a_queue_names_them(cell):
     run(*INSTALL, "--hosts=node1")
-    cell.use_hooks(machine.LAUNCHERS)
+    cell.use_hooks(machine.HOOK_SCRIPTS)
     with pytest.raises(
         AssertionError, match=r"still run gpuclaim's hooks, by the prolog or epilog"
     ):

@@ -167,7 +167,7 @@ class QueueValue(Setting):
 
 
 class QueueHook(QueueValue):
-    """A queue's prolog or epilog. It is only in journals of versions 1 and 2, to be undone."""
+    """A queue's prolog or epilog. No install sets one now, but an earlier one's are undone."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ from gpuclaim.schedulers.sge import job_states, qconf, queues, resources
 from gpuclaim.schedulers.sge.cell import common_folder, host_name
 from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
 
+Traces = Iterator[tuple[Setting, str | None]]
+"""Settings of the installer's, each with the value that it must have had before."""
 _TRANSIT_TIME = 3
 _LOAD_VALUE_TIME, _REPEAT_AFTER = 300, 30
 _AGAIN = "Everything else is undone, so run this command again to finish."
@@ -57,12 +59,17 @@ def uninstall(
         journal, damage = Journal(), error
     was_empty, noted = not journal.entries, set(filter(None, map(host_of, journal.entries)))
     hosts = set(pick_hosts(cell, wanted_queues, wanted_hosts, former=sorted(noted)))
-    unnoted = _hosts_with_traces(cell, journal)
-    if (noted & hosts or unnoted or damage) and (lacking := list(journal.missing_rights())):
+    traced = {h for h in cell.hosts if any(s not in journal.entries for s in _hooks(h, cell))}
+    asked = (noted | traced) & hosts
+    if (asked or damage) and (lacking := list(journal.missing_rights())):
         raise RequestError("\n".join(["nothing was changed, because", *lacking]))
-    asked = sorted({*unnoted, *(noted & hosts), host_name()}) if noted or unnoted else []
-    cell.nodes, failures = exec_hosts.survey(asked)
-    _add_to_journal(unnoted, cell, journal)
+    cell.nodes, failures = exec_hosts.survey(
+        sorted({*asked, host_name()}) if asked or noted else []
+    )
+    # Without a journal, only a host itself knows what it had before, so a silent one is left alone.
+    silent = sorted(traced & asked & failures.keys())
+    hosts -= set(silent)
+    _add_to_journal(unnoted := sorted(traced & hosts), cell, journal)
     if damage:
         say(f"Warning: {damage.cause}. It is kept as {journal.path}.damaged.")
     elif was_empty:
@@ -73,11 +80,12 @@ def uninstall(
         journal.save()
 
     editor = Editor(cell, journal, dry_run, say)
-    complaints = [*_undo_hosts(editor, hosts, failures), *_undo_cell(editor)]
+    complaints = [*(f"{failures[host]}." for host in silent), *_undo_hosts(editor, hosts, failures)]
+    complaints += _undo_cell(editor) if traced <= hosts else []
     if was_empty or unnoted:
         for line in _what_may_remain(cell, hosts):
             say(line)
-    say(editor.summary() if noted or unnoted else "No host has a setting of the installer's.")
+    say(editor.summary() if noted or traced else "No host has a setting of the installer's.")
     if complaints:
         ending = "A real run would stop there." if dry_run else _AGAIN
         raise SchedulerError("\n".join([*complaints, ending]))
@@ -100,11 +108,9 @@ def _undo_hosts(editor: Editor, hosts: set[str], failures: dict[str, str]) -> It
         elif host in cell.nodes:
             free.add(host)
         elif any(isinstance(s, NodeSetting) and s.host == host for s in wanted):
-            yield (
-                failures.get(host, f"{host} has no gpuclaim, with which to remove its files") + "."
-            )
+            yield f"{failures.get(host) or f'{host} has no gpuclaim to remove its files with'}."
     on_nodes = [s for s in wanted if isinstance(s, NodeSetting) and s.host in free]
-    if any(isinstance(setting, NextShepherd) for setting in on_nodes):
+    if on_nodes:
         site_hooks.wait_for_execds(editor)
     # A job on its way to a host may still call the hooks, but has no shepherd yet.
     timeout = Deadline(_TRANSIT_TIME if on_nodes and not editor.dry_run else 0)
@@ -216,21 +222,13 @@ def _hosts_reporting(name: str) -> list[str]:
     return [host for host in cell.hosts if name in cell.load_values(host)]
 
 
-Traces = Iterator[tuple[Setting, str | None]]
-"""Settings of the installer's, each with the value that it must have had before."""
-
-
-def _hosts_with_traces(cell: Cell, journal: Journal) -> list[str]:
-    """Returns the hosts with a hook or a sensor of ours that the journal does not know."""
-    return [h for h in cell.hosts if any(s not in journal.entries for s in _hooks(h, cell))]
-
-
 def _add_to_journal(hosts: Collection[str], cell: Cell, journal: Journal) -> None:
     """Notes what the install must have changed on these hosts, so that it can be undone."""
     for host in hosts:
         found = [(setting, _before(setting, cell)) for setting in _hooks(host, cell)]
-        # Only the host itself can tell the rest, and whether it had a shepherd_cmd of its own.
-        found += _from_node(host, cell) if host in cell.nodes else []
+        # A queue's line that was added by hand is no sign that the host's entries are lost.
+        is_known = any(type(s) is not QueueHook and s in journal.entries for s, _ in found)
+        found += _from_node(host, cell) if host in cell.nodes and not is_known else []
         for setting, before in dict(found).items():
             if setting not in journal.entries:
                 journal.note(Change(setting, before, setting.read(cell)), cell)

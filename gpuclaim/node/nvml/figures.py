@@ -16,6 +16,10 @@ from gpuclaim.node.names import PROFILE
 from gpuclaim.node.nvml import figures
 from gpuclaim.node.nvml.calls import Reader, ask
 
+_SWITCH = "NVSwitch"
+# The address that NVML gives for the far end of every link to an NVSwitch.
+_NO_ADDRESS = "FFFFFFFF:FF:FF.0"
+
 
 def uuid(handle: Any) -> str:
     """Returns the UUID in the form GPU-… or MIG-…. A Jetson gives it without a prefix."""
@@ -106,11 +110,6 @@ def describe_instance(parent: Gpu, parent_handle: Any, place: int, handle: Any) 
         shares_memory=own < shared,
         files=device_files.of_instance(parent.minor, *ids),
     )
-
-
-_SWITCH = "NVSwitch"
-# The address that NVML gives for the far end of every link to an NVSwitch.
-_NO_ADDRESS = "FFFFFFFF:FF:FF.0"
 
 
 def read_links(count: int) -> dict[str, dict[str, int]]:

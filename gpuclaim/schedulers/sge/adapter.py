@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -32,15 +33,11 @@ from gpuclaim.schedulers.adapter import (
     SchedulerChoice,
 )
 from gpuclaim.schedulers.sge import job_files, request
-from gpuclaim.schedulers.sge.request import Granted, HostShare, JobRequest
+from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, Granted, HostShare, JobRequest
 from gpuclaim.schedulers.sge.spool import Spool
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.sge.programs import Programs
-
-import re
-
-from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE
 
 # Any other status from a hook, 0 apart, puts the whole queue in error.
 _RESCHEDULE, JOB_ERROR = 99, 100

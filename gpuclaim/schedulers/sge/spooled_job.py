@@ -45,6 +45,15 @@ _FORMATS = {NUMBER: ">I", LONG_NUMBER: ">Q", REAL: ">d"}
 # A record in this state belongs to no list, so it gives its own layout.
 _STANDS_ALONE = 1
 _MAX_DEPTH = 16
+# The type of each of a job's 85 fields, and the places of those that are needed.
+_JOB = "NTNllllllTTTTTTNTNNNTNTNTTNNNNNlNlllNTrNNlllNllllNlTllTTlllllllllT-llNNNNllRRRRRRNNNl"
+_JOB_NUMBER, _OWNER, _HARD_REQUESTS, _TASKS = 0, 20, 45, 64
+# The ids of fields in a request, a task, a granted queue and a parallel environment.
+_NAME, _TEXT, _AMOUNT, _CONSUMABLE = 900, 903, 904, 906
+_TASK_NUMBER, _GRANTED, _PARALLEL_ENVIRONMENT = 141150, 141157, 141178
+_QUEUE, _HOST, _SLOTS = 2100, 2102, 2103
+_CONTROL_SLAVES, _JOB_IS_FIRST_TASK = 1857, 1858
+_NOT_CONSUMABLE = 0
 
 
 def unpack(content: bytes, types: str) -> Record:
@@ -107,17 +116,6 @@ class _Reader:
         if any(code not in _TYPES for _, code in fields):
             raise ValueError("a field is of an unknown type")
         return [(field, _TYPES[code]) for field, code in fields]
-
-
-# The type of each of a job's 85 fields, and the places of those that are needed.
-_JOB = "NTNllllllTTTTTTNTNNNTNTNTTNNNNNlNlllNTrNNlllNllllNlTllTTlllllllllT-llNNNNllRRRRRRNNNl"
-_JOB_NUMBER, _OWNER, _HARD_REQUESTS, _TASKS = 0, 20, 45, 64
-# The ids of fields in a request, a task, a granted queue and a parallel environment.
-_NAME, _TEXT, _AMOUNT, _CONSUMABLE = 900, 903, 904, 906
-_TASK_NUMBER, _GRANTED, _PARALLEL_ENVIRONMENT = 141150, 141157, 141178
-_QUEUE, _HOST, _SLOTS = 2100, 2102, 2103
-_CONTROL_SLAVES, _JOB_IS_FIRST_TASK = 1857, 1858
-_NOT_CONSUMABLE = 0
 
 
 def path_of(spool: Spool) -> str:

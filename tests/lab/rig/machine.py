@@ -19,7 +19,7 @@ BIN = LAB / "env/bin"
 STATE = Path("/run/gpuclaim")
 USER_STATE = Path("/tmp/gpuclaim")
 CONFIG = Path("/etc/gpuclaim/config.toml")
-LAUNCHERS = Path("/etc/gpuclaim/hooks")
+HOOK_SCRIPTS = Path("/etc/gpuclaim/hooks")
 LOG = Path("/var/log/gpuclaim.log")
 WORK = LAB / "work"
 CUPY = LAB / "cupy"
@@ -235,7 +235,7 @@ def installed_files():
     return [
         *Path("/etc").glob("*.d/gpuclaim*"),
         *Path("/etc/csh").glob("*.d/gpuclaim*"),
-        *LAUNCHERS.glob("*"),
+        *HOOK_SCRIPTS.glob("*"),
     ]
 
 
