@@ -4,7 +4,7 @@ from tests.benchmarks.hooks import median_ms
 from tests.lab.rig import machine
 from tests.lab.rig.cell import NO_SENSOR, Cell
 from tests.lab.rig.driver import Driver
-from tests.lab.rig.machine import HOOK_SCRIPTS, WORK
+from tests.lab.rig.machine import LAUNCHERS, WORK
 
 NOTE_TIME = f'echo "$EPOCHREALTIME" >>{WORK}/times'
 ONE_TASK = 'qrsh -inherit {} "$@"'.format
@@ -18,7 +18,7 @@ def measure(options):
     # One script notes the time before the hook, and another after it. Turn about, it is left out.
     last = machine.script(f"{NOTE_TIME}; exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
     for host in ("node1", "node2"):
-        (HOOK_SCRIPTS / f"gpuclaim-next-shepherd.{host}").write_text(f"{last}\n")
+        (LAUNCHERS / f"gpuclaim-next-shepherd.{host}").write_text(f"{last}\n")
     choice = WORK / "choice"
     cell.reconfigure(
         shepherd_cmd=machine.script(
@@ -34,7 +34,7 @@ def measure(options):
         times = list(map(float, (WORK / "times").read_text().split()))
         return [after - before for before, after in zip(times[::2], times[1::2], strict=True)]
 
-    hook, spread = HOOK_SCRIPTS / "gpuclaim-shepherd", ["-pe", "mpi", "2", "-l", "gpu=1"]
+    hook, spread = LAUNCHERS / "gpuclaim-shepherd", ["-pe", "mpi", "2", "-l", "gpu=1"]
     rows = [
         (*seconds(last), *seconds(hook), *seconds(hook, *spread, script=ONE_TASK("node2"))[1:])
         for _ in range(options.rounds)

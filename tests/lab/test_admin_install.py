@@ -13,7 +13,7 @@ from tests.lab.rig.cell import COMMON, SPOOL, configuration, qconf
 from tests.lab.rig.driver import EXCLUSIVE_PROCESS, uniform_node
 from tests.lab.rig.helpers import without_package
 from tests.lab.rig.hosts import start_ssh
-from tests.lab.rig.machine import ALICE, BIN, HOOK_SCRIPTS, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, BIN, LAUNCHERS, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
 
 pytestmark = pytest.mark.root
@@ -114,7 +114,7 @@ def test_existing_hooks_keep_their_arguments_and_users(bare, driver):
         f"alice global {job.id} x {job.folder}",
         f"bob one two x {job.folder}",
     ]
-    bare.submit("-l", "gpu=1", "-v", "STATUS=100").wait_until_failed()
+    bare.submit("-l", "gpu=1", "-v", "STATUS=100").wait_until_refused()
     assert faults("sge") == {}
     run("qdel", "-u", "*")
     bare.uninstall()
@@ -313,7 +313,7 @@ def test_a_chain_that_cannot_change_user_spares_the_queue(cell):
     cell.set_queue(
         **{hook: f"{chain} {hook} nobody-knows /bin/true" for hook in ("prolog", "epilog")}
     )
-    assert "nobody-knows" in cell.submit("-l", "gpu=1").wait_until_failed()
+    assert "nobody-knows" in cell.submit("-l", "gpu=1").wait_until_refused()
 
 
 @pytest.mark.slow
@@ -337,7 +337,7 @@ def test_an_uninstall_under_a_running_job_leaves_its_epilog(bare):
     run(*INSTALL)
     job = bare.submit("-l", "gpu=1", hold=True)
     job.started()
-    assert f"node1: {HOOK_SCRIPTS} stays, since running jobs" in bare.uninstall()
+    assert f"node1: {LAUNCHERS} stays, since running jobs" in bare.uninstall()
     job.finish()
     assert "released" in text_of(machine.LOG)
 

@@ -34,7 +34,7 @@ def test_a_mistake_stops_only_the_slurm_jobs_that_need_gpus(cluster, gres):
     cluster.start(**(COUNT_ONLY if gres == "claim" else {}))
     misconfigure("slurm_gres = claim" if gres == "claim" else "polcy = 1")
     assert cluster.submit().finish().bus_ids == []
-    assert str(CONFIG) in cluster.submit(f"--gres={gres}:1", "--no-requeue").wait_until_failed()
+    assert str(CONFIG) in cluster.submit(f"--gres={gres}:1", "--no-requeue").wait_until_refused()
 
 
 @pytest.mark.parametrize("sensor", [pytest.param("off", marks=pytest.mark.no_sensor), "on"])

@@ -108,7 +108,7 @@ def test_a_pynvml_that_cannot_be_imported_is_named(cell):
     (WORK / "broken.py").write_text("import absent_module\n")
     with machine.mounted("--bind", WORK / "broken.py", module):
         complaints = [run("gpuclaim", "status", check=False).stderr]
-        complaints += [cell.submit("-l", "gpu=1").wait_until_failed()]
+        complaints += [cell.submit("-l", "gpu=1").wait_until_refused()]
     for complaint in complaints:
         assert "the GPU probe failed: ModuleNotFoundError: No module named 'absent_mod" in complaint
 

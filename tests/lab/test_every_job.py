@@ -5,7 +5,7 @@ import pytest
 from tests.lab.rig import machine
 from tests.lab.rig.cell import SPOOL, added_queue, configuration, qconf, set_configuration, without
 from tests.lab.rig.helpers import assert_no_claim_or_holder
-from tests.lab.rig.machine import BIN, HOOK_SCRIPTS, LOG, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.machine import BIN, LAUNCHERS, LOG, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.releases import HISTORY
 from tests.lab.rig.upgrades import Environment
 
@@ -43,9 +43,9 @@ def test_hooks_that_the_site_adds_later_keep_their_users_and_arguments(cell, dri
 def test_hooks_that_are_also_wired_by_hand_run_once(cell, driver, way):
     for hook in HOOKS:
         command = {
-            "from a script": machine.script(f"{HOOK_SCRIPTS}/gpuclaim-{hook}"),
+            "from a script": machine.script(f"{LAUNCHERS}/gpuclaim-{hook}"),
             "directly": BIN / f"gpuclaim-{hook}",
-            "in a chain": f"{HOOK_SCRIPTS}/gpuclaim-chain {hook} root /bin/true",
+            "in a chain": f"{LAUNCHERS}/gpuclaim-chain {hook} root /bin/true",
         }[way]
         cell.set_queue(**{hook: f"root@{command}"})
     assert_serves(cell, driver)
@@ -53,7 +53,7 @@ def test_hooks_that_are_also_wired_by_hand_run_once(cell, driver, way):
 
 def test_an_argument_that_reads_like_a_prolog_fails_the_job(cell):
     assert len(cell.submit("-l", "gpu=1", extra=["one\n\ntwo"]).finish().bus_ids) == 1
-    assert "take out the newlines" in cell.submit(extra=["one\nprolog=none"]).wait_until_failed()
+    assert "take out the newlines" in cell.submit(extra=["one\nprolog=none"]).wait_until_refused()
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ def test_a_job_that_may_need_the_prolog_never_starts_without_it(cell, settings, 
     cell.define_consumables(gpu="JOB", cards="JOB", gpu_share="JOB")
     cell.use_hooks(machine.hooks_with_interpreter("exit 1"))
     configure(**settings)
-    assert "the prolog failed" in cell.submit(*options).wait_until_failed()
+    assert "the prolog failed" in cell.submit(*options).wait_until_refused()
     run("gpuclaim", "install", "node")  # Now the shell knows the settings.
-    assert "the prolog failed" in cell.submit(*options).wait_until_failed()
+    assert "the prolog failed" in cell.submit(*options).wait_until_refused()
     if "complex" in settings:
         assert cell.submit().finish().bus_ids == []
 

@@ -49,7 +49,7 @@ def test_gpus_counted_on_other_hosts_are_refused_unless_the_site_allows(cell, dr
     cell.add_node2()
     cell.define_consumables(gpu="YES")
     spread = ["-pe", "mpi", "4", "-masterq", "all.q@node1"]
-    assert "on other hosts" in cell.submit(*spread, "-l", "gpu=1").wait_until_failed()
+    assert "on other hosts" in cell.submit(*spread, "-l", "gpu=1").wait_until_refused()
     assert cell.submit(*spread).finish().bus_ids == []
 
     configure(allow_multi_host=True)
@@ -76,7 +76,7 @@ def test_terminals_work_with_admin_user_none(new_cell, driver):
 @pytest.mark.root
 def test_hooks_as_sgeadmin(cell, driver):
     cell.use_hooks(user="sgeadmin")
-    refused = cell.submit("-l", "gpu=1").wait_until_failed()
+    refused = cell.submit("-l", "gpu=1").wait_until_refused()
     assert "cannot use /run/gpuclaim: Permission denied" in refused
     assert cell.submit().finish().bus_ids == []
 
@@ -97,4 +97,4 @@ def test_an_unprivileged_hook_is_not_led_to_a_forged_spool(cell):
     cell.use_hooks(user="sgeadmin")
     forged = smuggled("TAIL", f"SGE_JOB_SPOOL_DIR={WORK}")
     job = cell.submit("-l", "gpu=1", "-v", "SGE_JOB_SPOOL_DIR=x", "-v", f"TAIL={forged}")
-    assert "is not this job's spool folder" in job.wait_until_failed()
+    assert "is not this job's spool folder" in job.wait_until_refused()

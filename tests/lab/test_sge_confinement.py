@@ -215,7 +215,7 @@ def test_a_sites_own_program_stays_in_force(cell, confining, flags):
 def test_a_program_that_allows_no_other_requeues_jobs(cell, confining):
     configure(confine=True, max_rounds=1)
     attach_the_sites_program(confining, 0)
-    assert "allows no other" in cell.submit("-l", "gpu=1").wait_until_failed()
+    assert "allows no other" in cell.submit("-l", "gpu=1").wait_until_refused()
     assert confining.children() == []
     assert_no_claim_or_holder()
 
@@ -300,7 +300,7 @@ def test_the_doctor_tries_it_and_wants_the_shepherd_hook(cell, confining):
     trial, tasks = doctor()
     assert trial["message"] == f"a trial on cgroup v{confining.version} could open no GPU"
     assert tasks["level"] == "fault"
-    cell.use_shepherd_hook()
+    cell.use_task_hook()
     assert [finding["level"] for finding in doctor("--submit", user=ALICE)] == ["warning", "ok"]
     configure()
     assert "confine = true" in doctor()[0]["remedy"]
@@ -368,7 +368,7 @@ def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
 @on_version_2
 @pytest.mark.slow
 def test_a_host_that_cannot_confine_requeues_even_a_job_without_gpus(cell, node2):
-    cell.use_shepherd_hook(machine.hooks_with_interpreter("exit 1"))
+    cell.use_task_hook(machine.hooks_with_interpreter("exit 1"))
     cell.use_hooks()
     assert "on node2, the shepherd hook failed" in requeued(cell.submit(*SPREAD))
 

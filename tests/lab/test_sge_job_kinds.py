@@ -64,9 +64,9 @@ def test_an_rsmap_grant_is_adopted(cell, driver):
     assert driver.indices(job.started().bus_ids) == [3, 1, 2]
     wait_for(lambda: driver.in_use() == [1, 2, 3])
 
-    assert f"GPU 3: claimed by job {job.id} " in granted(cell, 1, "3").wait_until_failed()
-    assert "GPU 7, which is not on this node" in granted(cell, 1, "7").wait_until_failed()
-    assert "has 2 ids for a request of 1" in granted(cell, 1, "0 1").wait_until_failed()
+    assert f"GPU 3: claimed by job {job.id} " in granted(cell, 1, "3").wait_until_refused()
+    assert "GPU 7, which is not on this node" in granted(cell, 1, "7").wait_until_refused()
+    assert "has 2 ids for a request of 1" in granted(cell, 1, "0 1").wait_until_refused()
     assert cell.submit("-v", "SGE_HGR_gpu=0").finish().bus_ids == []
 
 

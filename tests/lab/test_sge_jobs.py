@@ -84,7 +84,7 @@ def test_a_per_slot_consumable_counts_every_slot(cell):
 
 @pytest.mark.parametrize("amount", ["0.5", "1.5"])
 def test_a_fraction_of_a_gpu_is_refused(cell, amount):
-    output = cell.submit("-l", f"gpu={amount}").wait_until_failed()
+    output = cell.submit("-l", f"gpu={amount}").wait_until_refused()
     assert f"comes to {amount} GPUs; ask for whole GPUs" in output
     assert "attempt" not in output
 
@@ -145,7 +145,7 @@ def test_too_few_gpus_reschedules_and_then_fails(cell, driver):
     pid = outsider(driver, 1, 2)
     job = cell.submit("-l", "gpu=3")
 
-    first, last = job.wait_until_failed().splitlines()
+    first, last = job.wait_until_refused().splitlines()
     assert "3 GPUs needed, 2 available" in first
     assert f"GPU 1: in use by pid {pid} (python, {BOB})" in first
     assert first.endswith("(attempt 1 of 2). The job goes back to the queue.")
@@ -186,7 +186,7 @@ def error_reason(job):
 @pytest.mark.no_sensor
 def test_qstat_shows_why_a_job_was_refused_and_what_would_help(cell, driver):
     faulty = cell.submit("-l", "gpu=0.5")
-    faulty.wait_until_failed()
+    faulty.wait_until_refused()
     assert "ask for whole GPUs" in error_reason(faulty)
     assert f"`qdel {faulty.id}`" in error_reason(faulty)
     assert "qmod -cj" not in faulty.output
@@ -194,7 +194,7 @@ def test_qstat_shows_why_a_job_was_refused_and_what_would_help(cell, driver):
     configure(wait=0, max_rounds=1)
     driver.unload()
     unlucky = cell.submit("-l", "gpu=1")
-    unlucky.wait_until_failed()
+    unlucky.wait_until_refused()
     assert "the NVIDIA driver is not loaded" in error_reason(unlucky)
     assert f"`qmod -cj {unlucky.id}`" in error_reason(unlucky)
     driver.load()
@@ -205,5 +205,5 @@ def test_qstat_shows_why_a_job_was_refused_and_what_would_help(cell, driver):
 def test_qstat_shows_why_a_broken_prolog_failed(cell):
     cell.use_hooks(machine.hooks_with_interpreter("exit 7"))
     job = cell.submit("-l", "gpu=1")
-    job.wait_until_failed()
+    job.wait_until_refused()
     assert "ended with status 7" in error_reason(job)

@@ -273,7 +273,7 @@ def test_a_sites_resource_can_be_tied_to_a_model_that_it_has_renamed(bare, drive
     report = bare.submit("-l", "gpu=1,ampere=1").finish()
     assert driver.indices(report.bus_ids) == [2]
     assert report.environment["QUEUE"] == "all.q.big"
-    assert "ampere only chooses a model; add gpu=N" in held(bare, "ampere=1").wait_until_failed()
+    assert "ampere only chooses a model; add gpu=N" in held(bare, "ampere=1").wait_until_refused()
 
 
 @pytest.mark.parametrize("version", [550, 580])
@@ -361,7 +361,7 @@ def test_requests_that_do_not_go_together_are_refused(bare):
         "gpu_share=1,gpu_mem=20G": "a share of it has only 9.9 GiB",
     }
     for request, reason in reasons.items():
-        assert reason in held(bare, request).wait_until_failed()
+        assert reason in held(bare, request).wait_until_refused()
     assert driver.labels(bare.submit("-l", "gpu_share=1,gpu_mem=9G").finish().uuids) == ["1"]
 
 

@@ -148,7 +148,7 @@ def test_a_user_can_neither_lock_nor_alter_the_ledger(cell, driver):
 def test_a_state_folder_that_others_can_write_is_not_used(cell):
     configure(max_rounds=1)
     os.chmod(STATE, 0o777)
-    assert "writable by no one else" in cell.submit("-l", "gpu=1").wait_until_failed()
+    assert "writable by no one else" in cell.submit("-l", "gpu=1").wait_until_refused()
 
 
 def test_a_hook_run_by_hand_does_nothing(driver):

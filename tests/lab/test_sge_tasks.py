@@ -197,7 +197,7 @@ def test_a_master_that_may_not_put_the_job_off_names_the_remedy(cell, driver, no
     configure(wait=0)
     outsider(driver, 0, 1, 2)
     job = cell.submit("-pe", "mpi", "4", "-masterq", "all.q@node2", "-l", "gpu=1")
-    assert "qconf -ah node2" in job.wait_until_failed()
+    assert "qconf -ah node2" in job.wait_until_refused()
     wait_until_all_is_released(node2)
 
 
@@ -216,15 +216,16 @@ def test_a_task_that_cannot_have_its_gpus_fails_with_the_reason(cell, node2):
 def test_a_parallel_environment_that_does_not_control_its_slaves_is_refused(cell, node2):
     cell.offer_parallel_environment("loose", "$round_robin", control_slaves=False)
     job = cell.submit("-pe", "loose", *WITH_GPUS[2:])
-    assert "`control_slaves TRUE`" in job.wait_until_failed()
+    assert "`control_slaves TRUE`" in job.wait_until_refused()
 
 
 @pytest.mark.slow
-def test_a_host_without_the_hook_is_refused_unless_the_site_allows(cell, driver, node2):
+@pytest.mark.no_sensor
+def test_a_host_without_the_hook_fails_the_job_unless_the_site_allows(cell, driver, node2):
     plain = machine.script("exec /usr/lib/gridengine/sge_shepherd -bg", "/bin/bash")
     cell.configure_host("node2", shepherd_cmd=plain)
     job = cell.submit(*WITH_GPUS)
-    assert "node2 has no shepherd hook" in job.wait_until_failed()
+    assert "node2 has no shepherd hook" in job.wait_until_refused()
     run("qdel", job.id)
     configure(allow_multi_host=True)
     assert driver.indices(cell.submit(*WITH_GPUS).finish().bus_ids) == [0, 1]
@@ -235,7 +236,7 @@ def test_a_host_without_the_hook_is_refused_unless_the_site_allows(cell, driver,
 def test_whatever_python_does_the_shepherd_starts_and_no_gpu_shows(
     cell, driver, node2, interpreter
 ):
-    cell.use_shepherd_hook(machine.hooks_with_interpreter(interpreter))
+    cell.use_task_hook(machine.hooks_with_interpreter(interpreter))
     cell.use_hooks()
     job = cell.submit(*SPREAD, script=ON_BOTH)
     job.finish()
@@ -252,7 +253,7 @@ def wait_for_requeue(job):
 def test_a_chained_shepherd_that_is_missing_is_passed_over(cell, driver):
     folder = machine.hooks_with_interpreter("exit 1")
     (folder / "gpuclaim-next-shepherd.node1").write_text("/no/such/program\n")
-    cell.use_shepherd_hook(folder)
+    cell.use_task_hook(folder)
     cell.use_hooks()
     assert driver.indices(cell.submit("-l", "gpu=1").finish().bus_ids) == [0]
 
@@ -260,7 +261,7 @@ def test_a_chained_shepherd_that_is_missing_is_passed_over(cell, driver):
 @pytest.mark.slow
 def test_qdel_while_the_hook_is_at_work_ends_the_job(cell, node2):
     cell.switch_off("prolog")
-    cell.use_shepherd_hook(machine.hooks_with_interpreter("kill -STOP $$"))
+    cell.use_task_hook(machine.hooks_with_interpreter("kill -STOP $$"))
     job = cell.submit(*WITH_GPUS, hold=True, script=ON_NODE2)
     (stopped,) = wait_for(lambda: machine.find_processes("lifecycle task", start="/bin/sh"))
     wait_for(lambda: machine.stat_fields(stopped)[0] == b"T")

@@ -32,7 +32,7 @@ def test_without_a_driver_only_gpu_jobs_are_refused(cell, driver, fault, message
     configure(**IMPATIENT)
     fault(driver)
     with_gpu, without = cell.submit("-l", "gpu=1"), cell.submit()
-    assert message in with_gpu.wait_until_failed()
+    assert message in with_gpu.wait_until_refused()
     assert without.finish().environment["CUDA_VISIBLE_DEVICES"] == ""
     wait_for(lambda: not machine.find_processes("gpuclaim.lifecycle"))
 
@@ -50,7 +50,7 @@ def test_one_unhealthy_gpu_among_healthy_ones(cell, driver):
     driver.change(1, ecc_errors=-1)
     fits, too_large = cell.submit("-l", "gpu=3"), cell.submit("-l", "gpu=4")
     assert driver.indices(fits.finish().bus_ids) == [1, 2, 3]
-    assert "fallen off the bus; reset it" in too_large.wait_until_failed()
+    assert "fallen off the bus; reset it" in too_large.wait_until_refused()
 
 
 def test_the_epilog_releases_although_the_driver_hangs(cell, driver):
@@ -67,7 +67,7 @@ def test_a_lock_that_is_never_released(cell):
     configure(**IMPATIENT)
     with (STATE / "lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
-        refusal = cell.submit("-l", "gpu=1").wait_until_failed()
+        refusal = cell.submit("-l", "gpu=1").wait_until_refused()
     assert "another process keeps /run/gpuclaim/lock locked" in refusal
 
 
@@ -116,7 +116,7 @@ def test_a_node_that_is_not_a_submit_host(cell):
     run("qconf", "-ds", "node2")
     assert len(cell.submit("-l", "gpu=1,hostname=node2").finish().bus_ids) == 1
     cell.set_queue(prolog=f"root@{prolog_without_job_file()}")
-    refusal = cell.submit("-l", "gpu=1,hostname=node2").wait_until_failed()
+    refusal = cell.submit("-l", "gpu=1,hostname=node2").wait_until_refused()
     assert "make this node a submit host with `qconf -as`" in refusal
 
 
@@ -139,7 +139,7 @@ def test_a_broken_config_stops_jobs_but_not_the_epilog(cell):
 def test_a_broken_interpreter(cell, body):
     hooks = machine.hooks_with_interpreter(body)
     cell.use_hooks(hooks)
-    refusal = cell.submit("-l", "gpu=1").wait_until_failed()
+    refusal = cell.submit("-l", "gpu=1").wait_until_refused()
     assert f"the prolog failed: {hooks}/python3 ended with status" in refusal
     assert "the prolog failed" in text_of(LOG)
 
@@ -152,4 +152,4 @@ def test_a_step_that_ignores_its_timeout_is_cut_off(cell):
         "runpy.run_module(sys.argv[0], run_name='__main__')"
     )
     cell.use_hooks(machine.hooks_with_interpreter(f'exec {BIN}/python -I {program} "$@"'))
-    assert "ran past its deadline" in cell.submit("-l", "gpu=1").wait_until_failed()
+    assert "ran past its deadline" in cell.submit("-l", "gpu=1").wait_until_refused()

@@ -190,7 +190,7 @@ def test_a_full_state_folder(cell, driver):
     with machine.mounted("-t", "tmpfs", "-o", "size=64k,mode=755", "small", STATE):
         running = held_job(cell, driver)
         run("dd", "if=/dev/zero", f"of={STATE}/filler", check=False)
-        refusal = cell.submit("-l", "gpu=1").wait_until_failed()
+        refusal = cell.submit("-l", "gpu=1").wait_until_refused()
         assert "cannot use /run/gpuclaim: No space left on device" in refusal
         assert "attempt 2 of 2" in refusal
         assert cell.submit().finish().bus_ids == []

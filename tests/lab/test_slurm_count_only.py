@@ -71,7 +71,7 @@ def test_a_jobs_text_cannot_forge_the_count(cluster, option):
     cluster.start(**COUNT_ONLY)
     forged = "x\n     Nodes=node[0-999999999] CPU_IDs=0 Mem=0 GRES=claim(CNT:4)\nx"
     for request in (["--gres=claim:1"], []):
-        refusal = cluster.submit(*request, f"{option}={forged}").wait_until_failed()
+        refusal = cluster.submit(*request, f"{option}={forged}").wait_until_refused()
         assert "imitates Slurm's record" in refusal
     harmless = cluster.submit("--gres=claim:1", f"{option}=Nodes=node1 GRES=claim(CNT:4)\nline")
     assert len(harmless.finish().bus_ids) == 1
@@ -114,13 +114,13 @@ def test_a_task_does_not_start_on_the_status_file_of_an_earlier_run(cluster):
 def test_no_task_starts_without_a_status_file(cluster):
     cluster.start(**COUNT_ONLY, Prolog=None)
     run("gpuclaim", "install", "node")
-    assert "left no status for this job" in cluster.submit("--gres=claim:1").wait_until_failed()
+    assert "left no status for this job" in cluster.submit("--gres=claim:1").wait_until_refused()
 
 
 def test_no_job_starts_without_its_gpus_where_python_has_never_read_the_settings(cluster):
     hooks = machine.hooks_with_interpreter("exit 1")
     cluster.start(**COUNT_ONLY, Prolog=hooks / "gpuclaim-prolog")
-    assert "the prolog failed" in cluster.submit("--gres=claim:1").wait_until_failed()
+    assert "the prolog failed" in cluster.submit("--gres=claim:1").wait_until_refused()
 
 
 @pytest.mark.parametrize("flags", ["Alloc", "Contain"])
@@ -134,7 +134,7 @@ def test_an_allocation_with_no_step_keeps_its_claim(cluster, driver, flags):
     client = machine.start(*command, user=ALICE, stdin=-1)
     wait_for(lambda: driver.in_use() == [0, 1])
 
-    refusal = cluster.submit("--gres=claim:3", "--no-requeue").wait_until_failed()
+    refusal = cluster.submit("--gres=claim:3", "--no-requeue").wait_until_refused()
     assert f"GPU 0: claimed by job 1 ({ALICE})" in refusal
     assert machine.states() == ["claimed", "claimed", "free", "free"]
     assert machine.finish(client, "go\n").returncode == 0

@@ -113,7 +113,7 @@ def test_a_running_job_keeps_its_gpus_when_the_list_is_reordered_under_it(cluste
     (FOLDER / "gres.conf").write_text(IN_PCI_ORDER)
     cluster.stop_daemon("node1")
     cluster.start_slurmd()
-    refusal = cluster.submit("--no-requeue", "--gres=gpu:2").wait_until_failed()
+    refusal = cluster.submit("--no-requeue", "--gres=gpu:2").wait_until_refused()
     assert "GPU 2: claimed by job 1" in refusal
 
 
@@ -203,7 +203,7 @@ def test_a_list_that_autodetect_has_cut_short_is_not_used(cluster, driver):
     with device_files.kernel_module(driver):
         cluster.start(gres_conf="AutoDetect=nvml")
         driver.change(0, error=GPU_IS_LOST)
-        refusal = cluster.submit("--no-requeue", "--gres=gpu:1").wait_until_failed()
+        refusal = cluster.submit("--no-requeue", "--gres=gpu:1").wait_until_refused()
         assert "of the 4 GPUs that Slurm offers" in refusal
         driver.change(0, error=0)
         assert sorted(opens(cluster, driver, "--gres=gpu:4")) == [0, 1, 2, 3]
@@ -299,7 +299,7 @@ def test_an_instance_that_has_gone_is_refused_and_found_by_the_doctor(cluster, d
     with device_files.kernel_module(driver):
         cluster.start("gpu:part:1", "\n".join(by_hand(driver)))
         driver.split(0, None, "3g.20gb")
-        refusal = cluster.submit("--no-requeue", "--gres=gpu:1").wait_until_failed()
+        refusal = cluster.submit("--no-requeue", "--gres=gpu:1").wait_until_refused()
         said = run("gpuclaim", "doctor", "--scheduler", "slurm", check=False).stdout
     assert "which the driver does not show" in refusal
     assert "fault   gres.conf: Slurm offers a MIG instance, /dev/nvidia-caps/" in said

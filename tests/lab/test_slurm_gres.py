@@ -152,7 +152,7 @@ def test_a_refusal_reaches_srun_salloc_and_no_requeue(cluster, driver):
     configure(slurm_on_busy="refuse", wait=0)
     cluster.start()
     reason = f"GPU 0: in use by pid {outsider(driver, 0)} (python, {BOB}). The job does not start."
-    assert reason in cluster.submit("--gres=gpu:1", "--no-requeue").wait_until_failed()
+    assert reason in cluster.submit("--gres=gpu:1", "--no-requeue").wait_until_refused()
     for client in (["srun", "--gres=gpu:4"], ["salloc", "--gres=gpu:4", "srun"]):
         workload = Workload()
         done = run(*client, *workload.command, user=ALICE, check=False)
@@ -171,7 +171,7 @@ def test_a_batch_job_is_requeued_a_bounded_number_of_times(cluster, driver):
     job.wait_for(lambda: job.field("restartcnt") == "1")
     assert job.delay() >= 130
     job.hurry()
-    assert "(attempt 2 of 2). The job does not start." in job.wait_until_failed()
+    assert "(attempt 2 of 2). The job does not start." in job.wait_until_refused()
 
 
 def test_a_requeued_job_runs_once_the_fault_has_gone(cluster, driver):

@@ -41,7 +41,7 @@ def test_under_select_linear_no_job_starts_without_its_gpus_when_python_fails(cl
     assert len(cluster.submit("--gres=gpu:1").finish().bus_ids) == 1
     broken.touch()
     job = cluster.submit("--gres=gpu:1", "--no-requeue")
-    assert "the prolog failed" in job.wait_until_failed()
+    assert "the prolog failed" in job.wait_until_refused()
 
 
 @pytest.mark.slow
@@ -55,7 +55,7 @@ def test_select_linear_needs_the_task_prolog(cluster):
 @pytest.mark.cgroups
 def test_a_job_is_refused_where_select_linear_would_hide_its_gpus(cluster):
     cluster.start(confined=True, **LINEAR)
-    assert "SelectType=select/cons_tres" in cluster.submit("--gres=gpu:1").wait_until_failed()
+    assert "SelectType=select/cons_tres" in cluster.submit("--gres=gpu:1").wait_until_refused()
     assert cluster.submit().finish().bus_ids == []
     assert findings()["select type"]["level"] == "fault"
 

@@ -5,7 +5,7 @@ import pytest
 from tests.lab.rig import machine
 from tests.lab.rig.cluster import COUNT_ONLY
 from tests.lab.rig.helpers import assert_no_claim_or_holder
-from tests.lab.rig.machine import BIN, HOOK_SCRIPTS, LOG, WORK, configure, run, text_of, wait_for
+from tests.lab.rig.machine import BIN, LAUNCHERS, LOG, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.upgrades import FOLDER, Environment
 
 pytestmark = pytest.mark.root
@@ -34,7 +34,7 @@ def test_a_grid_engine_job_is_requeued_until_the_environment_is_back(
 def test_the_attempts_are_bounded(cell, environment):
     configure(max_rounds=2)
     with environment.without(""):
-        first, last = cell.submit("-l", "gpu=1").wait_until_failed().splitlines()
+        first, last = cell.submit("-l", "gpu=1").wait_until_refused().splitlines()
     assert f"gpuclaim is missing from {FOLDER}/bin" in first
     assert first.endswith("(attempt 1 of 2). The job goes back to the queue.")
     assert last.endswith("(attempt 2 of 2)")
@@ -104,7 +104,7 @@ def test_execd_restarts_the_sensor_after_an_upgrade(cell, environment):
 @pytest.mark.slow
 def test_the_hook_scripts_stay_while_they_may_be_called(cell, cluster, environment):
     cell.define_consumables(gpu="JOB")
-    cell.use_hooks(HOOK_SCRIPTS)
+    cell.use_hooks(LAUNCHERS)
     job = cell.submit("-l", "gpu=1", hold=True)
     job.started()
     assert "running jobs may need its epilog" in run("gpuclaim", "uninstall", "node").stdout
@@ -113,15 +113,13 @@ def test_the_hook_scripts_stay_while_they_may_be_called(cell, cluster, environme
     assert "slurm.conf names it" in run("gpuclaim", "uninstall", "node").stdout
     cluster.stop()
     assert run("gpuclaim", "uninstall", "node").stdout == ""
-    assert not HOOK_SCRIPTS.exists()
+    assert not LAUNCHERS.exists()
 
 
 def test_an_outdated_hook_script_is_noticed_and_replaced(environment):
-    (HOOK_SCRIPTS / "gpuclaim-hook.sh").write_text("exit")
-    assert (
-        run(environment.command, "install", "node").stdout == f"{HOOK_SCRIPTS}/gpuclaim-hook.sh\n"
-    )
-    assert text_of(HOOK_SCRIPTS / "gpuclaim-hook.sh") == text_of(BIN / "gpuclaim-hook.sh")
+    (LAUNCHERS / "gpuclaim-hook.sh").write_text("exit")
+    assert run(environment.command, "install", "node").stdout == f"{LAUNCHERS}/gpuclaim-hook.sh\n"
+    assert text_of(LAUNCHERS / "gpuclaim-hook.sh") == text_of(BIN / "gpuclaim-hook.sh")
 
 
 # Its forks fail from the one with the number in $FAILS_FROM on.
@@ -141,7 +139,7 @@ int vfork(void) { return fork(); }
 
 @pytest.fixture
 def short_of_processes(driver):
-    """Gives a function that wraps a launcher, so that its forks fail as its argument says."""
+    """Gives a function that wraps a hook script, so that its forks fail as its argument says."""
     library = WORK / "fork.so"
     run("gcc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-xc", "-o", library, "-", input=FAILING_FORK)
     return lambda command, first: machine.script(
@@ -152,6 +150,7 @@ def short_of_processes(driver):
 @pytest.mark.parametrize("hook", ["prolog", "epilog"])
 @pytest.mark.parametrize("way", ["directly", "by a link", "in a chain"])
 @pytest.mark.variants
+@pytest.mark.bare
 def test_a_failed_fork_at_any_point_spares_the_queue(cell, short_of_processes, hook, way):
     (WORK / "link").symlink_to(BIN / f"gpuclaim-{hook}")
     command = {
@@ -159,6 +158,7 @@ def test_a_failed_fork_at_any_point_spares_the_queue(cell, short_of_processes, h
         "by a link": WORK / "link",
         "in a chain": f"{BIN}/gpuclaim-chain {hook} root /bin/true",
     }[way]
+    cell.wire_by_hand()
     cell.set_queue(**{hook: f"root@{short_of_processes(command, '$SGE_TASK_ID')}"})
     cell.define_consumables(capacity=8, gpu="JOB")
     job = cell.submit("-l", "gpu=1", "-t", "1-8")
@@ -181,4 +181,4 @@ def test_a_hook_script_whose_other_half_is_missing_spares_the_queue(cell):
     hooks = machine.hooks_with_interpreter("")
     (hooks / "gpuclaim-hook.sh").unlink()
     cell.use_hooks(hooks)
-    assert "gpuclaim-hook.sh" in cell.submit("-l", "gpu=1").wait_until_failed()
+    assert "gpuclaim-hook.sh" in cell.submit("-l", "gpu=1").wait_until_refused()

@@ -158,22 +158,22 @@ def test_a_line_that_is_added_by_hand_costs_the_site_no_complex_of_its_own(bare)
     machine.configure(**SHARES)
     load("-Mc", qconf("-sc") + "gpu_share gpu_share INT <= YES JOB 0 0\n")
     run(*INSTALL, "--hosts=node1")
-    bare.set_queue(prolog=f"NONE,[node1=root@{machine.HOOK_SCRIPTS}/gpuclaim-prolog]")
+    bare.set_queue(prolog=f"NONE,[node1=root@{machine.LAUNCHERS}/gpuclaim-prolog]")
     bare.uninstall()
     assert re.findall(r"(?m)^gpu\S*", qconf("-sc")) == ["gpu_share"]
 
 
 def test_a_shepherd_cmd_that_was_set_by_hand_goes_before_its_file(bare):
     run("gpuclaim", "install", "node")
-    bare.configure_host("node1", shepherd_cmd=f"{machine.HOOK_SCRIPTS}/gpuclaim-shepherd")
+    bare.configure_host("node1", shepherd_cmd=f"{machine.LAUNCHERS}/gpuclaim-shepherd")
     said = bare.uninstall()
     assert said.index("Giving the execds") < said.index("present -> (unset)")
     assert bare.submit().finish().host == "node1"
 
 
 def test_a_shepherd_cmd_of_the_sites_may_lead_back_to_ours(cell):
-    wrapper = machine.script(f'exec {machine.HOOK_SCRIPTS}/gpuclaim-shepherd "$@"', "/bin/bash")
-    (machine.HOOK_SCRIPTS / "gpuclaim-next-shepherd.node1").write_text(f"{wrapper}\n")
+    wrapper = machine.script(f'exec {machine.LAUNCHERS}/gpuclaim-shepherd "$@"', "/bin/bash")
+    (machine.LAUNCHERS / "gpuclaim-next-shepherd.node1").write_text(f"{wrapper}\n")
     assert len(cell.submit("-l", "gpu=2").finish().bus_ids) == 2
 
 
@@ -190,7 +190,7 @@ def test_an_old_installs_hooks_go_without_its_journal_too(bare, old):
 @pytest.mark.bare
 def test_the_files_stay_while_a_queue_names_them(cell):
     run(*INSTALL, "--hosts=node1")
-    cell.use_hooks(machine.HOOK_SCRIPTS)
+    cell.use_hooks(machine.LAUNCHERS)
     with pytest.raises(
         AssertionError, match=r"still run gpuclaim's hooks, by the prolog or epilog"
     ):

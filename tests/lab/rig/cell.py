@@ -176,7 +176,7 @@ class Job(Workload):
     def wait_until_gone(self):
         self.wait_for(lambda: not self.states())
 
-    def wait_until_failed(self):
+    def wait_until_refused(self):
         """The job's output, once the job is in its error state without having run."""
         self.wait_for(lambda: self.reports() or any("E" in state for state in self.states()))
         assert not self.reports(), self.explain()
@@ -381,7 +381,7 @@ class Cell:
             self.stop_execd(host)
             self.start_execd(host)
 
-    def use_shepherd_hook(self, folder=BIN):
+    def use_task_hook(self, folder=BIN):
         self.reconfigure(shepherd_cmd=folder / "gpuclaim-shepherd")
 
     def configure_host(self, host, **settings):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.lab.rig import cgroups, machine
 from tests.lab.rig.hosts import second_host
-from tests.lab.rig.machine import ALICE, HOOK_SCRIPTS, WITHOUT_CAPABILITIES, run, wait_for
+from tests.lab.rig.machine import ALICE, LAUNCHERS, WITHOUT_CAPABILITIES, run, wait_for
 from tests.lab.rig.runs import Workload
 
 FOLDER = machine.LAB / "slurm"
@@ -102,7 +102,7 @@ class Job(Workload):
         assert self.reports(), self.explain()
         return self.reports()[0]
 
-    def wait_until_failed(self):
+    def wait_until_refused(self):
         self.wait_until_gone()
         assert (self.reports(), self.field("state")) == ([], "FAILED"), self.explain()
         return self.output
@@ -163,9 +163,7 @@ class Cluster:
         if cgroup_conf:
             (FOLDER / "cgroup.conf").write_text(f"{cgroup_conf}\n")
         files, hooks = _installation()
-        if not (
-            HOOK_SCRIPTS / "gpuclaim-environment"
-        ).exists():  # A test may have installed another.
+        if not (LAUNCHERS / "gpuclaim-environment").exists():  # A test may have installed another.
             machine.restore_files(files)
         settings = {**DEFAULTS, **(SHORT_INTERVALS if short_intervals else {}), **hooks, **settings}
         lines = [f"{key}={value}" for key, value in settings.items() if value]

@@ -19,7 +19,7 @@ BIN = LAB / "env/bin"
 STATE = Path("/run/gpuclaim")
 USER_STATE = Path("/tmp/gpuclaim")
 CONFIG = Path("/etc/gpuclaim/config.toml")
-HOOK_SCRIPTS = Path("/etc/gpuclaim/hooks")
+LAUNCHERS = Path("/etc/gpuclaim/hooks")
 LOG = Path("/var/log/gpuclaim.log")
 WORK = LAB / "work"
 CUPY = LAB / "cupy"
@@ -235,7 +235,7 @@ def installed_files():
     return [
         *Path("/etc").glob("*.d/gpuclaim*"),
         *Path("/etc/csh").glob("*.d/gpuclaim*"),
-        *HOOK_SCRIPTS.glob("*"),
+        *LAUNCHERS.glob("*"),
     ]
 
 
