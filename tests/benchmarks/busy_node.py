@@ -13,7 +13,7 @@ PROCESSES = 3000
 
 
 @contextlib.contextmanager
-def bystanders(count):
+def other_processes(count):
     """Processes of the jobs' own user, younger than their claims, which makes each a suspect."""
     script = f"for n in $(seq {count}); do sleep 9999 & done; echo started; wait"
     shell = machine.start("sh", "-c", script, user=ALICE)
@@ -30,7 +30,7 @@ def compare(title, system, request, before, rounds):
         seconds = []
         for _ in range(rounds):
             clear = before()
-            with bystanders(count):
+            with other_processes(count):
                 (machine.WORK / "times").unlink(missing_ok=True)
                 system.submit(*request).finish()
                 seconds += timings()[1]["prolog"]

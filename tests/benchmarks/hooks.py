@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from tests.lab.rig import cgroups, machine
-from tests.lab.rig.cell import HOOKS, NO_SENSOR, Cell
+from tests.lab.rig.cell import BARE, HOOKS, Cell
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import BIN, WORK
 
@@ -168,7 +168,9 @@ def crowd(cell, stopwatch, rounds):
 
 def measure(options):
     Driver(uniform_node(8))
-    cell, stopwatch = Cell(set_up=NO_SENSOR), machine.script(STOPWATCH, shell=f"{BIN}/python -IS")
+    # A shepherd hook would add a second, untimed pair of hooks.
+    cell, stopwatch = Cell(set_up=BARE), machine.script(STOPWATCH, shell=f"{BIN}/python -IS")
+    cell.define_consumables(capacity=8, gpu="JOB")
     turn_about(cell, stopwatch, [Path(peer).resolve() for peer in options.peer], options.rounds)
     confined(cell, stopwatch, options.rounds)
     crowd(cell, stopwatch, options.rounds)
