@@ -89,7 +89,8 @@ class ForExecd:
         self.folder.mkdir()
         daemons = machine.find_processes("sge_execd") + machine.find_processes("gpuclaim-sensor")
         for pid in (0, *daemons):
-            (self.folder / "cgroup.procs").write_text(str(pid))
+            with contextlib.suppress(ProcessLookupError):  # A stopped execd's sensor is leaving.
+                (self.folder / "cgroup.procs").write_text(str(pid))
 
     @staticmethod
     def is_possible(version):
