@@ -38,15 +38,24 @@ __all__ = [
     "submit",
 ]
 
+_HOMES = {
+    "Claim": "gpuclaim.user_claims.in_process",
+    "claim": "gpuclaim.user_claims.in_process",
+    "current": "gpuclaim.user_claims.in_process",
+    "release": "gpuclaim.user_claims.in_process",
+    "render": "gpuclaim.jobs.rendering",
+    "Job": "gpuclaim.jobs.submitting",
+    "submit": "gpuclaim.jobs.submitting",
+    **{name: "gpuclaim.base.errors" for name in __all__ if name.endswith("Error")},
+}
+
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'gpuclaim' has no attribute {name!r}")
     import importlib
 
-    homes = {"render": "jobs.rendering", "Job": "jobs.submitting", "submit": "jobs.submitting"}
-    home = "base.errors" if name.endswith("Error") else homes.get(name, "user_claims.in_process")
-    return getattr(importlib.import_module(f"gpuclaim.{home}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -6,9 +6,9 @@ import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jinja2
-from typing_extensions import Unpack
 
 from gpuclaim import config, schedulers
 from gpuclaim.base import children, quoting
@@ -19,6 +19,9 @@ from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.schedulers.client import Client
 from gpuclaim.schedulers.job_spec import JobSpec
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 SITE_TEMPLATES = "/etc/gpuclaim/templates"
 _PACKAGE = Path(__file__).parents[1]
 # The wheel has them inside the package, and a checkout beside it.
@@ -26,7 +29,7 @@ _BUILT_IN = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent)
 
 
 def render(
-    command: Sequence[str] = (), *, scheduler: str | None = None, **options: Unpack[JobOptions]
+    command: Sequence[str] = (), *, scheduler: str | None = None, **options: "Unpack[JobOptions]"
 ) -> str:
     """Returns the script that `submit` would submit. A `workload` gets `command` as arguments."""
     return script(spec.parse(command, options), schedulers.client_for(scheduler))

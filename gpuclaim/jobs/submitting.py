@@ -6,9 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-from typing_extensions import Unpack
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuclaim import schedulers
 from gpuclaim.base import files, interrupts
@@ -22,6 +20,9 @@ from gpuclaim.jobs.waiting import Follower
 from gpuclaim.schedulers.client import BatchClient, Client
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.watch import Watch
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 log = logging.getLogger("gpuclaim")
 
@@ -70,7 +71,7 @@ def submit(
     *,
     scheduler: str | None = None,
     wait: bool = False,
-    **options: Unpack[JobOptions],
+    **options: "Unpack[JobOptions]",
 ) -> Job:
     """Submits what `render` gives. `wait` copies the job's output to sys.stdout until it ends."""
     return send_for_user(spec.parse(command, options), schedulers.client_for(scheduler), wait)

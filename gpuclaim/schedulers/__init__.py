@@ -45,7 +45,7 @@ def adapter_for(
 
 
 def liveness_for(name: str) -> JobLiveness:
-    """A scheduler that only a later release knows gets a cautious one, which keeps its claims."""
+    """Returns the scheduler's check of its jobs, or a cautious one if the scheduler is unknown."""
     known = "liveness" in _PARTS.get(name, ())
     return cast(JobLiveness, _load(name, "liveness")()) if known else JobLiveness()
 

@@ -30,7 +30,7 @@ _AWAITED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal
 _LONGEST_TIMER = 10**9
 # Slurm signals a job's processes one by one, so a trial can die before its supervisor is told.
 _STOPPED = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
-_NEWS_TIME = 3
+_LATE_SIGNAL_TIME = 3
 
 
 def _measure_memory(uuids: list[str], totals: dict[str, Usage]) -> None:
@@ -65,7 +65,7 @@ class Stopper:
         while news := self._next_signal():
             self._heed(news)
             if (ended := os.waitpid(child, os.WNOHANG))[0]:
-                status, late = os.waitstatus_to_exitcode(ended[1]), Deadline(_NEWS_TIME)
+                status, late = os.waitstatus_to_exitcode(ended[1]), Deadline(_LATE_SIGNAL_TIME)
                 while status in _STOPPED and not self.asked and late.left:
                     self._heed(signal.sigtimedwait(_AWAITED, late.left))
                 return status
@@ -73,13 +73,9 @@ class Stopper:
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     def _heed(self, news: signal.struct_siginfo | None) -> None:
-        # A script's own `kill 0` is no request to stop.
-        if (
-            self.asked
-            or not news
-            or news.si_signo == signal.SIGCHLD
-            or _is_in_our_group(news.si_pid)
-        ):
+        """Begins the stop, if the signal is the first request. A script's own `kill 0` is none."""
+        is_request = news and news.si_signo != signal.SIGCHLD and not _is_in_our_group(news.si_pid)
+        if self.asked or not news or not is_request:
             return
         self.asked, self._grace = True, Deadline(GRACE)
         self.out_of_time = news.si_signo == signal.SIGALRM

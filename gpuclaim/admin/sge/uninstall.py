@@ -63,9 +63,8 @@ def uninstall(
     asked = (noted | traced) & hosts
     if (asked or damage) and (lacking := list(journal.missing_rights())):
         raise RequestError("\n".join(["nothing was changed, because", *lacking]))
-    cell.nodes, failures = exec_hosts.survey(
-        sorted({*asked, host_name()}) if asked or noted else []
-    )
+    surveyed = sorted({*asked, host_name()}) if asked or noted else []
+    cell.nodes, failures = exec_hosts.survey(surveyed)
     # Without a journal, only a host itself knows what it had before, so a silent one is left alone.
     silent = sorted(traced & asked & failures.keys())
     hosts -= set(silent)
@@ -108,7 +107,7 @@ def _undo_hosts(editor: Editor, hosts: set[str], failures: dict[str, str]) -> It
         elif host in cell.nodes:
             free.add(host)
         elif any(isinstance(s, NodeSetting) and s.host == host for s in wanted):
-            yield f"{failures.get(host) or f'{host} has no gpuclaim to remove its files with'}."
+            yield failures.get(host, f"{host} has no gpuclaim to remove its files with") + "."
     on_nodes = [s for s in wanted if isinstance(s, NodeSetting) and s.host in free]
     if on_nodes:
         site_hooks.wait_for_execds(editor)

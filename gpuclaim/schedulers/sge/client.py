@@ -179,10 +179,8 @@ def choose_shape(job: JobSpec) -> Shape:
         return Shape(wanted, job.cpus)
     try:
         if qconf.is_denied():
-            names, fitting = (
-                [wanted] if wanted else trial_jobs.parallel_environments(),
-                _shape_by_trial,
-            )
+            names = [wanted] if wanted else trial_jobs.parallel_environments()
+            fitting = _shape_by_trial
         else:
             names, fitting = [wanted] if wanted else _parallel_environments(), _shape_by_settings
         shapes = [shape for name in names if (shape := fitting(name, job))]
