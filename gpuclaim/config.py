@@ -43,7 +43,7 @@ class Config(NamedTuple):
     print_summary: bool = False
     slurm_gres: str | None = None
     slurm_on_busy: str = "warn"
-    slurm_on_unhealthy: str = "refuse"
+    slurm_on_unhealthy: str = "drain"
     ignore_processes: tuple[str, ...] = ()
     confine: bool = False
     bind_cpus: bool = False

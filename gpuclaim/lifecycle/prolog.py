@@ -288,7 +288,7 @@ class Prolog:
         """
         job, root = demand.job, self._ledger.folder.root
         self._take_back()
-        if self._config.confine:
+        if self._config.confine is not False:
             from gpuclaim.lifecycle import confining
 
             confining.undo(job)
