@@ -29,7 +29,7 @@ class Config(NamedTuple):
     device_ids: str = "indices"
     holder: str = "auto"
     holder_steps_aside: bool = False
-    kill_leftovers: bool = False
+    kill_leftovers: bool = True
     record_usage: bool = True
     idle_after: float = 600
     wait: float = 5
@@ -45,9 +45,10 @@ class Config(NamedTuple):
     slurm_on_busy: str = "warn"
     slurm_on_unhealthy: str = "drain"
     ignore_processes: tuple[str, ...] = ()
-    confine: bool = False
+    confine: bool | None = None
+    """None confines jobs wherever that works. True also keeps them from running elsewhere."""
+    confine_logins: bool = True
     bind_cpus: bool = False
-    container_variables: bool = True
     model_names: Mapping[str, str] = MappingProxyType({})
     model_resources: Mapping[str, str] = MappingProxyType({})
     shared_gpus: tuple[str, ...] = ()
@@ -59,15 +60,9 @@ class Config(NamedTuple):
         """Seconds that anything but a hook waits for the driver, which may have to start."""
         return 3 * self.deadline
 
-    def renumbered(self) -> "Config":
-        """Returns the settings for a confined job, where the node's indices mean other GPUs."""
-
-        def without_indices(names: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(name for name in names if not name.replace(".", "").isdigit())
-
-        return self._replace(
-            exclude=without_indices(self.exclude), shared_gpus=without_indices(self.shared_gpus)
-        )
+    @property
+    def confines_logins(self) -> bool:
+        return self.confine_logins and self.confine is not False
 
 
 def _seconds(least: int, most: int) -> Callable[[object], float]:
@@ -163,8 +158,8 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "complex_default_per": one_of("job", "slot"),
     "allow_multi_host": switch,
     "confine": switch,
+    "confine_logins": switch,
     "bind_cpus": switch,
-    "container_variables": switch,
     "model_names": _model_names,
     "model_resources": _model_resources,
     "shared_gpus": _whole_gpu_names,
@@ -174,14 +169,17 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "slurm_on_busy": one_of("warn", "refuse", "drain"),
     "slurm_on_unhealthy": one_of("warn", "refuse", "drain"),
 }
+# Stored files may have these keys, which no longer change anything.
+_RETIRED = ("container_variables",)
 _TABLES = ("model_names", "model_resources")
+_SWITCHES = ("confine", "confine_logins", "kill_leftovers")
 # What `load_partial` looks for, with how it reads each value, and how many lines it reads.
 _ESSENTIAL: dict[str, Callable[[str], object]] = {
     "complex": str,
     "complex_default": float,
     "slurm_gres": str,
     "max_rounds": int,
-    "confine": lambda word: word.lower() not in ("false", "no", "off", "0"),
+    **dict.fromkeys(_SWITCHES, lambda word: word.lower() not in ("false", "no", "off", "0")),
 }
 _MOST_LINES = 1000
 
@@ -214,6 +212,8 @@ def parse(table: Mapping[str, Any], path: str = PATH) -> Config:
     """Returns the settings that the file at `path` means by these keys and values."""
     settings = {}
     for key, value in table.items():
+        if key in _RETIRED:
+            continue
         if isinstance(value, dict) and closest(key, _PARSERS) not in _TABLES:
             raise ConfigError(f"{path}: remove the section [{key}]; every key is at the top level")
         if key not in _PARSERS:
@@ -226,7 +226,7 @@ def parse(table: Mapping[str, Any], path: str = PATH) -> Config:
 
 
 def load_partial(path: str = PATH) -> Config:
-    """Returns the defaults, with the settings that matter to jobs without GPUs, from a faulty file.
+    """Returns the defaults, with the settings that cannot wait until a faulty file is mended.
 
     It reads each line by itself, and forgives a misspelt key or wrong quotes. Otherwise a job that
     asks for GPUs by the site's own name would seem to need none, and start without them.
@@ -237,7 +237,7 @@ def load_partial(path: str = PATH) -> Config:
         lines = re.findall(r"(?m)^[^\w#\n]*([\w-]{1,40})[^\w#\n]+([\w.-]+)", text)[:_MOST_LINES]
         for key, word in sorted(lines, key=lambda line: line[0] in _PARSERS):  # Exact keys win.
             meant = closest(key, _PARSERS) or ""
-            # A stray key such as `config` must not switch confinement on.
+            # A stray key such as `config` must not be taken for `confine`.
             if meant in _ESSENTIAL and (key == meant or meant != "confine"):
                 with contextlib.suppress(ValueError):
                     settings[meant] = _PARSERS[meant](_ESSENTIAL[meant](word))

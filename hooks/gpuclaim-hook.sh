@@ -33,7 +33,9 @@ fi
 # The nearest daemon among the ancestors tells the scheduler. Any variable could be forged.
 scheduler=
 daemon=$PPID
+family=
 while [ -z "$scheduler" ] && read -r stat 2>/dev/null <"/proc/$daemon/stat"; do
+    family="$family $daemon"
     case $stat in
     "$daemon (sge_shepherd) "*) scheduler=sge ;;
     "$daemon (slurmd) "* | "$daemon (slurmstepd) "*) scheduler=slurm ;;
@@ -73,13 +75,25 @@ has_claim() {
 
 has_cgroup() {
     while read -r line; do
-        case $line in */gpuclaim-sge-*) return 0 ;; esac
+        case $line in */gpuclaim-sge-*) name=${line##*/gpuclaim-} && return 0 ;; esac
     done 2>/dev/null <"/proc/$daemon/cgroup"
     return 1
 }
 
-# Most jobs have no GPU, and their epilog has at most a file to remove. That needs no Python.
-if [ "$hook" = epilog ] && [ -n "$scheduler" ] && ! has_claim && ! has_cgroup; then
+# Removes the job's cgroup, unless the job has left a process there.
+# gpuclaim/claims/confined_jobs.py writes the record.
+remove_cgroup() {
+    record=/var/lib/gpuclaim/cgroups.$host/$name
+    read -r line <"$record" || return
+    cgroup=${line#*'"cgroup": "'}
+    cgroup=${cgroup%%'"'*}
+    for pid in $$ $family; do echo "$pid" >"${cgroup%/*}/cgroup.procs" || return; done
+    rm -d "$cgroup" && rm -f "$record"
+}
+
+# Most jobs have no GPU, and their epilog has little to remove. That needs no Python.
+if [ "$hook" = epilog ] && [ -n "$scheduler" ] && ! has_claim &&
+    { ! has_cgroup || remove_cgroup 2>/dev/null; }; then
     for file in /run/gpuclaim/jobs/sge-group-*; do
         read -r shepherd _ 2>/dev/null <"$file" && [ "$shepherd" = "$daemon" ] && rm -f "$file"
     done

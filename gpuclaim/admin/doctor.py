@@ -16,7 +16,7 @@ from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.text import comma_list, counted, short_host
-from gpuclaim.claims import drains
+from gpuclaim.claims import drains, whole_node
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.hosts import remote
@@ -43,7 +43,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
             "config", FAULT, str(error), "correct the file; docs/configuration.md has the keys"
         )
     if in_job := schedulers.is_confined():
-        settings = settings.renumbered()
+        settings = whole_node.by_uuid(settings)
     node: tuple[Gpu, ...] = ()
     began, stands_aside = time.monotonic(), False
     try:
@@ -65,15 +65,15 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     if try_hardware:
         yield from hardware.examine(node, start_seconds, settings)
     if in_job:
-        message = "it was not checked, since this job sees only some of the node's GPUs"
-        yield Finding("scheduler", WARNING, message, "run the doctor outside a job for that")
+        message = "it was not checked, since this job or login sees only some of the node's GPUs"
+        yield Finding("scheduler", WARNING, message, "run the doctor as root, outside a job")
         return
     try:
         if check_scheduler := _SCHEDULER_CHECKS.get(client.name):
             yield from _permissions()
             yield from check_scheduler(node, settings)
         if submit and not stands_aside:
-            confined = client.name == "sge" and confinement_check.is_expected(settings)
+            confined = client.name == "sge" and confinement_check.is_expected(node, settings)
             yield job_check.examine(client, node, settings, confined)
     except GpuClaimError as error:
         yield Finding(

@@ -8,35 +8,27 @@ from collections.abc import Sequence
 
 from gpuclaim.base import commands
 from gpuclaim.base.processes import Process
+from gpuclaim.confinement import systemd
 from gpuclaim.schedulers.liveness import daemons
 
 # Before systemd 236 only the first line counts. Later ones take the second to empty the list.
 SETTINGS = "[Service]\nDelegate=yes\nDelegate=\nDelegate=devices\n"
-_SERVICE = re.compile(r"(?m)^\d+:(?:name=systemd)?:.*/system\.slice/(?:.*/)?([^/\n]+\.service)$")
 
 
 def execd() -> Process | None:
     return next(iter(daemons("sge_execd")), None)
 
 
-def systemd_runs() -> bool:
-    return os.path.isdir("/run/systemd/system")
-
-
 def name() -> str | None:
     """Returns execd's own service, if it runs in one. Its name differs from site to site."""
     daemon = execd()
-    found = _SERVICE.search(daemon.read("cgroup")) if daemon and systemd_runs() else None
+    unit = systemd.service_of(daemon) if daemon else None
     # One that was started by hand lies in some other service, such as ssh's.
-    return found[1] if found and re.search("exec|sge|grid", found[1], re.IGNORECASE) else None
-
-
-def drop_in(unit: str) -> str:
-    return f"/etc/systemd/system/{unit}.d/gpuclaim.conf"
+    return unit if unit and re.search("exec|sge|grid", unit, re.IGNORECASE) else None
 
 
 def drop_ins() -> list[str]:
-    return glob.glob(drop_in("*"))
+    return [path for path in glob.glob(systemd.drop_in("*")) if "@." not in path]
 
 
 def delegation(unit: str) -> list[str] | None:
@@ -50,7 +42,7 @@ def delegation(unit: str) -> list[str] | None:
 
 
 def reload() -> None:
-    if systemd_runs():
+    if systemd.runs():
         commands.output("systemctl", "daemon-reload")
 
 

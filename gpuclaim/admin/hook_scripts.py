@@ -13,6 +13,7 @@ import sysconfig
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.node import containers
 from gpuclaim.schedulers.hook_commands import runs_hook
 from gpuclaim.schedulers.liveness import daemons
 from gpuclaim.schedulers.sge import cell, host_resources
@@ -31,6 +32,7 @@ _SCRIPTS = (
     "gpuclaim-chain",
     "gpuclaim-refuse-task",
     "gpuclaim-shepherd",
+    "gpuclaim-login",
 )
 # The shepherd hook reads this. It is there while the host's shepherd_cmd may name the hook.
 _NEXT_SHEPHERD = f"{SCRIPTS_FOLDER}/gpuclaim-next-shepherd"
@@ -96,9 +98,10 @@ def _are_in_slurm_conf() -> bool:
 def _wanted() -> dict[str, str]:
     """Returns each file's text, by path. The first tells the others where the environment is."""
     wanted = {f"{SCRIPTS_FOLDER}/gpuclaim-environment": f"{BIN}\n"}
-    for name in _SCRIPTS:
-        with files.explained("read", f"{BIN}/{name}", "reinstall gpuclaim"):
-            wanted[f"{SCRIPTS_FOLDER}/{name}"] = files.read_text(os.path.realpath(f"{BIN}/{name}"))
+    for path in (containers.PACKAGED_FILE, *(f"{BIN}/{name}" for name in _SCRIPTS)):
+        with files.explained("read", path, "reinstall gpuclaim"):
+            text = files.read_text(os.path.realpath(path))
+        wanted[f"{SCRIPTS_FOLDER}/{os.path.basename(path)}"] = text
     return wanted
 
 

@@ -16,7 +16,7 @@ import msgspec
 
 import gpuclaim
 from gpuclaim import config, schedulers
-from gpuclaim.admin import execd_unit, hook_scripts
+from gpuclaim.admin import execd_unit, hook_scripts, login_setup
 from gpuclaim.admin.hook_scripts import BIN
 from gpuclaim.base import files, toml
 from gpuclaim.base.deadline import Deadline
@@ -24,6 +24,7 @@ from gpuclaim.base.errors import GpuClaimError, Problem, RequestError
 from gpuclaim.claims import log
 from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
+from gpuclaim.confinement import systemd
 from gpuclaim.lifecycle import confining, shell_settings
 from gpuclaim.node import presence
 from gpuclaim.node.gpus import Gpu
@@ -62,9 +63,9 @@ def _is_ours(path: str) -> bool:
 
 
 def _wanted() -> dict[str, str]:
-    """Returns each file's text, by path. execd's unit gets a drop-in only if jobs are confined."""
-    if config.load_partial().confine and (unit := execd_unit.name()):
-        return {**FILES, execd_unit.drop_in(unit): _HEADER + execd_unit.SETTINGS}
+    """Returns each file's text, by path. execd's unit gets a drop-in unless `confine` is off."""
+    if config.load_leniently()[0].confine is not False and (unit := execd_unit.name()):
+        return {**FILES, systemd.drop_in(unit): _HEADER + execd_unit.SETTINGS}
     return FILES
 
 
@@ -91,6 +92,11 @@ def install() -> None:
         execd_unit.reload()
 
 
+def wants_login_hook() -> bool:
+    """Whether `install sge` has set this host up, and its logins are to be confined."""
+    return bool(hook_scripts.next_shepherd()) and config.load_leniently()[0].confines_logins
+
+
 def uninstall() -> str:
     """Removes our files. The history and the drains stay, and the ledger while jobs are in it.
 
@@ -100,7 +106,8 @@ def uninstall() -> str:
         for path in filter(_is_ours, FILES):
             os.unlink(path)
         execd_unit.remove(list(filter(_is_ours, execd_unit.drop_ins())))
-        confining.remove_abandoned()
+        login_setup.uninstall()
+        confining.remove_abandoned(kill=False)
         shell_settings.remove()
         if os.path.isdir(RUNTIME_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
             shutil.rmtree(RUNTIME_FOLDER)
@@ -128,6 +135,10 @@ class NodeFacts(msgspec.Struct):
     snapshot: tuple[Gpu, ...] = ()
     devices: list[Offer] = []
     missing: list[str] = []
+    login_files: list[str] = []
+    """The files that would have the login hook after an install."""
+    logins: str | None = None
+    """None if no file has it now, and else "present" or "outdated"."""
     writable: str | None = None
     """A path through which an ordinary user could change what the hooks run."""
     read_only: str | None = None
@@ -149,6 +160,7 @@ class NodeChanges(msgspec.Struct):
     """What an installer on another host wants changed here. None leaves a thing as it is."""
 
     files: bool | None = None
+    logins: bool | None = None
     next_shepherd: str | None = None
     """Empty to remove it."""
     installed: dict[str, str] = {}
@@ -161,17 +173,22 @@ def inspect() -> NodeFacts:
         release=importlib.metadata.version("gpuclaim"),
         has_gpu_on_bus=presence.has_gpu_on_bus(),
         missing=missing_files(),
+        login_files=login_setup.possible(),
         writable=writable_by_users(),
         read_only=read_only_folder(),
         read_only_spool=read_only_spool(),
         next_shepherd=hook_scripts.next_shepherd(),
     )
+    if login_setup.present():
+        facts.logins = "outdated" if login_setup.outdated() else "present"
     try:
         facts.installed, facts.settings = host_resources.read(), config.stated()
         facts.installers_keys = re.findall(_INSTALLERS_LINE.format(r"(\w+)"), _config_text())
         settings = config.load()
         if schedulers.is_confined():
-            raise RequestError("this command is inside a job, and so cannot count the node's GPUs")
+            raise RequestError(
+                "this command is inside a job or its login, so it cannot count the node's GPUs"
+            )
         facts.snapshot = take_snapshot(settings.driver_wait)
         facts.devices = offers(facts.snapshot, settings)
     except GpuClaimError as error:
@@ -187,6 +204,10 @@ def apply(changes: NodeChanges) -> str:
         install()
     elif changes.settings and os.path.isdir(SCRIPTS_FOLDER):
         shell_settings.load_and_store()
+    if changes.logins:
+        login_setup.install()
+    elif changes.logins is not None:
+        login_setup.uninstall()
     for field, text in changes.installed.items():
         host_resources.write(field, text)
     if changes.next_shepherd is not None:

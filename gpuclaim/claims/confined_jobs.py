@@ -1,6 +1,6 @@
 """A record of each job that has a cgroup, so that the cgroup is removed however the job ends.
 
-Jobs without GPUs have one too, which is why the ledger cannot serve.
+Jobs without GPUs have one too, and so do logins, which is why the ledger cannot serve.
 """
 
 import contextlib
@@ -41,6 +41,11 @@ def without_owner() -> list[JobClaim]:
         named = (decode_job_claim(name, (), b"") for name in os.listdir(_path("")))
         return list(filter(None, (find(job.id) for job in named if job and not job.owner.alive())))
     return []
+
+
+def of_kind(scheduler: str) -> list[JobClaim]:
+    names = (name for name in files.list_folder(_path("")) if name.startswith(f"{scheduler}-"))
+    return list(filter(None, map(find, names)))
 
 
 def remove(job: JobClaim) -> None:

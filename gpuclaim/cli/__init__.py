@@ -1,6 +1,7 @@
 """The gpuclaim command. Each subcommand parses, calls and prints."""
 
 import io
+import os
 import sys
 
 import click
@@ -30,6 +31,11 @@ _COMMANDS += [install, uninstall, doctor, drain, resume, report]
 @click.pass_context
 def main(context: click.Context) -> None:
     """Hand out GPUs on Grid Engine, Slurm and shared workstations."""
+    if os.getuid() == 0:
+        from gpuclaim.base import processes
+        from gpuclaim.confinement import cgroups
+
+        cgroups.leave_login(processes.current())
     # A job's output or a result may hold anything. A script must stay as it is.
     if isinstance(sys.stdout, io.TextIOWrapper) and context.invoked_subcommand != "render":
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -47,6 +47,11 @@ def uninstall() -> None:
     metavar="NAME",
     help="The consumable by which jobs ask for GPUs. One that exists is adopted.  [default: gpu]",
 )
+@click.option(
+    "--no-confine-logins",
+    is_flag=True,
+    help="Let ssh logins open every GPU, now and after later installs.",
+)
 def install_sge(queues: tuple[str, ...], hosts: tuple[str, ...], **wishes: Any) -> None:
     """Set up a Grid Engine cell's GPU hosts. Run it as root on an admin host."""
     from gpuclaim.admin.sge import install as sge
@@ -79,7 +84,7 @@ def install_node(dry_run: bool, inspect: bool, changes: str | None) -> None:
     """Write this node's hooks and other files in /etc, and mark its GPUs as the scheduler's."""
     import msgspec
 
-    from gpuclaim.admin import node_setup
+    from gpuclaim.admin import login_setup, node_setup
 
     # The hidden options are how `install sge` asks and changes other hosts.
     if inspect:
@@ -88,12 +93,13 @@ def install_node(dry_run: bool, inspect: bool, changes: str | None) -> None:
     if changes:
         click.echo(node_setup.apply(msgspec.json.decode(changes, type=node_setup.NodeChanges)))
         return
-    missing = node_setup.missing_files()
-    click.echo("\n".join(missing) or "Nothing to change.")
+    missing, logins = node_setup.missing_files(), node_setup.wants_login_hook()
+    login_files = login_setup.outdated() if logins else login_setup.present()
+    click.echo("\n".join([*missing, *login_files]) or "Nothing to change.")
     if missing and (folder := node_setup.read_only_folder()):
         raise StateError(f"cannot change {folder}; are you root?")
     if not dry_run:
-        node_setup.install()
+        node_setup.apply(node_setup.NodeChanges(files=True, logins=logins))
 
 
 @uninstall.command("node", epilog=example("uninstall node"))

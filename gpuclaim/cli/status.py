@@ -154,6 +154,8 @@ def lines(status: Status | list[RemoteStatus], width: int | None) -> Iterator[st
         return
     if status.get("confined"):
         yield "This job sees only its own GPUs, and numbers them from 0."
+    if (age := status.get("age_seconds")) is not None:
+        yield f"This login cannot open every GPU, so the figures are {format_duration(age)} old."
     if status["queue"]:
         yield ""
         queue = Table(_QUEUE_HEADERS, lambda: map(_queue_row, status["queue"]), has_remarks=True)

@@ -15,24 +15,53 @@ from gpuclaim.base import files
 from gpuclaim.base.errors import ConfinementError
 
 _SYSTEM_CALL = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
-_LOAD, _ATTACH, _OPEN_BY_ID, _QUERY = 5, 8, 13, 16
-_DEVICE_PROGRAM, _ON_DEVICE_ACCESS, _ALLOW_MULTI, _EFFECTIVE = 15, 6, 2, 1
+_LOAD, _ATTACH, _DETACH, _OPEN_BY_ID, _DESCRIBE, _QUERY = 5, 8, 9, 13, 15, 16
+_DEVICE_PROGRAM, _ON_DEVICE_ACCESS, _ALLOW_MULTI = 15, 6, 2
+_ATTACHED, _IN_FORCE = 0, 1
 _MOST_PROGRAMS = 1024
+# The name of our programs, and where a program's description has its name.
+_NAME, _NAME_OFFSET = b"gpuclaim".ljust(16, b"\0"), 64
 
-# Instructions, and the registers that the program uses.
+# Instructions, and the registers that the program uses. A call keeps only the last of those.
 _READ, _AND, _SKIP_UNLESS, _SET, _RETURN = 0x61, 0x57, 0x55, 0xB7, 0x95
-_RESULT, _REQUEST, _KIND, _MAJOR, _MINOR = range(5)
-_CHARACTER_DEVICE = 2
+_CALL, _COPY, _COPY_LOWER_HALF = 0x85, 0xBF, 0xBC
+_RESULT, _REQUEST, _KIND, _MAJOR, _MINOR, _, _SAVED = range(7)
+_CHARACTER_DEVICE, _GET_GID_AND_UID = 2, 15
 
 
-def deny(folder: str, numbers: Collection[int]) -> None:
+def deny(folder: str, numbers: Collection[int], spares_root: bool) -> None:
     """Adds these character devices to what the cgroup has inherited from its parents."""
     with files.opened(folder) as cgroup:
-        inherited = _programs_in_force(cgroup)
-        _attach(cgroup, _load(_program(numbers)))
+        inherited = _programs(cgroup, _IN_FORCE)
+        _attach(cgroup, _load((_for_root() if spares_root else b"") + _program(numbers)))
         # A parent's program that allows overriding has just given way to ours. Put it back.
-        for program_id in inherited - _programs_in_force(cgroup):
-            _attach(cgroup, _bpf(_OPEN_BY_ID, _arguments("I", program_id)))
+        for program_id in inherited - _programs(cgroup, _IN_FORCE):
+            _attach(cgroup, _open(program_id))
+
+
+def allow_again(folder: str) -> None:
+    """Undoes `deny`."""
+    with files.opened(folder) as cgroup:
+        for program in map(_open, _programs(cgroup, _ATTACHED)):
+            about = ctypes.create_string_buffer(_NAME_OFFSET + len(_NAME))
+            _bpf(_DESCRIBE, _arguments("IIQ", program, len(about), ctypes.addressof(about)))
+            if about.raw.endswith(_NAME):
+                _bpf(_DETACH, _arguments("III", cgroup, program, _ON_DEVICE_ACCESS))
+            os.close(program)
+
+
+def _for_root() -> bytes:
+    """Returns a beginning for a program, which answers 1 at once if the real user is root."""
+    code = [
+        _instruction(_COPY, _SAVED, source=_REQUEST),
+        _instruction(_CALL, value=_GET_GID_AND_UID),
+        _instruction(_COPY_LOWER_HALF, _RESULT, source=_RESULT),
+        _instruction(_SKIP_UNLESS, _RESULT, offset=2, value=0),
+        _instruction(_SET, _RESULT, value=1),
+        _instruction(_RETURN),
+        _instruction(_COPY, _REQUEST, source=_SAVED),
+    ]
+    return b"".join(code)
 
 
 def _program(numbers: Collection[int]) -> bytes:
@@ -67,7 +96,13 @@ def _load(program: bytes) -> int:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
     code, licence = ctypes.create_string_buffer(program), ctypes.create_string_buffer(b"")
     addresses = map(ctypes.addressof, (code, licence))
-    return _bpf(_LOAD, _arguments("IIQQ", _DEVICE_PROGRAM, len(program) // 8, *addresses))
+    return _bpf(
+        _LOAD, _arguments("IIQQ24x", _DEVICE_PROGRAM, len(program) // 8, *addresses) + _NAME
+    )
+
+
+def _open(program_id: int) -> int:
+    return _bpf(_OPEN_BY_ID, _arguments("I", program_id))
 
 
 def _attach(cgroup: int, program: int) -> None:
@@ -83,9 +118,9 @@ def _attach(cgroup: int, program: int) -> None:
         os.close(program)
 
 
-def _programs_in_force(cgroup: int) -> set[int]:
+def _programs(cgroup: int, which: int) -> set[int]:
     ids = (ctypes.c_uint32 * _MOST_PROGRAMS)()
-    query = (cgroup, _ON_DEVICE_ACCESS, _EFFECTIVE, 0, ctypes.addressof(ids), len(ids))
+    query = (cgroup, _ON_DEVICE_ACCESS, which, 0, ctypes.addressof(ids), len(ids))
     _bpf(_QUERY, _arguments("IIIIQI", *query))
     return set(ids) - {0}
 

@@ -9,6 +9,8 @@ from gpuclaim.base.errors import ConfinementError
 from gpuclaim.base.processes import Process
 
 _PREFIX = "gpuclaim-"
+LOGIN = "login"
+"""The id of a login that has joined no job has this, where a job's has its scheduler."""
 
 
 class Cgroup(NamedTuple):
@@ -19,6 +21,11 @@ class Cgroup(NamedTuple):
     @property
     def parent(self) -> "Cgroup":
         return Cgroup(os.path.dirname(self.path))
+
+    @property
+    def top(self) -> "Cgroup":
+        """The root of its hierarchy, as far as that is mounted."""
+        return self.parent.top if os.path.exists(f"{self.parent.path}/cgroup.procs") else self
 
     def child_for(self, claim_id: str) -> "Cgroup":
         return Cgroup(f"{self.path}/{_PREFIX}{claim_id}")
@@ -66,6 +73,17 @@ def claim_id_of(process: Process) -> str | None:
     """Returns the id that is in the name of the process's cgroup, if gpuclaim has made that."""
     names = (line.rpartition("/")[2] for line in process.read("cgroup").splitlines())
     return next((name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX)), None)
+
+
+def is_in_login(process: Process) -> bool:
+    return (claim_id_of(process) or "").startswith(f"{LOGIN}-")
+
+
+def leave_login(process: Process) -> None:
+    """Moves a process of root's out of a login's cgroup, if sudo or su has started it in one."""
+    if is_in_login(process):
+        with contextlib.suppress(ConfinementError, OSError):
+            of(process).parent.add(process.id.pid)
 
 
 def _mounts() -> list[tuple[str, str, str]]:

@@ -1,7 +1,7 @@
 """Makes a cgroup in which only some GPUs can be opened, and proves that."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import ConfinementError
@@ -12,24 +12,9 @@ from gpuclaim.node.gpus import Gpu
 
 
 def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
-    """Makes the cgroup, and moves the process into it. Returns the files that it is denied.
-
-    Only other GPUs and instances are denied. The control, UVM and NVSwitch devices stay open.
-    """
-    if unknown := [gpu for gpu in own if gpu.minor is None]:
-        raise ConfinementError(
-            f"the driver does not tell GPU {unknown[0].number}'s device file", "update the driver"
-        )
-    for gpu in own:
-        if gpu.instance and sum(map(os.path.exists, gpu.instance.files)) != 2:
-            raise ConfinementError(
-                f"GPU {gpu.label} has no files in /dev/nvidia-caps", "run `nvidia-smi` once as root"
-            )
+    """Makes the cgroup, and moves the process into it. Returns the files that it is denied."""
     try:
-        denied = device_files.of_other_gpus(own)
-        numbers = {os.stat(path).st_rdev for path in denied}
-        files.make_folder(cgroup.path)
-        _deny(cgroup, numbers | device_files.numbers_of_later_files(own))
+        denied = restrict(cgroup, own)
         _prove(cgroup, own, denied)
         if pid:
             cgroup.add(pid)
@@ -42,15 +27,32 @@ def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
     return denied
 
 
-def _deny(cgroup: Cgroup, numbers: Collection[int]) -> None:
-    """Adds these character devices to what the cgroup has inherited from its parent."""
+def restrict(cgroup: Cgroup, own: Sequence[Gpu], spares_root: bool = False) -> list[str]:
+    """Denies the cgroup all other GPUs and instances, and returns their files. It may be new.
+
+    The control, UVM and NVSwitch devices stay open. Only cgroup v2 can tell root from others.
+    """
+    if unknown := [gpu for gpu in own if gpu.minor is None]:
+        raise ConfinementError(
+            f"the driver does not tell GPU {unknown[0].number}'s device file", "update the driver"
+        )
+    for gpu in own:
+        if gpu.instance and sum(map(os.path.exists, gpu.instance.files)) != 2:
+            raise ConfinementError(
+                f"GPU {gpu.label} has no files in /dev/nvidia-caps", "run `nvidia-smi` once as root"
+            )
+    denied = device_files.of_other_gpus(own)
+    numbers = {os.stat(path).st_rdev for path in denied} | device_files.numbers_of_later_files(own)
+    files.make_folder(cgroup.path)
     if cgroup.version == 2:
         from gpuclaim.confinement import cgroup_v2
 
-        cgroup_v2.deny(cgroup.path, numbers)
-        return
-    for number in numbers:
-        files.append(f"{cgroup.path}/devices.deny", f"c {os.major(number)}:{os.minor(number)} rwm")
+        cgroup_v2.deny(cgroup.path, numbers, spares_root)
+    else:
+        for number in numbers:
+            rule = f"c {os.major(number)}:{os.minor(number)} rwm"
+            files.append(f"{cgroup.path}/devices.deny", rule)
+    return denied
 
 
 def _prove(cgroup: Cgroup, own: Sequence[Gpu], denied: Sequence[str]) -> None:

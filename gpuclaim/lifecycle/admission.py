@@ -1,9 +1,9 @@
 """Lets a job start: with its limits, its variables and its holder."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from gpuclaim.base.errors import GpuClaimError, StateError
+from gpuclaim.base.errors import ConfinementError, GpuClaimError, StateError
 from gpuclaim.base.text import comma_list, printable
 from gpuclaim.claims import confined_jobs, log, shares
 from gpuclaim.claims.allocation import Allocation, D
@@ -27,18 +27,38 @@ class Admission:
 
     def plan(self, job: JobClaim) -> JobClaim:
         """Returns the job, with the cgroup that it is to get. Its claim will name that too."""
-        if not self._config.confine and not confined_jobs.exist():
+        is_off = self._config.confine is False or not self._execution.can_be_confined
+        if is_off and self._config.confine:
+            log.write(job, "not confined by gpuclaim, since the scheduler makes its own cgroups")
+        if is_off and not confined_jobs.exist():
             return job
         from gpuclaim.lifecycle import confining
 
-        confining.remove_abandoned()
-        if not self._config.confine:
+        confining.remove_abandoned(self._config.kill_leftovers)
+        if is_off:
             return job
         confining.undo(job)  # A prolog may be run twice for one job.
-        if not self._execution.can_be_confined:
-            log.write(job, "not confined by gpuclaim, since the scheduler makes its own cgroups")
-            return job
-        return confining.plan(job)
+        with self._unless_impossible(job):
+            planned = confining.plan(job)
+            if confining.may_be_undone(planned):
+                if not self._config.confine:
+                    raise ConfinementError("systemd would undo it", "run `gpuclaim doctor`")
+                self._execution = self._execution._replace(may_escape=True)
+            return planned
+        return job
+
+    @contextlib.contextmanager
+    def _unless_impossible(self, job: JobClaim) -> Iterator[None]:
+        """Lets the job go on unconfined if the block cannot confine it, unless the site insists."""
+        try:
+            yield
+        except ConfinementError as error:
+            if self._config.confine:
+                raise
+            from gpuclaim.lifecycle import confining
+
+            confining.undo(job)
+            log.write(job, f"runs unconfined, since {error}")
 
     def admit(self, claim: JobClaim, tried: Allocation[JobClaim, D], warning: str = "") -> None:
         """Lets the job start on the GPUs of its claim."""
@@ -78,11 +98,12 @@ class Admission:
 
     def _confine(self, job: JobClaim, gpus: Sequence[Gpu]) -> Limits:
         """Only the job's owner is confined. The prolog stays outside, and so does the holder."""
-        if not job.details.cgroup:
-            return Limits()
-        from gpuclaim.lifecycle import confining
+        if job.details.cgroup:
+            from gpuclaim.lifecycle import confining
 
-        return Limits(job.details.cgroup, confining.apply(job, gpus))
+            with self._unless_impossible(job):
+                return Limits(job.details.cgroup, confining.apply(job, gpus))
+        return Limits()
 
     def _bind_cpus(self, job: JobClaim, gpus: Sequence[Gpu]) -> list[int]:
         """Returns the CPUs to which the job has been bound, if any. It can run without that."""

@@ -11,7 +11,7 @@ from gpuclaim.base.processes import Process
 from gpuclaim.claims import confined_jobs, log
 from gpuclaim.claims.availability import describe_processes
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.confinement import cgroups
+from gpuclaim.confinement import cgroups, systemd
 from gpuclaim.confinement.cgroups import Cgroup
 from gpuclaim.node.gpus import Gpu
 
@@ -22,8 +22,22 @@ _UNDO_TIME = 0.2
 
 def plan(job: JobClaim, near: Process | None = None) -> JobClaim:
     """Returns the job, with a cgroup that is to be made below its owner's, or `near`'s."""
-    parent = cgroups.of(near or Process.find(job.owner.pid) or processes.current())
+    if not near:
+        cgroups.leave_login(near := _owner_of(job))  # An admin may have started execd with sudo.
+    return below(cgroups.of(near), job)
+
+
+def below(parent: Cgroup, job: JobClaim) -> JobClaim:
     return job._replace(details=job.details._replace(cgroup=parent.child_for(job.id).path))
+
+
+def may_be_undone(job: JobClaim) -> bool:
+    """Whether systemd may move the job out of the cgroup that is planned for it."""
+    return systemd.may_undo(Cgroup(job.details.cgroup or "").parent, _owner_of(job))
+
+
+def _owner_of(job: JobClaim) -> Process:
+    return Process.find(job.owner.pid) or processes.current()
 
 
 def apply(job: JobClaim, gpus: Sequence[Gpu]) -> list[str]:
@@ -81,8 +95,7 @@ def finish(job: JobClaim, cgroup: Cgroup, kill: bool, deadline: Deadline) -> Non
         members = cgroup.members()
         left = [process for process in members if not liveness.is_supervised(process)]
         if left and kill:
-            log.write(job, f"killed in its cgroup: {describe_processes([p.id.pid for p in left])}")
-            processes.kill_all([process.id for process in left], timeout)
+            _kill(job, left, timeout)
         elif left and left == members:  # Nothing will end these, so waiting would not help.
             break
         if not timeout.pause(_PAUSE):
@@ -97,13 +110,27 @@ def undo(job: JobClaim) -> None:
         finish(job, cgroup, kill=False, deadline=Deadline(_UNDO_TIME))
 
 
-def remove_abandoned() -> None:
-    """Removes the empty cgroups of jobs that had no epilog, or that had left a process behind."""
+def remove_abandoned(kill: bool) -> None:
+    """Removes the cgroups of jobs that had no epilog, or that have left a process behind.
+
+    Such processes keep their cgroup, unless they are to be killed. A login's never are.
+    """
     for job in confined_jobs.without_owner():
         if not job.details.cgroup or job.predates_boot():
             confined_jobs.remove(job)
-        elif not schedulers.liveness_for(job.scheduler).find_daemon(job):
-            _remove(job, Cgroup(job.details.cgroup))
+        elif not (liveness := schedulers.liveness_for(job.scheduler)).find_daemon(job):
+            cgroup = Cgroup(job.details.cgroup)
+            if kill and job.scheduler in schedulers.NAMES:
+                # A late epilog waits in the cgroup, as root, and is about to end the job itself.
+                left = (p for p in cgroup.members() if p.uid or job.user == "root")
+                _kill(job, [p for p in left if not liveness.is_supervised(p)], Deadline(_UNDO_TIME))
+            _remove(job, cgroup)
+
+
+def _kill(job: JobClaim, left: Sequence[Process], deadline: Deadline) -> None:
+    if left:
+        log.write(job, f"killed in its cgroup: {describe_processes([p.id.pid for p in left])}")
+        processes.kill_all([process.id for process in left], deadline)
 
 
 def _remove(job: JobClaim, cgroup: Cgroup) -> bool:

@@ -1,6 +1,7 @@
 """Ends a job: its cgroup, its claim, and what it left on its GPUs."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -45,16 +46,26 @@ def end_job(
     deadline: Deadline,
 ) -> list[ClaimEnd]:
     """Ends the job's cgroup and its claims, and logs or kills the processes that it has left."""
-    if cgroup := confining.leave(job):
+    if (cgroup := confining.leave(job)) and os.path.isdir(cgroup.path):
         confining.finish(job, cgroup, config.kill_leftovers, deadline)
+    elif config.kill_leftovers:
+        for claim in claims:
+            _kill_unconfined(claim, deadline.within(_EXIT_TIME))
     endings = [ledger.end(claim, deadline) for claim in claims]
     for claim in claims:
         try:
             _handle_leftovers(claim, ledger.drop_dead(deadline), probe, config, deadline)
         except DriverError as error:
             log.write(claim, f"could not look for leftover processes: {error}")
-    confining.remove_abandoned()
+    confining.remove_abandoned(config.kill_leftovers)
     return endings
+
+
+def _kill_unconfined(claim: JobClaim, deadline: Deadline) -> None:
+    """Kills what a job without a cgroup of ours has left, and what that starts meanwhile."""
+    while deadline.left and (left := schedulers.liveness_for(claim.scheduler).leftovers(claim)):
+        log.write(claim, f"killed what it left: {describe_processes([p.id.pid for p in left])}")
+        kill_all([process.id for process in left], deadline)
 
 
 def _tell_owner(claim: JobClaim, ending: ClaimEnd, config: Config) -> None:

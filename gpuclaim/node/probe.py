@@ -68,9 +68,9 @@ class Probe:
             if not message:
                 break
             if "gpu" in message:
-                gpu = _decode(message["gpu"])
+                gpu = decode(message["gpu"])
                 answered[gpu.number] = gpu
-                instances += map(_decode, message.get("instances", ()))
+                instances += map(decode, message.get("instances", ()))
             count = message.get("count", count)
         if len(answered) != count:
             self._stop()
@@ -233,7 +233,8 @@ def _still_runs(child: int) -> bool:
         return False
 
 
-def _decode(fields: list[Any]) -> Gpu:
+def decode(fields: list[Any]) -> Gpu:
+    """Returns the GPU of which this is the JSON."""
     gpu = Gpu(*fields)
     gpu = gpu._replace(
         fault=gpu.fault and Problem(*gpu.fault),

@@ -112,12 +112,13 @@ def memory_of(claim: AnyClaim, listed: Sequence[GpuProcess] | None) -> int | Non
 
 
 def is_confined() -> bool:
-    """Whether this process is in a job that sees only some of the GPUs, and numbers them anew."""
+    """Whether this process is in a job or login that sees only some GPUs, numbered anew."""
     from gpuclaim.confinement import cgroups
     from gpuclaim.node import device_files
 
     me = processes.current()
-    return device_files.some_are_denied() and bool(cgroups.claim_id_of(me) or job_of(me))
+    is_ours = cgroups.claim_id_of(me) or job_of(me) or "/user@" in me.read("cgroup")
+    return bool(is_ours) and device_files.some_are_denied()
 
 
 def _find_dead(claims: Sequence[JobClaim]) -> list[JobClaim]:

@@ -23,7 +23,8 @@ def of_enclosing_claim() -> set[str]:
     """Returns the names of the variables that a claim has set. A job gets GPUs of its own."""
     if "GPUCLAIM_CLAIM" not in os.environ and "GPUCLAIM_UUIDS" not in os.environ:
         return set()
-    return matching([*OF_A_CLAIM, *shares.set_for_frameworks(os.environ)])
+    ours = {name for name in containers.FILE_VARIABLES if containers.is_ours(os.environ.get(name))}
+    return matching([*OF_A_CLAIM, *shares.set_for_frameworks(os.environ), *ours])
 
 
 def without(names: set[str]) -> dict[str, str]:

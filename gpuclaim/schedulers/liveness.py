@@ -63,6 +63,15 @@ class JobLiveness:
         """Whether the process is provably part of the claim's job."""
         return process.id.start >= claim.owner.start and self.has_jobs_identity(claim, process)
 
+    def leftovers(self, claim: JobClaim) -> list[Process]:
+        """Returns the processes of a job that is over, which the scheduler will never end."""
+        own = (process for process in self.members(claim) if self.belongs_to(claim, process))
+        return list({p.id: p for p in own if not self.is_supervised(p)}.values())
+
+    def members(self, claim: JobClaim) -> Iterable[Process]:
+        """Returns the `suspects`, and any that may be the job's without keeping it alive."""
+        return self.suspects(claim)
+
     def find_daemon(self, claim: JobClaim) -> SignOfLife | None:
         """Returns what the scheduler itself keeps for the job, which is usually a process."""
         return SignOfLife(claim.owner) if claim.owner.alive() else None

@@ -10,7 +10,7 @@ from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
 from gpuclaim.base.units import MIB, format_duration
-from gpuclaim.claims import shares
+from gpuclaim.claims import shares, whole_node
 from gpuclaim.claims.availability import BUSY, FREE, SHARE, GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.policies import runs_flat_out
@@ -37,9 +37,12 @@ def collect(name_jobs: bool = True) -> Status:
 
     Without `name_jobs`, the scheduler is spared the question of what it calls each job.
     """
-    confined = schedulers.is_confined()
-    settings = config.load().renumbered() if confined else config.load()
-    node = take_snapshot(settings.driver_wait)
+    confined, settings = schedulers.is_confined(), config.load()
+    # The driver hides GPUs from a login as it does from a job, but a login is there to look.
+    copy = whole_node.read() if confined and not schedulers.job_of(processes.current()) else None
+    node = copy.gpus if copy else take_snapshot(settings.driver_wait)
+    if confined and not copy:
+        settings = whole_node.by_uuid(settings)
     jobs = _live_job_claims()
     claims: list[AnyClaim] = [*(_named(jobs) if name_jobs else jobs), *UserLedger().live()]
     statuses = assess(node, claims, Rules.of_site(settings))
@@ -48,7 +51,9 @@ def collect(name_jobs: bool = True) -> Status:
         "gpus": _describe_gpus(statuses, claims, settings.idle_after),
         "queue": [_describe_waiter(waiter, node) for waiter in Queue().waiters()],
     }
-    if confined:
+    if copy:
+        document["age_seconds"] = int(copy.age)
+    elif confined:
         document["confined"] = True
     return document
 

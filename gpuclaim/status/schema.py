@@ -105,6 +105,8 @@ class Status(TypedDict):
     queue: list[WaiterEntry]
     confined: NotRequired[bool]
     """It is there only inside a job from which some GPUs are hidden."""
+    age_seconds: NotRequired[int]
+    """How old the driver's figures are. It is there only in a login that cannot ask the driver."""
 
 
 class RemoteStatus(Status):

@@ -90,12 +90,11 @@ def new_cell(driver, running):
     ids="cgroup-v{}".format,
 )
 def confining(request, cell):
-    """execd's own cgroup, in a cell that confines its jobs. None of theirs may be left in it."""
+    """A cgroup for execd, in which no job's may be left."""
     if cgroups.IN_GUEST and request.param == 1:
         pytest.skip("the guest has cgroup v2 alone")
     if not cgroups.ForExecd.is_possible(request.param):
         give_up(f"needs root, and a mount of cgroup v{request.param}")
-    machine.configure(confine=True)
     parent = cgroups.ForExecd(request.param)
     try:
         yield parent

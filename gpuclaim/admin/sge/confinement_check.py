@@ -1,18 +1,20 @@
-"""The doctor's checks of confinement: that it holds, and that systemd will not undo it."""
+"""The doctor's checks of confinement: that it holds, that it will last, and that logins have it."""
 
+import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 
-from gpuclaim.admin import execd_unit
+from gpuclaim.admin import execd_unit, login_setup, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.site_hooks import INSTALL, has_shepherd_hook
-from gpuclaim.base import commands
-from gpuclaim.base.errors import ConfinementError
+from gpuclaim.base import commands, files
+from gpuclaim.base.errors import ConfinementError, Problem
 from gpuclaim.base.processes import Process
 from gpuclaim.config import PATH, Config
-from gpuclaim.confinement import cgroups
+from gpuclaim.confinement import cgroups, systemd
 from gpuclaim.lifecycle import confining
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.sge import qconf
@@ -20,6 +22,7 @@ from gpuclaim.schedulers.sge.cell import host_name
 from gpuclaim.schedulers.sge.spool import LOGIN_DAEMONS
 
 _CHECK = "confinement"
+_UNCONFINED = "jobs run unconfined, and one that overwrites its variables can take any GPU"
 
 
 def examine(
@@ -29,38 +32,85 @@ def examine(
     if _makes_own_cgroups(host, cell):
         message = "gpuclaim stands aside, since Grid Engine gives each job a systemd scope"
         yield Finding(_CHECK, WARNING, message, "use Grid Engine's own isolation of devices")
-    elif not settings.confine:
-        message = "off, but recommended: a job that overwrites its variables can take any GPU"
-        remedy = f"set confine = true in {PATH}, and run `gpuclaim install node`"
-        yield Finding(_CHECK, OK, message, remedy)
+    elif settings.confine is False:
+        message = "off: a job that overwrites its variables can take any GPU, and so can a login"
+        yield Finding(_CHECK, OK, message, f"to turn it on, remove `confine` from {PATH}")
+        return
     elif not (execd := execd_unit.execd()):
         yield Finding(_CHECK, WARNING, "not tried, as no execd is in sight", "start execd")
+    elif cgroups.claim_id_of(execd):
+        message = "execd was started from an ssh login, and so may be kept from the GPUs"
+        yield Finding(_CHECK, FAULT, message, "restart it with systemctl, or logged in as root")
     else:
         try:
             yield _trial(execd, node)
-            if execd_unit.systemd_runs():
-                yield _delegation(execd)
+            if systemd.runs():
+                yield _delegation(execd, bool(settings.confine))
         except ConfinementError as error:
-            yield Finding(_CHECK, FAULT, error.cause, error.remedy or "remove `confine`")
+            if settings.confine:
+                yield Finding(_CHECK, FAULT, error.cause, error.remedy or "remove `confine`")
+            else:
+                remedy = error.remedy or "to accept that, set confine = false"
+                yield Finding(_CHECK, WARNING, f"{error.cause}, so {_UNCONFINED}", remedy)
+            return
+    if node_setup.wants_login_hook():
+        yield from _logins()
+
+
+def _logins() -> Iterator[Finding]:
+    """Checks that sshd and users' own systemd run the login hook."""
+    problems = login_setup.gaps()
+    if outdated := login_setup.outdated():
+        problems.append(
+            Problem(
+                f"{outdated[0]} lacks the login hook, or has it in the wrong place",
+                "gpuclaim install node",
+            )
+        )
+    # sshd uses the first value that it reads. Only root may ask it.
+    shown = commands.run(["sshd", "-T"], {"PATH": files.SYSTEM_PATH}).stdout if _has_sshd() else ""
+    if "usepam no" in shown.splitlines():
+        problems.append(
+            Problem(
+                "ssh logins can open every GPU, since sshd does not use PAM",
+                "set UsePAM yes in sshd_config",
+            )
+        )
+    yield from (Finding("logins", WARNING, *problem) for problem in problems)
+    if not problems and login_setup.present():
+        yield Finding("logins", OK, "they join their users' jobs, and open no other job's GPU")
+
+
+def _has_sshd() -> bool:
+    return bool(shutil.which("sshd", path=files.SYSTEM_PATH))
 
 
 def of_cell(host: str, settings: Config, cell: Cell) -> Iterator[Finding]:
     """Checks the cell's settings that let jobs out."""
-    if not settings.confine or _makes_own_cgroups(host, cell):
+    if settings.confine is False or _makes_own_cgroups(host, cell):
         return
-    if not has_shepherd_hook(host, cell):
+    if settings.confine and not has_shepherd_hook(host, cell):
         yield Finding(_CHECK, FAULT, "without the shepherd hook, tasks are not confined", INSTALL)
+    if cell.nodes[host].logins:  # The login hook brings such sessions back.
+        return
     for key in LOGIN_DAEMONS:
         if (cell.configured(host, key) or "builtin").lower() != "builtin":
             message = f"{key} is not builtin, so pam_systemd may move its sessions out"
-            yield Finding(_CHECK, WARNING, message, "use builtin, or leave pam_systemd out")
+            yield Finding(_CHECK, WARNING, message, "use builtin, or confine logins")
 
 
-def is_expected(settings: Config) -> bool:
-    """Whether jobs on this host should be confined by gpuclaim."""
-    return settings.confine and not _makes_own_cgroups(
+def is_expected(node: Sequence[Gpu], settings: Config) -> bool:
+    """Whether jobs on this host should be confined by gpuclaim, as far as this user can tell."""
+    if settings.confine is False or _makes_own_cgroups(
         host_name(), None if qconf.is_denied() else Cell()
-    )
+    ):
+        return False
+    if not settings.confine and os.geteuid() == 0 and (execd := execd_unit.execd()):
+        with contextlib.suppress(ConfinementError):
+            return bool(confining.try_out(execd, node)) and not systemd.may_undo(
+                cgroups.of(execd), execd
+            )
+    return bool(settings.confine)
 
 
 def _makes_own_cgroups(host: str, cell: Cell | None) -> bool:
@@ -68,7 +118,7 @@ def _makes_own_cgroups(host: str, cell: Cell | None) -> bool:
     stated = cell.configured(host, "execd_params") if cell else None
     parameters = (stated or "").lower()
     if re.match(r"[OG]CS (9\.[1-9]|[1-9][0-9])", commands.run(["qconf", "-help"]).stdout):
-        return execd_unit.systemd_runs() and not re.search("enable_systemd=[f0]", parameters)
+        return systemd.runs() and not re.search("enable_systemd=[f0]", parameters)
     return "use_cgroups=systemd" in parameters
 
 
@@ -80,15 +130,20 @@ def _trial(execd: Process, node: Sequence[Gpu]) -> Finding:
     return Finding(_CHECK, OK, f"a trial on cgroup v{version} could open no GPU")
 
 
-def _delegation(execd: Process) -> Finding:
-    if not (unit := execd_unit.name()):
-        message = "execd has no service of its own, so systemd may undo a job's cgroup"
-        return Finding(_CHECK, WARNING, message, "start execd with systemctl")
-    cgroup, delegated = cgroups.of(execd), execd_unit.delegation(unit)
-    if delegated is None or (cgroup.version == 1 and "devices" not in delegated):
+def _delegation(execd: Process, is_required: bool) -> Finding:
+    cgroup, unit = cgroups.of(execd), execd_unit.name()
+    if cgroup.version == 2:
+        return Finding(_CHECK, OK, "on cgroup v2, systemd leaves jobs' cgroups alone")
+    if unit and not systemd.may_undo(cgroup, execd):
+        if "devices" in (execd_unit.delegation(unit) or ()):
+            return Finding(_CHECK, OK, f"systemd leaves the cgroups below {unit} alone")
         message = f"{unit} lacks Delegate=devices, so systemd may undo a job's cgroup"
-        return Finding(_CHECK, FAULT, message, "gpuclaim install node; systemctl daemon-reload")
-    if os.path.basename(cgroup.path) != unit:
-        message = f"execd was started before {unit} had Delegate=devices"
-        return Finding(_CHECK, FAULT, message, f"once the node is idle, systemctl restart {unit}")
-    return Finding(_CHECK, OK, f"systemd leaves the cgroups below {unit} alone")
+        return Finding(
+            _CHECK, FAULT, message, f"check {systemd.drop_in(unit)}; systemctl daemon-reload"
+        )
+    cause = f"{unit} lacks gpuclaim's drop-in" if unit else "execd has no service of its own"
+    effect = "systemd may undo a job's cgroup" if is_required else _UNCONFINED
+    remedy = "gpuclaim install node" if unit else "start execd with systemctl, and install again"
+    return Finding(
+        _CHECK, FAULT if is_required and unit else WARNING, f"{cause}, so {effect}", remedy
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from gpuclaim.admin import hook_scripts, node_setup
+from gpuclaim.admin import hook_scripts, login_setup, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge import confinement_check, gpu_complex, kinds_check, site_hooks
@@ -41,7 +41,10 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     if cell:
         following = hook_scripts.next_shepherd()
         cell.nodes[host] = NodeFacts(
-            snapshot=node, installed=host_resources.read(), next_shepherd=following
+            snapshot=node,
+            installed=host_resources.read(),
+            next_shepherd=following,
+            logins="present" if login_setup.present() else None,
         )
         yield from examine_host(host, settings, cell)
         yield from _other_hosts(settings, {host}, cell)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from gpuclaim import config
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge import exec_hosts, site_hooks
 from gpuclaim.admin.sge.cell_state import Cell
@@ -11,7 +12,9 @@ from gpuclaim.admin.sge.journal import Change, Editor, Journal
 from gpuclaim.admin.sge.kinds import Kinds
 from gpuclaim.admin.sge.settings import (
     Capacity,
+    ConfigKey,
     LoadSensors,
+    LoginHook,
     NodeFiles,
     QueueHook,
     Setting,
@@ -38,6 +41,7 @@ def install(
     consumable: str | None = None,
     queue_per_model: bool = False,
     complex_name: str | None = None,
+    no_confine_logins: bool = False,
 ) -> None:
     """Sets up the hosts that are picked, or all of the cell's. `say` hears of each change."""
     cell, journal = Cell(), Journal.load()
@@ -46,7 +50,7 @@ def install(
     served = {h: node for h in hosts if (node := cell.nodes.get(h)) and node.devices}
     gpu = GpuComplex(complex_name, consumable, served, cell, journal)
     kinds = Kinds(served, cell, gpu.config, journal, wanted_queues, queue_per_model)
-    plan = Plan(served, cell, journal, gpu, kinds)
+    plan = Plan(served, cell, journal, gpu, kinds, no_confine_logins)
 
     others = [host for host in hosts if host not in served and host not in down]
     remarks, doubtful = _left_out(others, cell, gpu)
@@ -104,10 +108,17 @@ class Plan:
     """All that an install changes, in stages. It is safe to stop after any of them."""
 
     def __init__(
-        self, nodes: Nodes, cell: Cell, journal: Journal, gpu: GpuComplex, kinds: Kinds
+        self,
+        nodes: Nodes,
+        cell: Cell,
+        journal: Journal,
+        gpu: GpuComplex,
+        kinds: Kinds,
+        no_confine_logins: bool,
     ) -> None:
         self._nodes, self._cell, self._kinds = nodes, cell, kinds
         self._prerequisites = [gpu.definition(), *kinds.complexes(), *gpu.configuration()]
+        self._logins: list[Change] = []
         self._shepherd_commands: list[Change] = []
         self._old_hooks = [s for s in journal.entries if type(s) is QueueHook and s.host in nodes]
         set_up: dict[Setting, str | None] = {}
@@ -115,6 +126,7 @@ class Plan:
         for host, node in nodes.items():
             files = Change(NodeFiles(host), None if node.missing else "present", "present")
             self._prerequisites += [files, *kinds.installed(host)]
+            self._logins += _login_changes(host, cell, no_confine_logins)
             for change in site_hooks.shepherd_changes(host, cell, journal):
                 is_command = isinstance(change.setting, ShepherdCommand)
                 (self._shepherd_commands if is_command else self._prerequisites).append(change)
@@ -130,7 +142,12 @@ class Plan:
             [Change(setting, setting.read(cell), value) for setting, value in wanted.items()]
             for wanted in (set_up, capacities)
         )
-        self.notes = [*self._note_on_queues(gpu), *gpu.explain(), *kinds.explain()]
+        self.notes = [
+            *self._note_on_queues(gpu),
+            *self._notes_on_logins(),
+            *gpu.explain(),
+            *kinds.explain(),
+        ]
         """What the admin should know."""
 
     def carry_out(self, editor: Editor) -> None:
@@ -142,7 +159,7 @@ class Plan:
             site_hooks.wait_for_execds(editor)
         # From here on, every new job has the hooks. A running one has its own copy of its epilog.
         editor.undo(self._old_hooks)
-        editor.make(self._set_up)
+        editor.make([*self._set_up, *self._logins])
         editor.make(self._capacities)  # These draw jobs.
         if not editor.dry_run:
             self._kinds.disable_like_originals(self._capacities, editor.say)
@@ -172,6 +189,24 @@ class Plan:
                 "requeue it. Elsewhere it goes into error. To prevent that: "
                 f"qconf -ah {comma_list(without_rights)}"
             )
+
+    def _notes_on_logins(self) -> Iterator[str]:
+        if any(isinstance(c.setting, LoginHook) and c.new and not c.old for c in self._logins):
+            yield (
+                "Note: an ssh login will join its user's GPU job, and end with it. With no job, it "
+                "opens none of the GPUs that jobs get. --no-confine-logins leaves logins alone."
+            )
+
+
+def _login_changes(host: str, cell: Cell, leave_out: bool) -> Iterator[Change]:
+    """Yields the changes to the host's login hook. A wish to leave it out lasts, as a setting."""
+    node, key = cell.nodes[host], ConfigKey(host, "confine_logins")
+    if leave_out and key.read(cell) == "true":
+        raise RequestError(f"{key} is true; remove that line, or leave out --no-confine-logins")
+    if leave_out and not key.read(cell):
+        yield Change(key, None, "false")
+    is_wanted = not leave_out and config.parse(node.settings).confines_logins and node.login_files
+    yield Change(LoginHook(host), node.logins, "present" if is_wanted else None)
 
 
 def _survey(cell: Cell, hosts: Sequence[str], may_be_down: bool) -> list[str]:

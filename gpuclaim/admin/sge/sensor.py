@@ -16,7 +16,7 @@ from gpuclaim.admin import hook_scripts
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, StateError
-from gpuclaim.claims import log
+from gpuclaim.claims import log, whole_node
 from gpuclaim.claims.availability import BUSY, WHOLE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.lifecycle import confining, node_faults, shell_settings
@@ -63,13 +63,14 @@ def _look(
         raise DriverError("too many probes are stuck in the driver; reboot")
     ledger, deadline = schedulers.job_ledger(), Deadline(settings.driver_wait)
     # A node that reports no free GPU gets no prolog, so nobody else would drop a dead claim.
+    confining.remove_abandoned(settings.kill_leftovers)
     before = ledger.drop_dead(deadline)
-    confining.remove_abandoned()
     probe.wait_until_ready(deadline)
     on_asking_driver()
     if hook_scripts.has_lost_shepherd_hook():
         raise StateError("this host has lost gpuclaim's shepherd_cmd", "run `gpuclaim install sge`")
     node = probe.snapshot(deadline)
+    whole_node.store(node)
     if settings.confine and node_faults.was_noted(ledger.folder.root, node_faults.CANNOT_CONFINE):
         confining.try_out(processes.current(), node)
         node_faults.forget(ledger.folder.root, node_faults.CANNOT_CONFINE)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gpuclaim import config
-from gpuclaim.admin import node_setup
+from gpuclaim.admin import login_setup, node_setup, pam
 from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
 from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
@@ -234,6 +234,21 @@ class NodeFiles(NodeSetting):
         cell.node_changes[self.host].files = bool(value)
 
 
+class LoginHook(NodeSetting):
+    """The line in sshd's PAM file, and the drop-in for users' own systemd."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.host}: the login hook, in {pam.PATH} and under systemd in {login_setup.DROP_IN}"
+        )
+
+    def read(self, cell: Cell) -> str | None:
+        return cell.nodes[self.host].logins and "present"
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        cell.node_changes[self.host].logins = bool(value)
+
+
 class NextShepherd(NodeSetting):
     """The file that tells the shepherd hook which program to hand over to."""
 
@@ -283,4 +298,5 @@ class ConfigKey(NodeSetting):
 KINDS: list[type[Setting]] = [
     *(ComplexEntry, Capacity, HostValue, SubmitHost, LoadSensors, ShepherdCommand),
     *(QueueValue, QueueHook, ModelQueue, QueueMember, NodeFiles, NextShepherd, HostNote, ConfigKey),
+    LoginHook,
 ]

@@ -78,8 +78,8 @@ class SgeAdapter(Adapter):
         job = self.job._replace(user=requested.owner)
         granted = self._spool.granted or [Granted(self.node, 1, "")]
         (_, here), *others = request.shares(granted).items()
-        is_confined = self._config.confine and execution.can_be_confined
-        elsewhere = self._plan_other_hosts(job, dict(others), requested, is_confined)
+        must_confine = bool(self._config.confine) and execution.can_be_confined
+        elsewhere = self._plan_other_hosts(job, dict(others), requested, must_confine)
         return Demand(job, self._gpus(requested, here), execution, claim_on_other_hosts=elsewhere)
 
     def _execution(self) -> Execution:
@@ -87,7 +87,7 @@ class SgeAdapter(Adapter):
         return Execution(
             needs_uuids=spool.isolates_devices,
             can_be_confined=not spool.gets_systemd_scope,
-            may_escape=spool.may_leave_cgroup,
+            may_escape=spool.may_leave_cgroup or containers.may_use_docker(self.job.user),
             cores_to_bind=0 if spool.has_binding else spool.most_slots,
         )
 
@@ -118,7 +118,7 @@ class SgeAdapter(Adapter):
         return [(self._spool.own_queue.queue, share)]
 
     def _plan_other_hosts(
-        self, job: JobClaim, shares: dict[str, HostShare], requested: JobRequest, is_confined: bool
+        self, job: JobClaim, shares: dict[str, HostShare], requested: JobRequest, must_confine: bool
     ) -> Callable[[Deadline], None] | None:
         """Returns what has the other hosts claim their GPUs and confine the job, if any must.
 
@@ -139,7 +139,7 @@ class SgeAdapter(Adapter):
             )
         if required and not self._spool.has_shepherd_hook:
             raise other_hosts.NoShepherdHookError(self.node)
-        hosts = list(shares) if is_confined else with_gpus
+        hosts = list(shares) if must_confine else with_gpus
         if not (hosts and controls_slaves and self._spool.has_shepherd_hook):
             return None
         optional = [host for host in hosts if host not in required]
@@ -171,10 +171,10 @@ class SgeAdapter(Adapter):
         return SchedulerChoice(select, shared=config.complex_type == "shared-rsmap")
 
     def has_variable(self, name: str) -> bool:
-        return self._spool.has_variable(name)
+        return name in self._spool.variables()
 
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
-        variables = self._with_copies(variables, limits)
+        variables = self._for_containers(variables, limits)
         self._spool.set_variables(variables)
         job_files.write(self.job, variables)
         if self._spool.is_parallel:
@@ -183,17 +183,11 @@ class SgeAdapter(Adapter):
         if warning:
             _tell_owner(f"warning: {warning}")
 
-    def _with_copies(self, variables: Mapping[str, str], limits: Limits) -> Mapping[str, str]:
-        """Returns the variables, with their copies for containers if the site wants those."""
-        if not self._config.container_variables:
-            return variables
-        everything = containers.with_copies(variables)
-        # A confined job needs no copy of this one, which would override its own choice of a GPU.
-        # But one that -V has brought along from another job has to be replaced.
-        names = [f"{prefix}CUDA_VISIBLE_DEVICES" for prefix in containers.PREFIXES]
-        if limits.cgroup and not any(map(self._spool.has_variable, names)):
-            return {name: value for name, value in everything.items() if name not in names}
-        return everything
+    def _for_containers(self, variables: Mapping[str, str], limits: Limits) -> Mapping[str, str]:
+        """Returns the variables, with those that get a container the same GPUs."""
+        everything = containers.within(self._spool.variables(), variables, bool(limits.cgroup))
+        # With a session bus, Apptainer and podman would move to the user's systemd, and lose them.
+        return {**everything, "DBUS_SESSION_BUS_ADDRESS": ""} if limits.cgroup else everything
 
     def is_array_task(self, deadline: Deadline) -> bool:
         with contextlib.suppress(GpuClaimError, OSError):
@@ -275,7 +269,7 @@ class TaskAdapter(SgeAdapter):
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         job_files.remove_stale()
         job_files.write_for_tasks(
-            self.job, self._spool.job_folder, self._with_copies(variables, limits), limits
+            self.job, self._spool.job_folder, self._for_containers(variables, limits), limits
         )
 
     def fail(self, reason: str, request_is_at_fault: bool) -> int:

@@ -28,17 +28,21 @@ class SgeLiveness(JobLiveness):
         return None
 
     def suspects(self, claim: JobClaim) -> Iterator[Process]:
-        members = Cgroup(claim.details.cgroup).members() if claim.details.cgroup else []
+        confined = Cgroup(claim.details.cgroup).members() if claim.details.cgroup else []
         if not claim.details.job_folder:
-            yield from members
+            yield from confined
         group = str(claim.details.group_id)
         yield from processes.among(pid for pid, groups in self._groups if group in groups.split())
         # A task has no epilog, so only its starter counts. That ends with the task's command,
         # and what the task has left behind then keeps no claim.
-        yield from (process for process in members if process.name == "qrsh_starter")
+        yield from (process for process in confined if process.name == "qrsh_starter")
+        yield from (process for process in self.members(claim) if process.name == "qrsh_starter")
+
+    def members(self, claim: JobClaim) -> Iterator[Process]:
         numbers = {str(number) for number in self._shepherds(claim)}
-        marked = (pid for pid, groups in self._groups if not numbers.isdisjoint(groups.split()))
-        yield from (p for p in processes.among(marked) if p.name == "qrsh_starter")
+        return processes.among(
+            pid for pid, groups in self._groups if not numbers.isdisjoint(groups.split())
+        )
 
     def _shepherds(self, claim: JobClaim) -> dict[int | None, int]:
         """Returns the pid of the job's shepherd and of each task's, by their group ids."""

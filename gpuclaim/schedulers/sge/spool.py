@@ -130,8 +130,9 @@ class Spool:
             raise RequestError(f"the job's own variables imitate {name}; submit it without them")
         return values.pop() if values else None
 
-    def has_variable(self, name: str) -> bool:
-        return bool(_values(self._lines("environment"), name))
+    def variables(self) -> dict[str, str]:
+        """Returns all the job's variables, of which any may be its submitter's."""
+        return dict(line.partition("=")[::2] for line in self._lines("environment"))
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         """Adds to the job's environment. The last line for a name wins, over both -v and -V."""

@@ -11,7 +11,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.schedulers.liveness import JobLiveness, SignOfLife, daemons
+from gpuclaim.schedulers.liveness import JobLiveness, SignOfLife, daemons, is_daemon
 from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 from gpuclaim.schedulers.slurm.controller import Controller
 
@@ -62,6 +62,14 @@ class SlurmLiveness(JobLiveness):
         # Only the job's owner could have forged this, and only against their own process.
         marked = process.environment().get("SLURM_JOB_ID") == claim.job
         return marked and processes.owner_name(process) == claim.user
+
+    def is_supervised(self, process: Process) -> bool:
+        # salloc's shell has the job's id too, and is the user's own to leave.
+        family = (process, *process.ancestors())
+        return any(
+            p.name == "salloc" or is_daemon(p, "slurmd") or is_daemon(p, "slurmstepd")
+            for p in family
+        )
 
     def gets_lasting_sign(self, claim: JobClaim) -> bool:
         return claim.details.contained and not processes.others_are_hidden()

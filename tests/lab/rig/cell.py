@@ -113,6 +113,7 @@ class SetUp(NamedTuple):
     capacities: dict
     submit_hosts: list
     files: dict
+    pam: str
 
     @staticmethod
     def save():
@@ -123,6 +124,7 @@ class SetUp(NamedTuple):
             {host: capacities(host) for host in HOSTS},
             qconf("-ss").split(),
             machine.save_files(*machine.installed_files(), *COMMON.glob("gpuclaim*")),
+            machine.text_of(machine.PAM),
         )
 
     def without_sensor(self):
@@ -144,6 +146,7 @@ class SetUp(NamedTuple):
         for path in (*machine.installed_files(), *COMMON.glob("gpuclaim*")):
             path.unlink()
         machine.restore_files(self.files)
+        machine.write_atomically(machine.PAM, self.pam)
 
 
 def shepherds(folder):

@@ -58,7 +58,7 @@ def start_ssh():
         run("install", "-o", user, "-m600", folder / "user", folder / f"key-{user}")
     (folder / "server").write_text(
         f"Port 2222\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
-        "StrictModes no\nUsePAM no\nPidFile none\nLogLevel FATAL\n"
+        f"StrictModes no\nUsePAM {'yes' if machine.ROOT else 'no'}\nPidFile none\nLogLevel FATAL\n"
     )
     silent = socket.create_server(("127.0.0.1", 2223))
     Path("/etc/ssh").mkdir(exist_ok=True)

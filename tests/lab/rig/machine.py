@@ -21,6 +21,8 @@ USER_STATE = Path("/tmp/gpuclaim")
 CONFIG = Path("/etc/gpuclaim/config.toml")
 LAUNCHERS = Path("/etc/gpuclaim/hooks")
 LOG = Path("/var/log/gpuclaim.log")
+PAM = Path("/etc/pam.d/sshd")
+STOCK_PAM = CACHE / "tree/etc/pam.d/sshd"
 WORK = LAB / "work"
 CUPY = LAB / "cupy"
 
@@ -272,6 +274,7 @@ def reset():
         remove(path)
     for path in installed_files():
         path.unlink()
+    write_atomically(PAM, STOCK_PAM.read_text())
     WORK.mkdir()
     WORK.chmod(0o777)
     shutil.copy(Path(__file__).with_name("workload.py"), LAB)

@@ -1,0 +1,91 @@
+"""Finds the place for the login hook in sshd's PAM file, and adds or removes its line.
+
+The place matters. After pam_systemd, which would move the login again. And before any pam_env that
+reads ~/.pam_environment: pam_exec passes those variables on, and the hook runs as root.
+"""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Iterator
+
+from gpuclaim.base import files
+from gpuclaim.base.errors import StateError
+from gpuclaim.claims.paths import SCRIPTS_FOLDER
+
+PATH = "/etc/pam.d/sshd"
+LINE = (
+    f"session optional pam_exec.so quiet type=open_session {SCRIPTS_FOLDER}/gpuclaim-login"
+    "  # Set by `gpuclaim install`."
+)
+_FOLDERS = ("/etc/pam.d", "/usr/lib/pam.d", "/usr/etc/pam.d")
+_RULE = re.compile(r"\s*-?(auth|session)\s+(\[[^]]*\]|\S+)\s+(.*)", re.IGNORECASE | re.DOTALL)
+_DEEPEST = 16
+
+
+def read(path: str = PATH) -> str:
+    """Returns the file's text, which `write` turns into the same bytes. A missing file is empty."""
+    with contextlib.suppress(OSError):
+        return os.fsdecode(files.read_bytes(os.path.realpath(path)))
+    return ""
+
+
+def write(text: str) -> None:
+    path = os.path.realpath(PATH)
+    if text != read():
+        with files.explained("change", path, "are you root?"):
+            mode = stat.S_IMODE(os.stat(path).st_mode)
+            with files.replacing(path, mode, durably=True) as file:
+                file.write(os.fsencode(text))
+
+
+def without_hook(text: str) -> str:
+    return "\n".join(line for line in text.split("\n") if line.rstrip() != LINE)
+
+
+def with_hook(text: str) -> str:
+    """Returns the text with the hook's line in its place, or raises if it has no safe one."""
+    # A backslash continues a line.
+    lines = re.split(r"(?<!\\)\n", without_hook(text))
+    rules = [list(_rules(line)) for line in lines]
+    sessions = [" ".join(rule for kind, _, rule in each if kind == "session") for each in rules]
+    earliest = max(
+        (n + 1 for n, each in enumerate(sessions) if "pam_systemd.so" in each), default=0
+    )
+    end = len(lines) - (lines[-1] == "")
+    place = next((n for n in range(earliest, end) if "pam_env.so" in sessions[n]), end)
+    ahead = [
+        r for n, each in enumerate(rules) for kind, _, r in each if n < place or kind == "auth"
+    ]
+    if any(re.search(r"pam_env\.so.*user_readenv=0*[1-9]", rule, re.DOTALL) for rule in ahead):
+        raise StateError(
+            f"{PATH} would give users' ~/.pam_environment to the login hook, which runs as root",
+            "take user_readenv=1 out of its `auth` lines, and out of those before pam_systemd",
+        )
+    controls = [control for each in rules[:place] for kind, control, _ in each if kind == "session"]
+    for distance, control in enumerate(reversed(controls)):
+        if any(int(skipped) > distance for skipped in re.findall(r"=([0-9]{1,4})", control)):
+            raise StateError(
+                f"{PATH} has a rule, {control}, that would skip the login hook instead of another",
+                "move that rule, with those that it skips, above another session rule",
+            )
+    return "\n".join([*lines[:place], LINE, *lines[place:]])
+
+
+def _rules(line: str, depth: int = 0) -> Iterator[tuple[str, str, str]]:
+    """Yields the kind, control and module of each auth or session rule that the line stands for."""
+    line = line.partition("#")[0].replace("\\\n", " ")
+    kind, included = "", ""
+    if rule := _RULE.match(line):
+        kind, control = rule[1].lower(), rule[2].lower()
+        if control not in ("include", "substack"):
+            yield kind, control, rule[3]
+            return
+        included = rule[3].strip()
+    elif line.split()[:1] == ["@include"]:
+        included = line.split()[-1]
+    if included and depth < _DEEPEST:
+        texts = (read(os.path.join(folder, included)) for folder in _FOLDERS)
+        for inner in re.split(r"(?<!\\)\n", next(filter(None, texts), "")):
+            yield from (each for each in _rules(inner, depth + 1) if kind in ("", each[0]))
