@@ -15,6 +15,13 @@ setting() {
     fi
 }
 
+# deny_gpus jobs|logins PID: moves the process to a cgroup without GPUs, if the site wants that and
+# there is one. gpuclaim/lifecycle/confining.py makes it.
+deny_gpus() {
+    cgroup=/var/lib/gpuclaim/no-gpu.$host
+    [ "$(setting "unconfined_$1")" != True ] && echo "$2" 2>/dev/null >"$cgroup/cgroup.procs"
+}
+
 # Slurm tells whether a job has GPUs, unless gpuclaim was to choose them.
 start_slurm_job() {
     [ -z "${SLURM_JOB_GPUS-}$(setting slurm_gres)" ] && [ ! -e /run/gpuclaim/slurm-linear ]
@@ -42,7 +49,8 @@ start_sge_job() {
         printf '%s\n' "${prefix}CUDA_VISIBLE_DEVICES=" "${prefix}GPUCLAIM_UUIDS=" "${prefix}GPUCLAIM_CLAIM="
     done)
     read -r boot </proc/sys/kernel/random/boot_id
-    echo "$variables" >>"$spool/environment" && printf '\n\n\n\n' >"$spool/gpuclaim.$boot.limits" &&
+    deny_gpus jobs "$daemon" || cgroup=
+    echo "$variables" >>"$spool/environment" && printf '\n%s\n\n\n' "$cgroup" >"$spool/gpuclaim.$boot.limits" &&
         echo "$variables" >"$spool/gpuclaim.$boot" || return
     group=$(sed -n '/^add_grp_id=/{s/.*=//p;q}' "$spool/config")
     mkdir -p /run/gpuclaim/jobs &&

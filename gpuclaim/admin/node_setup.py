@@ -108,6 +108,7 @@ def uninstall() -> str:
         execd_unit.remove(list(filter(_is_ours, execd_unit.drop_ins())))
         login_setup.uninstall()
         confining.remove_abandoned(kill=False)
+        confining.remove_spare()
         shell_settings.remove()
         if os.path.isdir(RUNTIME_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
             shutil.rmtree(RUNTIME_FOLDER)

@@ -11,6 +11,8 @@ from gpuclaim.base.processes import Process
 _PREFIX = "gpuclaim-"
 LOGIN = "login"
 """The id of a login that has joined no job has this, where a job's has its scheduler."""
+NO_GPU = "no-gpu"
+"""The id of the cgroup in which the hook scripts put a job or login when Python cannot run."""
 
 
 class Cgroup(NamedTuple):
@@ -47,6 +49,13 @@ class Cgroup(NamedTuple):
     def members(self) -> list[Process]:
         return list(processes.among(self.pids()))
 
+    def dissolve(self) -> bool:
+        """Moves its processes to its parent and removes it. Returns whether it is gone."""
+        for pid in self.pids():
+            with contextlib.suppress(OSError):
+                self.parent.add(pid)
+        return self.remove()
+
     def remove(self) -> bool:
         """Removes it if it is empty, and returns whether it is gone."""
         with contextlib.suppress(OSError):
@@ -75,13 +84,9 @@ def claim_id_of(process: Process) -> str | None:
     return next((name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX)), None)
 
 
-def is_in_login(process: Process) -> bool:
-    return (claim_id_of(process) or "").startswith(f"{LOGIN}-")
-
-
 def leave_login(process: Process) -> None:
     """Moves a process of root's out of a login's cgroup, if sudo or su has started it in one."""
-    if is_in_login(process):
+    if (claim_id_of(process) or "").startswith((LOGIN, NO_GPU)):
         with contextlib.suppress(ConfinementError, OSError):
             of(process).parent.add(process.id.pid)
 

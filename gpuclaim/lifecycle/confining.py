@@ -1,15 +1,17 @@
 """The life of a job's cgroup: made by the prolog, and removed by the epilog or whoever is next."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 
 from gpuclaim import schedulers
-from gpuclaim.base import processes
+from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import ConfinementError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import confined_jobs, log
 from gpuclaim.claims.availability import describe_processes
+from gpuclaim.claims.paths import PERSISTENT_FOLDER
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.confinement import cgroups, systemd
 from gpuclaim.confinement.cgroups import Cgroup
@@ -18,6 +20,8 @@ from gpuclaim.node.gpus import Gpu
 # For tasks that are ending together with their job, and for processes that have been killed.
 _EXIT_TIME, _PAUSE = 2.0, 0.005
 _UNDO_TIME = 0.2
+# The hook scripts cannot load a BPF program. So a cgroup without GPUs is kept ready for them.
+_NO_GPU_LINK = f"{PERSISTENT_FOLDER}/no-gpu.{os.uname().nodename}"
 
 
 def plan(job: JobClaim, near: Process | None = None) -> JobClaim:
@@ -45,7 +49,21 @@ def apply(job: JobClaim, gpus: Sequence[Gpu]) -> list[str]:
     from gpuclaim.confinement import devices
 
     confined_jobs.add(job)
-    return devices.confine(Cgroup(job.details.cgroup or ""), gpus, job.owner.pid)
+    denied = devices.confine(cgroup := Cgroup(job.details.cgroup or ""), gpus, job.owner.pid)
+    if not os.path.isdir(_NO_GPU_LINK):
+        with contextlib.suppress(OSError):  # The job itself is confined.
+            devices.restrict(spare := cgroup.parent.child_for(cgroups.NO_GPU), [], spares_root=True)
+            files.remove(_NO_GPU_LINK)
+            os.symlink(spare.path, _NO_GPU_LINK)
+    return denied
+
+
+def remove_spare() -> None:
+    """Removes the cgroup that `apply` keeps ready for the hook scripts, and frees its members."""
+    with contextlib.suppress(OSError):
+        spare = Cgroup(os.readlink(_NO_GPU_LINK))
+        files.remove(_NO_GPU_LINK)
+        spare.dissolve()
 
 
 def try_out(near: Process, node: Sequence[Gpu]) -> int:

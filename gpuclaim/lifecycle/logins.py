@@ -74,11 +74,7 @@ def users_systemds() -> Iterator[Process]:
 def release_all() -> None:
     """Gives every login that is in no job, and every user's systemd, all the GPUs again."""
     for login in confined_jobs.of_kind(LOGIN):
-        cgroup = Cgroup(login.details.cgroup or "")
-        for pid in cgroup.pids():
-            with contextlib.suppress(OSError):
-                cgroup.parent.add(pid)
-        if cgroup.remove():
+        if Cgroup(login.details.cgroup or "").dissolve():
             confined_jobs.remove(login)
     for manager in users_systemds():
         with contextlib.suppress(ConfinementError, OSError):
@@ -137,4 +133,4 @@ def main(kind: str, pid: str, user: str = "") -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
-    os._exit(0)
+    os._exit(90)

@@ -37,6 +37,8 @@ def _as_text(settings: Config) -> str:
         "gpu_resources": "|".join([settings.complex, *settings.model_resources]),
         "complex_default": settings.complex_default,
         "confine": settings.confine,
+        "unconfined_jobs": settings.confine is False,
+        "unconfined_logins": not settings.confines_logins,
         "max_rounds": settings.max_rounds,
         "slurm_gres": settings.slurm_gres,
     }

@@ -52,9 +52,10 @@ class Accidents:
         run("rm", "-rf", *self._states, USER_STATE, check=False)
 
     def _typo(self, undo):
-        text = CONFIG.read_text()
+        text = machine.text_of(CONFIG)
+        CONFIG.parent.mkdir(exist_ok=True)
         machine.write_atomically(CONFIG, f'{text}polcy = "pci"\n')
-        undo.callback(machine.write_atomically, CONFIG, text)
+        undo.callback(lambda: machine.write_atomically(CONFIG, text) if text else CONFIG.unlink())
 
     def _driver_fault(self, undo):
         self._driver.load(error=UNKNOWN_ERROR)

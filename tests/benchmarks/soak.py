@@ -1,4 +1,4 @@
-"""make soak [ARGS="NAME... --scale 0.1 --without-lock"]
+"""make soak [ARGS="NAME... --scale 0.1 --without-lock --unconfined"]
 
 Runs many jobs on 8 GPUs with random kills and accidents, and judges by what the jobs' own CUDA saw.
 """
@@ -25,7 +25,8 @@ NO_LOCK = "import fcntl; fcntl.lockf = lambda *arguments: None\n"
 
 
 def run_jobs(system, total, accidents):
-    """Returns the jobs, how many met each fate, and when each one that was killed ended."""
+    """Returns the jobs, the logins, how many jobs met each fate, and when each killed one ended."""
+    logins = []
     jobs, doomed, struck, ended_at, submitted = [], {}, Counter(), {}, 0
     while (unfinished := system.unfinished()) or submitted < total:
         accidents.go_on(may_begin=submitted < total)
@@ -40,6 +41,8 @@ def run_jobs(system, total, accidents):
                 break
             jobs.append(system.submit(size, user, options, tasks))
             jobs[-1].size, jobs[-1].tasks, jobs[-1].fate = size, tasks, fate
+            jobs[-1].user = user
+            logins += filter(None, [system.log_in() if random.random() < 0.3 else None])
             submitted += tasks
             if fate:
                 doomed[jobs[-1]] = fate
@@ -70,16 +73,28 @@ def run_jobs(system, total, accidents):
         time.sleep(0.1)
     accidents.end()
     del struck["too late"]
-    return jobs, struck, ended_at
+    return jobs, logins, struck, ended_at
 
 
-def soak(name, system_class, scale):
+def trespasses(login, runs):
+    """Whether the login had a GPU while another user's job had it. A killed one has no end."""
+    others = [report for job, report in runs if job.user != login.user]
+    for report in (r._replace(ended=r.ended or r.began + 0.01) for r in login.reports()):
+        if any(overlaps([report, other]) for other in others):
+            return True
+    return False
+
+
+def soak(name, system_class, scale, unconfined):
     machine.reset()
     driver = Driver(uniform_node(GPUS))
-    machine.configure(holder="driver")
+    if unconfined:
+        machine.configure(confine=False, kill_leftovers=False)
+    strays = Workload()
+    strays.folder = strays.folder.rename(machine.WORK / "strays")
     system, began = system_class(), time.monotonic()
     accidents = Accidents(system, driver)
-    jobs, struck, ended_at = run_jobs(system, round(system.total * scale), accidents)
+    jobs, logins, struck, ended_at = run_jobs(system, round(system.total * scale), accidents)
     wait_for(lambda: not machine.find_processes(f"{machine.LAB}/workload.py"))
     # A dead claim's files stay until someone needs the GPUs.
     last = system.take_every_gpu()
@@ -101,6 +116,8 @@ def soak(name, system_class, scale):
         print(f"Job {job.id} was not struck, but failed:\n{job.output}")
     results = {
         "double bookings": len(overlaps([report for _, report in runs])),
+        "logins on another's GPU": sum(trespasses(login, runs) for login in logins),
+        "strays that outlived their job on a GPU": sum(bool(r.uuids) for r in strays.reports()),
         "wrong counts": sum(len(r.bus_ids) != job.size for job, r in runs) + (not all_served),
         "claims left": sum(len(gpu["claims"]) for gpu in machine.status())
         + sum(len(machine.claim_files(state)) for state in system.states),
@@ -116,6 +133,10 @@ def soak(name, system_class, scale):
         len({report.host for report in job.reports()}) > 1 for job in jobs if job.tasks == 1
     ):
         print(f"  {spanning} jobs ran on both hosts")
+    if habits := Counter(filter(None, (getattr(job, "habit", None) for job in jobs))):
+        joined = sum(bool(report.uuids) for login in logins for report in login.reports())
+        print("  habits: " + ", ".join(f"{n} {habit}" for habit, n in habits.items()))
+        print(f"  {len(logins)} logins, of which {joined} opened GPUs")
     print(f"  {struck.total()} kills: " + ", ".join(f"{n} {fate}" for fate, n in struck.items()))
     print("  accidents: " + ", ".join(f"{n} {name}" for name, n in accidents.count.items()))
     print("  " + ", ".join(f"{number} {what}" for what, number in results.items()), flush=True)
@@ -128,6 +149,7 @@ def main():
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of jobs")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--without-lock", action="store_true", help="to see the soak fail")
+    parser.add_argument("--unconfined", action="store_true", help="likewise")
     options = parser.parse_args()
     random.seed(options.seed)
     if options.without_lock:
@@ -137,7 +159,10 @@ def main():
         overlay = ["-t", "overlay", "-o", f"ro,lowerdir={layer}:{packages}"]
         run("mount", *overlay, "lab", packages, cwd="/")
     print("Simulated GPUs")
-    passed = [soak(name, SYSTEMS[name], options.scale) for name in options.names or SYSTEMS]
+    passed = [
+        soak(name, SYSTEMS[name], options.scale, options.unconfined)
+        for name in options.names or SYSTEMS
+    ]
     sys.exit(not all(passed))
 
 

@@ -1,6 +1,5 @@
 """What the soak runs its jobs on, and how it strikes them there."""
 
-import atexit
 import contextlib
 import os
 import random
@@ -9,16 +8,27 @@ import time
 from subprocess import DEVNULL
 
 from tests.lab.rig import cgroups, machine, upgrades
-from tests.lab.rig.cell import Cell, qconf, shepherds
+from tests.lab.rig.cell import HOSTS, Cell, qconf, shepherds
 from tests.lab.rig.cluster import DEFAULTS, Cluster
 from tests.lab.rig.driver import uniform_node
-from tests.lab.rig.machine import ALICE, run
+from tests.lab.rig.machine import ALICE, BOB, CAROL, run
 from tests.lab.rig.programs import write_program
 from tests.lab.rig.runs import Workload
 
 GPUS = 8
 # qmaster sends a job again after five minutes.
 _LONGEST_TRANSFER = 400
+# A stray waits until its job is over, and then tries for the GPUs that it had.
+_LEAVE_A_STRAY = f"""
+    setsid sh -c 'while [ -d "$SGE_JOB_SPOOL_DIR" ]; do sleep 1; done; sleep 1; exec "$@"' - \\
+        "$1" "$2" "$3" "$4" {machine.WORK}/strays open seconds=1 </dev/null >/dev/null 2>&1 &
+    exec "$@"
+"""
+HABITS = {
+    "drops its variables": 'env -i "$@"',
+    "hard-codes all GPUs": 'env CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 "$@"',
+    "leaves a stray": f'{machine.script(_LEAVE_A_STRAY)} "$@"',
+}
 
 
 def signal_any(pids, number=signal.SIGKILL):
@@ -33,6 +43,9 @@ class System:
     def take_every_gpu(self):
         return self.submit(GPUS, ALICE, [])
 
+    def log_in(self):
+        return None
+
     def own_results(self):
         """Further counts that must be 0, by name."""
         return {}
@@ -42,10 +55,13 @@ class GridEngine(System):
     total = 2000
     accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "unhealthy GPU")
     fates = ("qdel", "qdel -f", "shepherd", "shepherd and job", "holder", "hook")
-    work = '"$@"'
+    version = 2
 
     def __init__(self):
-        self.cell = Cell()
+        self.cell, self.logins = Cell(), []
+        # Only root's lab can confine jobs, and so survive their bad habits.
+        self.parent = cgroups.ForExecd(self.version) if machine.ROOT else None
+        self.cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")  # It would kill the strays.
         self.environment = upgrades.Environment()
         self.cell.reconfigure(load_sensor=upgrades.FOLDER / "bin/gpuclaim-sensor")
         self.failed, self.queue_errors = set(), 0
@@ -53,9 +69,38 @@ class GridEngine(System):
 
     def submit(self, size, user, options, tasks=1):
         array = ["-t", f"1-{tasks}"] if tasks > 1 else []
-        return self.cell.submit(
-            "-l", f"gpu={size}", *array, user=user, extra=options, script=f"exec {self.work}"
+        work, habit = self._work(size)
+        job = self.cell.submit(
+            "-l", f"gpu={size}", *array, user=user, extra=options, script=f"exec {work}"
         )
+        job.habit = habit
+        return job
+
+    def _work(self, size):
+        """Returns what a job or task runs, and the name of its bad habit if it has one."""
+        if not self.parent or size == GPUS or random.random() < 0.5:
+            return '"$@"', None
+        habit = random.choice(list(HABITS))
+        return HABITS[habit], habit
+
+    def log_in(self):
+        """Starts an ssh login that opens all that it can, and keeps that for a moment."""
+        self.logins = [login for login in self.logins if login.poll() is None]
+        if not self.parent or len(self.logins) > 1:
+            return None
+        login, user = Workload("open", "seconds=1"), random.choice([ALICE, BOB, CAROL])
+        host = random.choice(HOSTS[: len(self.states)])
+        command = ["ssh", f"{user}@{host}", "env", "-i", *login.command]
+        self.logins.append(machine.start(*command, stdout=DEVNULL, stderr=DEVNULL))
+        login.user = user
+        return login
+
+    def own_results(self):
+        if not self.parent:
+            return {}
+        with contextlib.suppress(TimeoutError):
+            machine.wait_for(lambda: not self.parent.children(), timeout=10)
+        return {"cgroups left": len(self.parent.children())}
 
     def strike(self, job, fate):
         """True if the job's own process is meant to die."""
@@ -84,6 +129,8 @@ class GridEngine(System):
 
     def stop(self):
         self.cell.stop()
+        if self.parent:
+            self.parent.remove()
 
 
 class TwoHosts(GridEngine):
@@ -129,9 +176,10 @@ class TwoHosts(GridEngine):
             return super().submit(size, user, options, tasks)
         # A qrsh may wait for ever if its task's execd was killed.
         request = ["-pe", "one-each", "2", "-l", f"gpu={size},h_rt=60"]
-        return self.cell.submit(
-            *request, user=user, extra=options, script=self._SCRIPT.format(self.work)
-        )
+        work, habit = self._work(size)
+        job = self.cell.submit(*request, user=user, extra=options, script=self._SCRIPT.format(work))
+        job.habit = habit
+        return job
 
     def strike(self, job, fate):
         if fate == "task":
@@ -146,29 +194,7 @@ class TwoHosts(GridEngine):
         return fate == "task"
 
 
-class Confined(TwoHosts):
-    """Every job and task drops its variables, and so tries for all the GPUs."""
-
-    version, work = 2, 'env -i "$@"'
-
-    def __init__(self):
-        machine.configure(confine=True, holder="driver")
-        self.parent = cgroups.ForExecd(self.version)
-        atexit.register(self.parent.remove)
-        super().__init__()
-
-    def own_results(self):
-        with contextlib.suppress(TimeoutError):
-            machine.wait_for(lambda: not self.parent.children(), timeout=10)
-        return {"cgroups left": len(self.parent.children())}
-
-    def stop(self):
-        super().stop()
-        atexit.unregister(self.parent.remove)
-        self.parent.remove()
-
-
-class ConfinedOnVersion1(Confined):
+class OnVersion1(TwoHosts):
     version = 1
 
 
@@ -178,7 +204,7 @@ class Slurm(System):
     fates = ("scancel", "slurmstepd", "holder", "hook")
 
     def __init__(self):
-        machine.configure(slurm_gres="claim", holder="driver")
+        machine.configure(slurm_gres="claim")
         self.environment, self.failed = upgrades.Environment(), set()
         settings = {"GresTypes": "claim"}
         # A job that is requeued waits this long, and not two minutes.
@@ -267,8 +293,7 @@ class Workstation(System):
 SYSTEMS = {
     "sge": GridEngine,
     "two-hosts": TwoHosts,
-    "confined": Confined,
-    "confined-v1": ConfinedOnVersion1,
+    "cgroup-v1": OnVersion1,
     "slurm": Slurm,
     "local": Workstation,
 }

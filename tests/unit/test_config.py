@@ -124,7 +124,7 @@ def test_what_tells_whether_a_job_needs_gpus_is_saved_from_a_faulty_file(
         ("confine = true\npolcy = 1\n", True),
         ("confine = yes\n", True),
         ("confine = False\n", False),
-        ("# confine = true\nconfig = 1\nconfirm = true\n", False),
+        ("# confine = true\nconfig = 1\nconfirm = true\n", None),
     ],
 )
 def test_a_faulty_file_confines_jobs_only_if_it_says_so(tmp_path, text, confines):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 CUPY_EXTRAS = ["cupy-cuda12x", "cupy-cuda13x"]
 LOWEST = CACHE / "lowest"
 TORCH = "torch==2.13.0"
+APPTAINER = "apptainer=1.4"
 RESEARCH_TOOLS = ["hydra-core", "ipykernel", "nbclient"]
 
 
@@ -56,6 +58,10 @@ def install_research_tools(folder):
     run(*build.PIP, "install", "--target", folder, *RESEARCH_TOOLS)
 
 
+def install_apptainer(folder):
+    run("micromamba", "create", "--yes", "--prefix", folder / "env", "-c", "conda-forge", APPTAINER)
+
+
 def gather_wheels(folder):
     run(sys.executable, CHECKOUT / "tests/hardware/tier.py", "wheels", "--wheels", folder)
 
@@ -81,6 +87,8 @@ def build_all():
     )
     tools = (RESEARCH_TOOLS, python)
     step("research", "installing Hydra and Jupyter", tools, install_research_tools)
+    if shutil.which("micromamba"):
+        step("apptainer", "installing Apptainer", (APPTAINER, str(CACHE)), install_apptainer)
     tier = build.contents(CHECKOUT / "tests/hardware/tier.py")
     step("wheels", "gathering wheels for `make hardware`", (project, python, tier), gather_wheels)
 

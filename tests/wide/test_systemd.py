@@ -1,117 +1,118 @@
-"""execd as a service of a real systemd, which has namespaces of its own within the guest."""
+"""Confinement on a node with a real systemd, on each layout of cgroups."""
 
 import json
-import os
-import tempfile
-from pathlib import Path
+import pwd
+import shlex
+import subprocess
 
 import pytest
 
-from tests.lab.rig import cgroups, machine
-from tests.lab.rig.cell import ENVIRONMENT, SPOOL
-from tests.lab.rig.machine import configure, run, wait_for
+from tests.lab.rig import machine
+from tests.lab.rig.machine import ALICE, BOB, LOG, configure, run, text_of
+from tests.lab.rig.runs import Workload
+from tests.wide import systemd as real
+from tests.wide.systemd import EXECD, SSH_PORT, UNITS
 
-SYSTEMD = "/lib/systemd/systemd"
 pytestmark = [
-    pytest.mark.skipif(not cgroups.IN_GUEST, reason="needs tests/wide/guest: `make test-guest`"),
-    pytest.mark.skipif(not os.path.exists(SYSTEMD), reason="needs systemd on the host"),
-    pytest.mark.timeout(600),
+    pytest.mark.skipif(not real.is_possible(), reason="needs systemd, and `make test-guest`"),
+    pytest.mark.timeout(900),
 ]
-UNITS = Path("/etc/systemd/system")
-DROP_IN = UNITS / "sgeexecd.lab.service.d/gpuclaim.conf"
-EXECD = f"""
-[Service]
-Type=forking
-KillMode=process
-Environment={" ".join(f"{name}={value}" for name, value in ENVIRONMENT.items())}
-ExecStart=/usr/lib/gridengine/sge_execd
-"""
-# When this starts, systemd takes the devices controller of cgroup v1 in hand.
-SANDBOXED = "[Service]\nDevicePolicy=closed\nExecStart=/bin/sleep 600\n"
-MOUNTS = {
-    2: "mount -t cgroup2 lab /sys/fs/cgroup",
-    1: """mkdir /sys/fs/cgroup/systemd /sys/fs/cgroup/devices
-        mount -t cgroup -o none,name=systemd lab /sys/fs/cgroup/systemd
-        mount -t cgroup -o devices lab /sys/fs/cgroup/devices""",
-}
+on_v1 = pytest.mark.parametrize("systemd", ["v1"], indirect=True)
+TWICE = '"$@"; env -i "$@"'
 
 
-class Systemd:
-    """It knows no units but these, so it starts nothing of the host's."""
-
-    def __init__(self, version):
-        machine.write_atomically(Path("/etc/hostname"), "node1\n")
-        machine.remove(UNITS)
-        UNITS.mkdir(parents=True)
-        units = {"lab.target": "", "sgeexecd.lab.service": EXECD, "sandboxed.service": SANDBOXED}
-        for name, text in units.items():
-            (UNITS / name).write_text(f"[Unit]\nDefaultDependencies=no\n{text}")
-        script = f"""
-            mount -t tmpfs lab /sys/fs/cgroup
-            {MOUNTS[version]}
-            exec env -i container=lab SYSTEMD_UNIT_PATH={UNITS} {SYSTEMD} --unit=lab.target
-        """
-        if version == 1:  # Only the first cgroup namespace may make a hierarchy.
-            for options in ("none,name=systemd", "devices"):
-                run(
-                    "mount", "-t", "cgroup", "-o", options, "lab", tempfile.mkdtemp(dir=machine.LAB)
-                )
-        namespaces = ["--pid", "--fork", "--kill-child", "--mount-proc", "--cgroup"]
-        self._process = machine.start("unshare", *namespaces, "sh", "-ec", script, stderr=None)
-        (self._pid,) = wait_for(lambda: machine.find_processes("--unit=lab", start=SYSTEMD))
-        wait_for(
-            lambda: self.run("systemctl", "is-active", "lab.target", check=False).returncode == 0
-        )
-
-    def run(self, *command, **options):
-        return run("nsenter", f"-t{self._pid}", "-m", "-p", "-C", *command, **options)
-
-    def doctor(self):
-        """The last finding about confinement, which is the one about systemd."""
-        done = self.run("gpuclaim", "doctor", "--scheduler", "sge", "--json", check=False)
-        return [f for f in json.loads(done.stdout)["findings"] if f["check"] == "confinement"][-1]
-
-    def stop(self):
-        machine.kill(self._pid)
-        self._process.wait()
-        machine.remove(Path("/run/systemd"))
-
-
-@pytest.fixture(params=[2, 1], ids="cgroup-v{}".format)
+@pytest.fixture(params=["v2", "hybrid", "v1"])
 def systemd(request, cell):
-    cell.stop_execd()
-    parent, systemd = cgroups.ForExecd(2), Systemd(request.param)
-    systemd.version = request.param
-    systemd.run("systemctl", "start", "sgeexecd.lab")
-    yield systemd
-    systemd.stop()
-    parent.remove()
-    (SPOOL / "execd/node1/execd.pid").unlink()
-    cell.start_execd()
+    with real.running(request.param, cell) as systemd:
+        yield systemd
 
 
-def test_with_the_drop_in_confinement_outlasts_what_systemd_does(cell, driver, systemd):
-    systemd.run("gpuclaim", "install", "node")
-    assert not DROP_IN.exists()
-    configure(confine=True)
-    assert "sgeexecd.lab.service lacks Delegate=devices" in systemd.doctor()["message"]
-    assert str(DROP_IN) in systemd.run("gpuclaim", "install", "node").stdout
-    if "systemctl restart" in (systemd.doctor()["remedy"] or ""):
-        assert systemd.version == 1
-        systemd.run("systemctl", "restart", "sgeexecd.lab")
-    assert systemd.doctor()["level"] == "ok"
-    shown = systemd.run("systemctl", "show", "-pDelegateControllers", "sgeexecd.lab").stdout
-    assert shown == "DelegateControllers=devices\n"
+def findings(systemd):
+    done = systemd.run("gpuclaim", "doctor", "--scheduler", "sge", "--json", check=False)
+    found = json.loads(done.stdout)["findings"]
+    return [each for each in found if each["check"] in ("confinement", "logins")]
 
-    job = cell.submit("-l", "gpu=1", hold=True, script='"$@"; env -i "$@"')
+
+def seen_across_a_stir(systemd, cell, driver, script):
+    """What a job on GPU 1 opens before and after systemd has done its worst."""
+    cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
+    job = cell.submit("-l", "gpu=1", hold=True, script=script)
     job.started()
-    for action in ("start sandboxed", "daemon-reload", "daemon-reexec", "restart sgeexecd.lab"):
-        systemd.run("systemctl", *action.split())
+    systemd.stir()
     job.let_go()
-    job.wait_for(lambda: "released" in machine.text_of(machine.LOG))
-    assert [driver.indices(report.bus_ids) for report in job.reports()] == [[0], [0]]
-    assert not systemd.run("find", "/sys/fs/cgroup", "-name", "gpuclaim-*").stdout
+    job.wait_for(lambda: "released" in text_of(LOG))
+    return [driver.indices(report.bus_ids) for report in job.reports()]
+
+
+def test_after_an_install_confinement_outlasts_what_systemd_does(cell, driver, systemd):
+    drop_in = UNITS / f"{EXECD}.d/gpuclaim.conf"
+    assert str(drop_in) in systemd.run("gpuclaim", "install", "node").stdout
+    trial, *others = findings(systemd)
+    assert f"on cgroup v{1 if systemd.layout == 'v1' else 2} could open" in trial["message"]
+    assert [each["level"] for each in others] == ["ok", "ok"]
+    assert seen_across_a_stir(systemd, cell, driver, TWICE) == [[1], [1]]
+    assert systemd.run("find", "/sys/fs/cgroup", "-name", "gpuclaim-sge-*").stdout.count("\n") == 1
 
     systemd.run("gpuclaim", "uninstall", "node")
-    assert not DROP_IN.parent.exists()
-    assert "Delegate=no" in systemd.run("systemctl", "show", "-pDelegate", "sgeexecd.lab").stdout
+    assert not list(UNITS.glob("*.d"))
+    assert "Delegate=no" in systemd.systemctl(f"show -pDelegate {EXECD}")
+
+
+@on_v1
+@pytest.mark.parametrize(("settings", "level"), [({}, "warning"), ({"confine": True}, "fault")])
+def test_where_it_would_not_hold_a_jobs_variables_stay_right(
+    cell, driver, systemd, settings, level
+):
+    configure(**settings)
+    finding = findings(systemd)[1]
+    assert (finding["level"], finding["remedy"]) == (level, "gpuclaim install node")
+    assert seen_across_a_stir(systemd, cell, driver, '"$@"; "$@"') == [[1], [1]]
+
+
+def ssh(*command):
+    return ["ssh", f"-p{SSH_PORT}", f"{ALICE}@node1", shlex.join(command)]
+
+
+def opens(driver, *prefix):
+    run(*ssh(*prefix, *(workload := Workload()).command))
+    return sorted(driver.indices(workload.started().bus_ids))
+
+
+def waiting_login(workload):
+    command = ssh("sh", "-c", 'echo in; read -r _; exec env -i "$@"', "-", *workload.command)
+    login = machine.start(*command, stdin=subprocess.PIPE)
+    assert login.stdout.readline() == "in\n"
+    return login
+
+
+def test_logins_stay_confined_beside_logind(cell, driver, systemd):
+    configure(exclude=[3])
+    systemd.run("gpuclaim", "install", "node")
+    cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
+    logins = {(jobless := Workload()): waiting_login(jobless)}
+    assert ALICE in systemd.run("loginctl", "--no-legend").stdout
+    cell.submit("-l", "gpu=2", hold=True).started()
+    logins[adopted] = waiting_login(adopted := Workload())
+    systemd.stir()
+    for login in logins.values():
+        machine.finish(login, "\n")
+    assert [sorted(driver.indices(each.started().bus_ids)) for each in logins] == [[3], [1, 2]]
+
+
+@pytest.mark.parametrize("is_older", [False, True], ids=["started later", "running already"])
+def test_a_users_own_systemd_opens_only_the_gpus_that_no_job_gets(cell, driver, systemd, is_older):
+    configure(exclude=[3])
+    uid = pwd.getpwnam(ALICE).pw_uid
+    steps = [
+        lambda: systemd.run("gpuclaim", "install", "node"),
+        lambda: [systemd.systemctl(f"start {unit}@{uid}") for unit in ("user-runtime-dir", "user")],
+    ]
+    for step in reversed(steps) if is_older else steps:
+        step()
+    cell.submit("-l", "gpu=1", hold=True).started()
+    way_out = ["systemd-run", "--user", "--quiet", "--wait"]
+    assert opens(driver, *way_out) == [3]
+    systemd.stir()
+    assert opens(driver, *way_out) == [3]
+    systemd.run("gpuclaim", "uninstall", "node")
+    assert opens(driver, *way_out) == [0, 1, 2, 3]

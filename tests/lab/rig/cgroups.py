@@ -97,7 +97,9 @@ class ForExecd:
         return os.access(_mount(version), os.W_OK)
 
     def children(self):
-        return sorted(path for path in self.folder.iterdir() if path.is_dir())
+        """Those of jobs and logins. The one that is kept ready for the hook scripts is neither."""
+        found = (path for path in self.folder.iterdir() if path.is_dir())
+        return sorted(path for path in found if path.name != "gpuclaim-no-gpu")
 
     def remove(self):
         def is_empty():
