@@ -16,7 +16,7 @@ from tests.benchmarks.systems import GPUS, SYSTEMS, signal_any
 from tests.lab.rig import machine, upgrades
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import ALICE, BIN, BOB, CAROL, run, wait_for
-from tests.lab.rig.runs import overlaps
+from tests.lab.rig.runs import Workload, overlaps
 
 SIZES = [0, 1, 1, 1, 1, 1, 2, 2, 4]
 IN_FLIGHT = 24

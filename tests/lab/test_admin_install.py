@@ -73,7 +73,8 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
     assert everything() == installed
 
     findings = doctor("sge", "--submit")
-    assert [finding for finding in findings if finding["level"] != "ok"] == []
+    unknown = [finding["message"] for finding in findings if finding["level"] != "ok"]
+    assert unknown == ["not tried, as only root can make a cgroup"]
     assert findings[-1]["message"].endswith("saw GPU 0, and no other")
     bare.uninstall()
     assert everything() == before

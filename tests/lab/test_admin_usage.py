@@ -232,6 +232,7 @@ def test_status_marks_idle_claims(cell, driver):
 @pytest.mark.root
 @pytest.mark.parametrize("scheduler", ["cell", "cluster"])
 def test_status_marks_a_job_on_a_gpu_that_is_not_its_own(request, driver, scheduler):
+    machine.configure(confine=False)
     system = request.getfixturevalue(scheduler)
     options = ["-l", "gpu=1"] if scheduler == "cell" else ["--gres=gpu:1"]
     if scheduler == "cluster":

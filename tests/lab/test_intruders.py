@@ -65,6 +65,7 @@ def test_an_outsider_is_shown_named_to_the_job_and_recorded(request, driver, sch
 
 
 def test_an_intruder_from_another_job_is_named_by_that_job(cell):
+    machine.configure(confine=False)
     victim = cell.submit("-l", "gpu=1", hold=True)
     victim.started()
     other = cell.submit(script='CUDA_VISIBLE_DEVICES=0 "$@"', hold=True, open=True, user=BOB)

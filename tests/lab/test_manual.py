@@ -176,7 +176,7 @@ def test_the_page_on_reports(cell, two_nodes_of_a100s):
 
 
 def test_the_page_on_confinement(cell, confining):
-    machine.configure(confine=True, holder="none")  # Its context might or might not be there yet.
+    machine.configure(holder="none")  # Its context might or might not be there yet.
     run_page("docs/confinement.md", ALICE, kinds=["console"])
 
 

@@ -88,7 +88,9 @@ def test_a_configuration_means_the_same_in_every_encoding(old):
 def test_every_choice_of_a_setting_is_still_accepted(old):
     pairs = [(key, value) for key, values in CHOICES.items() for value in values]
     contents = [f'{key} = "{value}"'.encode() for key, value in pairs]
-    assert settings_read(NEW, CHOICES, contents) == settings_read(old, CHOICES, contents)
+    for release in (NEW, old):
+        read = zip(settings_read(release, CHOICES, contents), pairs, strict=True)
+        assert [(key, settings[key]) for settings, (key, _) in read] == pairs
 
 
 def test_a_sweeps_file_means_the_same(old):

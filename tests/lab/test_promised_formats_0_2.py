@@ -28,7 +28,8 @@ NEW_TABLES = '[model_names]\nv100 = "volta"\n[model_resources]\nvolta = "gpu_v"\
 def test_its_settings_mean_the_same(old):
     machine.configure(**NEW_SETTINGS)
     machine.CONFIG.write_text(machine.CONFIG.read_text() + NEW_TABLES)
-    keys = [*NEW_SETTINGS, "model_names", "model_resources"]
+    # A file may still have `container_variables`, which has lost its purpose.
+    keys = [*NEW_SETTINGS.keys() - {"container_variables"}, "model_names", "model_resources"]
     (WORK / "slurm.sh.j2").write_text("\n".join(["#!", *(f"{{{{ site.{key} }}}}" for key in keys)]))
     command = ["render", "--scheduler=slurm", "--templates=.", "true"]
     before = old.run(*command).stdout

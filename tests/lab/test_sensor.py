@@ -42,6 +42,7 @@ def test_only_what_the_scheduler_cannot_count_lowers_the_report(cell, driver, se
 @pytest.mark.root
 @pytest.mark.no_sensor
 def test_an_orphan_counts_until_it_ends_and_its_claim_is_cleared(cell, driver, sensor):
+    machine.configure(kill_leftovers=False)
     job = cell.submit("-l", "gpu=3", hold=True)
     (holder,) = wait_for(lambda: driver.pids(2))
     os.kill(holder, signal.SIGSTOP)

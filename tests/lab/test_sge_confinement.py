@@ -1,4 +1,4 @@
-"""With `confine = true`, a job and its tasks can open their own GPUs, and no others."""
+"""A job and its tasks can open their own GPUs, and no others."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpuclaim.confinement import cgroup_v2
+from gpuclaim.confinement.cgroups import Cgroup
 from tests.lab.rig import cgroups, device_files, machine
 from tests.lab.rig.cell import shepherds
 from tests.lab.rig.helpers import assert_no_claim_or_holder
@@ -69,7 +70,7 @@ def test_a_job_without_gpus_opens_none_and_needs_no_driver(cell, driver):
 
 @on_version_2
 def test_a_mistake_in_the_configuration_frees_no_job(cell):
-    CONFIG.write_text("confine = True\n")
+    CONFIG.write_text("polcy = 1\n")
     assert cell.submit(script=GREEDY).finish().bus_ids == []
 
 
@@ -145,6 +146,7 @@ def test_whoever_is_next_removes_the_cgroup_of_a_job_that_had_no_epilog(
 
 
 def test_the_cgroup_is_a_sign_of_life_where_the_group_id_is_not(cell, driver, confining):
+    configure(kill_leftovers=False)
     job = cell.submit("-l", "gpu=2", hold=True)
     job.started()
     stray = machine.start("sleep", "600", user=ALICE)
@@ -159,8 +161,7 @@ def test_the_cgroup_is_a_sign_of_life_where_the_group_id_is_not(cell, driver, co
 
 @pytest.mark.parametrize("count", [0, 1])
 @pytest.mark.variants
-def test_kill_leftovers_empties_the_cgroup_and_spares_outsiders(cell, driver, confining, count):
-    configure(confine=True, kill_leftovers=True)
+def test_what_a_job_leaves_is_killed_and_outsiders_are_spared(cell, driver, confining, count):
     cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")
     job = cell.submit("-l", f"gpu={count}", script=LEAVE_A_PROCESS, hold=True)
     leftover, same_user = job.started().pid, outsider(driver, 0, user=ALICE)
@@ -173,6 +174,7 @@ def test_kill_leftovers_empties_the_cgroup_and_spares_outsiders(cell, driver, co
 
 
 def test_a_leftover_that_is_spared_stays_confined(cell, confining):
+    configure(kill_leftovers=False)
     cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")
     later = f"touch waiting; until [ -e late ]; do sleep 0.05; done; {GREEDY}"
     job = cell.submit(script=LEAVE_A_PROCESS.replace('"$@"', f'{machine.script(later)} "$@"'))
@@ -183,6 +185,57 @@ def test_a_leftover_that_is_spared_stays_confined(cell, confining):
     (job.folder / "late").touch()
     assert job.started().bus_ids == []
     wait_for(lambda: confining.children() == [])  # The load sensor removes it once it is empty.
+
+
+@pytest.mark.no_sensor
+def test_a_job_that_has_lost_its_shepherd_ends_before_the_next_one_starts(cell, driver):
+    job = cell.submit("-l", "gpu=2", hold=True, open=True)
+    orphan = job.started().pid
+    machine.kill(job.shepherd())
+    job.wait_until_gone()
+    assert driver.indices(cell.submit("-l", "gpu=4").finish().bus_ids) == [0, 1, 2, 3]
+    assert not machine.alive(orphan)
+
+
+@on_version_2
+def test_where_nothing_can_be_confined_jobs_run_on_their_own_gpus(cell, driver, confining):
+    (confining.folder / "cgroup.max.descendants").write_text("0")
+    cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
+    job = cell.submit("-pe", "smp", "2", "-l", "gpu=1", script='"$@"; qrsh -inherit node1 "$@"')
+    job.finish()
+    assert [driver.indices(report.bus_ids) for report in job.reports()] == [[1], [1]]
+    assert cell.submit().finish().bus_ids == []
+    assert "runs unconfined, since jobs cannot be confined" in text_of(LOG)
+    assert "requeued" not in text_of(LOG)
+    assert [finding["level"] for finding in doctor("--submit")] == ["warning", "ok"]
+
+
+@on_version_2
+def test_a_task_whose_cgroup_has_gone_gets_uuids(cell, driver, confining):
+    cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
+    script = '"$@"; qrsh -inherit node1 "$@"'
+    job = cell.submit("-pe", "smp", "2", "-l", "gpu=1", hold=True, script=script)
+    job.started()
+    (cgroup,) = confining.folder.glob(f"gpuclaim-sge-{job.id}.*")
+    wait_for(Cgroup(str(cgroup)).dissolve)
+    job.finish()
+    assert [driver.indices(report.bus_ids) for report in job.reports()] == [[1], [1]]
+
+
+def test_a_job_that_starts_while_python_is_broken_opens_no_gpu(cell, driver):
+    cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
+    broken = machine.hooks_with_interpreter("exit 1")
+    (machine.LAUNCHERS / "gpuclaim-environment").write_text(f"{broken}\n")
+    job = cell.submit("-pe", "smp", "2", script=f"{GREEDY}; qrsh -inherit node1 {GREEDY}")
+    job.finish()
+    assert [report.bus_ids for report in job.reports()] == [[], []]
+    (machine.LAUNCHERS / "gpuclaim-environment").write_text(f"{BIN}\n")
+
+
+@on_version_2
+def test_confinement_can_be_turned_off(cell, driver):
+    configure(confine=False)
+    assert len(cell.submit(script=GREEDY).finish().bus_ids) == 4
 
 
 @on_version_1
@@ -222,6 +275,7 @@ def test_a_program_that_allows_no_other_requeues_jobs(cell, confining):
 
 @on_version_1
 def test_a_rule_that_is_accepted_and_does_not_hold_requeues_jobs(cell, confining):
+    configure(confine=True)
     (confining.folder / "devices.deny").write_text("a")
     for rule in ("c *:* rwm", "b *:* rwm"):
         (confining.folder / "devices.allow").write_text(rule)
@@ -247,6 +301,7 @@ def test_the_sensor_keeps_jobs_away_until_confinement_works_again(cell, driver, 
 @on_version_2
 @pytest.mark.bare
 def test_hooks_that_are_not_root_say_so(cell):
+    configure(confine=True)
     run("install", "-d", "-o", "sgeadmin", machine.STATE)
     cell.wire_by_hand("sgeadmin")
     assert "run the hooks as root@" in requeued(cell.submit())
@@ -258,6 +313,7 @@ def test_hooks_that_are_not_root_say_so(cell):
 @pytest.mark.no_sensor
 @pytest.mark.slow
 def test_a_gpu_whose_file_is_unknown_requeues_jobs(cell, driver):
+    configure(confine=True)
     driver.change(0, failing_call="GetMinorNumber")
     assert "does not tell GPU 0's device file" in requeued(cell.submit("-l", "gpu=1"))
     assert doctor()[0]["level"] == "fault"
@@ -267,6 +323,7 @@ def test_a_gpu_whose_file_is_unknown_requeues_jobs(cell, driver):
 @pytest.mark.slow
 def test_gpuclaim_stands_aside_for_a_shepherd_that_makes_scopes(cell, driver, node2, confining):
     """8.1.9 makes none. This copy of its shepherd only has the name of the key."""
+    configure(confine=True)
     real = "/usr/lib/gridengine/sge_shepherd"
     copy = Path(shutil.copy(real, machine.WORK))
     copy.write_bytes(copy.read_bytes() + b"use_systemd")
@@ -296,14 +353,15 @@ def doctor(*options, **settings):
 
 @pytest.mark.bare
 def test_the_doctor_tries_it_and_wants_the_shepherd_hook(cell, confining):
+    configure(confine=True)
     cell.wire_by_hand()
     trial, tasks = doctor()
     assert trial["message"] == f"a trial on cgroup v{confining.version} could open no GPU"
     assert tasks["level"] == "fault"
     cell.use_task_hook()
     assert [finding["level"] for finding in doctor("--submit", user=ALICE)] == ["warning", "ok"]
-    configure()
-    assert "confine = true" in doctor()[0]["remedy"]
+    configure(confine=False)
+    assert "remove `confine`" in doctor()[0]["remedy"]
 
 
 def seen(job, driver, node2):
@@ -339,6 +397,7 @@ def test_the_tasks_of_a_job_without_gpus_open_none(cell, driver, node2):
 @on_version_2
 @pytest.mark.slow
 def test_a_task_that_outlives_its_job_keeps_the_cgroup_only_so_long(cell, node2, confining):
+    configure(kill_leftovers=False)
     job = cell.submit(*SPREAD, "-l", "gpu=1", hold=True, script='qrsh -inherit node2 "$@"')
     job.started()
     machine.kill(*shepherds(f"{job.id}.1/*"))
@@ -351,6 +410,7 @@ def test_a_task_that_outlives_its_job_keeps_the_cgroup_only_so_long(cell, node2,
 @on_version_2
 @pytest.mark.slow
 def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
+    configure(confine=True)
     script = f'"$@"; qrsh -inherit node2 {GREEDY}; echo status $?'
     job = cell.submit(*SPREAD, "-l", "gpu=1", hold=True, script=script)
     job.started()
@@ -368,6 +428,7 @@ def test_a_task_whose_cgroup_has_gone_does_not_start(cell, node2, confining):
 @on_version_2
 @pytest.mark.slow
 def test_a_host_that_cannot_confine_requeues_even_a_job_without_gpus(cell, node2):
+    configure(confine=True)
     cell.use_task_hook(machine.hooks_with_interpreter("exit 1"))
     cell.use_hooks()
     assert "on node2, the shepherd hook failed" in requeued(cell.submit(*SPREAD))

@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +35,7 @@ SHELLS = pytest.mark.parametrize(("user", "prompt"), [(ALICE, "$ "), (CAROL, "> 
 
 def on_gpus_1_and_2(cell, driver, script, counts_all=False, count=2):
     """Runs a job on a node whose GPU 0 is excluded, and returns it."""
-    configure(confine=True, exclude=[0])
+    configure(exclude=[0])
     driver.load(counts_all=counts_all)
     job = cell.submit("-l", f"gpu={count}", script=script)
     job.wait_until_gone()
@@ -112,7 +114,7 @@ def test_the_doctor_and_the_installer_do_not_count_a_jobs_gpus_as_the_nodes(
     script = f"{GPUCLAIM} doctor --scheduler sge --hardware; {GPUCLAIM} install node --inspect"
     output = on_gpus_1_and_2(cell, driver, script).output
     assert "GPU 0: with CUDA_VISIBLE_DEVICES=0, CUDA sees it alone" in output
-    assert "run the doctor outside a job" in output
+    assert "run the doctor as root, outside a job" in output
     assert "fault " not in output
     assert "cannot count the node's GPUs" in output
 
@@ -134,6 +136,8 @@ def test_a_login_shell_gets_the_jobs_own_numbers(cell, driver, confining, user, 
 @confined
 def test_what_sshd_moves_out_of_the_cgroup_still_finds_its_own_gpu(cell, driver, confining):
     start_ssh()
+    configure(confine_logins=False)
+    run("gpuclaim", "install", "node")
     as_pam_systemd_does = f"echo $$ >{confining.folder}/cgroup.procs"
     daemon = machine.script(f"{as_pam_systemd_does}; exec /usr/sbin/sshd -i -f {LAB}/ssh/server")
     cell.reconfigure(rsh_daemon=daemon, rsh_command="/usr/bin/ssh")
@@ -154,6 +158,31 @@ def test_so_does_a_task_where_there_is_no_shepherd_hook(cell, driver, confining)
     assert driver.indices(job.finish().bus_ids) == [1]
 
 
+@confined
+def test_the_login_hook_puts_it_back_into_its_own_job(cell, driver, confining):
+    start_ssh()
+    as_pam_systemd_does = f"echo $$ >{confining.folder}/cgroup.procs"
+    daemon = machine.script(f"{as_pam_systemd_does}; exec /usr/sbin/sshd -i -f {LAB}/ssh/server")
+    cell.reconfigure(rsh_daemon=daemon, rsh_command="/usr/bin/ssh")
+    script = '"$@"; qrsh -inherit node1 env -i "$@"'
+    older = cell.submit("-pe", "smp", "2", "-l", "gpu=1", script=script, hold=True)
+    older.started()
+    cell.submit("-l", "gpu=1", hold=True).started()
+    older.let_go()
+    assert driver.indices(older.started(2).bus_ids) == [0]
+
+
+@confined
+def test_a_job_whose_user_may_use_docker_gets_uuids(cell, driver, confining):
+    (socket := Path("/run/docker.sock")).touch(0o660)
+    try:
+        shutil.chown(socket, group=BOB)
+        jobs = [cell.submit("-l", "gpu=1", user=user).finish() for user in (BOB, ALICE)]
+    finally:
+        socket.unlink()
+    assert [job.environment["CUDA_VISIBLE_DEVICES"] for job in jobs] == [driver.uuids(0), "0"]
+
+
 def in_container(report, prefix):
     """The variables that --cleanenv leaves."""
     copies = [name for name in report.environment if name.startswith(prefix)]
@@ -163,6 +192,7 @@ def in_container(report, prefix):
 @pytest.mark.parametrize("prefix", ["APPTAINERENV_", "SINGULARITYENV_"])
 @pytest.mark.variants
 def test_containers_get_the_variables_of_the_job_or_of_the_nested_claim(cell, driver, prefix):
+    configure(confine=False)
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     script = f"""
         "$@"
@@ -179,12 +209,6 @@ def test_containers_get_the_variables_of_the_job_or_of_the_nested_claim(cell, dr
     for report, copies in zip(job.reports(), inside, strict=True):
         assert len(copies) == 4
         assert copies.items() <= report.environment.items()
-
-
-def test_a_site_can_leave_the_copies_out(cell):
-    configure(container_variables=False)
-    report = cell.submit("-l", "gpu=1", script=f'{GPUCLAIM} run -- "$@"').finish()
-    assert not [name for name in report.environment if "ENV_" in name]
 
 
 @confined

@@ -95,6 +95,7 @@ def test_first_tasks_that_start_together_make_one_claim(cell, driver, node2):
 
 
 def test_status_names_a_task_that_strays(cell, node2):
+    machine.configure(confine=False)
     script = 'qrsh -inherit node2 env CUDA_VISIBLE_DEVICES=3 "$@"'
     job = cell.submit(*WITH_GPUS, hold=True, open=True, script=script)
     job.started()
@@ -116,7 +117,8 @@ def test_the_claims_end_with_the_job(cell, node2, ending):
     wait_until_all_is_released(node2)
 
 
-def test_a_task_that_outlives_its_job_keeps_its_gpus(cell, node2):
+def test_a_task_that_is_allowed_to_outlive_its_job_keeps_its_gpus(cell, node2):
+    machine.configure(kill_leftovers=False)
     job = cell.submit(*WITH_GPUS, hold=True, script=ON_NODE2)
     orphan = job.started().pid
     machine.kill(task_shepherd(job))
@@ -128,16 +130,18 @@ def test_a_task_that_outlives_its_job_keeps_its_gpus(cell, node2):
     wait_until_all_is_released(node2)
 
 
-def test_what_a_task_leaves_on_a_gpu_is_killed_if_the_site_wishes(cell, node2):
-    configure(kill_leftovers=True)
+@pytest.mark.parametrize("settings", [{}, {"confine": False}], ids=["confined", "unconfined"])
+def test_what_a_task_leaves_is_killed_with_the_job(cell, node2, settings):
+    configure(**settings)
     leave = 'setsid "$@" </dev/null >/dev/null 2>&1 & until [ -e done ]; do sleep 0.1; done'
     cell.configure_host("node2", execd_params="ENABLE_ADDGRP_KILL=false")
     script = f'qrsh -inherit -cwd -noshell node2 {machine.script(leave)} "$@"'
-    job = cell.submit(*WITH_GPUS, hold=True, open=True, script=script)
+    job = cell.submit(*WITH_GPUS, hold=True, script=script)
     leftover = job.started().pid
     (job.folder / "done").touch()
-    job.wait_for(lambda: "killed on GPU-" in text_of(LOG))
+    wait_until_all_is_released(node2)
     assert not machine.alive(leftover)
+    assert f"pid {leftover} (python, " in text_of(LOG)
 
 
 @pytest.mark.slow

@@ -25,8 +25,8 @@ def test_shepherd_and_job_killed_while_the_holder_is_stopped(cell, driver):
 
 @pytest.mark.root
 @pytest.mark.parametrize("opened", [False, True])
-def test_an_orphan_keeps_its_gpus_until_it_ends(cell, driver, opened):
-    configure(holder="none")
+def test_an_orphan_that_is_not_killed_keeps_its_gpus_until_it_ends(cell, driver, opened):
+    configure(holder="none", confine=False)
     job = cell.submit("-l", "gpu=2", hold=True, open=opened)
     orphan = job.started().pid
     machine.kill(job.shepherd())
@@ -227,6 +227,7 @@ def leave_a_process(cell, driver):
 
 
 def test_a_leftover_process_keeps_its_gpu_busy_and_is_named(cell, driver):
+    configure(kill_leftovers=False)
     job, pid = leave_a_process(cell, driver)
     (job.folder / "leave").touch()
     job.wait_until_gone()
@@ -238,8 +239,8 @@ def test_a_leftover_process_keeps_its_gpu_busy_and_is_named(cell, driver):
 
 
 @pytest.mark.root
-def test_kill_leftovers_spares_what_is_not_provably_the_jobs(cell, driver):
-    configure(kill_leftovers=True)
+def test_an_unconfined_jobs_leftovers_are_killed_if_they_are_provably_its_own(cell, driver):
+    configure(confine=False)
     job, leftover = leave_a_process(cell, driver)
     same_user = outsider(driver, 0, user=ALICE)
     driver.change(0, phantom_pid=cell.qmaster)
@@ -249,4 +250,4 @@ def test_kill_leftovers_spares_what_is_not_provably_the_jobs(cell, driver):
     assert not machine.alive(leftover)
     assert machine.alive(same_user)
     assert machine.alive(cell.qmaster)
-    assert f"killed on {driver.uuids(0)}: pid {leftover} (python, alice)\n" in text_of(LOG)
+    assert f"killed what it left: pid {leftover} (python, alice)\n" in text_of(LOG)
