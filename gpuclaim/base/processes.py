@@ -5,7 +5,7 @@ import os
 import pwd
 import signal
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base import files
@@ -31,8 +31,8 @@ class ProcessId(NamedTuple):
             pass
         return False
 
-    def kill(self) -> None:
-        """Sends SIGKILL if that is allowed, and never to a later user of the pid."""
+    def kill(self, number: int = signal.SIGKILL) -> None:
+        """Sends the signal if that is allowed, and never to a later user of the pid."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
             try:
                 handle = os.pidfd_open(self.pid)
@@ -43,15 +43,26 @@ class ProcessId(NamedTuple):
             if not process or process.id != self:
                 return
             if handle is None:
-                os.kill(self.pid, signal.SIGKILL)
+                os.kill(self.pid, number)
             else:
-                signal.pidfd_send_signal(handle, signal.SIGKILL)
+                signal.pidfd_send_signal(handle, number)
 
     def wait_until_gone(self, deadline: Deadline, longest_pause: float = 0.02) -> None:
         """Waits until the process has ended or the deadline has passed."""
         pause = 0.0005
         while self.alive() and deadline.pause(pause):
             pause = min(2 * pause, longest_pause)
+
+    def sleep_until_gone(self) -> None:
+        """Waits for as long as it takes, at no cost where the kernel can announce the end."""
+        from gpuclaim.base import children
+
+        forever = Deadline(float("inf"))
+        # Before Linux 5.3 it cannot.
+        with contextlib.suppress(AttributeError, OSError), open(os.pidfd_open(self.pid)) as handle:
+            while self.alive() and not children.wait_readable(handle.fileno(), forever):
+                pass
+        self.wait_until_gone(forever, longest_pause=0.2)
 
 
 class Process(NamedTuple):
@@ -108,6 +119,13 @@ class Process(NamedTuple):
         entries = (entry.partition("=") for entry in self.read("environ").split("\0"))
         return {name: value for name, _, value in entries if name}
 
+    def children(self) -> list["Process"]:
+        """Returns the children of its main thread, also those that have ended and await it."""
+        listing = f"task/{self.id.pid}/children"
+        is_listed = os.path.exists(f"/proc/{self.id.pid}/{listing}")  # It is a kernel's option.
+        found = map(Process.find, map(int, self.read(listing).split()) if is_listed else pids())
+        return [process for process in found if process and process.parent == self.id.pid]
+
     def ancestors(self) -> Iterator["Process"]:
         """Yields the parent, then its parent, and so on."""
         process = Process.find(self.parent)
@@ -132,9 +150,30 @@ def current() -> Process:
     return process
 
 
+def find_in_any_namespace(identity: ProcessId) -> Process | None:
+    """Returns the process that knows itself by this id. In a container, it has another pid."""
+    if (process := Process.find(identity.pid)) and process.id == identity:
+        return process
+    same_start = (
+        p for p in mentioning("stat", f" {identity.start} ") if p.id.start == identity.start
+    )
+    return next((p for p in same_start if p._status("NSpid")[-1:] == [identity.pid]), None)
+
+
 def is_descendant(pid: int) -> bool:
     process = Process.find(pid)
     return bool(process and any(parent.id.pid == os.getpid() for parent in process.ancestors()))
+
+
+def with_descendants(heads: Collection[ProcessId]) -> list[ProcessId]:
+    """Returns these processes, and all that run below them."""
+    by_parent: dict[int, list[ProcessId]] = {}
+    for process in running() if heads else ():
+        by_parent.setdefault(process.parent, []).append(process.id)
+    found = list(heads)
+    for each in found:
+        found += (child for child in by_parent.pop(each.pid, ()) if child not in heads)
+    return found
 
 
 def kill_all(doomed: Sequence[ProcessId], deadline: Deadline) -> None:

@@ -16,14 +16,16 @@ from rich.console import Console
 from gpuclaim.base import children, interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
+from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.node import containers
 from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.slots import Slot, Slots
-from gpuclaim.sweep.supervisor import UNRECORDED
+from gpuclaim.sweep.supervisor import UNRECORDED, kill_leftovers
 from gpuclaim.sweep.trials import Trials
 
 _INTERVAL, _ELSEWHERE_INTERVAL, _PAUSE_AFTER_FAULT = 0.02, 0.5, 1.0
+_KILL_TIME = 5.0
 
 
 class Progress(NamedTuple):
@@ -41,6 +43,13 @@ class Running(NamedTuple):
     number: int
     slot: Slot
     supervisor: "subprocess.Popen[bytes]"
+    identity: ProcessId
+    """The supervisor's, by which the trial's processes can be found without it."""
+
+    def is_over(self) -> bool:
+        """Whether all its processes have gone. It kills those of a supervisor that was killed."""
+        status = self.supervisor.poll()
+        return status is not None and (status >= 0 or not kill_leftovers(self.identity))
 
 
 class Dispatcher:
@@ -120,7 +129,9 @@ class Dispatcher:
             except StateError:
                 self._slots.give_back(slot)
                 raise
-            self._running.append(Running(number, slot, supervisor))
+            process = Process.find(supervisor.pid)
+            identity = process.id if process else ProcessId(supervisor.pid, 0)
+            self._running.append(Running(number, slot, supervisor, identity))
             self._next = None
             os.close(lock)
         return True
@@ -163,7 +174,7 @@ class Dispatcher:
     def _collect(self) -> None:
         """Frees the slots of the trials that have ended."""
         with interrupts.postponed():  # Interrupted, `poll` can keep a lock that `wait` needs.
-            for ended in [each for each in self._running if each.supervisor.poll() is not None]:
+            for ended in [each for each in self._running if each.is_over()]:
                 self._running.remove(ended)
                 try:
                     self._settle(ended)
@@ -178,8 +189,6 @@ class Dispatcher:
         record = self._folder.record(trial.name)
         if "exit_status" in record and record["status"] != PENDING and status != UNRECORDED:
             return
-        # Unwatched, the trial must not stay on the GPU.
-        children.kill_group(ended.supervisor.pid)
         if not self._folder.has(trial.name):
             return  # Whoever deleted its folder wants it run again.
         if status == UNRECORDED:
@@ -200,6 +209,9 @@ class Dispatcher:
                 for each in self._running:
                     if each.supervisor.poll() is None:
                         children.kill_group(each.supervisor.pid)
+                timeout = Deadline(_KILL_TIME)
+                while [each for each in self._running if not each.is_over()] and timeout.left:
+                    timeout.pause(_INTERVAL)
                 self._slots.release_all()
                 if self._next:
                     os.close(self._next[1])

@@ -6,6 +6,7 @@ supervisor FOLDER BATCH     for a task of an array job, whose number is in GPUCL
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -16,6 +17,8 @@ from typing import Any
 from gpuclaim.base import children, files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
+from gpuclaim.base.families import Family
+from gpuclaim.base.processes import ProcessId
 from gpuclaim.base.units import format_duration
 from gpuclaim.claims.usage import Usage
 from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, RUNNING, SUCCEEDED, SweepFolder
@@ -31,6 +34,9 @@ _LONGEST_TIMER = 10**9
 # Slurm signals a job's processes one by one, so a trial can die before its supervisor is told.
 _STOPPED = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 _LATE_SIGNAL_TIME = 3
+# A `tee` or a logger's helper ends by itself just after the program, and may still be writing.
+_TIME_TO_FOLLOW = 1
+_SET_CHILD_SUBREAPER = 36
 
 
 def _measure_memory(uuids: list[str], totals: dict[str, Usage]) -> None:
@@ -48,9 +54,49 @@ def _is_in_our_group(pid: int) -> bool:
     return False
 
 
+def _reap(block: bool = False) -> dict[int, int]:
+    """Collects the children that have ended, or waits for all. Returns their statuses, by pid."""
+    statuses = {}
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, 0 if block else os.WNOHANG))[0]:
+            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return statuses
+
+
+def kill_leftovers(supervisor: ProcessId) -> bool:
+    """Kills what remains of a trial whose supervisor has gone. Returns whether there was any."""
+    family = {member.id for member in Family.of_trial(supervisor).members()}
+    # A sweep within the trial gives its own trials other marks.
+    doomed = [each for each in processes.with_descendants(family) if each.pid != os.getpid()]
+    for process in doomed:
+        process.kill()
+    return bool(doomed)
+
+
+def _start_guard() -> int:
+    """Forks a process that ends the trial if this one is killed, and returns its pid.
+
+    Until then it keeps the trial's lock and claim, also if the sweep has gone too.
+    """
+    supervisor = processes.current().id
+    if guard := os.fork():
+        return guard
+    try:
+        os.setsid()
+        supervisor.sleep_until_gone()
+        children.kill_group(supervisor.pid)
+        while kill_leftovers(supervisor):
+            time.sleep(0.05)
+    finally:
+        os._exit(0)
+
+
 class Stopper:
-    """Passes a request to stop on to the trial's processes. They share this process's group, so
-    that a scheduler which kills the group gets them too."""
+    """Ends the trial's processes, on request or once its command has ended.
+
+    They start in this process's group, so that a scheduler which kills the group gets them too.
+    Those that lose their parents become its children, so none can slip away.
+    """
 
     def __init__(self, time_limit: float | None) -> None:
         self.asked = self.out_of_time = False
@@ -58,14 +104,17 @@ class Stopper:
         if os.getpgrp() != os.getpid():
             os.setpgid(0, 0)
         signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        Family.of_trial(processes.current().id).join()
+        self._guard = _start_guard()
         signal.setitimer(signal.ITIMER_REAL, min(time_limit or 0, _LONGEST_TIMER))
 
     def wait(self, child: int) -> int:
         """Waits for the child, and returns its exit status."""
         while news := self._next_signal():
             self._heed(news)
-            if (ended := os.waitpid(child, os.WNOHANG))[0]:
-                status, late = os.waitstatus_to_exitcode(ended[1]), Deadline(_LATE_SIGNAL_TIME)
+            if (status := _reap().get(child)) is not None:
+                late = Deadline(_LATE_SIGNAL_TIME)
                 while status in _STOPPED and not self.asked and late.left:
                     self._heed(signal.sigtimedwait(_AWAITED, late.left))
                 return status
@@ -81,11 +130,35 @@ class Stopper:
         self.out_of_time = news.si_signo == signal.SIGALRM
         os.killpg(0, signal.SIGTERM)
 
-    def finish(self) -> None:
-        """Kills the whole group, after its grace: a program behind a script may still be saving."""
-        while self._grace.left and any(_is_in_our_group(p.id.pid) for p in processes.running()):
-            self._grace.pause(0.05)
-        os.killpg(0, signal.SIGKILL)
+    def finish(self, log_path: str) -> None:
+        """Ends all that the command has left, after a grace: a program may still be saving."""
+        if not self.asked and (left := self._outlasting(Deadline(_TIME_TO_FOLLOW))):
+            names = ", ".join(processes.describe(process.pid) for process in left)
+            with contextlib.suppress(OSError), open(log_path, "a") as log:
+                print(f"gpuclaim: ending what the trial has left running: {names}", file=log)
+            self._grace = Deadline(GRACE)
+        for process in self._leftovers():
+            if not (self.asked and _is_in_our_group(process.pid)):  # Those have had the signal.
+                process.kill(signal.SIGTERM)
+        left = self._outlasting(self._grace)
+        while left:
+            processes.kill_all(left, Deadline(1))
+            left = self._leftovers()
+        for guard in processes.current().children():
+            guard.id.kill()
+        _reap(block=True)
+
+    def _outlasting(self, deadline: Deadline) -> list[ProcessId]:
+        """Waits for the trial's processes to end, and returns those that have not."""
+        while (left := self._leftovers()) and deadline.pause(0.05):
+            pass
+        return left
+
+    def _leftovers(self) -> list[ProcessId]:
+        """Returns the trial's processes. While it has any, one of them is a child of ours."""
+        _reap()
+        own = (child.id for child in processes.current().children())
+        return processes.with_descendants({each for each in own if each.pid != self._guard})
 
     def _next_signal(self) -> signal.struct_siginfo | None:
         if self.asked:
@@ -127,10 +200,9 @@ def supervise(folder: SweepFolder, trial: Trial, time_limit: float | None = None
             print(f"gpuclaim: {error}", file=sys.stderr, flush=True)
         return UNRECORDED
     finally:
-        if stopper.asked:
-            stopper.finish()
+        stopper.finish(folder.log_path(trial.name))
     # Not the trial's own status: to Grid Engine, 99 means "run me again" and 100 "keep me".
-    return 1 if record["exit_status"] else 0
+    return 1 if record["exit_status"] or stopper.asked else 0
 
 
 def _run(

@@ -92,7 +92,7 @@ def test_a_trial_that_is_signalled_just_before_its_supervisor_has_not_failed():
     workload = Workload("hold")
     sweep = start(*workload.command)
     trial = workload.started().pid
-    (supervisor,) = machine.find_processes("gpuclaim.sweep.supervisor")
+    supervisor = machine.parent_of(trial)
     os.kill(trial, signal.SIGTERM)
     machine.wait_for(lambda: not os.path.exists(f"/proc/{trial}"))
     os.kill(supervisor, signal.SIGTERM)
