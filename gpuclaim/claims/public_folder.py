@@ -2,7 +2,8 @@
 
 Such a record lives while it is locked. The lock belongs to the open file, so children inherit it,
 and the kernel drops it when the last process that has the file ends. It also has a kernel copy,
-which lives in the same way, and stands in for the files if someone deletes them.
+which lives in the same way, and stands in for the files if someone deletes them, or if they lie in
+another container's /tmp.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuclaim.base import file_locks, files, processes
 from gpuclaim.base.deadline import Deadline
@@ -28,16 +29,10 @@ class PublicFolder(RecordFolder[R]):
     """A sticky folder of records. A file counts only if it belongs to the uid in its name."""
 
     def __init__(
-        self,
-        root: str,
-        name: str,
-        decode: Callable[[str, Sequence[str], bytes], R | None],
-        copies_have_text: bool = True,
+        self, root: str, name: str, decode: Callable[[str, Sequence[str], bytes], R | None]
     ) -> None:
-        """Without `copies_have_text`, an owner has to `add` its record again after a deletion."""
         super().__init__(root, name, decode)
         self.copies = kernel_copies.KernelCopies(root, name)
-        self._copies_have_text = copies_have_text
         self._own_locks: dict[str, list[int]] = {}
         self._own_copies: dict[str, list[int]] = {}
         self._genuine: set[str] = set()
@@ -57,7 +52,7 @@ class PublicFolder(RecordFolder[R]):
     def names(self) -> set[str]:
         self._genuine = {n for n in super().names() if n in self._genuine or self._is_genuine(n)}
         names, self._deleted = set(self._genuine), {}
-        for record_id, text in self.copies.read().items() if self._copies_have_text else ():
+        for record_id, text in self.copies.read().items():
             links = {f"{uuid}@{record_id}" for uuid in _uuids_in(text)}
             is_users = re.match(rf"{USERS_KIND}-[0-9]{{1,10}}\.", record_id)
             if is_users and not links <= names and self.copies.is_held(record_id):
@@ -73,10 +68,7 @@ class PublicFolder(RecordFolder[R]):
             _close(self._own_locks.pop(record_id))
         if record_id not in self._own_copies:
             # A sandbox may forbid sockets. The record then has its files alone.
-            with (
-                contextlib.suppress(OSError),
-                self.copies.made(record_id, text if self._copies_have_text else "") as sockets,
-            ):
+            with contextlib.suppress(OSError), self.copies.made(record_id, text) as sockets:
                 self._own_copies[record_id] = _kept(sockets)
         super().add(record_id, uuids, text)
 
@@ -94,6 +86,12 @@ class PublicFolder(RecordFolder[R]):
             kernel_copies.revoke(listener)
         _close([*self._own_locks.pop(record_id, ()), *self._own_copies.pop(record_id, ())])
         return removed
+
+    @contextlib.contextmanager
+    def locked(self, deadline: Deadline) -> Iterator[None]:
+        """Holds two locks, since a container may share only our /tmp, or only our sockets."""
+        with super().locked(deadline), kernel_copies.locked(self.root, deadline):
+            yield
 
     def ring(self, record_id: str) -> None:
         """Wakes those who watch a record that was added here."""

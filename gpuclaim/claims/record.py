@@ -168,8 +168,13 @@ def is_users(claim_id: str) -> bool:
 
 def is_from_another_ledger(claim_id: str) -> bool:
     """Whether a user's claim was made with another /tmp than this process has."""
-    tag = re.search(r"\.[0-9a-f]+\.([0-9a-z]+)-", claim_id)
-    return bool(tag and tag[1] != _ledger_tag())
+    return bool(tmp_of(claim_id)) and f".{_ledger_tag()}-" not in claim_id
+
+
+def tmp_of(claim_id: str) -> tuple[int, int] | None:
+    """Returns the device and inode of the /tmp with which a user's claim was made, if known."""
+    tag = re.search(r"\.[0-9a-f]+\.([0-9a-f]+)x([0-9a-f]+)-", claim_id)
+    return (int(tag[1], 16), int(tag[2], 16)) if tag else None
 
 
 def _ledger_tag() -> str:

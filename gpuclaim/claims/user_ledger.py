@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from gpuclaim.base import children, file_locks, files
+from gpuclaim.base import children, file_locks, files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims import record
@@ -60,9 +60,7 @@ class Queue:
     """The users' claims that wait for GPUs. A place lives as long as a claim would."""
 
     def __init__(self) -> None:
-        self.folder = PublicFolder(
-            USERS_FOLDER, "queue", record.decode_waiter, copies_have_text=False
-        )
+        self.folder = PublicFolder(USERS_FOLDER, "queue", record.decode_waiter)
 
     def waiters(self, before: Waiter | None = None) -> list[Waiter]:
         """Returns those that live, in the order in which they came, up to the one `before`."""
@@ -103,8 +101,8 @@ def is_still_there(folder: PublicFolder[Any], claim: UserClaim, uuids: Sequence[
 
 def is_stopped(waiter: Waiter) -> bool:
     """Whether the waiter's process is suspended, as by Ctrl-Z."""
-    process = Process.find(waiter.claim.owner.pid)
-    return bool(process and process.id == waiter.claim.owner and process.state in "Tt")
+    process = processes.find_in_any_namespace(waiter.claim.owner)
+    return bool(process and process.state in "Tt")
 
 
 def _order(waiter: Waiter) -> tuple[float, str]:
