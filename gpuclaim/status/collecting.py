@@ -12,7 +12,7 @@ from gpuclaim.base.processes import Process
 from gpuclaim.base.units import MIB, format_duration
 from gpuclaim.claims import shares
 from gpuclaim.claims.availability import BUSY, FREE, SHARE, GpuStatus, Rules, assess
-from gpuclaim.claims.ledger import Ledger
+from gpuclaim.claims.ledger import HOLDER_MODULE, Ledger
 from gpuclaim.claims.policies import runs_flat_out
 from gpuclaim.claims.record import USERS_KIND, AnyClaim, JobClaim, UserClaim, Waiter, share_of
 from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
@@ -28,6 +28,7 @@ from gpuclaim.status.schema import (
     Status,
     WaiterEntry,
 )
+from gpuclaim.user_claims import keeper, scope
 
 _SCHEDULER_TIME = 2.0
 
@@ -167,12 +168,31 @@ def _advice(status: GpuStatus) -> str | None:
     """Says for how long a busy GPU has been blocked, and what would free it."""
     if status.state != BUSY:
         return None
-    if not (found := list(processes.among(process.pid for process in status.blockers))):
+    found = list(processes.among(process.pid for process in status.blockers))
+    if _has_hidden_claim(status.gpu, found):
+        return "it has a job or a claim that cannot be seen from this container"
+    if not found:
         return "as root, `fuser -v /dev/nvidia*` shows what has it open"
     users = " and ".join(dict.fromkeys(processes.owner_name(each) or "its user" for each in found))
     pids = " ".join(str(process.id.pid) for process in found)
     age = format_duration(max(process.age for process in found))
     return f"started {age} ago; ask {users} to free it, or run `kill {pids}`"
+
+
+def _has_hidden_claim(gpu: Gpu, on_it: Sequence[Process]) -> bool:
+    """Whether our own variables, or those processes' command lines, name a claim out of sight."""
+    commands = (process.read("cmdline") for process in on_it)
+    ids = [command.partition(f"\0{HOLDER_MODULE}\0")[2].rstrip("\0") for command in commands]
+    if gpu.uuid in os.environ.get("GPUCLAIM_UUIDS", "").split(","):
+        ids.append(os.environ.get("GPUCLAIM_CLAIM", ""))
+    return any(map(scope.is_hidden, filter(None, ids)))
+
+
+def _pid_of(claim: UserClaim) -> int:
+    """Returns the owner's pid as it is known here or, once that has gone, its oldest worker's."""
+    owner = processes.find_in_any_namespace(claim.owner)
+    found = owner if owner and not owner.ended else keeper.oldest_worker(claim.id)
+    return found.id.pid if found else claim.owner.pid
 
 
 def _describe_claim(claim: AnyClaim) -> ClaimEntry:
@@ -190,7 +210,7 @@ def _describe_claim(claim: AnyClaim) -> ClaimEntry:
         if claim.shown_as:
             entry["shown_as"] = claim.shown_as
         return {**entry, "scheduler": claim.scheduler, "job": claim.job}
-    return {**entry, "pid": claim.owner.pid, "command": claim.label[:60] or None}
+    return {**entry, "pid": _pid_of(claim), "command": claim.label[:60] or None}
 
 
 def _describe_waiter(waiter: Waiter, node: Sequence[Gpu]) -> WaiterEntry:

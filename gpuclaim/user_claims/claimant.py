@@ -25,7 +25,7 @@ from gpuclaim.config import Config
 from gpuclaim.holders import launch
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
-from gpuclaim.user_claims import request, scope
+from gpuclaim.user_claims import keeper, request, scope
 from gpuclaim.user_claims.queue_position import QueuePosition
 from gpuclaim.user_claims.request import Request
 
@@ -57,6 +57,11 @@ class HeldClaim(NamedTuple):
     def start_holder(self, settings: Config) -> None:
         ready_by = Deadline(_HOLDER_START_TIME) if self.legacy_lock_held else None
         launch.start(self.ledger, self.claim, self.gpus, settings, ready_by)
+
+    def start_keeper(self) -> Callable[[], None]:
+        """Makes the claim last as long as all that this process starts. Returns the way back."""
+        with files.explained("start", "the claim's keeper", "check `ulimit -u`"):
+            return keeper.start(self.claim.id, self.descriptors)
 
     def subclaim(self, label: str) -> "HeldClaim":
         """Makes a shared claim on all of this one's GPUs. They are ours, so it needs no lock."""
@@ -95,6 +100,7 @@ class Claimant:
             with contextlib.suppress(DeletedError):  # The attempt will make it again.
                 self._ledger.folder.prepare()
             node = self._snapshot()
+            request.check_excluded(self.need, node)
             self._inherited = scope.inherited_gpus(self._environment, node, self._driver_wait())
             self._ranks = {gpu.uuid: n for n, gpu in enumerate(self._inherited)}
             self._refresh_scope()
@@ -164,6 +170,7 @@ class Claimant:
             return choice
 
         with _other_tools_locks() as legacy_lock_held, self._undone_on_error():
+            self._end_idle_keepers()
             self._refresh_scope()
             self._position.notice_endings()
             here, earlier = self._scope, self._position.earlier_waiters(self._scope.parents)
@@ -230,6 +237,12 @@ class Claimant:
             logging.getLogger("gpuclaim").warning("gpuclaim: waiting: %s", reason)
             self._said = reason
 
+    def _end_idle_keepers(self) -> None:
+        """Frees the GPUs of a command that has only just ended."""
+        for claim in reversed(self._ledger.live()):  # A claim keeps the one around it alive.
+            if not claim.owner.alive():
+                keeper.end_if_idle(claim.id)
+
     def _refresh_scope(self) -> None:
         self._scope = scope.find(self._environment, self._inherited, self.config)
         if self._position.place and self._position.place.claim.parents != self._scope.parents:
@@ -288,5 +301,7 @@ def _take_lock(fd: int, path: str, timeout: Deadline) -> None:
             return file_locks.take(fd, exclusive=False)
         except BlockingIOError:
             if not timeout.pause(0.02):
-                logging.getLogger("gpuclaim").warning("gpuclaim: going on without %s", path)
-                return None
+                # That tool may have chosen a GPU, and still be starting CUDA on it.
+                raise StateError(
+                    f"another process keeps {path} locked", "`lslocks` names it"
+                ) from None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from gpuclaim.base import interrupts
 from gpuclaim.base.checks import checked, one_of
 from gpuclaim.base.errors import DriverError, RequestError
 from gpuclaim.base.text import comma_list
@@ -49,7 +50,10 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 class Claim:
-    """GPUs that are this process's until `release`, the end of a `with` block, or its exit."""
+    """GPUs that are this process's until `release` or the end of a `with` block.
+
+    Failing those, they are kept until it and all that it has started since have ended.
+    """
 
     indices: tuple[int, ...] = ()
     """The GPUs as `gpuclaim status` numbers them. To CUDA they are 0, 1, ... in this order.
@@ -161,6 +165,8 @@ def _fill(
 
     def on_granted(held: HeldClaim) -> None:
         undo.callback(held.release)
+        with interrupts.postponed():
+            undo.callback(held.start_keeper())
         _set_environment(containers.within(os.environ, held.variables), undo)
         gpus = held.gpus
         if cuda_sees:

@@ -1,17 +1,21 @@
 """Checks what a user asks for."""
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gpuclaim.base.checks import checked, one_of, optional, whole_number
 from gpuclaim.base.errors import RequestError
+from gpuclaim.base.text import comma_list
 from gpuclaim.base.units import parse_duration, parse_memory
 from gpuclaim.claims.availability import SHARE, WHOLE, GpuStatus
 from gpuclaim.claims.need import ANY_INSTANCE, Need
 from gpuclaim.config import POLICIES
+from gpuclaim.node import device_files
 from gpuclaim.node.gpus import Gpu, cards
-from gpuclaim.node.names import is_own_name, parse_names, parse_profile
+from gpuclaim.node.names import is_named, is_own_name, parse_names, parse_profile
+from gpuclaim.user_claims import scope
 
 Names = int | str | Iterable[int | str]
 MAX_GPUS = 1024
@@ -63,6 +67,32 @@ def _names(value: Any) -> tuple[str, ...]:
 
 def _seconds(wait: Any) -> float:
     return math.inf if wait is True or wait in ("forever", math.inf) else parse_duration(wait or 0)
+
+
+def check_excluded(need: Need, node: Sequence[Gpu]) -> None:
+    """Refuses an entry of `exclude` that names no GPU. The one that was meant could be picked."""
+    unknown = [name for name in need.exclude if not any(_may_mean(name, gpu) for gpu in node)]
+    if unknown and not _may_have_other_gpus():
+        raise RequestError(
+            f"exclude: no GPU here is called {comma_list(unknown)}", "see `gpuclaim status`"
+        )
+
+
+def _may_mean(name: str, gpu: Gpu) -> bool:
+    """Whether the name is the GPU's, or is of a kind that a broken GPU no longer tells."""
+    if name.startswith(("GPU-", "MIG-")):
+        is_untold = not gpu.uuid
+    elif ":" in name:
+        is_untold = not gpu.bus_id
+    else:
+        is_untold = not gpu.uuid and name.startswith(f"{gpu.number}.")
+    return is_untold or is_named(gpu, [name])
+
+
+def _may_have_other_gpus() -> bool:
+    """Whether a cgroup keeps GPUs out of sight, or a container that has no sight of its claim."""
+    parent = os.environ.get("GPUCLAIM_CLAIM")
+    return device_files.some_are_denied() or bool(parent and scope.is_hidden(parent))
 
 
 def with_allocation_type(need: Need, reach: Sequence[GpuStatus]) -> Need:

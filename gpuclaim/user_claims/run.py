@@ -29,6 +29,7 @@ def exec_with_gpus(
         with Claimant(request, label=os.path.basename(command[0])) as claimant:
             config = claimant.config._replace(holder=holder or claimant.config.holder)
             held = claimant.acquire(lambda held: _start_holder(held, config))
+        held.start_keeper()
         variables = held.variables
         _append_to_errors()
         for fd in held.descriptors:

@@ -34,6 +34,7 @@ class Scope(NamedTuple):
     """Processes whose contexts are only placeholders for this claim or an enclosing one."""
     ignore_other_processes: bool = False
     parent_is_hidden: bool = False
+    """Only variables tell of the enclosing claim, so nothing would show that it has ended."""
 
     def statuses(self, node: Sequence[Gpu], claims: Sequence[UserClaim]) -> list[GpuStatus]:
         """Returns how the GPUs within reach look from here."""
@@ -41,13 +42,19 @@ class Scope(NamedTuple):
 
     def whole_node(self, node: Sequence[Gpu], claims: Sequence[UserClaim]) -> list[GpuStatus]:
         """Returns how all the GPUs look from here. Only claims at this level, or below, count."""
-        rivals = [c for c in claims if not self.parents or self.parents[-1] in c.parents]
+        rivals = [claim for claim in claims if self._is_rival(claim)]
         return assess(map(self._as_seen, node), rivals, self.rules)
 
     def has_lost_its_parent(self, claims: Sequence[UserClaim]) -> bool:
         """Whether the enclosing user's claim has ended, so that anyone may have its GPUs now."""
         parent = self.parents[-1] if self.parents and not self.parent_is_hidden else ""
         return record.is_users(parent) and all(claim.id != parent for claim in claims)
+
+    def _is_rival(self, claim: UserClaim) -> bool:
+        if not self.parents or self.parents[-1] in claim.parents:
+            return True
+        # A hidden parent may have ended, and this claim may have its GPUs now.
+        return self.parent_is_hidden and claim.id not in self.parents and not claim.shared
 
     def _as_seen(self, gpu: Gpu) -> Gpu:
         """Returns the GPU without the use that is no obstacle here."""
@@ -83,7 +90,7 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
             parents=(*parent.parents, parent.id),
             own_pids=scope.own_pids | enclosing.placeholder_pids,
             ignore_other_processes=enclosing.expects_others,
-            parent_is_hidden=is_hidden(parent.id),
+            parent_is_hidden=enclosing.is_hidden,
         )
     elif not _has_hooks():
         scope = scope._replace(rules=Rules.of_site(config))
@@ -114,6 +121,7 @@ class Lineage(NamedTuple):
     placeholder_pids: frozenset[int] = frozenset()
     expects_others: bool = True
     """One of them is shared, or a container hides which process is its holder."""
+    is_hidden: bool = False
 
 
 def find_lineage(environment: Mapping[str, str]) -> Lineage | None:
@@ -125,19 +133,19 @@ def find_lineage(environment: Mapping[str, str]) -> Lineage | None:
     known.update({claim.id: (claim, users) for claim in users.live()})
     if parent_id not in known or known[parent_id][0].user not in (me, None):
         hidden = is_hidden(parent_id) and _from_variables(parent_id, environment, me)
-        return Lineage(hidden) if hidden else None
+        return Lineage(hidden, is_hidden=True) if hidden else None
     parent, pids = known[parent_id][0], set[int]()
-    expects_others = any(map(is_hidden, parent.parents))
+    expects_others = any(is_hidden(each) for each in parent.parents if each not in known)
     for claim, ledger in (known[each] for each in (*parent.parents, parent_id) if each in known):
-        keepers = list(filter(None, (claim.owner, ledger.holder_of(claim))))
-        pids.update(keeper.pid for keeper in keepers)
+        placeholders = list(filter(None, (claim.owner, ledger.holder_of(claim))))
+        pids.update(each.pid for each in placeholders)
         # A container with pids of its own sees neither.
-        expects_others |= claim.shared or not any(keeper.alive() for keeper in keepers)
+        expects_others |= claim.shared or not any(each.alive() for each in placeholders)
     return Lineage(parent, frozenset(pids), expects_others)
 
 
 def is_hidden(claim_id: str) -> bool:
-    """Whether the claim is in a ledger that cannot be seen from here, as from a container."""
+    """Whether the claim is in a folder that cannot be seen from here, as from a container."""
     if record.is_users(claim_id):
         return record.is_from_another_ledger(claim_id)
     return not os.path.isdir(RUNTIME_FOLDER)

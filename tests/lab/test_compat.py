@@ -14,6 +14,7 @@ from tests.lab.rig.programs import (
     gets,
     gpuclaim_run,
     holding,
+    refusal,
     says,
     with_nvidia_smi,
 )
@@ -59,12 +60,13 @@ def test_safe_gpus_lock_is_held_shared_until_the_placeholder_shows(driver, start
 
 
 @pytest.mark.slow
-def test_safe_gpus_lock_is_not_waited_for_for_ever():
+def test_safe_gpus_lock_is_neither_passed_nor_waited_for_unasked():
     with open("/tmp/gpu_allocation_lock", "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
-        program = holding()
-    assert program.indices == [0]
-    assert "going on without /tmp/gpu_allocation_lock" in program.errors
+        patient = claimant("wait=True")
+        assert "another process keeps /tmp/gpu_allocation_lock locked" in refusal()
+        wait_for(lambda: "waiting: another process keeps" in patient.errors)
+    assert patient.hear() == [0]
 
 
 def test_safe_gpus_interface(driver):

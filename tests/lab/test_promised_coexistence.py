@@ -9,6 +9,7 @@ from tests.lab.rig import machine
 from tests.lab.rig.machine import ALICE, BOB, USER_STATE, WORK, wait_for
 from tests.lab.rig.programs import Program, claimant, gets, holding, wait_until_queued
 from tests.lab.rig.releases import NEW, assert_kept, history, install, on, wait_until_sampled
+from tests.lab.rig.runs import Workload
 from tests.lab.rig.sensor import Sensor
 
 pytestmark = pytest.mark.slow
@@ -105,6 +106,22 @@ def test_a_users_claim_is_respected_until_its_owner_has_gone(old):
     assert gets("2", python=second.python, user=BOB) == [2, 3]
     owner.end()
     assert gets("4, wait=30", python=second.python, user=BOB) == [0, 1, 2, 3]
+
+
+def test_an_old_release_respects_a_new_claim_that_only_a_worker_keeps(old):
+    worker = Workload("hold")
+    launcher = [NEW.python, "-c", "import subprocess, sys; subprocess.Popen(sys.argv[1:])"]
+    command = [NEW.command, "run", "--holder", "none", "--", *launcher, *worker.command]
+    machine.start(*command, user=ALICE).wait()
+    assert gets(python=old.python) == [1]
+
+
+@pytest.mark.parametrize("old", ["0.2.0"], indirect=True)
+def test_each_release_reads_the_others_kernel_copies(old):
+    assert holding("placeholder=None", python=old.python).indices == [0]
+    assert holding("placeholder=None", python=NEW.python).indices == [1]
+    machine.remove(USER_STATE)
+    assert gets(python=old.python) == gets(python=NEW.python) == [2]
 
 
 def test_a_claim_nests_in_an_old_one(old):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.cluster import COUNT_ONLY
+from tests.lab.rig.driver import GPU_IS_LOST
 from tests.lab.rig.machine import ALICE, BIN, BOB, STATE, configure, run, wait_for
 from tests.lab.rig.programs import (
     claimant,
@@ -249,3 +250,36 @@ def test_a_waiter_does_not_get_a_gpu_that_was_drained_meanwhile():
 def test_a_repeated_list_of_gpus_adds_up(driver):
     report = gpuclaim_run("--exclude", "0", "--exclude", "1", work=()).started()
     assert driver.indices(report.bus_ids) == [2]
+
+
+@pytest.mark.parametrize("entry", ["4", "GPU-ffffffff", "ff:00.0", "0.1"])
+def test_an_exclusion_that_matches_no_gpu_is_refused(entry):
+    done = under_run("--wait", "1h", "--exclude", f"1,{entry}", "true")
+    assert done.returncode == 125
+    assert done.stderr.startswith("gpuclaim: --exclude: no GPU here is called ")
+    assert entry.lower() in done.stderr.lower()
+
+
+def test_claims_and_sweeps_refuse_it_too_and_the_sites_setting_does_not():
+    assert refusal("exclude=[9]").startswith("RequestError: exclude: no GPU here is called 9")
+    sweep = ["gpuclaim", "sweep", "--exclude", "9", "--out", "runs", "true"]
+    assert "no GPU here is called 9" in run(*sweep, user=ALICE, check=False).stderr
+    assert not (machine.WORK / "runs").exists()
+    configure(exclude=[9])
+    assert gets() == [0]
+
+
+def test_a_gpu_that_is_out_of_reach_or_lost_may_be_excluded(driver):
+    third = f"exclude=[3, {driver.uuids(3)!r}, {driver.gpus[3].bus_id!r}]"
+    assert gets(third, env={"CUDA_VISIBLE_DEVICES": driver.uuids(1)}) == [1]
+    assert gets(third, prefix=["gpuclaim", "run", "--include", "2", "--"]) == [2]
+    driver.change(3, error=GPU_IS_LOST)
+    assert gets(third) == [0]
+    assert "no GPU here is called 4" in refusal("exclude=4")
+
+
+@pytest.mark.cgroups
+def test_a_gpu_that_a_cgroup_hides_may_be_excluded(cluster, driver):
+    script = f'exec {BIN}/gpuclaim run --exclude 3,{driver.uuids(3)} "$@"'
+    job = cluster.start(confined=True).submit("--gres=gpu:1", script=script)
+    assert len(job.finish().bus_ids) == 1
