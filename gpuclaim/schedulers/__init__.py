@@ -94,10 +94,13 @@ def job_shown_as(process: Process) -> str | None:
 
 
 def is_part_of(claim: AnyClaim, process: Process) -> bool:
-    """Whether the process provably belongs to the claim's job, or descends from its owner."""
+    """Whether the process provably belongs to the claim's job, or was started by its owner."""
     if isinstance(claim, JobClaim):
         return liveness_for(claim.scheduler).belongs_to(claim, process)
-    return any(member.id == claim.owner for member in (process, *process.ancestors()))
+    from gpuclaim.base.families import Family
+
+    is_marked = Family.of_claim(claim.id).has(process.id.pid)
+    return is_marked or any(each.id == claim.owner for each in (process, *process.ancestors()))
 
 
 def memory_of(claim: AnyClaim, listed: Sequence[GpuProcess] | None) -> int | None:

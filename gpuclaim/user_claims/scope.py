@@ -8,7 +8,7 @@ from gpuclaim import schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError
-from gpuclaim.claims import record
+from gpuclaim.claims import record, whole_node
 from gpuclaim.claims.availability import GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
@@ -95,6 +95,8 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
     elif not _has_hooks():
         scope = scope._replace(rules=Rules.of_site(config))
     elif not schedulers.has_limited_gpus(environment):
+        if schedulers.is_confined():  # This is a login, which numbers the GPUs anew.
+            config = whole_node.by_uuid(config)
         examples = [each.example for each in schedulers.batch_clients()]
         if not (reach := [gpu for gpu in reach if is_named(gpu, config.exclude)]):
             ways = " or ".join(f"`{example}`" for example in examples)

@@ -42,7 +42,7 @@ def has_to_wait(cell, job):
 
 
 def findings(check):
-    said = run("gpuclaim", "doctor", "--scheduler", "sge", "--json", user=ALICE, check=False)
+    said = run("gpuclaim", "doctor", "--scheduler", "sge", "--json", check=False)
     found = json.loads(said.stdout)["findings"]
     return [(each["level"], each["message"]) for each in found if check in (each["check"], "all")]
 

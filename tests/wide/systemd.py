@@ -92,7 +92,9 @@ class Systemd:
         namespaces = ["--pid", "--fork", "--kill-child", "--mount-proc", "--cgroup"]
         process = machine.start(enter, "unshare", *namespaces, "sh", "-ec", script, stderr=None)
         undo.callback(process.wait)
-        (self._pid,) = wait_for(lambda: machine.find_processes("--unit=lab", start=PROGRAMS[0]))
+        undo.callback(process.kill)
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+        self._pid = int(wait_for(children.read_text))
         undo.callback(machine.kill, self._pid)
         wait_for(
             lambda: not self.run("systemctl", "is-active", "lab.target", check=False).returncode

@@ -2,6 +2,7 @@
 
 import pwd
 import shlex
+import sys
 
 import pytest
 
@@ -12,10 +13,10 @@ from tests.lab.rig.runs import Workload
 from tests.wide import systemd
 
 APPTAINER, IMAGE = CACHE / "apptainer/env/bin/apptainer", LAB / "image"
-BINDS = "-B /usr,/run/lab,/etc/ld.so.cache"
+BINDS = f"-B /usr,/run/lab,/etc/ld.so.cache,{sys.base_prefix}"
 RECIPE = """Bootstrap: scratch
 %setup
-    cd "$APPTAINER_ROOTFS" && mkdir -p usr run/lab
+    cd "$APPTAINER_ROOTFS" && mkdir -p usr run/lab etc && touch etc/passwd etc/group
     for name in bin lib lib64 sbin; do ln -s usr/$name; done
 """
 pytestmark = [
