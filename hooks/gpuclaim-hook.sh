@@ -87,8 +87,17 @@ remove_cgroup() {
     read -r line <"$record" || return
     cgroup=${line#*'"cgroup": "'}
     cgroup=${cgroup%%'"'*}
-    for pid in $$ $family; do echo "$pid" >"${cgroup%/*}/cgroup.procs" || return; done
-    rm -d "$cgroup" && rm -f "$record"
+    while read -r pid; do
+        case "$family $$ " in *" $pid "*) ;; *) return 1 ;; esac
+    done <"$cgroup/cgroup.procs" || return
+    # The kernel makes a move wait for some 10 ms, which the next job need not.
+    {
+        for pid in 0 $$ $family; do echo "$pid" >"${cgroup%/*}/cgroup.procs"; done
+        rmdir "$cgroup" && rm -f "$record"
+    } >/dev/null &
+    # But the site's own epilog must start outside.
+    read -r line <"/proc/$PPID/cmdline"
+    case $line in *gpuclaim-chain*) wait ;; esac
 }
 
 # Most jobs have no GPU, and their epilog has little to remove. That needs no Python.

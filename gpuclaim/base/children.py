@@ -73,10 +73,11 @@ def wait_readable(fd: int, deadline: Deadline) -> bool:
     return bool(poll.poll(min(deadline.left * 1000, _LONGEST_POLL)))
 
 
-def start_thread(task: Callable[[], object]) -> None:
+def start_thread(task: Callable[[], object]) -> threading.Thread:
     """Runs the task in the background, for no longer than the process lives."""
     threading.stack_size(_STACK_SIZE)
-    threading.Thread(target=task, daemon=True).start()
+    (thread := threading.Thread(target=task, daemon=True)).start()
+    return thread
 
 
 def run_threads(task: Callable[[int], None], numbers: Iterable[int]) -> None:

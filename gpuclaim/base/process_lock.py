@@ -4,6 +4,7 @@ It belongs to the process: children do not inherit it, and threads do not exclud
 """
 
 import contextlib
+import importlib
 import threading
 from collections.abc import Iterator
 
@@ -12,6 +13,11 @@ from gpuclaim.base.errors import StateError
 
 # With the library's own pauses, of up to 0.1 s, a burst of prologs takes several times as long.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02
+
+
+def load_library() -> None:
+    """Imports fasteners, which is slow, for a caller that would otherwise only wait."""
+    importlib.import_module("fasteners")
 
 
 @contextlib.contextmanager

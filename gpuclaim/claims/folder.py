@@ -66,6 +66,7 @@ class RecordFolder(Generic[R]):
     def prepare(self) -> None:
         """Makes the folder, or checks that it can be used."""
         make_protected(self.root, self._name)
+        process_lock.load_library()  # Meanwhile, a hook's probe is still starting.
 
     def path(self, part: str, record_id: str) -> str:
         return f"{self.root}/{self._name}/{part}@{record_id}"

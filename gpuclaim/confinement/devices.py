@@ -1,9 +1,10 @@
 """Makes a cgroup in which only some GPUs can be opened, and proves that."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from gpuclaim.base import files, processes
+from gpuclaim.base import children, files, processes
 from gpuclaim.base.errors import ConfinementError
 from gpuclaim.confinement import cgroups
 from gpuclaim.confinement.cgroups import Cgroup
@@ -14,10 +15,10 @@ from gpuclaim.node.gpus import Gpu
 def confine(cgroup: Cgroup, own: Sequence[Gpu], pid: int | None) -> list[str]:
     """Makes the cgroup, and moves the process into it. Returns the files that it is denied."""
     try:
-        denied = restrict(cgroup, own)
+        files.make_folder(cgroup.path)
+        with _moving(pid, cgroup):
+            denied = restrict(cgroup, own)
         _prove(cgroup, own, denied)
-        if pid:
-            cgroup.add(pid)
     except OSError as error:
         remedy = "run the hooks as root@"
         if os.geteuid() == 0:
@@ -53,6 +54,27 @@ def restrict(cgroup: Cgroup, own: Sequence[Gpu], spares_root: bool = False) -> l
             rule = f"c {os.major(number)}:{os.minor(number)} rwm"
             files.append(f"{cgroup.path}/devices.deny", rule)
     return denied
+
+
+@contextlib.contextmanager
+def _moving(pid: int | None, cgroup: Cgroup) -> Iterator[None]:
+    """Moves the process while the block runs. The kernel makes a first move wait for some 10 ms."""
+    errors: list[OSError] = []
+
+    def move() -> None:
+        try:
+            if pid:
+                cgroup.add(pid)
+        except OSError as error:
+            errors.append(error)
+
+    mover = children.start_thread(move)
+    try:
+        yield
+    finally:
+        mover.join()
+    if errors:
+        raise errors[0]
 
 
 def _prove(cgroup: Cgroup, own: Sequence[Gpu], denied: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ import re
 from gpuclaim.base.processes import Process
 from gpuclaim.confinement.cgroups import Cgroup
 
-_SERVICE = re.compile(r"(?m)^\d+:(?:name=systemd)?:.*/system\.slice/(?:.*/)?([^/\n]+\.service)$")
+_SERVICE = r"(?m)^\d+:(?:name=systemd)?:.*/system\.slice/(?:.*/)?([^/\n]+\.service)$"
 
 
 def runs() -> bool:
@@ -14,7 +14,7 @@ def runs() -> bool:
 
 
 def service_of(process: Process) -> str | None:
-    found = _SERVICE.search(process.read("cgroup")) if runs() else None
+    found = re.search(_SERVICE, process.read("cgroup")) if runs() else None
     return found[1] if found else None
 
 

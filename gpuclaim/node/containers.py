@@ -28,11 +28,14 @@ def within(
     needs_copy = not is_confined or any(prefix + _DEVICES in environment for prefix in PREFIXES)
     copied = {name: value for name, value in variables.items() if name != _DEVICES or needs_copy}
     result = {**variables, **{p + name: v for p in PREFIXES for name, v in copied.items()}}
-    if variables.get(_DEVICES) and all(is_ours(environment.get(n)) for n in FILE_VARIABLES):
+    # `qsub -V` may take the file's name to a host that lacks it. So it is set only where it helps.
+    devices = variables.get(_DEVICES, "")
+    can_narrow = "," in devices if is_confined else bool(devices)
+    if can_narrow and all(is_ours(environment.get(n)) for n in FILE_VARIABLES):
         path = _INSTALLED_FILE if os.path.exists(_INSTALLED_FILE) else PACKAGED_FILE
         result.update(dict.fromkeys(FILE_VARIABLES, path))
     # By this, the file tells our copy from one that the user has set since.
-    return {**result, "GPUCLAIM_DEVICES": variables.get(_DEVICES, "")}
+    return {**result, "GPUCLAIM_DEVICES": devices}
 
 
 def is_ours(path: str | None) -> bool:

@@ -105,7 +105,7 @@ def turn_about(cell, stopwatch, peers, rounds):
     wall, _ = timings()
     del wall["plain/epilog"]
     plain = median_ms(wall["plain/prolog"])
-    print(f"Hooks on 8 GPUs, median of {rounds}, turn about")
+    print(f"Hooks on 8 GPUs, with no configuration file, median of {rounds}, turn about")
     for label, seconds in wall.items():
         print(f"  {label:24} {median_ms(seconds):6.1f} ms  {median_ms(seconds) / plain:.2f}x")
     both = median_ms(wall["gpuclaim-no-gpu/prolog"]) + median_ms(wall["gpuclaim-no-gpu/epilog"])

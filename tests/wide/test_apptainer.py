@@ -13,7 +13,7 @@ from tests.lab.rig.runs import Workload
 from tests.wide import systemd
 
 APPTAINER, IMAGE = CACHE / "apptainer/env/bin/apptainer", LAB / "image"
-BINDS = f"-B /usr,/run/lab,/etc/ld.so.cache,{sys.base_prefix}"
+BINDS = f"-B /usr,/run/lab,/etc/ld.so.cache,{sys.base_prefix},/dev"
 RECIPE = """Bootstrap: scratch
 %setup
     cd "$APPTAINER_ROOTFS" && mkdir -p usr run/lab etc && touch etc/passwd etc/group
@@ -35,7 +35,8 @@ WAYS = [
     (f"CUDA_VISIBLE_DEVICES={SECOND}", "", [2]),
     (f"CUDA_VISIBLE_DEVICES={SECOND}", "--cleanenv", [2]),
     ("CUDA_VISIBLE_DEVICES=", "--cleanenv", []),
-    (f"APPTAINERENV_CUDA_VISIBLE_DEVICES={SECOND}", "--cleanenv", [2]),
+    # Apptainer remarks that Singularity's copy now differs.
+    (f"APPTAINERENV_CUDA_VISIBLE_DEVICES={SECOND} 2>/dev/null", "--cleanenv", [2]),
     ("", f"--cleanenv --env CUDA_VISIBLE_DEVICES={SECOND}", [2]),
     (f"{BIN}/gpuclaim run --", "--cleanenv", [1]),
     (f"{BIN}/gpuclaim run -n 0 --", "--cleanenv", []),
