@@ -13,6 +13,7 @@ _TAKE_MEMORY_AS_NEEDED = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
+FRAMEWORK_VARIABLES = tuple(_TAKE_MEMORY_AS_NEEDED)
 
 
 def of(claim: AnyClaim) -> list[Part]:

@@ -1,10 +1,11 @@
 """gpuclaim.render(): a job script from the templates."""
 
+import functools
 import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,13 +33,31 @@ def render(
     command: Sequence[str] = (), *, scheduler: str | None = None, **options: "Unpack[JobOptions]"
 ) -> str:
     """Returns the script that `submit` would submit. A `workload` gets `command` as arguments."""
-    return script(spec.parse(command, options), schedulers.client_for(scheduler))
+    job, client = spec.parse(command, options), schedulers.client_for(scheduler)
+    return script(
+        job, client, lambda: client.save_environment(job, is_rendered=True), is_rendered=True
+    )
 
 
-def script(job: JobSpec, client: Client) -> str:
-    """Renders the job with the scheduler's template."""
-    site = config.load()
-    variables = {"gpuclaim": _own_command(), **client.template_variables(job, site)}
+def script(
+    job: JobSpec,
+    client: Client,
+    save_environment: Callable[[], str] = lambda: "",
+    is_rendered: bool = False,
+) -> str:
+    """Renders the job with the scheduler's template.
+
+    That calls `save_environment` if it wants the user's variables in a file, and gets the path.
+    A script that `is_rendered` goes to the user, who may submit it at any time.
+    """
+    site, save_once = config.load(), functools.cache(save_environment)
+    variables = {
+        "gpuclaim": _own_command(),
+        "scheduler": client.name,
+        "is_rendered": is_rendered,
+        "save_environment": save_once,
+        **client.template_variables(job, site),
+    }
     gpu_options = client.gpu_options(job, site) if job.asks_for_kind else []
     folders = _folders(job.templates)
     if job.launcher:
@@ -58,6 +77,8 @@ def script(job: JobSpec, client: Client) -> str:
         ignored.append("nodes and launchers")
     if job.summary and not re.search(r" (--summary|summarise) ", text):
         ignored.append("summary")
+    if save_once.cache_info().currsize and quoting.word(save_once()) not in text:
+        ignored.append("the block `variables`")
     if ignored:
         raise ConfigError(
             f"{template.filename} or its base.sh.j2 ignores {' and '.join(ignored)}; "

@@ -12,12 +12,18 @@ from gpuclaim import schedulers
 from gpuclaim.base import files, interrupts
 from gpuclaim.base.checks import checked
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import DriverError, NotEnoughGpusError, RequestError, SchedulerError
+from gpuclaim.base.errors import (
+    ConfigError,
+    DriverError,
+    NotEnoughGpusError,
+    RequestError,
+    SchedulerError,
+)
 from gpuclaim.base.units import MIB, parse_duration
 from gpuclaim.jobs import rendering, spec, waiting
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.jobs.waiting import Follower
-from gpuclaim.schedulers.client import BatchClient, Client
+from gpuclaim.schedulers.client import BatchClient, Client, NotTakenError
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.watch import Watch
 
@@ -103,21 +109,35 @@ def send(
 ) -> Job:
     """Renders and submits the job. `announce` hears of it even if Ctrl-C comes meanwhile."""
     job_spec = job_spec._replace(log=job_spec.log_pattern)
-    script, pattern = rendering.script(job_spec, client), files.absolute(job_spec.log_pattern)
+    pattern, saved = files.absolute(job_spec.log_pattern), []
+
+    def save_environment() -> str:
+        saved.append(client.save_environment(job_spec, is_rendered=False))
+        return saved[0]
+
+    def remove_environment() -> None:
+        for path in saved:
+            files.remove(path)
+
     refuse_if_impossible(job_spec, client)
     _make_log_folder(pattern)
     follower = Follower(pattern) if wait else None
     with tempfile.TemporaryFile() as script_file, contextlib.ExitStack() as cleanup:
-        script_file.write(os.fsencode(script))
-        script_file.seek(0)
-        with interrupts.postponed():
-            watch = client.submit(script_file, job_spec, wait, cleanup)
-            job = Job(watch.job, client.name, pattern.replace("{job}", watch.job))
-            if not wait:
-                _watches[client.name, job.id] = watch
-            announce(job)
+        try:
+            script_file.write(os.fsencode(rendering.script(job_spec, client, save_environment)))
+            script_file.seek(0)
+            with interrupts.postponed():
+                watch = client.submit(script_file, job_spec, wait, cleanup)
+                job = Job(watch.job, client.name, pattern.replace("{job}", watch.job))
+                if not wait:
+                    _watches[client.name, job.id] = watch
+                announce(job)
+        except (ConfigError, NotTakenError):
+            remove_environment()
+            raise
         if wait:
-            return job._replace(status=waiting.wait(watch, Deadline(math.inf), follower))
+            job = job._replace(status=waiting.wait(watch, Deadline(math.inf), follower))
+            remove_environment()
         return job
 
 

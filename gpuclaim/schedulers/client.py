@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
 from gpuclaim import schedulers
@@ -126,6 +126,10 @@ class Client(ABC):
     def watch(self, job: str) -> Watch:
         """Returns a watch on a job of which only the id is known."""
 
+    def save_environment(self, spec: JobSpec, is_rendered: bool) -> str:
+        """Puts the job's variables in a private file, if it must, and returns that file's path."""
+        return ""
+
     def on_this_host(self) -> list[str]:
         """Returns the directives that send a job to this machine."""
         return []
@@ -161,7 +165,7 @@ class BatchClient(Client):
         """Returns the names of the variables that it has set, if this process is in its job."""
 
     def variables_against(self, script: str) -> set[str]:
-        """Returns the names of the variables by which it would overrule the script."""
+        """Returns the names of the variables that would overrule the script, or be given away."""
         return set()
 
     def why_never(self, spec: JobSpec, render: Callable[[JobSpec], str]) -> str | None:
@@ -183,18 +187,18 @@ class BatchClient(Client):
     def submit(
         self, script: IO[bytes], spec: JobSpec, wait: bool, cleanup: contextlib.ExitStack
     ) -> Watch:
-        variables = _environment_for_job(self.variables_against(os.fsdecode(script.read())))
+        variables = environment_for_job(self.variables_against(os.fsdecode(script.read())))
         script.seek(0)
         started = start_submission(self.submit_command(wait), cleanup, script, variables)
         return self.follow(started, spec, wait)
 
 
-def _environment_for_job(unwanted: set[str]) -> dict[str, str]:
+def environment_for_job(unwanted: Iterable[str] = ()) -> dict[str, str]:
     """Returns this process's variables, without those that describe its own job or GPUs."""
     stale = environment.matching(environment.OF_A_SCRIPT) | environment.of_enclosing_claim()
     for client in schedulers.batch_clients():
         stale |= client.variables_of_enclosing_job()
-    return environment.without(stale | unwanted)
+    return environment.without(stale.union(unwanted))
 
 
 def cluster_of_login_host(error: DriverError, scheduler: str | None = None) -> BatchClient | None:

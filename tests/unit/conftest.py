@@ -13,6 +13,14 @@ PARENTS_OF_STATE = ("/run/", "/tmp/", "/var/lib/", "/var/log/")
 PACKAGES_WITH_STATE = ("gpuclaim.claims", "gpuclaim.schedulers", "gpuclaim.user_claims")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _state_folder(tmp_path_factory):
+    """Rendering a Grid Engine script saves the environment, which must not go to the real home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     """A folder that stands for / in the paths of gpuclaim's ledgers, history and log."""

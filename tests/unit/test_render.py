@@ -18,9 +18,9 @@ def test_a_whole_grid_engine_script(monkeypatch):
     script = gpuclaim.render(
         ["python", "train.py", "a b"], scheduler="sge", directives=["-P ml"], **OPTIONS
     )
-    # The lab runs the lines that undo a login shell's profile.
-    assert re.sub(r"(?s)# A queue may start.*?\nfi\n\n", "", script) == (
-        "#!/bin/bash\n#$ -S /bin/bash\n#$ -N train\n#$ -cwd\n#$ -V\n#$ -j y\n"
+    # The lab runs the lines that give the job its user's environment.
+    assert re.sub(r"(?s)# Your variables.*# A queue may start.*?\nfi\n\n", "", script) == (
+        "#!/bin/bash\n#$ -S /bin/bash\n#$ -N train\n#$ -cwd\n#$ -j y\n"
         "#$ -o train-$JOB_ID.$TASK_ID.log\n#$ -q gpu.q\n#$ -pe smp 4\n#$ -l gpu=0.5\n"
         "#$ -l h_rt=1:30:00\n#$ -l mem_free=8192M\n#$ -t 1-10\n#$ -tc 3\n#$ -P ml\n\n"
         "set -eo pipefail\nexport GPUCLAIM_TASK=$SGE_TASK_ID\n\nsource env/bin/activate\n\n"
@@ -177,3 +177,9 @@ def test_a_template_that_ignores_the_kind_is_an_error(monkeypatch, tmp_path):
     (tmp_path / "sge.sh.j2").write_text("#!/bin/sh\n#$ -l gpu={{ job.gpus }}\n")
     with pytest.raises(gpuclaim.ConfigError, match="ignores -l gpu_share=1"):
         gpuclaim.render(["true"], scheduler="sge", share=True, templates=tmp_path)
+
+
+def test_a_base_template_that_would_lose_the_environment_is_an_error(tmp_path):
+    (tmp_path / "base.sh.j2").write_text("#!/bin/bash\n{% block directives %}{% endblock %}")
+    with pytest.raises(gpuclaim.ConfigError, match="ignores the block `variables`"):
+        gpuclaim.render(["true"], scheduler="sge", templates=tmp_path)

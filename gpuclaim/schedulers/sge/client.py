@@ -11,13 +11,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuclaim import config
-from gpuclaim.base import processes
+from gpuclaim.base import files, processes
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.schedulers import environment
-from gpuclaim.schedulers.client import BatchClient, SubmittedJob
+from gpuclaim.schedulers.client import BatchClient, SubmittedJob, environment_for_job
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
-from gpuclaim.schedulers.sge import cell, job_states, qconf, queues, resources, trial_jobs
+from gpuclaim.schedulers.sge import (
+    cell,
+    job_states,
+    qconf,
+    queues,
+    resources,
+    saved_environment,
+    trial_jobs,
+)
 from gpuclaim.schedulers.sge.request import PER_JOB, PER_SLOT
 from gpuclaim.schedulers.sge.watch import SgeWatch, SyncWatch
 from gpuclaim.schedulers.watch import Watch
@@ -75,7 +83,18 @@ class SgeClient(BatchClient):
             "log": spec.log_pattern.replace("{job}", "$JOB_ID").replace("{task}", "$TASK_ID"),
             "gpu_request": share if site.complex in per_slot else whole,
             "memory_request": math.ceil((spec.memory or 0) / memory_shares),
+            "environment_header": saved_environment.HEADER,
+            "public_variables": sorted(environment_for_job().keys() & saved_environment.PUBLIC),
         }
+
+    def save_environment(self, spec: JobSpec, is_rendered: bool) -> str:
+        log_folder = os.path.dirname(files.absolute(spec.log_pattern))
+        return saved_environment.save(environment_for_job(), log_folder, is_rendered)
+
+    def variables_against(self, script: str) -> set[str]:
+        # A template of the user's own may still rely on -V.
+        is_saved = "\n#$ -ac gpuclaim=" in script
+        return saved_environment.hidden_from_qsub() if is_saved else set()
 
     def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
         requests = resources.requests(spec, site)

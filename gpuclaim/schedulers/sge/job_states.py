@@ -59,6 +59,11 @@ def waiting_for(resource: str) -> list[str]:
     return waiting
 
 
+def all_records() -> str:
+    """Returns all that qmaster knows of its jobs, as XML."""
+    return _record("*")
+
+
 def details(job: str, label: str) -> list[str]:
     """Returns the lines that `qstat -j` has under this label."""
     shown = commands.run(["qstat", "-u", "*", "-j", job]).stdout

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from gpuclaim.base import commands
 from gpuclaim.base.errors import SchedulerError
-from gpuclaim.schedulers import client
+from gpuclaim.schedulers import client, environment
 from gpuclaim.schedulers.job_spec import MAX_TASK
-from gpuclaim.schedulers.sge import qstat_xml, request
+from gpuclaim.schedulers.sge import qstat_xml, request, saved_environment
 
 _NO_JOB = ("-N", "gpuclaim-trial", "-o", "/dev/null", "-j", "y", "-m", "n", "-b", "y", "true")
 # The user's defaults in .sge_request apply to these jobs too, and may have `-now y`.
@@ -16,9 +16,13 @@ _HELD = ("qsub", "-terse", "-h", "-now", "n")
 _MOST_SLOTS = 1024
 
 
+def _variables() -> dict[str, str]:
+    return environment.without(saved_environment.hidden_from_qsub())
+
+
 def verify(*arguments: str) -> str | None:
     """Returns qsub's objections to a job, or None if that could run on an empty cluster."""
-    done = commands.run([*_HELD, "-w", "v", *arguments])
+    done = commands.run([*_HELD, "-w", "v", *arguments], _variables())
     if job := re.match(r"[0-9]+(?=[.\s])", done.stdout):  # A site's JSV may undo `-w v`.
         commands.run(["qdel", job[0]])
     return done.stderr if done.returncode else None
@@ -29,7 +33,8 @@ def counted_per(names: Sequence[str]) -> dict[str, str | None]:
     wishes = [word for name in names for word in ("-l", f"{name}=1")]
     with contextlib.ExitStack() as cleanup:
         # No option undoes a default of `-sync y`, so qsub may not end.
-        job = client.start_submission([*_HELD, "-w", "n", *wishes, *_NO_JOB], cleanup).job
+        command = [*_HELD, "-w", "n", *wishes, *_NO_JOB]
+        job = client.start_submission(command, cleanup, environment=_variables()).job
         cleanup.callback(commands.run, ["qdel", job])
         shown = qstat_xml.decode(commands.output("qstat", "-j", job, "-xml")).requests
     if missing := set(names) - {each.name for each in shown}:
