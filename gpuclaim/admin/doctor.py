@@ -27,6 +27,7 @@ from gpuclaim.schedulers.client import BatchClient, cluster_of_login_host
 from gpuclaim.schedulers.sge import qconf
 
 _ASK_DRIVER = "see what `nvidia-smi` says"
+_EXCLUDE = "exclude"
 _SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
 _LOGIN_HOST_CHECKS = {"sge": sge_doctor.examine_login_host}
 _STANDS_ASIDE = {"slurm": slurm_doctor.stands_aside}
@@ -59,6 +60,8 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
             yield Finding("driver", FAULT, error.cause, error.remedy or _ASK_DRIVER)
     start_seconds = time.monotonic() - began
     yield from _gpus(node, settings, sees_all=not in_job)
+    if node and not in_job:
+        yield from _exclusions(node, settings)
     yield from _persistence(node)
     if node:
         yield holder_check.examine_backend(node, settings)
@@ -132,6 +135,16 @@ def _gpus(node: tuple[Gpu, ...], settings: config.Config, sees_all: bool) -> Ite
         yield Finding("compute modes", OK, "no GPU is in exclusive mode")
 
 
+def _exclusions(node: tuple[Gpu, ...], settings: config.Config) -> Iterator[Finding]:
+    """Says what each entry of `exclude` names. A mistyped one leaves its GPU on offer."""
+    for entry in dict.fromkeys(settings.exclude):
+        if named := comma_list(gpu.label for gpu in node if is_named(gpu, [entry])):
+            yield Finding(_EXCLUDE, OK, f"{entry} names GPU {named}")
+        else:
+            remedy = "unless it is meant for another host, correct it; see `nvidia-smi -L`"
+            yield Finding(_EXCLUDE, WARNING, f"{entry} names no GPU here", remedy)
+
+
 def _persistence(node: tuple[Gpu, ...]) -> Iterator[Finding]:
     """Warns of GPUs without persistence mode."""
     if sleepy := comma_list(gpu.number for gpu in node if gpu.persistent is False):
@@ -190,7 +203,21 @@ def examine_hosts(
             remedy = "check that it has gpuclaim, and that ssh needs no password"
             return [Finding("host", FAULT, f"it could not be checked: {error}", remedy)]
 
-    return dict(zip(hosts, remote.on_each(hosts, ask), strict=True))
+    return _without_others_exclusions(dict(zip(hosts, remote.on_each(hosts, ask), strict=True)))
+
+
+def _without_others_exclusions(by_host: dict[str, list[Finding]]) -> dict[str, list[Finding]]:
+    """Drops the warnings of entries that name another host's GPU. Hosts may share one file."""
+
+    def entry(finding: Finding) -> str | None:
+        return finding.message.partition(" ")[0] if finding.check == _EXCLUDE else None
+
+    passed = (each for findings in by_host.values() for each in findings if each.level == OK)
+    matched = set(filter(None, map(entry, passed)))
+    return {
+        host: [each for each in findings if each.level == OK or entry(each) not in matched]
+        for host, findings in by_host.items()
+    }
 
 
 def _completed(host: str, finding: Finding, cell: Cell) -> Iterator[Finding]:
