@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import DriverStartingError, NotEnoughGpusError
+from gpuclaim.base.errors import DriverStartingError, GpuClaimError, NotEnoughGpusError
 from gpuclaim.claims.availability import GpuStatus, Rules, assess, explain
 from gpuclaim.claims.record import JobClaim, Part
+from gpuclaim.lifecycle import sickness
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.probe import is_still_waking
 from gpuclaim.schedulers.adapter import DRAIN, IGNORE, REFUSE, SchedulerChoice
+
+
+class MismatchError(NotEnoughGpusError):
+    """The scheduler has granted what the node does not have, although no GPU is sick."""
 
 
 class GrantCheck(NamedTuple):
@@ -40,9 +44,31 @@ def find(choice: SchedulerChoice, node: Sequence[Gpu], deadline: Deadline) -> li
     try:
         return choice.select(node, deadline)
     except NotEnoughGpusError as error:
-        if is_still_waking(node):
+        # A GPU that fails too badly to tell its name may be the one.
+        nameless = [gpu for gpu in node if gpu.minor is None or gpu.cuda_may_skip]
+        if any(map(sickness.may_pass, nameless)):
             raise DriverStartingError(str(error)) from None
-        raise
+        if any(map(sickness.is_sick, nameless)) or sickness.lost_files(node):
+            raise
+        raise MismatchError(str(error)) from None
+
+
+def action_for_error(choice: SchedulerChoice, error: GpuClaimError) -> str:
+    """Returns what the site wants done if the granted GPUs cannot be found."""
+    if isinstance(error, MismatchError):
+        return choice.on_mismatch
+    return _short_of_drain(choice) if sickness.error_may_pass(error) else choice.on_unhealthy
+
+
+def _action_for_unavailable(choice: SchedulerChoice, gpu: Gpu) -> str:
+    if sickness.may_pass(gpu):
+        return _short_of_drain(choice)
+    return choice.on_unhealthy if sickness.is_sick(gpu) else choice.on_mismatch
+
+
+def _short_of_drain(choice: SchedulerChoice) -> str:
+    """The action for a fault that passes by itself, as a drain would not."""
+    return REFUSE if choice.on_unhealthy == DRAIN else choice.on_unhealthy
 
 
 def check(
@@ -59,7 +85,7 @@ def check(
         if status.gpu.card_uuid in rules.drained:
             problems.append((status, choice.on_drained))
         elif status.unavailable_reason:
-            problems.append((status, choice.on_unhealthy))
+            problems.append((status, _action_for_unavailable(choice, status.gpu)))
         elif conflicts:
             problems.append((status, REFUSE))
         elif status.in_use and not status.claims and choice.on_busy != IGNORE:

@@ -10,11 +10,9 @@ from gpuclaim.base.errors import (
     ConfigError,
     ConfinementError,
     DriverError,
-    DriverStartingError,
     GpuClaimError,
     NotEnoughGpusError,
     OtherHostError,
-    ProbeError,
     RequestError,
     SchedulerError,
     SetUpError,
@@ -30,10 +28,10 @@ from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import attempts, grants, node_faults
+from gpuclaim.lifecycle import attempts, grants, node_faults, sickness
 from gpuclaim.lifecycle.admission import Admission
 from gpuclaim.node.gpus import Gpu
-from gpuclaim.node.probe import Probe, is_still_waking
+from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.adapter import (
     DRAIN,
     REFUSE,
@@ -55,6 +53,22 @@ _SHARE_FOR_LAST_TRY = 0.25
 
 class _WorthWaitingError(NotEnoughGpusError):
     """A shortage that the scheduler could not know of. The job is never failed for it."""
+
+
+def _why_drain(shortage: Choice) -> str:
+    """Names the sick and drained GPUs, if they are what leaves the job short.
+
+    The scheduler goes on counting them, and so would send job after job.
+    """
+    statuses = shortage.statuses
+    node = [status.gpu for status in statuses]
+    unclaimed = sum(status.state in (FREE, BUSY) for status in shortage.matching)
+    if unclaimed >= shortage.need.gpu_count or any(map(sickness.may_pass, node)):
+        return ""
+    offered = (status for status in statuses if status.is_offered)
+    out = (s for s in offered if sickness.is_sick(s.gpu) or s.gpu.card_uuid in s.rules.drained)
+    lost = [f"the driver does not show {path}" for path in sickness.lost_files(node)]
+    return ". ".join(filter(None, [explain(out), *lost]))
 
 
 class _Budget:
@@ -135,14 +149,14 @@ class Prolog:
         try:
             shortage = self._claim_free(demand.job, need, admission)
         except DriverError as error:
-            self._drain_for(demand, error)
+            if not sickness.error_may_pass(error):
+                self._drain(demand, str(error))
             raise
         if not shortage:
             return
         unhealthy = [s for s in shortage.statuses if s.is_unhealthy_or_drained]
-        waking = is_still_waking([status.gpu for status in unhealthy])
-        if unhealthy and len(shortage.candidates) < need.gpu_count and not waking:
-            self._drain(demand, explain(unhealthy))
+        if demand.drain and (reason := _why_drain(shortage)):
+            self._drain(demand, reason)
         if shortage.is_too_small:
             raise RequestError(shortage.explain())
         if not unhealthy and shortage.matching and all(s.state != BUSY for s in shortage.statuses):
@@ -189,9 +203,9 @@ class Prolog:
             self._take_back()
             admission.admit_without_claim(job, f"starts without a claim: {error}")
         except (DriverError, NotEnoughGpusError) as error:
-            if choice.on_unhealthy == DRAIN:
-                self._drain_for(demand, error)
-            if choice.on_unhealthy != WARN:
+            if (action := grants.action_for_error(choice, error)) == DRAIN:
+                self._drain(demand, str(error))
+            if action != WARN:
                 raise
             admission.admit_without_claim(
                 job, f"starts without a claim: {error}", warning=str(error)
@@ -253,11 +267,6 @@ class Prolog:
         return allocation.attempt(
             self._ledger, snapshot, decide, draft, deadline, choose_outside_lock
         )
-
-    def _drain_for(self, demand: Demand, error: GpuClaimError) -> None:
-        # A slow start or an upgrade passes by itself, and a drain would not.
-        if not isinstance(error, DriverStartingError | ProbeError):
-            self._drain(demand, str(error))
 
     def _drain(self, demand: Demand, reason: str) -> None:
         if not demand.drain:

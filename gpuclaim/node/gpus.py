@@ -10,6 +10,12 @@ HIDDEN = Problem("a cgroup hides it from this process")
 """The fault of a GPU that is left out of the snapshot, as CUDA leaves it out."""
 SPLIT = Problem("it is split into MIG instances")
 """The fault of a sound GPU that serves through its instances."""
+NO_FABRIC = Problem(
+    "its NVLink fabric has not started", "check `systemctl status nvidia-fabricmanager`"
+)
+"""A fault that every GPU of an NVSwitch board has for a while after a boot."""
+UNREADABLE = "gpuclaim failed to read it"
+"""Begins a fault that is gpuclaim's own, and says nothing of the GPU."""
 NO_LIBRARY = Problem("libnvidia-ml.so.1 is missing", "install the NVIDIA driver")
 NO_MODULE = Problem("the NVIDIA driver is not loaded", "try `modprobe nvidia`")
 """The driver's two errors that a host without GPUs gives too."""

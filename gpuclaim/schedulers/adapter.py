@@ -30,6 +30,8 @@ class SchedulerChoice(NamedTuple):
     """Tells of such a claim whether the scheduler is running its job after all."""
     on_busy: str = REFUSE
     on_unhealthy: str = REFUSE
+    on_mismatch: str = REFUSE
+    """For a GPU that is excluded, split or not there. The fault is then in a configuration file."""
     on_drained: str = REFUSE
 
 

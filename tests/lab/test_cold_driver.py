@@ -26,7 +26,7 @@ def test_a_grid_engine_job_is_requeued_and_then_runs(cell, cold):
 
 @pytest.mark.variants
 def test_a_slurm_job_is_requeued_and_the_node_is_not_drained(cluster, cold):
-    configure(wait=0, slurm_on_unhealthy="drain")
+    configure(wait=0)
     job = cluster.start("gpu:2", "Name=gpu File=/dev/nvidia[1,0]").submit("--gres=gpu:2")
     job.wait_for(lambda: "requeued" in text_of(LOG))
     (warm_up,) = machine.warm_ups()
@@ -39,7 +39,7 @@ def test_an_unhealthy_gpu_drains_its_node_although_another_may_be_waking(cluster
     driver = Driver([SimulatedGpu(f"0000:1{n}:00.0", n, no_persistence=True) for n in range(4)])
     driver.change(0, ecc_errors=1)
     driver.change(3, hangs=True)
-    configure(wait=0, slurm_on_unhealthy="drain")
+    configure(wait=0)
     cluster.start(gres_conf="Name=gpu File=/dev/nvidia[0-3]").may_drain = True
     job = cluster.submit("--gres=gpu:1")
     job.wait_for(lambda: cluster.node_states() == ["drained"])

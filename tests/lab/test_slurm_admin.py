@@ -38,18 +38,19 @@ def finding(check, **start):
 
 
 def amiss(*options):
-    return [each for each in doctor(*options) if each["level"] != "ok"]
+    """Leaves out what test_slurm_defaults.py checks. The lab has no PAM, and seldom cgroups."""
+    found = (each for each in doctor(*options) if each["check"] not in ("confinement", "logins"))
+    return [each for each in found if each["level"] != "ok"]
 
 
 @pytest.fixture
 def tidy(driver):
     """A node on which the doctor has nothing to say but of Slurm."""
-    configure(slurm_on_unhealthy="drain")
     run("gpuclaim", "install", "node")
 
 
 def test_requeueing_an_arrays_last_task_touches_no_other(cluster, driver):
-    configure(wait=0)
+    configure(wait=0, slurm_on_unhealthy="refuse")
     driver.change(3, ecc_errors=1)
     cluster.start()
     job = cluster.submit("--gres=gpu:1", "--array=1-4", hold=True)
@@ -66,7 +67,7 @@ def test_requeueing_an_arrays_last_task_touches_no_other(cluster, driver):
 
 
 def test_an_arrays_last_task_is_requeued_when_the_others_have_ended(cluster, driver):
-    configure(wait=0)
+    configure(wait=0, slurm_on_unhealthy="refuse")
     cluster.start()
     job = cluster.submit("--gres=gpu:4", "--array=1-2", hold=True)
     job.started()
@@ -226,7 +227,7 @@ def test_a_node_that_is_resumed_with_a_drained_gpu_is_no_black_hole(cluster):
 
 
 def test_with_a_count_only_gres_an_unhealthy_gpu_drains_the_node_once_it_is_needed(cluster, driver):
-    configure(slurm_gres="claim", slurm_on_unhealthy="drain", wait=0)
+    configure(slurm_gres="claim", wait=0)
     driver.change(0, ecc_errors=1)
     cluster.start(**COUNT_ONLY).may_drain = True
     assert driver.indices(cluster.submit("--gres=claim:3").finish().bus_ids) == [1, 2, 3]
@@ -234,15 +235,13 @@ def test_with_a_count_only_gres_an_unhealthy_gpu_drains_the_node_once_it_is_need
     assert nodes_reason().startswith("gpuclaim: GPU 0: it has uncorrected ECC errors")
 
 
-def test_the_printed_lines_and_the_recommended_setting_satisfy_the_doctor(cluster):
+def test_the_printed_lines_satisfy_the_doctor(cluster):
     printed = run("gpuclaim", "install", "slurm").stdout
     cluster.start(**dict(line.split("=") for line in printed.splitlines() if line[0] != "#"))
     run("gpuclaim", "install", "node")
-    (advice,) = amiss()
-    assert advice["remedy"] == 'set slurm_on_unhealthy = "drain" in /etc/gpuclaim/config.toml'
-    assert advice["remedy"] in printed
-    configure(slurm_on_unhealthy="drain")
     assert amiss("--submit") == []
+    configure(slurm_on_unhealthy="refuse")
+    assert [each["check"] for each in amiss()] == ["unhealthy GPUs"]
 
 
 def test_a_wrong_order_is_a_fault_unless_it_is_translated_and_the_remedy_works(cluster):
@@ -273,7 +272,7 @@ def test_where_an_mps_server_follows_slurms_numbers_a_wrong_order_is_a_fault(clu
 
 
 def test_the_doctor_finds_mistakes_with_a_count_only_gres(cluster, tidy):
-    configure(slurm_gres="claim", slurm_on_unhealthy="drain")
+    configure(slurm_gres="claim")
     cluster.start(**{**COUNT_ONLY, "gres": "claim:a100:8"}, TaskProlog=None, PrologFlags="Contain")
     assert [(each["level"], each["message"]) for each in amiss()] == [
         ("fault", "TaskProlog does not run gpuclaim-task-prolog"),

@@ -120,7 +120,7 @@ def test_a_running_job_keeps_its_gpus_when_the_list_is_reordered_under_it(cluste
 def test_a_refusal_that_cannot_stop_the_job_says_so_in_the_log(cluster, driver):
     configure(wait=0)
     driver.change(2, ecc_errors=1)
-    cluster.start(TaskProlog=None)
+    cluster.start(TaskProlog=None).may_drain = True
     assert driver.indices(cluster.submit("--no-requeue", "--gres=gpu:1").finish().bus_ids) == [2]
     assert "with no TaskProlog of gpuclaim's, it may start all the same" in text_of(LOG)
 
@@ -199,7 +199,7 @@ def test_autodetect_without_nvml(cluster, driver, confined):
 
 def test_a_list_that_autodetect_has_cut_short_is_not_used(cluster, driver):
     needs_nvml_plugin()
-    configure(wait=0)
+    configure(wait=0, slurm_on_unhealthy="refuse")
     with device_files.kernel_module(driver):
         cluster.start(gres_conf="AutoDetect=nvml")
         driver.change(0, error=GPU_IS_LOST)

@@ -163,7 +163,7 @@ def test_a_refusal_reaches_srun_salloc_and_no_requeue(cluster, driver):
 
 
 def test_a_batch_job_is_requeued_a_bounded_number_of_times(cluster, driver):
-    configure(wait=0, max_rounds=2)
+    configure(wait=0, max_rounds=2, slurm_on_unhealthy="refuse")
     cluster.start()
     driver.change(0, ecc_errors=1)
     job = cluster.submit("--gres=gpu:1")
@@ -175,6 +175,7 @@ def test_a_batch_job_is_requeued_a_bounded_number_of_times(cluster, driver):
 
 
 def test_a_requeued_job_runs_once_the_fault_has_gone(cluster, driver):
+    configure(slurm_on_unhealthy="refuse")
     cluster.start()
     driver.unload()
     job = cluster.submit("--gres=gpu:1")
@@ -193,8 +194,8 @@ def test_a_requeued_job_runs_once_the_fault_has_gone(cluster, driver):
     ],
 )
 @pytest.mark.variants
-def test_a_node_is_drained_only_on_request_and_with_the_reason(cluster, driver, fault, reason):
-    configure(slurm_on_busy="drain", slurm_on_unhealthy="drain", wait=0)
+def test_a_node_is_drained_with_the_reason(cluster, driver, fault, reason):
+    configure(slurm_on_busy="drain", wait=0)
     cluster.start()
     cluster.may_drain = True
     driver.change(0, **fault)

@@ -62,7 +62,7 @@ def test_real_upgrades_under_a_running_array(cell, environment):
 @pytest.mark.parametrize("gres", ["gpu", "claim"])
 @pytest.mark.variants
 def test_a_slurm_job_is_requeued_and_the_node_stays(cluster, driver, environment, gres, part):
-    configure(slurm_on_unhealthy="drain", **({"slurm_gres": gres} if gres == "claim" else {}))
+    configure(**({"slurm_gres": gres} if gres == "claim" else {}))
     cluster.start(**(COUNT_ONLY if gres == "claim" else {}))
     with environment.without(part):
         job = cluster.submit(f"--gres={gres}:2", hold=True)

@@ -12,6 +12,7 @@ from gpuclaim.base.errors import (
     DriverStartingError,
     OtherHostError,
     ProbeError,
+    Problem,
     RequestError,
     SchedulerError,
 )
@@ -22,7 +23,7 @@ from gpuclaim.config import Config
 from gpuclaim.lifecycle import epilog
 from gpuclaim.lifecycle.prolog import Prolog
 from gpuclaim.node import probe
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import NO_FABRIC, SPLIT, UNREADABLE, Gpu
 from gpuclaim.node.names import NO_GPUS, select_named
 from gpuclaim.schedulers.adapter import (
     DRAIN,
@@ -212,7 +213,8 @@ def test_two_jobs_that_are_granted_one_gpu(first, second, expected):
 
 
 BUSY, UNHEALTHY, MISSING = [busy(0)], [gpu(0, fault="it is unhealthy")], []
-WAKING = [Gpu(1, fault=probe._WAKING)]
+WAKING, LOST = [Gpu(1, fault=probe._WAKING)], [Gpu(1, fault="it has fallen off the bus")]
+IN_MIG, MISREAD = [gpu(0, mig=True, fault=SPLIT)], [gpu(0, fault=Problem(f"{UNREADABLE} (a bug)"))]
 
 
 @pytest.mark.parametrize(
@@ -225,8 +227,12 @@ WAKING = [Gpu(1, fault=probe._WAKING)]
         (UNHEALTHY, {"on_unhealthy": WARN}, STARTED, True, False, "it is unhealthy"),
         (UNHEALTHY, {"on_unhealthy": REFUSE}, REQUEUED, False, False, "it is unhealthy"),
         (UNHEALTHY, {"on_unhealthy": DRAIN}, REQUEUED, False, True, "it is unhealthy"),
-        (MISSING, {"on_unhealthy": WARN}, STARTED, False, False, "not on this node"),
-        (MISSING, {"on_unhealthy": DRAIN}, REQUEUED, False, True, "not on this node"),
+        (MISSING, {"on_mismatch": WARN}, STARTED, False, False, "not on this node"),
+        (MISSING, {"on_mismatch": DRAIN}, REQUEUED, False, True, "not on this node"),
+        (MISSING, {"on_unhealthy": DRAIN}, REQUEUED, False, False, "not on this node"),
+        (LOST, {"on_unhealthy": DRAIN}, REQUEUED, False, True, "not on this node"),
+        (IN_MIG, {"on_unhealthy": DRAIN}, REQUEUED, False, False, "split"),
+        (MISREAD, {"on_unhealthy": DRAIN}, REQUEUED, False, False, "a bug"),
         (WAKING, {"on_unhealthy": DRAIN}, REQUEUED, False, False, "not on this node"),
         (DriverError("hung"), {"on_unhealthy": WARN}, STARTED, False, False, "hung"),
         (DriverError("hung"), {"on_unhealthy": REFUSE}, REQUEUED, False, False, "hung"),
@@ -254,6 +260,8 @@ def test_the_sites_rule_for_a_granted_gpu_that_is_amiss(
         ([gpu(0, mig=True, fault="it is in MIG mode")], {}, False),
         (UNHEALTHY, {"exclude": ("0",)}, False),
         (WAKING, {}, False),
+        (MISREAD, {}, False),
+        ([gpu(0, bus_id="")], {"exclude": ("0000:3B:00.0",)}, False),
         (DriverStartingError("slow"), {}, False),
     ],
 )
@@ -261,6 +269,24 @@ def test_only_ill_health_makes_a_shortage_drain_the_node(gpus, settings, drains)
     adapter = Scripted(Need(1), drains=True)
     assert run(adapter, gpus, **settings) == REQUEUED
     assert bool(adapter.drained_for) == drains
+
+
+def test_a_sick_gpu_drains_the_node_once_other_jobs_have_the_sound_ones():
+    gpus, first, second = (
+        [*UNHEALTHY, gpu(1)],
+        *(Scripted(Need(1), job=n, drains=True) for n in "12"),
+    )
+    assert (run(first, gpus), first.drained_for) == (STARTED, None)
+    assert (run(second, gpus), second.drained_for) == (REQUEUED, "GPU 0: it is unhealthy")
+
+
+@pytest.mark.parametrize(("since_boot", "drains"), [(60, False), (3600, True)])
+def test_a_fabric_has_time_to_start_after_a_boot(monkeypatch, since_boot, drains):
+    monkeypatch.setattr("time.clock_gettime", lambda clock: since_boot)
+    for need in (Need(1), granted("0", on_unhealthy=DRAIN)):
+        adapter = Scripted(need, drains=True)
+        assert run(adapter, [gpu(0, fault=NO_FABRIC)]) == REQUEUED
+        assert bool(adapter.drained_for) == drains
 
 
 def test_a_grant_of_no_whole_gpu_starts_without_a_claim():

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.slurm.install import DRAIN_SETTING, HOOKS
+from gpuclaim.admin.slurm import confinement_check
+from gpuclaim.admin.slurm.install import HOOKS
 from gpuclaim.admin.slurm.this_node import ThisNode
 from gpuclaim.base.errors import GpuClaimError, SchedulerError
 from gpuclaim.base.text import counted
 from gpuclaim.claims import drains
-from gpuclaim.config import Config
+from gpuclaim.config import PATH, Config
 from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.node.names import is_named
 from gpuclaim.schedulers.hook_commands import runs_hook
@@ -42,8 +43,7 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     yield from _prolog_flags(here)
     if settings.confine or settings.bind_cpus:
         message = "`confine` and `bind_cpus` do nothing here, since Slurm makes its own cgroups"
-        remedy = "remove them, and set ConstrainDevices=yes in cgroup.conf"
-        yield Finding("confinement", WARNING, message, remedy)
+        yield Finding("confinement", WARNING, message, "remove them")
     if not node:
         return
     if is_linear and not settings.slurm_gres:
@@ -53,9 +53,10 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
         yield capacity(here.name, gres, here.offered(gres), real)
     else:
         yield from _examine_devices(here, node, settings)
+    yield from confinement_check.examine(here, gpuclaim_chooses)
     if settings.slurm_on_unhealthy == "refuse":
         message = "Slurm would go on granting an unhealthy GPU, and job after job would fail"
-        yield Finding("unhealthy GPUs", WARNING, message, DRAIN_SETTING)
+        yield Finding("unhealthy GPUs", WARNING, message, f"remove slurm_on_unhealthy from {PATH}")
 
 
 def _linear(here: ThisNode) -> Finding:

@@ -8,7 +8,7 @@ import pynvml
 
 from gpuclaim.base.errors import DriverError, Problem
 from gpuclaim.base.text import describe_exception
-from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE
+from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE, UNREADABLE
 
 RESET = "reset it (nvidia-smi --gpu-reset) or reboot"
 _DRIVER_FAULTS = {
@@ -76,7 +76,7 @@ def describe_fault(error: Exception) -> Problem:
     if isinstance(error, pynvml.NVMLError):
         return _GPU_FAULTS.get(error.value, Problem(f"the driver fails on it ({error})", RESET))
     return Problem(
-        f"gpuclaim failed to read it ({describe_exception(error)})",
+        f"{UNREADABLE} ({describe_exception(error)})",
         "upgrade nvidia-ml-py, or report this with `gpuclaim doctor --hardware --json`",
     )
 

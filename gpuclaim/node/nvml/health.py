@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 
 from gpuclaim.base.errors import Problem
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.gpus import NO_FABRIC, Gpu
 from gpuclaim.node.nvml.calls import RESET, Reader, ask
 
 _RESET_WHEN_IDLE = "reset it when it is idle (nvidia-smi --gpu-reset)"
@@ -107,9 +107,7 @@ def _fabric(reader: Reader) -> Problem | None:
         pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED,
         pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS,
     ):
-        return Problem(
-            "its NVLink fabric has not started", "check `systemctl status nvidia-fabricmanager`"
-        )
+        return NO_FABRIC
     if fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and fabric.status:
         reader.warnings.append(
             Problem(

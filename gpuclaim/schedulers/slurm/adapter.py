@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING
 
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import SchedulerError, SetUpError, StateError
+from gpuclaim.base.errors import ConfigError, SchedulerError, SetUpError, StateError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import log
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim, SchedulerDetails
-from gpuclaim.config import Config
+from gpuclaim.config import Config, stated
 from gpuclaim.schedulers.adapter import (
     DRAIN,
     IGNORE,
+    REFUSE,
     WARN,
     Adapter,
     CannotRequeueError,
@@ -74,7 +75,7 @@ class SlurmAdapter(Adapter):
         if types:
             with contextlib.suppress(SchedulerError):
                 self._reach_slurmd(deadline)
-        drains = config.slurm_on_unhealthy == DRAIN
+        drains = config.slurm_on_unhealthy == DRAIN and bool(types) and _has_gpus()
         return Demand(job, _need(types, config), execution, drain if drains else None)
 
     def _grants_whole_nodes(self, deadline: Deadline) -> bool:
@@ -113,6 +114,7 @@ class SlurmAdapter(Adapter):
             still_runs=self._still_runs,
             on_busy=IGNORE if mps else config.slurm_on_busy,  # The MPS server stays on its GPU.
             on_unhealthy=config.slurm_on_unhealthy,
+            on_mismatch=config.slurm_on_unhealthy if _is_stated("slurm_on_unhealthy") else REFUSE,
             # Slurm would grant a drained GPU to job after job.
             on_drained=WARN if config.slurm_on_unhealthy == WARN else DRAIN,
         )
@@ -197,6 +199,21 @@ class SlurmAdapter(Adapter):
 
     def _write_status(self, status: str, lines: list[str]) -> None:
         task_files.write(task_files.of_job(self.job.job), "\n".join([status, *lines]) + "\n")
+
+
+def _is_stated(key: str) -> bool:
+    with contextlib.suppress(ConfigError):
+        return key in stated()
+    return False
+
+
+def _has_gpus() -> bool:
+    """Whether the node has any. slurm.conf may give a count-only GRES to one that has none."""
+    if devices.has_nvidia_files():
+        return True
+    from gpuclaim.node.presence import has_gpu_on_bus
+
+    return has_gpu_on_bus()
 
 
 def _mark_linear(is_linear: bool) -> None:

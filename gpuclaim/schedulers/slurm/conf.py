@@ -31,6 +31,11 @@ class SlurmConf:
         return self._constrains("devices")
 
     @property
+    def sets_constrain_devices(self) -> bool:
+        """Whether cgroup.conf asks for that. It takes effect only with the task/cgroup plug-in."""
+        return self._asks_to_constrain("devices")
+
+    @property
     def constrains_memory(self) -> bool:
         return self._constrains("ramspace") or self._constrains("swapspace")
 
@@ -124,8 +129,9 @@ class SlurmConf:
         return [line for line in self._slurm if "nodename" in line and self._applies(line)]
 
     def _constrains(self, what: str) -> bool:
-        if "cgroup" not in _setting(self._slurm, "taskplugin"):
-            return False
+        return "cgroup" in _setting(self._slurm, "taskplugin") and self._asks_to_constrain(what)
+
+    def _asks_to_constrain(self, what: str) -> bool:
         setting = _setting(self._optional("cgroup.conf"), f"constrain{what}")
         return setting in ("yes", "true", "up", "1")
 
