@@ -95,6 +95,7 @@ def test_in_a_rendered_script_that_goes_to_qsub(cell):
 @pytest.mark.parametrize("two_nodes", ["sge"], indirect=True)
 @pytest.mark.parametrize("options", [["mpi"], ["each"], ["mpi", "--summary"]], ids=" ".join)
 def test_on_every_node(two_nodes, options):
+    (HOME / ".sge_request").write_text("-V\n")
     work, setup = Workload("hold"), '--setup=export LATER="$MY_TOKEN" GIVEN=later'
     given = "--directive=-v GIVEN=first"
     submit("--nodes=2", setup, given, "--launcher", *options, "--", *work.command)
@@ -173,3 +174,10 @@ def test_without_a_home_the_file_lies_beside_the_log(cell):
     submit("--log=it is/log", *work.command, XDG_STATE_HOME="/nonexistent")
     assert_private_and_whole(work)
     assert len(list(WORK.glob("it is/.gpuclaim-environment*"))) == 1
+
+
+def test_a_site_that_starts_no_login_shell_and_has_modules(cell):
+    cell.set_queue(shell_start_mode="unix_behavior")
+    (WORK / "init").write_text("module() { echo loaded; }\n")
+    said = submit("--wait", "--setup=module", "printenv", "MY_TOKEN", BASH_ENV=str(WORK / "init"))
+    assert said.split()[1:] == ["loaded", SECRET]
