@@ -104,6 +104,7 @@ def test_on_every_node(two_nodes, options):
     for report in work.reports():
         seen = report.environment
         assert (seen["LATER"], seen["GIVEN"], seen["HOSTNAME"]) == (SECRET, "later", report.host)
+        assert seen["GPUCLAIM_DEVICES"] == seen["CUDA_VISIBLE_DEVICES"]
         assert seen["GPUCLAIM_UUIDS"] == two_nodes.drivers[report.host].uuids(
             *two_nodes.opened(report)
         )
@@ -181,3 +182,12 @@ def test_a_site_that_starts_no_login_shell_and_has_modules(cell):
     (WORK / "init").write_text("module() { echo loaded; }\n")
     said = submit("--wait", "--setup=module", "printenv", "MY_TOKEN", BASH_ENV=str(WORK / "init"))
     assert said.split()[1:] == ["loaded", SECRET]
+
+
+@pytest.mark.cgroups
+def test_a_confined_job_gets_the_file_for_containers_and_no_session_bus(cell, confining):
+    work = Workload()
+    submit("--wait", *work.command, DBUS_SESSION_BUS_ADDRESS="unix:path=/run/user/1/bus")
+    seen = work.started().environment
+    assert seen["DBUS_SESSION_BUS_ADDRESS"] == ""
+    assert seen["APPTAINER_ENV_FILE"].endswith("/gpuclaim-container.env")

@@ -14,17 +14,12 @@ from collections.abc import Iterator, Mapping
 from gpuclaim.base import files
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.claims import shares
+from gpuclaim.node import containers
 from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.sge import cell, job_states
 
 HEADER = "gpuclaim environment 1"
-PUBLIC = (
-    "PATH",
-    "LD_LIBRARY_PATH",
-    "APPTAINER_ENV_FILE",
-    "SINGULARITY_ENV_FILE",
-    *shares.FRAMEWORK_VARIABLES,
-)
+PUBLIC = ("PATH", "LD_LIBRARY_PATH", *containers.FILE_VARIABLES, *shares.FRAMEWORK_VARIABLES)
 """Grid Engine or the prolog adds to these or fills them in, and so has to see the user's own."""
 _FOR_QSUB = "HOME KRB5CCNAME LANG LC_* LOGNAME MAIL SGE_* SHELL TMPDIR TZ USER"
 
