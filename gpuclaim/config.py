@@ -43,7 +43,8 @@ class Config(NamedTuple):
     print_summary: bool = False
     slurm_gres: str | None = None
     slurm_on_busy: str = "warn"
-    slurm_on_unhealthy: str = "drain"
+    slurm_on_unhealthy: str | None = None
+    """None drains the node, unless the fault is in a configuration file."""
     ignore_processes: tuple[str, ...] = ()
     confine: bool | None = None
     """None confines jobs wherever that works. True also keeps them from running elsewhere."""

@@ -116,3 +116,15 @@ def test_a_users_own_systemd_opens_only_the_gpus_that_no_job_gets(cell, driver, 
     assert opens(driver, *way_out) == [3]
     systemd.run("gpuclaim", "uninstall", "node")
     assert opens(driver, *way_out) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("systemd", ["v2"], indirect=True)
+def test_a_desktop_on_an_nvidia_gpu_keeps_its_systemd_as_it_is(cell, driver, systemd):
+    console = f"/sys/bus/pci/drivers/nvidia/{driver.gpus[0].bus_id}"
+    script = f"mount -t tmpfs lab /sys/bus; mkdir -p {console}; echo 1 >{console}/boot_vga"
+    systemd.run("sh", "-ec", script)
+    (UNITS / "display-manager.service").write_text("[Service]\nExecStart=/bin/true\n")
+    systemd.run("gpuclaim", "install", "node")
+    assert not (UNITS / "user@.service.d").exists()
+    assert "a desktop runs in it" in findings(systemd)[-1]["message"]
+    assert opens(driver) == []

@@ -1,19 +1,15 @@
 """Checks that Slurm keeps jobs and ssh logins to their own GPUs."""
 
-import contextlib
 import os
-import re
 import shutil
 from collections.abc import Iterator
 
+from gpuclaim.admin import pam
 from gpuclaim.admin.findings import OK, WARNING, Finding
 from gpuclaim.admin.slurm.install import PAM_LINE
 from gpuclaim.admin.slurm.this_node import ThisNode
 from gpuclaim.base import files
 from gpuclaim.base.errors import SchedulerError
-
-_PAM_FOLDERS = ("/etc/pam.d", "/usr/lib/pam.d", "/usr/etc/pam.d")
-_MAX_INCLUDE_DEPTH = 8
 
 
 def examine(here: ThisNode, gpuclaim_chooses: bool) -> Iterator[Finding]:
@@ -46,32 +42,12 @@ def _jobs(here: ThisNode, gpuclaim_chooses: bool) -> Finding:
 
 
 def _logins() -> Finding:
-    rules = list(_pam_rules("sshd"))
-    if not any(re.match(r"-?account\s.*pam_slurm_adopt\.so", rule) for rule in rules):
+    rules = pam.rules()
+    if not any(rule.kind == "account" and "pam_slurm_adopt.so" in rule.module for rule in rules):
         remedy = f"end the account lines of /etc/pam.d/sshd with `{PAM_LINE}`"
         return Finding("logins", WARNING, "an ssh login can open every GPU", remedy)
-    if any("pam_systemd.so" in rule for rule in rules):
+    if any("pam_systemd.so" in rule.module for rule in rules):
         message = "pam_systemd can take an ssh login out of its job, and it then opens every GPU"
         remedy = "take it out of /etc/pam.d/sshd, and of the files that this includes"
         return Finding("logins", WARNING, message, remedy)
     return Finding("logins", OK, "pam_slurm_adopt puts an ssh login into its user's job")
-
-
-def _pam_rules(service: str, kind: str = "", depth: int = 0) -> Iterator[str]:
-    """Yields the service's lines, with those that it includes. `kind` is such as "account"."""
-    for line in _pam_text(service).replace("\\\n", " ").splitlines():
-        rule = line.partition("#")[0].strip()
-        include = re.fullmatch(r"(?:@include|-?(\w+)\s+(?:include|substack))\s+(\S+)", rule)
-        if not rule.lstrip("-").startswith((kind, "@include")):
-            continue
-        if not include:
-            yield rule
-        elif depth < _MAX_INCLUDE_DEPTH:
-            yield from _pam_rules(include[2], include[1] or kind, depth + 1)
-
-
-def _pam_text(service: str) -> str:
-    for folder in _PAM_FOLDERS:
-        with contextlib.suppress(OSError):
-            return files.read_text(os.path.realpath(os.path.join(folder, service)))
-    return ""

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import ConfigError, SchedulerError, SetUpError, StateError
+from gpuclaim.base.errors import SchedulerError, SetUpError, StateError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import log
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim, SchedulerDetails
-from gpuclaim.config import Config, stated
+from gpuclaim.config import Config
 from gpuclaim.schedulers.adapter import (
     DRAIN,
     IGNORE,
@@ -75,7 +75,7 @@ class SlurmAdapter(Adapter):
         if types:
             with contextlib.suppress(SchedulerError):
                 self._reach_slurmd(deadline)
-        drains = config.slurm_on_unhealthy == DRAIN and bool(types) and _has_gpus()
+        drains = config.slurm_on_unhealthy in (None, DRAIN) and bool(types) and _has_gpus()
         return Demand(job, _need(types, config), execution, drain if drains else None)
 
     def _grants_whole_nodes(self, deadline: Deadline) -> bool:
@@ -113,8 +113,8 @@ class SlurmAdapter(Adapter):
             overrides_ledger=True,
             still_runs=self._still_runs,
             on_busy=IGNORE if mps else config.slurm_on_busy,  # The MPS server stays on its GPU.
-            on_unhealthy=config.slurm_on_unhealthy,
-            on_mismatch=config.slurm_on_unhealthy if _is_stated("slurm_on_unhealthy") else REFUSE,
+            on_unhealthy=config.slurm_on_unhealthy or DRAIN,
+            on_mismatch=config.slurm_on_unhealthy or REFUSE,
             # Slurm would grant a drained GPU to job after job.
             on_drained=WARN if config.slurm_on_unhealthy == WARN else DRAIN,
         )
@@ -199,12 +199,6 @@ class SlurmAdapter(Adapter):
 
     def _write_status(self, status: str, lines: list[str]) -> None:
         task_files.write(task_files.of_job(self.job.job), "\n".join([status, *lines]) + "\n")
-
-
-def _is_stated(key: str) -> bool:
-    with contextlib.suppress(ConfigError):
-        return key in stated()
-    return False
 
 
 def _has_gpus() -> bool:
