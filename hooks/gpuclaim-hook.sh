@@ -90,7 +90,7 @@ remove_cgroup() {
     while read -r pid; do
         case "$family $$ " in *" $pid "*) ;; *) return 1 ;; esac
     done <"$cgroup/cgroup.procs" || return
-    # The kernel makes a move wait for some 10 ms, which the next job need not.
+    # A move takes the kernel some 10 ms, so this goes on in the background. 0 is this subshell.
     {
         for pid in 0 $$ $family; do echo "$pid" >"${cgroup%/*}/cgroup.procs"; done
         rmdir "$cgroup" && rm -f "$record"

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from gpuclaim import config
+from gpuclaim import config, schedulers
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.slurm.this_node import ThisNode
 from gpuclaim.base import processes
@@ -20,7 +20,7 @@ from gpuclaim.base.errors import (
     SchedulerError,
     StateError,
 )
-from gpuclaim.claims import drains, log
+from gpuclaim.claims import drains, log, whole_node
 from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.node.names import is_named, is_own_name, parse_name
 from gpuclaim.node.probe import take_snapshot
@@ -80,6 +80,8 @@ def resume(gpu: str) -> Iterator[str]:
 
 def _look(name: str) -> Sequence[Gpu]:
     """Returns the node's GPUs. For a whole UUID, a driver that is too broken to answer will do."""
+    if schedulers.is_confined():  # The driver would show only some GPUs, under other numbers.
+        return whole_node.current().gpus
     if not _WHOLE_UUID.fullmatch(name):
         # A mistake in the configuration must not stop a drain.
         return take_snapshot(config.load_leniently()[0].driver_wait)

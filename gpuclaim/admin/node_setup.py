@@ -105,7 +105,8 @@ def uninstall() -> str:
     with files.explained("change", "/etc", "are you root?", precise=True):
         for path in filter(_is_ours, FILES):
             os.unlink(path)
-        execd_unit.remove(list(filter(_is_ours, execd_unit.drop_ins())))
+        if not daemons("sge_shepherd"):  # Running jobs' numbers are right only in their cgroups.
+            execd_unit.remove(list(filter(_is_ours, execd_unit.drop_ins())))
         login_setup.uninstall()
         confining.remove_abandoned(kill=False)
         confining.remove_spare()

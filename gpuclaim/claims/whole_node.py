@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuclaim.base import files
+from gpuclaim.base.errors import DriverError
 from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.config import Config
 from gpuclaim.node import probe
 from gpuclaim.node.gpus import Gpu
 
 VERSION = 1
+_TOO_OLD = 600
 _PATH = f"{RUNTIME_FOLDER}/snapshot.json"
 
 
@@ -38,6 +40,16 @@ def read() -> Snapshot | None:
                 tuple(_as_of_now(probe.decode(gpu)) for gpu in stored["gpus"]), abs(age)
             )
     return None
+
+
+def current() -> Snapshot:
+    """Returns the latest snapshot, or raises DriverError if that is too old to go by."""
+    if (snapshot := read()) and snapshot.age < _TOO_OLD:
+        return snapshot
+    raise DriverError(
+        "this login cannot open every GPU, and root has left no recent figures of them",
+        "log in again; if that does not help, the driver may be failing",
+    )
 
 
 def by_uuid(settings: Config) -> Config:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     )
 
 _WATCH_INTERVAL = 2.0
+_OLD_FIGURES = "A login cannot open every GPU, so memory and use are up to {} old."
+_USUAL_AGE = 60
 _HEADERS = ("GPU", "Model", "Memory", "Util", "State", "Job", "User", "Age", "Reason")
 _QUEUE_HEADERS = ("Waiting", "User", "For", "GPUs", "Command")
 _COLOURS = {
@@ -151,11 +153,13 @@ def lines(status: Status | list[RemoteStatus], width: int | None) -> Iterator[st
         table = Table(_HEADERS, lambda: _rows(status["gpus"]), has_remarks=True)
     yield from tables.lines(table._replace(colours=_COLOURS), width)
     if isinstance(status, list):
+        if (age := max((host.get("age_seconds", 0) for host in status), default=0)) > _USUAL_AGE:
+            yield _OLD_FIGURES.format(format_duration(age))
         return
+    if "age_seconds" in status:
+        yield _OLD_FIGURES.format(format_duration(status["age_seconds"]))
     if status.get("confined"):
         yield "This job sees only its own GPUs, and numbers them from 0."
-    if (age := status.get("age_seconds")) is not None:
-        yield f"This login cannot open every GPU, so the figures are {format_duration(age)} old."
     if status["queue"]:
         yield ""
         queue = Table(_QUEUE_HEADERS, lambda: map(_queue_row, status["queue"]), has_remarks=True)

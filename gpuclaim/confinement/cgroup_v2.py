@@ -30,24 +30,33 @@ _CHARACTER_DEVICE, _GET_GID_AND_UID = 2, 15
 
 
 def deny(folder: str, numbers: Collection[int], spares_root: bool) -> None:
-    """Adds these character devices to what the cgroup has inherited from its parents."""
+    """Adds these character devices to what the cgroup has inherited, in place of earlier ones."""
     with files.opened(folder) as cgroup:
-        inherited = _programs(cgroup, _IN_FORCE)
+        inherited, earlier = _programs(cgroup, _IN_FORCE), _programs(cgroup, _ATTACHED)
         _attach(cgroup, _load((_for_root() if spares_root else b"") + _program(numbers)))
         # A parent's program that allows overriding has just given way to ours. Put it back.
         for program_id in inherited - _programs(cgroup, _IN_FORCE):
             _attach(cgroup, _open(program_id))
+        _detach_ours(cgroup, earlier)
 
 
 def allow_again(folder: str) -> None:
     """Undoes `deny`."""
     with files.opened(folder) as cgroup:
-        for program in map(_open, _programs(cgroup, _ATTACHED)):
+        _detach_ours(cgroup, _programs(cgroup, _ATTACHED))
+
+
+def _detach_ours(cgroup: int, program_ids: Collection[int]) -> None:
+    for program_id in program_ids:
+        with contextlib.suppress(FileNotFoundError):  # Another hook has just done it.
+            program = _open(program_id)
             about = ctypes.create_string_buffer(_NAME_OFFSET + len(_NAME))
-            _bpf(_DESCRIBE, _arguments("IIQ", program, len(about), ctypes.addressof(about)))
-            if about.raw.endswith(_NAME):
-                _bpf(_DETACH, _arguments("III", cgroup, program, _ON_DEVICE_ACCESS))
-            os.close(program)
+            try:
+                _bpf(_DESCRIBE, _arguments("IIQ", program, len(about), ctypes.addressof(about)))
+                if about.raw.endswith(_NAME):
+                    _bpf(_DETACH, _arguments("III", cgroup, program, _ON_DEVICE_ACCESS))
+            finally:
+                os.close(program)
 
 
 def _for_root() -> bytes:

@@ -10,7 +10,7 @@ from gpuclaim.base.processes import Process
 
 _PREFIX = "gpuclaim-"
 LOGIN = "login"
-"""The id of a login that has joined no job has this, where a job's has its scheduler."""
+"""Begins the id of a login that has joined no job. A job's id begins with its scheduler's name."""
 NO_GPU = "no-gpu"
 """The id of the cgroup in which the hook scripts put a job or login when Python cannot run."""
 

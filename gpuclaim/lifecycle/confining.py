@@ -20,6 +20,7 @@ from gpuclaim.node.gpus import Gpu
 # For tasks that are ending together with their job, and for processes that have been killed.
 _EXIT_TIME, _PAUSE = 2.0, 0.005
 _UNDO_TIME = 0.2
+_MOST_NAMED = 10
 # The hook scripts cannot load a BPF program. So a cgroup without GPUs is kept ready for them.
 _NO_GPU_LINK = f"{PERSISTENT_FOLDER}/no-gpu.{os.uname().nodename}"
 
@@ -113,7 +114,7 @@ def finish(job: JobClaim, cgroup: Cgroup, kill: bool, deadline: Deadline) -> Non
         members = cgroup.members()
         left = [process for process in members if not liveness.is_supervised(process)]
         if left and kill:
-            _kill(job, left, timeout)
+            _clear(job, cgroup, left, timeout)
         elif left and left == members:  # Nothing will end these, so waiting would not help.
             break
         if not timeout.pause(_PAUSE):
@@ -139,16 +140,27 @@ def remove_abandoned(kill: bool) -> None:
         elif not (liveness := schedulers.liveness_for(job.scheduler)).find_daemon(job):
             cgroup = Cgroup(job.details.cgroup)
             if kill and job.scheduler in schedulers.NAMES:
-                # A late epilog waits in the cgroup, as root, and is about to end the job itself.
-                left = (p for p in cgroup.members() if p.uid or job.user == "root")
-                _kill(job, [p for p in left if not liveness.is_supervised(p)], Deadline(_UNDO_TIME))
+                left = [each for each in cgroup.members() if not liveness.is_supervised(each)]
+                _clear(job, cgroup, left, Deadline(_UNDO_TIME))
             _remove(job, cgroup)
 
 
-def _kill(job: JobClaim, left: Sequence[Process], deadline: Deadline) -> None:
-    if left:
-        log.write(job, f"killed in its cgroup: {describe_processes([p.id.pid for p in left])}")
-        processes.kill_all([process.id for process in left], deadline)
+def _clear(job: JobClaim, cgroup: Cgroup, left: Sequence[Process], deadline: Deadline) -> None:
+    """Kills what a job has left. Root's processes are moved out instead, unless the job is root's.
+
+    Those are a login's sshd, what an admin has started there with sudo, or a late epilog.
+    """
+    doomed = {}
+    for process in left:
+        if process.uid == 0 and job.user != "root":
+            with contextlib.suppress(OSError):
+                cgroup.parent.add(process.id.pid)
+        else:
+            doomed[process.id] = processes.describe(process.id.pid)
+    processes.kill_all(list(doomed), deadline)
+    if killed := [text for process, text in doomed.items() if not process.alive()]:
+        more = " and more" if killed[_MOST_NAMED:] else ""
+        log.write(job, f"killed in its cgroup: {', '.join(killed[:_MOST_NAMED])}{more}")
 
 
 def _remove(job: JobClaim, cgroup: Cgroup) -> bool:

@@ -90,7 +90,7 @@ def _handle_leftovers(
         listed = gpu.processes or ()
         # NVML's pids may be another namespace's, so being listed proves nothing.
         found = filter(None, (Process.find(process.pid) for process in listed))
-        own = [process.id for process in found if liveness.belongs_to(claim, process)]
+        own = [process.id for process in found if liveness.may_kill(claim, process)]
         pids = [process.pid for process in own]
         if gpu.uuid not in claimed:
             harmless = ignored_processes(listed, config.ignore_processes)

@@ -31,6 +31,7 @@ from gpuclaim.schedulers.liveness import is_daemon
 _USERS_SERVICE = re.compile(r"/user@[1-9][0-9]*\.service(?=/|$)", re.MULTILINE)
 # A load sensor keeps the snapshot younger than this. Without one, a login does.
 _OLDEST_SNAPSHOT, _DRIVER_TIME = 60, 2.0
+_DONE = 90
 
 
 def adopt(sshd: Process, user: str, settings: Config) -> None:
@@ -40,17 +41,16 @@ def adopt(sshd: Process, user: str, settings: Config) -> None:
         if cgroups.claim_id_of(shepherd):
             cgroups.of(shepherd).add(sshd.id.pid)
         return
-    node = _look_at_node()
+    kept = _kept_from_jobs(_look_at_node(), settings)
     own = [job for job in schedulers.job_ledger().live() if job.user == user]
     running = [job for job in own if schedulers.liveness_for(job.scheduler).find_daemon(job)]
-    job = max(running, key=lambda job: job.created or 0, default=None)
-    if job and job.details.cgroup:
+    for job in sorted(running, key=lambda job: job.created or 0, reverse=True):
         with contextlib.suppress(OSError):  # The job runs unconfined, or has just ended.
-            Cgroup(job.details.cgroup).add(sshd.id.pid)
-            log.write(job, f"joined by the ssh login of pid {sshd.id.pid}")
-            return
-    jobs_gpus = [gpu for gpu in node if job and gpu.uuid in job.uuids]
-    _put_in_own_cgroup([sshd], [*jobs_gpus, *_kept_from_jobs(node, settings)])
+            if job.details.cgroup:
+                Cgroup(job.details.cgroup).add(sshd.id.pid)
+                log.write(job, f"joined by the ssh login of pid {sshd.id.pid}")
+                return
+    _put_in_own_cgroup([sshd], kept)
 
 
 def restrict_users_systemd(member: Process, settings: Config) -> None:
@@ -58,7 +58,6 @@ def restrict_users_systemd(member: Process, settings: Config) -> None:
     cgroup, gpus = cgroups.of(member), _kept_from_jobs(_look_at_node(), settings)
     if service := _service_around(cgroup):
         # It manages the cgroups below its service, so it has to stay where it is.
-        cgroup_v2.allow_again(service.path)
         devices.restrict(service, gpus, spares_root=True)
     elif cgroup.version == 1 and member.name == "systemd" and not cgroups.claim_id_of(member):
         family = [p for p in processes.running() if member.id in (q.id for q in p.ancestors())]
@@ -67,7 +66,7 @@ def restrict_users_systemd(member: Process, settings: Config) -> None:
 
 def users_systemds() -> Iterator[Process]:
     """Yields the systemd of each user but root."""
-    found = processes.mentioning("comm", "systemd\n")
+    found = processes.mentioning("comm", "systemd\n") if systemd.runs() else ()
     return (p for p in found if p.parent == 1 and _USERS_SERVICE.search(p.read("cgroup")))
 
 
@@ -118,19 +117,25 @@ def _look_at_node() -> Sequence[Gpu]:
     return last.gpus if last else ()
 
 
-def main(kind: str, pid: str, user: str = "") -> None:
+def main(kind: str, pid: str, user: str = "") -> int:
+    """Returns the status for the hook script, which has a last resort if this fails."""
     settings, _ = config.load_leniently()
     if not settings.confines_logins or not (process := Process.find(int(pid))):
-        return
+        return _DONE
     try:
         if kind == "systemd":
             restrict_users_systemd(process, settings)
         elif (entry := pwd.getpwnam(user)).pw_uid:
             adopt(process, entry.pw_name, settings)
+            # It may have started while this hook could not run, or before `exclude` changed.
+            for manager in (each for each in users_systemds() if each.uid == entry.pw_uid):
+                with contextlib.suppress(GpuClaimError, OSError):
+                    restrict_users_systemd(manager, settings)
     except (GpuClaimError, OSError, KeyError) as error:
-        log.write_line(f"{kind} pid={pid} user={user or '?'} can open every GPU, since {error}")
+        log.write_line(f"{kind} pid={pid} user={user or '?'} was not confined: {error}")
+        return 1
+    return _DONE
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
-    os._exit(90)
+    os._exit(main(*sys.argv[1:]))

@@ -65,8 +65,12 @@ class JobLiveness:
 
     def leftovers(self, claim: JobClaim) -> list[Process]:
         """Returns the processes of a job that is over, which the scheduler will never end."""
-        own = (process for process in self.members(claim) if self.belongs_to(claim, process))
+        own = (process for process in self.members(claim) if self.may_kill(claim, process))
         return list({p.id: p for p in own if not self.is_supervised(p)}.values())
+
+    def may_kill(self, claim: JobClaim, process: Process) -> bool:
+        """Whether it is the job's, and its user's too. A site's real group may have a job's id."""
+        return self.belongs_to(claim, process) and processes.owner_name(process) == claim.user
 
     def members(self, claim: JobClaim) -> Iterable[Process]:
         """Returns the `suspects`, and any that may be the job's without keeping it alive."""

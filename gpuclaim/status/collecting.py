@@ -40,7 +40,8 @@ def collect(name_jobs: bool = True) -> Status:
     """
     confined, settings = schedulers.is_confined(), config.load()
     # The driver hides GPUs from a login as it does from a job, but a login is there to look.
-    copy = whole_node.read() if confined and not schedulers.job_of(processes.current()) else None
+    is_login = confined and not schedulers.job_of(processes.current()) and whole_node.read()
+    copy = whole_node.current() if is_login else None
     node = copy.gpus if copy else take_snapshot(settings.driver_wait)
     if confined and not copy:
         settings = whole_node.by_uuid(settings)

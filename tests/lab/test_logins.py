@@ -1,6 +1,7 @@
 """An ssh login to a Grid Engine host opens its user's job's GPUs, and no other job's."""
 
 import json
+import os
 import shlex
 import subprocess
 from pathlib import Path
@@ -125,7 +126,7 @@ def test_status_and_report_show_the_whole_node(cell, driver):
         for status in (inside, json.loads(asked.stdout)["hosts"][1]):
             assert [gpu["state"] for gpu in status["gpus"]] == states
         cell.submit("-l", "gpu=1", hold=True).started()
-    assert "so the figures are" in run(*ssh(GPUCLAIM, "status")).stdout
+    assert "so memory and use are up to" in run(*ssh(GPUCLAIM, "status")).stdout
     assert BOB in run(*ssh(GPUCLAIM, "report")).stdout
 
 
@@ -228,6 +229,44 @@ def test_it_can_be_left_out_for_good(bare, driver):
 
 @on_version_2
 def test_the_cgroup_of_a_login_goes_once_it_is_empty(cell, confining):
+    name = run(
+        *ssh("sed", "-n", "s|.*/gpuclaim-login|gpuclaim-login|p", "/proc/self/cgroup")
+    ).stdout
+    assert name
+    wait_for(lambda: not list(confining.folder.parent.rglob(name.strip())))
+    wait_for(lambda: not list(Path("/var/lib/gpuclaim/cgroups.node1").iterdir()))
+
+
+@on_version_2
+def test_a_job_that_is_not_confined_gives_its_logins_no_gpu_to_keep(cell, driver):
+    configure(confine=False)
+    cell.submit("-l", "gpu=1", hold=True).started()
+    configure()
+    assert opens(driver) == []
+
+
+@on_version_2
+def test_root_in_a_login_that_has_joined_a_job_drains_the_right_gpu_and_lives_on(
+    cell, driver, confining
+):
+    bobs_job(cell)
+    (job := cell.submit("-l", "gpu=1", hold=True)).started()
+    (folder,) = confining.folder.glob(f"gpuclaim-sge-{job.id}.*")
     run(*ssh("true"))
-    wait_for(lambda: not list(confining.folder.parent.rglob("gpuclaim-login-*")))
-    assert not list(Path("/var/lib/gpuclaim/cgroups.node1").iterdir())
+    as_sudo_does = machine.script(f'echo $$ >{folder}/cgroup.procs && exec "$@"')
+    assert driver.uuids(0) in run(as_sudo_does, "gpuclaim", "drain", "0", "--reason", "x").stdout
+    daemon = machine.start(as_sudo_does, "sh", "-c", "echo in; exec sleep 600")
+    assert daemon.stdout.readline() == "in\n"
+    job.finish()
+    assert (machine.alive(daemon.pid), folder.exists()) == (True, False)
+    daemon.kill()
+    daemon.wait()
+
+
+@on_version_2
+@pytest.mark.no_sensor
+def test_old_figures_are_not_shown_as_the_nodes(cell, driver):
+    run(*ssh("true"))
+    os.utime(machine.STATE / "snapshot.json", (0, 0))
+    driver.load(hangs=True)
+    assert "no recent figures" in run(*ssh(GPUCLAIM, "status"), check=False).stderr

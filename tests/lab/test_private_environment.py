@@ -187,7 +187,8 @@ def test_a_site_that_starts_no_login_shell_and_has_modules(cell):
 @pytest.mark.cgroups
 def test_a_confined_job_gets_the_file_for_containers_and_no_session_bus(cell, confining):
     work = Workload()
-    submit("--wait", *work.command, DBUS_SESSION_BUS_ADDRESS="unix:path=/run/user/1/bus")
+    bus = "unix:path=/run/user/1/bus"
+    submit("--wait", "--gpus", "2", *work.command, DBUS_SESSION_BUS_ADDRESS=bus)
     seen = work.started().environment
     assert seen["DBUS_SESSION_BUS_ADDRESS"] == ""
     assert seen["APPTAINER_ENV_FILE"].endswith("/gpuclaim-container.env")

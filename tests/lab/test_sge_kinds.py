@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpuclaim.node import models
-from tests.lab.rig import machine
+from tests.lab.rig import device_files, machine
 from tests.lab.rig.cell import edited, load, qconf
 from tests.lab.rig.driver import GPU_IS_LOST, Driver, uniform_node
 from tests.lab.rig.hosts import start_ssh
@@ -289,7 +289,8 @@ def test_each_profile_is_a_consumable_and_a_plain_request_gets_no_instance(bare,
     assert has_to_wait(bare, jobs[2])
     assert has_to_wait(bare, held(bare, "gpu=1"))
     wait_for(lambda: [len(driver.pids(each)) for each in (large, *small)] == [0, 2, 2])
-    assert {level for level, _ in findings("all")} == {"ok"}
+    with device_files.kernel_module(driver):
+        assert {level for level, _ in findings("all")} == {"ok"}
 
     (usage,) = machine.STATE.glob(f"claims/usage@sge-{jobs[0].id}.*")
     wait_for(lambda: '"peak_memory_mib": 611' in text_of(usage))

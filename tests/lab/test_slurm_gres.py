@@ -2,6 +2,7 @@
 
 import os
 import signal
+from subprocess import PIPE
 
 import pytest
 
@@ -233,8 +234,9 @@ def test_without_gpuclaims_python_or_state_jobs_run_as_slurm_chose(cluster, driv
 
 
 @pytest.mark.parametrize("kill", [False, True])
-def test_leftovers_are_sought_on_the_jobs_own_gpus_only(cluster, driver, kill):
-    configure(kill_leftovers=kill)
+def test_a_jobs_leftovers_are_killed_or_else_named_and_a_stranger_is_spared(cluster, driver, kill):
+    if not kill:
+        configure(kill_leftovers=False)
     cluster.start()
     stray = '(setsid "$@" &); (CUDA_VISIBLE_DEVICES=3 setsid "$@" &)'
     script = f"{stray}; while [ ! -e leave ]; do sleep 0.05; done"
@@ -245,7 +247,18 @@ def test_leftovers_are_sought_on_the_jobs_own_gpus_only(cluster, driver, kill):
     (job.folder / "leave").touch()
     job.wait_until_gone()
 
-    assert [machine.alive(pid) for pid in (own, elsewhere, stranger)] == [not kill, True, True]
-    assert f"{'killed' if kill else 'left'} on {driver.uuids(0)}: " in text_of(LOG)
+    assert [machine.alive(pid) for pid in (own, elsewhere, stranger)] == [not kill, not kill, True]
+    assert ("killed what it left: " if kill else f"left on {driver.uuids(0)}: ") in text_of(LOG)
     assert f"pid {own} (python, {ALICE})" in text_of(LOG)
-    assert f"pid {elsewhere} " not in text_of(LOG)
+    assert (f"pid {elsewhere} " in text_of(LOG)) == kill
+
+
+def test_the_shell_of_salloc_outlives_its_allocation(cluster, driver):
+    cluster.start()
+    script = (
+        'trap "" HUP TERM; srun true; scancel $SLURM_JOB_ID; echo cancelled; read -r _; echo alive'
+    )
+    shell = machine.start("salloc", "--gres=gpu:1", "sh", "-c", script, user=ALICE, stdin=PIPE)
+    assert shell.stdout.readline() == "cancelled\n"
+    wait_for(lambda: "released" in text_of(LOG))
+    assert machine.finish(shell, "\n").stdout == "alive\n"

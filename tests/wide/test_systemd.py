@@ -54,6 +54,9 @@ def test_after_an_install_confinement_outlasts_what_systemd_does(cell, driver, s
     assert systemd.run("find", "/sys/fs/cgroup", "-name", "gpuclaim-sge-*").stdout.count("\n") == 1
 
     systemd.run("gpuclaim", "uninstall", "node")
+    assert drop_in.exists()  # Bob's job still needs it.
+    cell.end_jobs()
+    systemd.run("gpuclaim", "uninstall", "node")
     assert not list(UNITS.glob("*.d"))
     assert "Delegate=no" in systemd.systemctl(f"show -pDelegate {EXECD}")
 

@@ -35,8 +35,8 @@ class SgeLiveness(JobLiveness):
         yield from processes.among(pid for pid, groups in self._groups if group in groups.split())
         # A task has no epilog, so only its starter counts. That ends with the task's command,
         # and what the task has left behind then keeps no claim.
-        yield from (process for process in confined if process.name == "qrsh_starter")
-        yield from (process for process in self.members(claim) if process.name == "qrsh_starter")
+        tasks = (*confined, *self.members(claim))
+        yield from (process for process in tasks if process.name == "qrsh_starter")
 
     def members(self, claim: JobClaim) -> Iterator[Process]:
         numbers = {str(number) for number in self._shepherds(claim)}
