@@ -13,7 +13,7 @@ from tests.lab.rig.runs import Workload
 from tests.wide import systemd
 
 APPTAINER, IMAGE = CACHE / "apptainer/env/bin/apptainer", LAB / "image"
-BINDS = f"-B /usr,/run/lab,/etc/ld.so.cache,{sys.base_prefix},/dev"
+BINDS = f"-B /usr,/run/lab,/etc/ld.so.cache,{sys.base_prefix}"
 RECIPE = """Bootstrap: scratch
 %setup
     cd "$APPTAINER_ROOTFS" && mkdir -p usr run/lab etc && touch etc/passwd etc/group
@@ -29,14 +29,13 @@ SECOND = "${CUDA_VISIBLE_DEVICES#*,}"
 WAYS = [
     ("", "", [1, 2]),
     ("", "--cleanenv", [1, 2]),
-    ("", "--containall", [1, 2]),
-    ("", "--compat", [1, 2]),
+    ("", "--containall --nv", [1, 2]),
+    ("", "--compat --nv", [1, 2]),
     ("", "--cleanenv --env-file /dev/null", [1, 2]),
     (f"CUDA_VISIBLE_DEVICES={SECOND}", "", [2]),
     (f"CUDA_VISIBLE_DEVICES={SECOND}", "--cleanenv", [2]),
     ("CUDA_VISIBLE_DEVICES=", "--cleanenv", []),
-    # Apptainer remarks that Singularity's copy now differs.
-    (f"APPTAINERENV_CUDA_VISIBLE_DEVICES={SECOND} 2>/dev/null", "--cleanenv", [2]),
+    (f"APPTAINERENV_CUDA_VISIBLE_DEVICES={SECOND}", "--cleanenv", [2]),
     ("", f"--cleanenv --env CUDA_VISIBLE_DEVICES={SECOND}", [2]),
     (f"{BIN}/gpuclaim run --", "--cleanenv", [1]),
     (f"{BIN}/gpuclaim run -n 0 --", "--cleanenv", []),
@@ -58,10 +57,12 @@ def container(options=""):
 def every_way():
     """A script that runs a workload in each way, and those workloads."""
     workloads = [Workload() for _ in WAYS]
-    lines = [
-        f"{before} {container(options)} {shlex.join(workload.command)}"
-        for (before, options, _), workload in zip(WAYS, workloads, strict=True)
-    ]
+    lines = []
+    for (before, options, _), workload in zip(WAYS, workloads, strict=True):
+        line = f"{before} {container(options)} {shlex.join(workload.command)}"
+        # Apptainer warns that a narrowed value wins over a copy, and that --nv finds no programs.
+        may_warn = "CUDA_VISIBLE_DEVICES" in line or "--nv" in line
+        lines.append(f"{line} 2>/dev/null" if may_warn else line)
     return "\n".join(lines), workloads
 
 
