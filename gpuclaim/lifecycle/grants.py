@@ -7,13 +7,13 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverStartingError, GpuClaimError, NotEnoughGpusError
 from gpuclaim.claims.availability import GpuStatus, Rules, assess, explain
 from gpuclaim.claims.record import JobClaim, Part
-from gpuclaim.lifecycle import sickness
+from gpuclaim.lifecycle import hardware_faults
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.adapter import DRAIN, IGNORE, REFUSE, SchedulerChoice
 
 
 class MismatchError(NotEnoughGpusError):
-    """The scheduler has granted what the node does not have, although no GPU is sick."""
+    """The scheduler has granted what the node does not have, although no GPU is broken."""
 
 
 class GrantCheck(NamedTuple):
@@ -46,9 +46,9 @@ def find(choice: SchedulerChoice, node: Sequence[Gpu], deadline: Deadline) -> li
     except NotEnoughGpusError as error:
         # A GPU that fails too badly to tell its name may be the one.
         nameless = [gpu for gpu in node if gpu.minor is None or gpu.cuda_may_skip]
-        if any(map(sickness.may_pass, nameless)):
+        if any(map(hardware_faults.may_pass, nameless)):
             raise DriverStartingError(str(error)) from None
-        if any(map(sickness.is_sick, nameless)) or sickness.lost_files(node):
+        if any(map(hardware_faults.is_broken, nameless)) or hardware_faults.lost_files(node):
             raise
         raise MismatchError(str(error)) from None
 
@@ -57,13 +57,13 @@ def action_for_error(choice: SchedulerChoice, error: GpuClaimError) -> str:
     """Returns what the site wants done if the granted GPUs cannot be found."""
     if isinstance(error, MismatchError):
         return choice.on_mismatch
-    return _short_of_drain(choice) if sickness.error_may_pass(error) else choice.on_unhealthy
+    return _short_of_drain(choice) if hardware_faults.error_may_pass(error) else choice.on_unhealthy
 
 
 def _action_for_unavailable(choice: SchedulerChoice, gpu: Gpu) -> str:
-    if sickness.may_pass(gpu):
+    if hardware_faults.may_pass(gpu):
         return _short_of_drain(choice)
-    return choice.on_unhealthy if sickness.is_sick(gpu) else choice.on_mismatch
+    return choice.on_unhealthy if hardware_faults.is_broken(gpu) else choice.on_mismatch
 
 
 def _short_of_drain(choice: SchedulerChoice) -> str:

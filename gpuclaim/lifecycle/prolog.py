@@ -28,7 +28,7 @@ from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import attempts, grants, node_faults, sickness
+from gpuclaim.lifecycle import attempts, grants, hardware_faults, node_faults
 from gpuclaim.lifecycle.admission import Admission
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
@@ -56,18 +56,20 @@ class _WorthWaitingError(NotEnoughGpusError):
 
 
 def _why_drain(shortage: Choice) -> str:
-    """Names the sick and drained GPUs, if they are what leaves the job short.
+    """Names the broken and drained GPUs, if they are what leaves the job short.
 
     The scheduler goes on counting them, and so would send job after job.
     """
     statuses = shortage.statuses
     node = [status.gpu for status in statuses]
     unclaimed = sum(status.state in (FREE, BUSY) for status in shortage.matching)
-    if unclaimed >= shortage.need.gpu_count or any(map(sickness.may_pass, node)):
+    if unclaimed >= shortage.need.gpu_count or any(map(hardware_faults.may_pass, node)):
         return ""
     offered = (status for status in statuses if status.is_offered)
-    out = (s for s in offered if sickness.is_sick(s.gpu) or s.gpu.card_uuid in s.rules.drained)
-    lost = [f"the driver does not show {path}" for path in sickness.lost_files(node)]
+    out = (
+        s for s in offered if hardware_faults.is_broken(s.gpu) or s.gpu.card_uuid in s.rules.drained
+    )
+    lost = [f"the driver does not show {path}" for path in hardware_faults.lost_files(node)]
     return ". ".join(filter(None, [explain(out), *lost]))
 
 
@@ -149,7 +151,7 @@ class Prolog:
         try:
             shortage = self._claim_free(demand.job, need, admission)
         except DriverError as error:
-            if not sickness.error_may_pass(error):
+            if not hardware_faults.error_may_pass(error):
                 self._drain(demand, str(error))
             raise
         if not shortage:

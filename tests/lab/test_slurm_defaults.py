@@ -28,7 +28,7 @@ def printed():
 
 @pytest.mark.parametrize("site", [{}, COUNT_ONLY, LINEAR], ids=["gres", "count-only", "linear"])
 @pytest.mark.variants
-def test_a_job_that_meets_a_sick_gpu_runs_on_the_sound_node(cluster, driver, site):
+def test_a_job_that_meets_an_unhealthy_gpu_runs_on_the_sound_node(cluster, driver, site):
     gres = "claim" if site is COUNT_ONLY else "gpu"
     if gres == "claim":
         configure(slurm_gres=gres)

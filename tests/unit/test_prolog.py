@@ -271,7 +271,7 @@ def test_only_ill_health_makes_a_shortage_drain_the_node(gpus, settings, drains)
     assert bool(adapter.drained_for) == drains
 
 
-def test_a_sick_gpu_drains_the_node_once_other_jobs_have_the_sound_ones():
+def test_an_unhealthy_gpu_drains_the_node_once_other_jobs_have_the_sound_ones():
     gpus, first, second = (
         [*UNHEALTHY, gpu(1)],
         *(Scripted(Need(1), job=n, drains=True) for n in "12"),

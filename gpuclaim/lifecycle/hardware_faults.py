@@ -1,4 +1,4 @@
-"""Tells a sick GPU, for which a node is drained, from all else that keeps a job off a GPU."""
+"""Tells a broken GPU, for which a node is drained, from all else that keeps a job off a GPU."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ _KERNELS_GPUS = "/proc/driver/nvidia/gpus"
 _SECONDS_FOR_FABRIC = 600
 
 
-def is_sick(gpu: Gpu) -> bool:
+def is_broken(gpu: Gpu) -> bool:
     """Whether the GPU itself is out of order, and will stay so until an admin acts."""
     if gpu.mig or may_pass(gpu):
         return False
