@@ -122,7 +122,7 @@ def soak(name, system_class, scale, unconfined):
         "claims left": sum(len(gpu["claims"]) for gpu in machine.status())
         + sum(len(machine.claim_files(state)) for state in system.states),
         "holders left": len(machine.holders()),
-        "queue errors or drains": system.faults(),
+        "queue errors or needless drains": system.faults(),
         "jobs in error that were not struck": len(wronged),
         **system.own_results(),
     }

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import time
+from collections import Counter
 from subprocess import DEVNULL
 
 from tests.lab.rig import cgroups, machine, upgrades
@@ -18,6 +20,7 @@ from tests.lab.rig.runs import Workload
 GPUS = 8
 # qmaster sends a job again after five minutes.
 _LONGEST_TRANSFER = 400
+_HARDWARE_FAULT = re.compile("ECC|Unknown Error")
 # A stray waits until its job is over, and then tries for the GPUs that it had.
 _LEAVE_A_STRAY = f"""
     setsid sh -c 'while [ -d "$SGE_JOB_SPOOL_DIR" ]; do sleep 1; done; sleep 1; exec "$@"' - \\
@@ -202,17 +205,20 @@ class Slurm(System):
     total = 500
     accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "unhealthy GPU")
     fates = ("scancel", "slurmstepd", "holder", "hook")
+    gres, gres_conf = "gpu", f"Name=gpu File=/dev/nvidia[0-{GPUS - 1}]"
 
     def __init__(self):
-        machine.configure(slurm_gres="claim")
-        self.environment, self.failed = upgrades.Environment(), set()
-        settings = {"GresTypes": "claim"}
+        self.environment, self.failed, self.drains = upgrades.Environment(), set(), Counter()
         # A job that is requeued waits this long, and not two minutes.
-        settings["AuthInfo"] = f"{DEFAULTS['AuthInfo']},cred_expire=20"
-        self.cluster = Cluster().start(gres=f"claim:{GPUS}", gres_conf="", **settings)
+        self.cluster = Cluster().start(
+            gres=f"{self.gres}:{GPUS}",
+            gres_conf=self.gres_conf,
+            GresTypes=self.gres,
+            AuthInfo=f"{DEFAULTS['AuthInfo']},cred_expire=20",
+        )
 
     def submit(self, size, user, options, tasks=1):
-        request = [f"--gres=claim:{size}"] if size else []
+        request = [f"--gres={self.gres}:{size}"] if size else []
         array = [f"--array=1-{tasks}"] if tasks > 1 else []
         return self.cluster.submit(*request, *array, user=user, extra=options)
 
@@ -224,16 +230,34 @@ class Slurm(System):
         return True
 
     def unfinished(self):
+        self._resume_node()
         listed = run("squeue", "-hr", "-t", "all", "-o", "%i %T").stdout
         rows = [row.split() for row in listed.splitlines()]
         self.failed.update(name.partition("_")[0] for name, state in rows if state == "FAILED")
         return sum(state in ("PENDING", "RUNNING", "COMPLETING") for _, state in rows)
 
+    def _resume_node(self):
+        """Plays the admin, who notes why the node was drained and puts it back."""
+        if reason := run("sinfo", "-h", "-t", "drain", "-o", "%E").stdout.strip():
+            self.drains[reason] += 1
+            run("scontrol", "update", "NodeName=node1", "State=UNDRAIN")
+
     def faults(self):
-        return sum("drain" in state for state in self.cluster.node_states())
+        """Only a fault of the hardware may drain the node."""
+        return sum(n for reason, n in self.drains.items() if not _HARDWARE_FAULT.search(reason))
 
     def stop(self):
+        for reason, number in self.drains.items():
+            print(f"{number} drains: {reason}")
         self.cluster.stop()
+
+
+class CountOnlySlurm(Slurm):
+    gres, gres_conf = "claim", ""
+
+    def __init__(self):
+        machine.configure(slurm_gres=self.gres)
+        super().__init__()
 
 
 class Workstation(System):
@@ -295,5 +319,6 @@ SYSTEMS = {
     "two-hosts": TwoHosts,
     "cgroup-v1": OnVersion1,
     "slurm": Slurm,
+    "slurm-count-only": CountOnlySlurm,
     "local": Workstation,
 }
