@@ -114,10 +114,15 @@ def soak(name, system_class, scale, unconfined):
     wronged = [job for job in spared if job.id in system.failed]
     for job in wronged:
         print(f"Job {job.id} was not struck, but failed:\n{job.output}")
+    survivors = [report for report in strays.reports() if report.uuids]
+    for report in survivors:
+        number = report.environment["JOB_ID"]
+        print(f"A stray of job {number} opened GPUs on {report.host}:")
+        print(run("grep", rf"job={number}\b", machine.LOG, check=False).stdout)
     results = {
         "double bookings": len(overlaps([report for _, report in runs])),
         "logins on another's GPU": sum(trespasses(login, runs) for login in logins),
-        "strays that outlived their job on a GPU": sum(bool(r.uuids) for r in strays.reports()),
+        "strays that outlived their job on a GPU": len(survivors),
         "wrong counts": sum(len(r.bus_ids) != job.size for job, r in runs) + (not all_served),
         "claims left": sum(len(gpu["claims"]) for gpu in machine.status())
         + sum(len(machine.claim_files(state)) for state in system.states),

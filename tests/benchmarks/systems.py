@@ -21,10 +21,12 @@ GPUS = 8
 # qmaster sends a job again after five minutes.
 _LONGEST_TRANSFER = 400
 _HARDWARE_FAULT = re.compile("ECC|Unknown Error")
-# A stray waits until its job is over, and then tries for the GPUs that it had.
+# A stray waits until its job is over, and then tries for the GPUs that it had. A task's spool
+# folder lies in its job's.
 _LEAVE_A_STRAY = f"""
-    setsid sh -c 'while [ -d "$SGE_JOB_SPOOL_DIR" ]; do sleep 1; done; sleep 1; exec "$@"' - \\
-        "$1" "$2" "$3" "$4" {machine.WORK}/strays open seconds=1 </dev/null >/dev/null 2>&1 &
+    setsid sh -c 'while [ -d "$0" ]; do sleep 1; done; sleep 1; exec "$@"' \\
+        "${{SGE_JOB_SPOOL_DIR%/*.node?}}" "$1" "$2" "$3" "$4" {machine.WORK}/strays \\
+        open seconds=1 </dev/null >/dev/null 2>&1 &
     exec "$@"
 """
 HABITS = {
