@@ -38,9 +38,10 @@ def restrict(cgroup: Cgroup, own: Sequence[Gpu], spares_root: bool = False) -> l
             f"the driver does not tell GPU {unknown[0].number}'s device file", "update the driver"
         )
     for gpu in own:
-        if gpu.instance and sum(map(os.path.exists, gpu.instance.files)) != 2:
+        if gpu.instance and not (len(gpu.instance.files) == 2 and device_files.capability_major()):
             raise ConfinementError(
-                f"GPU {gpu.label} has no files in /dev/nvidia-caps", "run `nvidia-smi` once as root"
+                f"the driver does not tell GPU {gpu.label}'s files in /dev/nvidia-caps",
+                "update the driver",
             )
     denied = device_files.of_other_gpus(own)
     numbers = {os.stat(path).st_rdev for path in denied} | device_files.numbers_of_later_files(own)

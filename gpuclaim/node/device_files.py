@@ -12,7 +12,8 @@ from gpuclaim.node.gpus import Gpu
 _NVIDIA_VENDOR = "0x10de"
 # The driver makes a GPU's file on first use, perhaps while a job runs, and with these numbers.
 _MAJOR, _MOST_GPUS = 195, 32
-# A MIG instance also needs two of these files. The table gives the number in each one's name.
+# A MIG instance also needs two of these files, which are likewise made on first use.
+# The table gives the number in each one's name.
 _CAPABILITY, _CAPABILITY_TABLE = (
     "/dev/nvidia-caps/nvidia-cap",
     "/proc/driver/nvidia-caps/mig-minors",
@@ -52,10 +53,15 @@ def numbers_of_later_files(own: Sequence[Gpu]) -> set[int]:
     """Returns the device numbers that the driver would give to any other GPU or instance."""
     minors = set(range(_MOST_GPUS)) - {gpu.minor for gpu in own}
     numbers = {os.makedev(_MAJOR, minor) for minor in minors}
-    for path in of_own_instances(own)[:1]:
-        major = os.major(os.stat(path).st_rdev)  # It differs from one boot to the next.
-        numbers.update(os.makedev(major, minor) for minor in _sibling_capabilities(own))
+    if (siblings := _sibling_capabilities(own)) and (major := capability_major()):
+        numbers.update(os.makedev(major, minor) for minor in siblings)
     return numbers
+
+
+def capability_major() -> int | None:
+    """Returns the major number of instances' files. It differs from one boot to the next."""
+    found = re.search(r"(?m)^ *(\d+) nvidia-caps$", files.read_text("/proc/devices"))
+    return int(found[1]) if found else None
 
 
 def is_denied(path: str) -> bool:

@@ -320,7 +320,8 @@ def test_a_new_layout_is_found_by_the_doctor_and_followed_by_the_installer(bare)
         ("fault", "Grid Engine offers 2 of gpu_1g.5gb, and the node has 0 to give"),
     ]
     install()
-    assert {level for level, _ in findings("all")} == {"ok"}
+    with device_files.kernel_module(driver):
+        assert [found for found in findings("all") if found[0] != "ok"] == []
     assert driver.labels(bare.submit("-l", "gpu_3g.20gb=1").finish().uuids) == ["0.0"]
 
 

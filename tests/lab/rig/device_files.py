@@ -40,7 +40,13 @@ def _first_capability(gpu, gpu_instance):
 def kernel_module(driver):
     """Provides the instances' files, and what Slurm's AutoDetect reads of them and of the GPUs."""
     proc, pci = Path("/proc/driver"), Path("/sys/bus")
-    with machine.mounted("-t", "tmpfs", "lab", proc), machine.mounted("-t", "tmpfs", "lab", pci):
+    drivers = f"195 nvidia\n 63 nvidia-caps-imex-channels\n{_CAPABILITIES_MAJOR:3} nvidia-caps\n"
+    _write(majors := machine.WORK / "devices", f"Character devices:\n{drivers}")
+    with (
+        machine.mounted("-t", "tmpfs", "lab", proc),
+        machine.mounted("-t", "tmpfs", "lab", pci),
+        machine.mounted("--bind", majors, "/proc/devices"),
+    ):
         minors = ["config 1\n", "monitor 2\n"]
         for gpu, instances in zip(driver.gpus, driver.instances, strict=True):
             bus_id = gpu.bus_id.lower()
