@@ -74,10 +74,14 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     try:
         if check_scheduler := _SCHEDULER_CHECKS.get(client.name):
             yield from _permissions()
-            yield from check_scheduler(node, settings)
+            for finding in check_scheduler(node, settings):
+                if not (submit and finding == confinement_check.NOT_TRIED):  # The job will try it.
+                    yield finding
         if submit and not stands_aside:
-            confined = client.name == "sge" and confinement_check.is_expected(node, settings)
-            yield job_check.examine(client, node, settings, confined)
+            job = job_check.examine(client, node, settings)
+            if client.name == "sge" and job.was_confined is not None:
+                yield from confinement_check.of_job(job.was_confined, settings)
+            yield job.finding
     except GpuClaimError as error:
         yield Finding(
             "scheduler", FAULT, str(error), "check that it is up, and that this host may ask it"

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuclaim import schedulers
 from gpuclaim.admin import node_setup
@@ -29,8 +30,10 @@ from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.client import Client, NotTakenError
 from gpuclaim.schedulers.watch import ENDED, JobState
 
+# A job that gpuclaim has confined must see no other GPU even without its variable.
 # The job lists the ledger, since not every set-up gives it gpuclaim's variables.
 _SCRIPT = (
+    "grep -q /gpuclaim-sge- /proc/self/cgroup && echo is:confined && unset CUDA_VISIBLE_DEVICES; "
     f'seen=$("$0" -I -m {cuda_view.MODULE}); claims=$(ls {RUNTIME_FOLDER}/claims 2>/dev/null); '
     'echo "result:$CUDA_VISIBLE_DEVICES:$GPUCLAIM_UUIDS" $claims ":$seen:end"'
 )
@@ -39,27 +42,36 @@ _JOB_TIME, _CANCEL_TIME = 180, 20
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "SGE_*", "SLURM_CONF*", "SBATCH_*")
 
 
-def examine(client: Client, node: Sequence[Gpu], settings: Config, confined: bool) -> Finding:
-    """Submits a job for one GPU, and checks that its CUDA sees the one that it was given.
+class Outcome(NamedTuple):
+    """How the trial job went."""
 
-    A `confined` job must see no other even without CUDA_VISIBLE_DEVICES.
-    """
-    script = f"unset CUDA_VISIBLE_DEVICES; {_SCRIPT}" if confined else _SCRIPT
+    finding: Finding
+    was_confined: bool | None = None
+    """Whether it ran in a cgroup of gpuclaim's. None if it did not get its GPU."""
+
+
+def examine(client: Client, node: Sequence[Gpu], settings: Config) -> Outcome:
+    """Submits a job for one GPU, and checks that its CUDA sees the one that it was given."""
     try:
-        job, output = _run_as_permitted(client, script, _request(node, settings))
+        job, output = _run_as_permitted(client, _request(node, settings))
     except RequestError as error:
-        return Finding("job", FAULT, f"no job was submitted: {error}", "mend the faults above")
+        return _failed(f"no job was submitted: {error}", "mend the faults above")
     except NotTakenError as error:
-        return Finding("job", FAULT, str(error), "run this as a user who may submit jobs here")
+        return _failed(str(error), "run this as a user who may submit jobs here")
     if result := re.search(r"result:[^:]*:([\w-]*) (.*):(\[.*\]):end", output):
         claimed = re.findall(rf"(\S+)@{client.name}-{job}-", result[2])
         given = with_uuids(node, [result[1]] if result[1] else claimed)
         seen = cuda_view.decode(result[3]).devices
         if len(given) == len(seen) == 1 and seen[0].matches(given[0].identity):
-            return Finding("job", OK, f"job {job} saw GPU {given[0].label}, and no other")
+            message = f"job {job} saw GPU {given[0].label}, and no other"
+            return Outcome(Finding("job", OK, message), "is:confined" in output)
     said = " ".join(output.split())[-300:] or "it did not start"
     remedy = "mend the faults above, free a GPU, or run this as an ordinary user"
-    return Finding("job", FAULT, f"job {job} did not get exactly one GPU: {said}", remedy)
+    return _failed(f"job {job} did not get exactly one GPU: {said}", remedy)
+
+
+def _failed(message: str, remedy: str) -> Outcome:
+    return Outcome(Finding("job", FAULT, message, remedy))
 
 
 def _request(node: Sequence[Gpu], settings: Config) -> spec.JobOptions:
@@ -70,15 +82,15 @@ def _request(node: Sequence[Gpu], settings: Config) -> spec.JobOptions:
     return {"share": True} if types[0] == SHARE else {"slice": types[0]}
 
 
-def _run_as_permitted(client: Client, script: str, kind: spec.JobOptions) -> tuple[str, str]:
+def _run_as_permitted(client: Client, kind: spec.JobOptions) -> tuple[str, str]:
     """Does what `_run` does. Root may be barred, as by Grid Engine's stock `min_uid`."""
     try:
-        return _run(client, script, kind)
+        return _run(client, kind)
     except NotTakenError:
         if os.geteuid() or not (user := _ordinary_user()):
             raise
     # The user's own templates are code, so they need a process that cannot become root again.
-    command = children.module_command(__name__, client.name, script, json.dumps(kind))
+    command = children.module_command(__name__, client.name, json.dumps(kind))
     try:
         done = _run_as(user, command)
     except OSError as error:
@@ -89,7 +101,7 @@ def _run_as_permitted(client: Client, script: str, kind: spec.JobOptions) -> tup
     return job, output
 
 
-def _run(client: Client, script: str, kind: spec.JobOptions) -> tuple[str, str]:
+def _run(client: Client, kind: spec.JobOptions) -> tuple[str, str]:
     """Runs the job, and returns its id and output. If it does not end, it is cancelled."""
     # The epilog writes to the log too, so its folder has to stay until the job has gone.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as unless_ended:
@@ -97,7 +109,7 @@ def _run(client: Client, script: str, kind: spec.JobOptions) -> tuple[str, str]:
         options: spec.JobOptions = {"name": "gpuclaim-doctor", "log": log, "time": "5m"}
         options["directives"] = client.on_this_host()
         job = submitting.send(
-            spec.parse(["sh", "-c", script, sys.executable], {**options, **kind}),
+            spec.parse(["sh", "-c", _SCRIPT, sys.executable], {**options, **kind}),
             client,
             announce=lambda job: unless_ended.callback(_cancel, job),
         )
@@ -120,10 +132,10 @@ def _comes_to(phases: Sequence[str], job: Job, seconds: float) -> JobState:
     return watch.state()
 
 
-def main(scheduler: str, script: str, kind: str) -> None:
+def main(scheduler: str, kind: str) -> None:
     """Prints the job's id on one line, and then its output."""
     try:
-        print(*_run(schedulers.client_for(scheduler), script, json.loads(kind)), sep="\n")
+        print(*_run(schedulers.client_for(scheduler), json.loads(kind)), sep="\n")
     except GpuClaimError as error:
         sys.exit(str(error))
 

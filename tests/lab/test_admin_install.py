@@ -74,7 +74,7 @@ def test_from_a_bare_cell_to_a_working_one_and_back(bare, driver):
 
     findings = doctor("sge", "--submit")
     unknown = [finding["message"] for finding in findings if finding["level"] != "ok"]
-    assert unknown == ["not tried, as only root can make a cgroup"]
+    assert unknown == ([] if machine.ROOT else ["the trial job ran unconfined"])
     assert findings[-1]["message"].endswith("saw GPU 0, and no other")
     bare.uninstall()
     assert everything() == before

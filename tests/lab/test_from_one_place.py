@@ -36,7 +36,8 @@ def test_the_doctor_on_a_node_that_is_no_admin_host_and_from_the_admin_host(cell
     cell.add_node2()
     alone = on_node2("doctor", "--submit", "--json")
     assert alone.returncode == 0, alone.stdout
-    assert [f["check"] for f in json_of(alone)["findings"] if f["level"] != "ok"] == ["cell"]
+    doubts = [found for found in json_of(alone)["findings"] if found["level"] != "ok"]
+    assert [found["check"] for found in doubts] == ["cell"], doubts
 
     sound = run("gpuclaim", "doctor", "--hosts", "@all").stdout
     assert [line.split()[:2] for line in sound.splitlines()] == [

@@ -207,7 +207,12 @@ def test_where_nothing_can_be_confined_jobs_run_on_their_own_gpus(cell, driver, 
     assert cell.submit().finish().bus_ids == []
     assert "runs unconfined, since jobs cannot be confined" in text_of(LOG)
     assert "requeued" not in text_of(LOG)
-    assert [finding["level"] for finding in doctor("--submit")] == ["warning", "ok"]
+    assert [finding["level"] for finding in doctor("--submit")] == ["warning", "warning", "ok"]
+    unconfined, _ = doctor("--submit", user=ALICE)
+    assert (unconfined["level"], unconfined["message"]) == (
+        "warning",
+        "the trial job ran unconfined",
+    )
 
 
 @on_version_2
@@ -359,7 +364,8 @@ def test_the_doctor_tries_it_and_wants_the_shepherd_hook(cell, confining):
     assert trial["message"] == f"a trial on cgroup v{confining.version} could open no GPU"
     assert tasks["level"] == "fault"
     cell.use_task_hook()
-    assert [finding["level"] for finding in doctor("--submit", user=ALICE)] == ["warning", "ok"]
+    assert [finding["level"] for finding in doctor(user=ALICE)] == ["warning"]
+    assert [finding["level"] for finding in doctor("--submit", user=ALICE)] == ["ok", "ok"]
     configure(confine=False)
     assert "remove `confine`" in doctor()[0]["remedy"]
 
@@ -452,8 +458,24 @@ def test_a_job_opens_its_own_instance_and_none_of_the_others(cell, driver):
 
 
 @pytest.mark.no_sensor
-def test_an_instance_without_its_files_is_not_taken_for_confined(cell, driver):
+def test_an_instance_is_confined_before_the_driver_has_made_its_files(cell, driver):
+    driver.split(2, "1g.5gb", "3g.20gb")
+    cell.define_consumables(gpu="JOB", **{"gpu_1g.5gb": "JOB"})
+    script = "touch begun; until [ -e made ]; do sleep 0.05; done; "
+    script += 'for file in /dev/nvidia-caps/*; do test -r "$file" && echo "$file"; done >readable'
+    with device_files.kernel_module(driver):
+        machine.remove(Path("/dev/nvidia-caps"))
+        job = cell.submit("-l", "gpu_1g.5gb=1", script=script)
+        wait_for((job.folder / "begun").exists)
+        own, _ = (device_files.capabilities(driver.gpus[2], each) for each in driver.instances[2])
+        (job.folder / "made").touch()
+        job.wait_until_gone()
+    assert sorted(text_of(job.folder / "readable").split()) == sorted(own)
+
+
+@pytest.mark.no_sensor
+def test_an_instance_whose_files_are_unknown_is_not_taken_for_confined(cell, driver):
     configure(confine=True, wait=0)
     driver.split(2, "1g.5gb")
     cell.define_consumables(gpu="JOB", **{"gpu_1g.5gb": "JOB"})
-    assert "GPU 2.0 has no files in /dev/nvidia-caps" in requeued(cell.submit("-l", "gpu_1g.5gb=1"))
+    assert "does not tell GPU 2.0's files" in requeued(cell.submit("-l", "gpu_1g.5gb=1"))

@@ -103,9 +103,8 @@ def test_a_rescheduled_job_gets_a_new_claim(cell, driver):
     assert_all_free(cell, driver)
 
 
-@pytest.mark.root
-@pytest.mark.slow
-def test_a_rerun_does_not_release_the_claim_of_its_own_orphan(cell, driver):
+def rerun_beside_its_orphan(cell, driver):
+    """Returns the job, its first run's pid, and its second run's report."""
     # A new execd hands out the same group ids again, and would kill the orphan with the rerun.
     cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")
     job = held_job(cell, driver, "-r", "y")
@@ -116,7 +115,24 @@ def test_a_rerun_does_not_release_the_claim_of_its_own_orphan(cell, driver):
     machine.remove(job.spool)
     run("qmod", "-f", "-rj", job.id, check=False)
     cell.start_execd()
-    rerun = job.started(2)
+    return job, orphan, job.started(2)
+
+
+@pytest.mark.root
+@pytest.mark.slow
+def test_a_rerun_ends_its_own_orphan_before_it_takes_its_gpus(cell, driver):
+    job, orphan, rerun = rerun_beside_its_orphan(cell, driver)
+    assert not machine.alive(orphan)
+    assert driver.indices(rerun.bus_ids) == [0, 1]
+    job.finish()
+    assert_all_free(cell, driver)
+
+
+@pytest.mark.root
+@pytest.mark.slow
+def test_a_rerun_does_not_release_the_claim_of_an_orphan_that_is_spared(cell, driver):
+    configure(kill_leftovers=False)
+    job, orphan, rerun = rerun_beside_its_orphan(cell, driver)
     assert driver.indices(rerun.bus_ids) == [2, 3]
 
     machine.kill(rerun.pid)

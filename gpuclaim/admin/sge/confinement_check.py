@@ -1,6 +1,5 @@
 """The doctor's checks of confinement: that it holds, that it will last, and that logins have it."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -23,6 +22,12 @@ from gpuclaim.schedulers.sge.spool import LOGIN_DAEMONS
 
 _CHECK = "confinement"
 _UNCONFINED = "jobs run unconfined, and one that overwrites its variables can take any GPU"
+NOT_TRIED = Finding(
+    _CHECK,
+    WARNING,
+    "not tried, as only root can make a cgroup",
+    "run the doctor as root, or with --submit",
+)
 
 
 def examine(
@@ -99,18 +104,15 @@ def of_cell(host: str, settings: Config, cell: Cell) -> Iterator[Finding]:
             yield Finding(_CHECK, WARNING, message, "use builtin, or confine logins")
 
 
-def is_expected(node: Sequence[Gpu], settings: Config) -> bool:
-    """Whether jobs on this host should be confined by gpuclaim, as far as this user can tell."""
-    if settings.confine is False or _makes_own_cgroups(
+def of_job(was_confined: bool, settings: Config) -> Iterator[Finding]:
+    """Judges the doctor's trial job, which shows any user whether confinement works."""
+    if was_confined:
+        yield Finding(_CHECK, OK, "the trial job could open only its own GPU")
+    elif settings.confine is not False and not _makes_own_cgroups(
         host_name(), None if qconf.is_denied() else Cell()
     ):
-        return False
-    if not settings.confine and os.geteuid() == 0 and (execd := execd_unit.execd()):
-        with contextlib.suppress(ConfinementError):
-            return bool(confining.try_out(execd, node)) and not systemd.may_undo(
-                cgroups.of(execd), execd
-            )
-    return bool(settings.confine)
+        level, remedy = FAULT if settings.confine else WARNING, "run the doctor as root to see why"
+        yield Finding(_CHECK, level, "the trial job ran unconfined", remedy)
 
 
 def _makes_own_cgroups(host: str, cell: Cell | None) -> bool:
@@ -124,8 +126,7 @@ def _makes_own_cgroups(host: str, cell: Cell | None) -> bool:
 
 def _trial(execd: Process, node: Sequence[Gpu]) -> Finding:
     if os.geteuid():
-        message = "not tried, as only root can make a cgroup"
-        return Finding(_CHECK, WARNING, message, "run the doctor as root, or with --submit")
+        return NOT_TRIED
     version = confining.try_out(execd, node)
     return Finding(_CHECK, OK, f"a trial on cgroup v{version} could open no GPU")
 
