@@ -59,7 +59,8 @@ def restrict_users_systemd(member: Process, settings: Config) -> None:
     if service := _service_around(cgroup):
         # It manages the cgroups below its service, so it has to stay where it is.
         devices.restrict(service, gpus, spares_root=True)
-    elif cgroup.version == 1 and member.name == "systemd" and not cgroups.claim_id_of(member):
+    elif _is_users_systemd(member) and not cgroups.claim_id_of(member):
+        # systemd keeps its units in another hierarchy than the one that denies devices.
         family = [p for p in processes.running() if member.id in (q.id for q in p.ancestors())]
         _put_in_own_cgroup([member, *family], gpus)
 
@@ -67,7 +68,11 @@ def restrict_users_systemd(member: Process, settings: Config) -> None:
 def users_systemds() -> Iterator[Process]:
     """Yields the systemd of each user but root."""
     found = processes.mentioning("comm", "systemd\n") if systemd.runs() else ()
-    return (p for p in found if p.parent == 1 and _USERS_SERVICE.search(p.read("cgroup")))
+    return (process for process in found if process.parent == 1 and _is_users_systemd(process))
+
+
+def _is_users_systemd(process: Process) -> bool:
+    return process.name == "systemd" and bool(_USERS_SERVICE.search(process.read("cgroup")))
 
 
 def release_all() -> None:

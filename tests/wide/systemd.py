@@ -38,7 +38,14 @@ _SERVICES = {
     ],
 }
 _V1 = {"systemd": "-t cgroup -o none,name=systemd", "devices": "-t cgroup -o devices"}
-_MOUNTS = {"v2": {"": "-t cgroup2"}, "hybrid": {**_V1, "unified": "-t cgroup2"}, "v1": _V1}
+_MOUNTS = {
+    "v2": {"": "-t cgroup2"},
+    "hybrid": {**_V1, "unified": "-t cgroup2"},
+    "v1": _V1,
+    # Network tools mount a cgroup2 for their BPF programs, of which systemd knows nothing.
+    "v1+spare": {**_V1, "spare": "-t cgroup2"},
+}
+_GUEST_MOUNTS = LAB / "hierarchies"
 # Without this, systemd adds cgroup2 to a v1 layout, and gpuclaim then uses that.
 _V1_ALONE = "systemd.legacy_systemd_cgroup_controller=1"
 
@@ -81,10 +88,11 @@ class Systemd:
             mount --bind -o ro /proc/sys /proc/sys
             mount -o remount,bind,ro /sys
             mount -t tmpfs lab /sys/fs/cgroup
+            mount --mkdir -t tmpfs lab {_GUEST_MOUNTS}
             {"; ".join(mounts)}
             exec setpriv --bounding-set=-sys_time,-sys_module,-sys_boot env -i -C / container=lab \
                 SYSTEMD_UNIT_PATH={UNITS}:/run/systemd/transient \
-                {PROGRAMS[0]} --unit=lab.target {_V1_ALONE * (layout == "v1")}
+                {PROGRAMS[0]} --unit=lab.target {_V1_ALONE * layout.startswith("v1")}
         """
         enter = machine.script(
             "".join(f"echo $$ >{g}/cgroup.procs && " for g in groups) + 'exec "$@"'
@@ -117,7 +125,9 @@ class Systemd:
         """Returns a new cgroup below this process's own, in one hierarchy."""
         mount = cgroups.ROOT / name
         if cgroups.IN_GUEST:  # Only the first cgroup namespace may make a hierarchy.
-            run("mount", *options.split(), "lab", mount := Path(tempfile.mkdtemp(dir=LAB)))
+            _GUEST_MOUNTS.mkdir(exist_ok=True)
+            mount = Path(tempfile.mkdtemp(dir=_GUEST_MOUNTS))
+            run("mount", *options.split(), "lab", mount)
         key = {"systemd": "name=systemd", "unified": ""}.get(name, name)
         own = re.search(rf"(?m)^\d+:{key}:/(.*)", Path("/proc/self/cgroup").read_text())[1]
         (group := mount / own / f"gpuclaim.lab-{os.urandom(4).hex()}").mkdir()

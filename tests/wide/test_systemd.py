@@ -21,7 +21,7 @@ on_v1 = pytest.mark.parametrize("systemd", ["v1"], indirect=True)
 TWICE = '"$@"; env -i "$@"'
 
 
-@pytest.fixture(params=["v2", "hybrid", "v1"])
+@pytest.fixture(params=["v2", "hybrid", "v1", "v1+spare"])
 def systemd(request, cell):
     with real.running(request.param, cell) as systemd:
         yield systemd
@@ -119,6 +119,16 @@ def test_a_users_own_systemd_opens_only_the_gpus_that_no_job_gets(cell, driver, 
     assert opens(driver, *way_out) == [3]
     systemd.run("gpuclaim", "uninstall", "node")
     assert opens(driver, *way_out) == [0, 1, 2, 3]
+
+
+@on_v1
+def test_roots_own_systemd_is_left_alone(systemd):
+    systemd.run("gpuclaim", "install", "node")
+    systemd.systemctl("start user-runtime-dir@0 user@0")
+    pid = systemd.systemctl("show --value -pMainPID user@0").strip()
+    memberships = systemd.run("cat", f"/proc/{pid}/cgroup").stdout
+    assert "user@0.service" in memberships
+    assert "gpuclaim-" not in memberships
 
 
 @pytest.mark.parametrize("systemd", ["v2"], indirect=True)
