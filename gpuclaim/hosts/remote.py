@@ -31,6 +31,8 @@ _SSH_FAILED, _NOT_FOUND = 255, 127
 # A shell that ssh starts reads no profile, and so may not know of the scheduler.
 _LENT_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SLURM_CONF", "SUDO_USER")
 _LENT_PROGRAMS = ("qstat", "scontrol")
+# Older releases of msgspec crash if two threads are the first to use a schema.
+_DECODING = threading.Lock()
 
 
 class NotInstalledError(GpuClaimError):
@@ -135,9 +137,10 @@ def decode(answer: str, schema: type[T], same_release: bool = False) -> T:
     ours = importlib.metadata.version("gpuclaim")
     upgrade = f"upgrade it to {ours}, which this host has"
     try:
-        if same_release and msgspec.json.decode(answer, type=_Sender).release != ours:
-            raise GpuClaimError("it has another release of gpuclaim", upgrade)
-        return msgspec.json.decode(answer, type=schema)
+        with _DECODING:
+            if same_release and msgspec.json.decode(answer, type=_Sender).release != ours:
+                raise GpuClaimError("it has another release of gpuclaim", upgrade)
+            return msgspec.json.decode(answer, type=schema)
     except (msgspec.DecodeError, RecursionError) as error:
         raise GpuClaimError(f"its answer is not this gpuclaim's ({error})", upgrade) from None
 
