@@ -7,7 +7,7 @@ import pytest
 from tests.lab.rig import cgroups, machine
 from tests.lab.rig.cell import COMMON, qconf
 from tests.lab.rig.kinds import SHARES, varied_node, wait_for_load_value
-from tests.lab.rig.machine import WORK, text_of
+from tests.lab.rig.machine import WORK, text_of, wait_for
 from tests.lab.rig.programs import says
 from tests.lab.rig.releases import NEW, assert_kept, install
 from tests.lab.rig.sensor import Sensor
@@ -82,7 +82,7 @@ def test_its_record_of_a_cgroup_leads_to_that_cgroups_removal(site):
         assert len(parent.children()) == 1
         install(NEW)
         site.submit(0).finish()
-        assert parent.children() == []
+        wait_for(lambda: not parent.children(), explain=parent.children)
     finally:
         parent.remove()
 

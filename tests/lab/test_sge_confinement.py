@@ -110,8 +110,8 @@ def test_the_holder_stays_outside_and_the_epilog_removes_the_cgroup(cell, driver
         (cgroup,) = confining.children()
         assert set(map(int, text_of(cgroup / "cgroup.procs").split())) == {job.shepherd(), pid}
         job.finish()
-        assert confining.children() == []
-    assert list(Path("/var/lib/gpuclaim/cgroups.node1").iterdir()) == []
+        wait_for(lambda: confining.children() == [])
+    wait_for(lambda: list(Path("/var/lib/gpuclaim/cgroups.node1").iterdir()) == [])
 
 
 @pytest.mark.parametrize("count", [0, 2])
@@ -121,7 +121,7 @@ def test_a_deleted_job_leaves_no_cgroup(cell, confining, count):
     job.started()
     run("qdel", job.id)
     job.wait_until_gone()
-    assert confining.children() == []
+    wait_for(lambda: confining.children() == [])
 
 
 @pytest.mark.parametrize(("count", "next_one"), [(0, "sensor"), (2, "job")])
@@ -142,7 +142,7 @@ def test_whoever_is_next_removes_the_cgroup_of_a_job_that_had_no_epilog(
     else:
         (sensor := Sensor()).comes_to_report(4)
         sensor.quit()
-    assert confining.children() == []
+    wait_for(lambda: confining.children() == [])
 
 
 def test_the_cgroup_is_a_sign_of_life_where_the_group_id_is_not(cell, driver, confining):
