@@ -184,6 +184,13 @@ def kill_all(doomed: Sequence[ProcessId], deadline: Deadline) -> None:
         process.wait_until_gone(deadline)
 
 
+def kill_and_describe(doomed: Sequence[ProcessId], deadline: Deadline) -> dict[int, str]:
+    """Kills the processes. Returns a description of each one that has ended, by pid."""
+    described = {process: describe(process.pid) for process in doomed}
+    kill_all(doomed, deadline)
+    return {process.pid: text for process, text in described.items() if not process.alive()}
+
+
 def running() -> Iterator[Process]:
     """Yields every process that this user may see and that has not ended."""
     return among(pids())

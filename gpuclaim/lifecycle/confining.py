@@ -150,15 +150,14 @@ def _clear(job: JobClaim, cgroup: Cgroup, left: Sequence[Process], deadline: Dea
 
     Those are a login's sshd, what an admin has started there with sudo, or a late epilog.
     """
-    doomed = {}
+    doomed = []
     for process in left:
         if process.uid == 0 and job.user != "root":
             with contextlib.suppress(OSError):
                 cgroup.parent.add(process.id.pid)
         else:
-            doomed[process.id] = processes.describe(process.id.pid)
-    processes.kill_all(list(doomed), deadline)
-    if killed := [text for process, text in doomed.items() if not process.alive()]:
+            doomed.append(process.id)
+    if killed := list(processes.kill_and_describe(doomed, deadline).values()):
         more = " and more" if killed[_MOST_NAMED:] else ""
         log.write(job, f"killed in its cgroup: {', '.join(killed[:_MOST_NAMED])}{more}")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
-from gpuclaim.base.processes import Process, ProcessId, describe, kill_all
+from gpuclaim.base.processes import Process, kill_all, kill_and_describe
 from gpuclaim.claims import log, shares, usage
 from gpuclaim.claims.availability import describe_processes
 from gpuclaim.claims.ledger import ClaimEnd, Ledger
@@ -96,16 +96,9 @@ def _handle_leftovers(
             harmless = ignored_processes(listed, config.ignore_processes)
             pids += [p.pid for p in listed if p not in harmless and p.pid not in pids]
         if config.kill_leftovers:
-            killed = _kill(own, deadline.within(min(_EXIT_TIME, deadline.left / 2)))
+            killed = kill_and_describe(own, deadline.within(min(_EXIT_TIME, deadline.left / 2)))
             pids = [pid for pid in pids if pid not in killed]
             if killed:
                 log.write(claim, f"killed on {gpu.uuid}: {', '.join(killed.values())}")
         if pids:
             log.write(claim, f"left on {gpu.uuid}: {describe_processes(pids)}")
-
-
-def _kill(doomed: list[ProcessId], deadline: Deadline) -> dict[int, str]:
-    """Kills the processes. Returns a description of each one that has ended, by pid."""
-    described = {process: describe(process.pid) for process in doomed}
-    kill_all(doomed, deadline)
-    return {process.pid: text for process, text in described.items() if not process.alive()}
