@@ -102,6 +102,12 @@ def test_an_unhealthy_gpu_is_denied_and_shifts_no_number(cell, driver):
     assert driver.indices(report.bus_ids) == [1]
 
 
+def assert_no_cgroup_after(gpu_count, confining):
+    if not gpu_count:  # Only such a job's epilog removes its cgroup in the background.
+        wait_for(lambda: confining.children() == [])
+    assert confining.children() == []
+
+
 def test_the_holder_stays_outside_and_the_epilog_removes_the_cgroup(cell, driver, confining):
     for count in (2, 0):
         job = cell.submit("-l", f"gpu={count}", hold=True)
@@ -110,7 +116,7 @@ def test_the_holder_stays_outside_and_the_epilog_removes_the_cgroup(cell, driver
         (cgroup,) = confining.children()
         assert set(map(int, text_of(cgroup / "cgroup.procs").split())) == {job.shepherd(), pid}
         job.finish()
-        wait_for(lambda: confining.children() == [])
+        assert_no_cgroup_after(count, confining)
     wait_for(lambda: list(Path("/var/lib/gpuclaim/cgroups.node1").iterdir()) == [])
 
 
@@ -121,7 +127,7 @@ def test_a_deleted_job_leaves_no_cgroup(cell, confining, count):
     job.started()
     run("qdel", job.id)
     job.wait_until_gone()
-    wait_for(lambda: confining.children() == [])
+    assert_no_cgroup_after(count, confining)
 
 
 @pytest.mark.parametrize(("count", "next_one"), [(0, "sensor"), (2, "job")])
@@ -139,10 +145,11 @@ def test_whoever_is_next_removes_the_cgroup_of_a_job_that_had_no_epilog(
     assert len(confining.children()) == 1
     if next_one == "job":
         cell.submit().finish()
+        assert_no_cgroup_after(0, confining)
     else:
         (sensor := Sensor()).comes_to_report(4)
         sensor.quit()
-    wait_for(lambda: confining.children() == [])
+        assert confining.children() == []
 
 
 def test_the_cgroup_is_a_sign_of_life_where_the_group_id_is_not(cell, driver, confining):
