@@ -12,6 +12,7 @@ from gpuclaim.admin.sge.site_hooks import INSTALL, has_shepherd_hook
 from gpuclaim.base import commands, files
 from gpuclaim.base.errors import ConfinementError, Problem
 from gpuclaim.base.processes import Process
+from gpuclaim.claims import log
 from gpuclaim.config import PATH, Config
 from gpuclaim.confinement import cgroups, systemd
 from gpuclaim.lifecycle import confining
@@ -111,7 +112,8 @@ def of_job(was_confined: bool, settings: Config) -> Iterator[Finding]:
     elif settings.confine is not False and not _makes_own_cgroups(
         host_name(), None if qconf.is_denied() else Cell()
     ):
-        level, remedy = FAULT if settings.confine else WARNING, "run the doctor as root to see why"
+        level = FAULT if settings.confine else WARNING
+        remedy = f"root can see why in the doctor's other findings, or in {log.PATH}"
         yield Finding(_CHECK, level, "the trial job ran unconfined", remedy)
 
 
