@@ -55,6 +55,17 @@ def parse_time_limit(value: object) -> float:
     return seconds
 
 
+def parse_capability(value: object) -> tuple[int, int]:
+    """Returns (8, 6) for a CUDA compute capability such as 8.6."""
+    if not (match := re.fullmatch(r"([1-9]|[12][0-9])(?:\.([0-9]))?", str(value).strip())):
+        raise ValueError(f"{value!r} is not a compute capability such as 8.0")
+    return int(match[1]), int(match[2] or 0)
+
+
+def format_capability(capability: tuple[int, int]) -> str:
+    return "{}.{}".format(*capability)
+
+
 def format_size(size: int) -> str:
     return f"{size / (1 << 30):.1f} GiB" if size >= 1 << 30 else f"{size // MIB} MiB"
 

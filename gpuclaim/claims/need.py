@@ -34,6 +34,8 @@ class Need(NamedTuple):
     """The model's short name must fit each of these."""
     min_size: int = 0
     """Bytes that each must have in all, as a scheduler counts them."""
+    min_capability: tuple[int, int] | None = None
+    """The least CUDA compute capability."""
     counted_models: tuple[str, ...] = ()
     """The model of each GPU that the scheduler has taken off its count, if it counts by model."""
     guess: "Need | None" = None

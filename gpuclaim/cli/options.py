@@ -43,9 +43,13 @@ scheduler_found_here = click.option(
     "--scheduler", type=click.Choice(schedulers.NAMES), help="[default: the one found here]"
 )
 min_memory = click.option("--min-memory", metavar="SIZE", help="Free memory per GPU, such as 20G.")
+min_capability = click.option(
+    "--min-capability", metavar="X.Y", help="The least compute capability, such as 8.0."
+)
 gpu_kind = together(
     click.option("--model", metavar="NAME", help="The GPUs' model, such as a100 or 'h100|a100'."),
     click.option("--min-memory", metavar="SIZE", help="Memory on each GPU, such as 20G."),
+    min_capability,
     click.option("--slice", metavar="PROFILE", help="One MIG instance, such as 1g.10gb."),
 )
 share = click.option("--share", is_flag=True, default=None, help="One share of a GPU.")

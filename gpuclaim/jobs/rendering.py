@@ -58,7 +58,7 @@ def script(
         "save_environment": save_once,
         **client.template_variables(job, site),
     }
-    gpu_options = client.gpu_options(job, site) if job.asks_for_kind else []
+    gpu_options = client.gpu_options(job, site) if job.gpus else []
     folders = _folders(job.templates)
     if job.launcher:
         variables["launcher"] = _launcher(job.launcher, folders.values())

@@ -17,7 +17,7 @@ from gpuclaim.base.checks import (
     words,
 )
 from gpuclaim.base.errors import RequestError
-from gpuclaim.base.units import MIB, parse_memory, parse_time_limit
+from gpuclaim.base.units import MIB, parse_capability, parse_memory, parse_time_limit
 from gpuclaim.node import models
 from gpuclaim.node.names import gib_of_profile, parse_profile
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
@@ -32,6 +32,7 @@ class JobOptions(TypedDict, total=False):
     gpus: int
     model: str | None
     min_memory: int | str | None
+    min_capability: float | str | None
     slice: str | None
     share: bool
     summary: bool
@@ -88,6 +89,7 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
         templates=optional("templates", _folder, options.get("templates")),
         model=optional("model", models.parse_pattern, options.get("model")),
         min_memory=optional("min_memory", _mib, options.get("min_memory")) or None,
+        min_capability=optional("min_capability", parse_capability, options.get("min_capability")),
         slice=optional("slice", parse_profile, options.get("slice")),
         share=checked("share", switch, options.get("share", False)),
         summary=checked("summary", switch, options.get("summary", False)),
@@ -110,7 +112,7 @@ def _check_kind(spec: JobSpec) -> None:
     if spec.slice and (spec.min_memory or 0) > 1024 * gib_of_profile(spec.slice):
         raise RequestError(f"min_memory: a {spec.slice} slice has less than that")
     if spec.asks_for_kind and not spec.gpus:
-        raise RequestError("gpus: a job that asks for a model or for GPU memory needs at least one")
+        raise RequestError("gpus: a job that asks for a kind of GPU needs at least one")
 
 
 def _program(

@@ -19,7 +19,7 @@ from gpuclaim.base.errors import (
     RequestError,
     SchedulerError,
 )
-from gpuclaim.base.units import MIB, parse_duration
+from gpuclaim.base.units import MIB, format_capability, parse_duration
 from gpuclaim.jobs import rendering, spec, waiting
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.jobs.waiting import Follower
@@ -170,7 +170,10 @@ def _why_never_here(job: JobSpec) -> str | None:
     from gpuclaim.user_claims.claimant import Claimant
 
     memory = job.min_memory and job.min_memory * MIB
-    wish = request.parse(job.gpus, memory, job.model, share=job.share, slice=job.slice)
+    least = job.min_capability and format_capability(job.min_capability)
+    wish = request.parse(
+        job.gpus, memory, job.model, share=job.share, slice=job.slice, min_capability=least
+    )
     try:
         with contextlib.suppress(DriverError), Claimant(wish):  # The job will tell of the driver.
             return None

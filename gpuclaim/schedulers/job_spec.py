@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpuclaim.base.text import counted
-from gpuclaim.base.units import MIB, format_size
+from gpuclaim.base.units import MIB, format_capability, format_size
 
 MAX_TASK = 10_000_000
 
@@ -37,6 +37,7 @@ class JobSpec(NamedTuple):
     """A short name, or a pattern such as h100|a100."""
     min_memory: int | None = None
     """In MiB, for each GPU."""
+    min_capability: tuple[int, int] | None = None
     slice: str | None = None
     share: bool = False
     summary: bool = False
@@ -44,17 +45,23 @@ class JobSpec(NamedTuple):
     @property
     def asks_for_kind(self) -> bool:
         """Whether it asks for more than a number of whole GPUs."""
-        return bool(self.model or self.min_memory or self.slice or self.share)
+        return bool(
+            self.model or self.min_memory or self.min_capability or self.slice or self.share
+        )
 
     def without_gpus(self) -> "JobSpec":
-        return self._replace(gpus=0, model=None, min_memory=None, slice=None, share=False)
+        return self._replace(
+            gpus=0, model=None, min_memory=None, min_capability=None, slice=None, share=False
+        )
 
     def describe_gpus(self) -> str:
         """Returns words such as "2 GPUs of model a100"."""
         noun = f"{self.slice} slice" if self.slice else "share" if self.share else "GPU"
         model = f" of model {self.model}" if self.model else ""
         memory = f" with {format_size(self.min_memory * MIB)}" if self.min_memory else ""
-        return f"{counted(self.gpus, noun)}{model}{memory}"
+        least = self.min_capability and format_capability(self.min_capability)
+        capability = f" of compute capability {least} or more" if least else ""
+        return f"{counted(self.gpus, noun)}{model}{capability}{memory}"
 
     @property
     def ranks_per_node(self) -> int:

@@ -87,6 +87,7 @@ def claim(
     count: int = 1,
     *,
     min_memory: int | str | None = None,
+    min_capability: float | str | None = None,
     model: str | None = None,
     include: Names | None = None,
     exclude: Names | None = None,
@@ -100,6 +101,7 @@ def claim(
 
     Args:
         min_memory: Free memory that each GPU must have, such as "20G".
+        min_capability: The least CUDA compute capability, such as 8.0.
         model: Text in the model's full name, or a pattern for its short name: "h100|a100".
         include: Choose only among these GPUs: indices, ranges such as "0-2", UUIDs or bus ids.
         exclude: Never choose these.
@@ -117,7 +119,16 @@ def claim(
         DriverError: There is no working driver, or a placeholder failed.
     """
     request = requests.parse(
-        count, min_memory, model, include, exclude, policy, wait, share, slice=slice
+        count,
+        min_memory,
+        model,
+        include,
+        exclude,
+        policy,
+        wait,
+        share,
+        slice=slice,
+        min_capability=min_capability,
     )
     if isinstance(placeholder, str) or not (placeholder is None or callable(placeholder)):
         placeholder = checked("placeholder", one_of(*BACKENDS, "none"), placeholder)

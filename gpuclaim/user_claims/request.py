@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gpuclaim.base.checks import checked, one_of, optional, whole_number
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import comma_list
-from gpuclaim.base.units import parse_duration, parse_memory
+from gpuclaim.base.units import parse_capability, parse_duration, parse_memory
 from gpuclaim.claims.availability import SHARE, WHOLE, GpuStatus
 from gpuclaim.claims.need import ANY_INSTANCE, Need
 from gpuclaim.config import POLICIES
@@ -41,6 +41,7 @@ def parse(
     share: bool = False,
     leave_free: int = 0,
     slice: str | None = None,
+    min_capability: float | str | None = None,
 ) -> Request:
     """Returns the request, or raises a RequestError that names the argument at fault."""
     need = Need(
@@ -52,6 +53,7 @@ def parse(
         bool(share),
         leave_free,
         allocation_type=optional("slice", parse_profile, slice) or WHOLE,
+        min_capability=optional("min_capability", parse_capability, min_capability),
     )
     if slice and need.gpu_count > 1:
         raise RequestError(f"slice: {ONE_SLICE}")

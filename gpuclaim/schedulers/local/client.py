@@ -13,6 +13,7 @@ from typing import IO
 from gpuclaim.base import processes, quoting
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.base.units import format_capability
 from gpuclaim.config import Config
 from gpuclaim.schedulers import environment, watch
 from gpuclaim.schedulers.client import Client
@@ -53,6 +54,7 @@ class LocalClient(Client):
     def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
         memory = spec.min_memory and f"{spec.min_memory}M"
         values = {"--model": spec.model, "--min-memory": memory, "--slice": spec.slice}
+        values["--min-capability"] = spec.min_capability and format_capability(spec.min_capability)
         options = [f"{name} {quoting.word(str(value))}" for name, value in values.items() if value]
         return [*options, "--share"] if spec.share else options
 

@@ -97,7 +97,8 @@ class SgeClient(BatchClient):
         return saved_environment.hidden_from_qsub() if is_saved else set()
 
     def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
-        requests = resources.requests(spec, site)
+        if not (requests := resources.requests(spec, site)):
+            return []
         with contextlib.suppress(SchedulerError):  # A script may be rendered away from its cell.
             defined = qconf.complexes()
             for name in (name for name in requests if name not in defined):

@@ -1,16 +1,14 @@
 """Submits and follows a user's Slurm jobs."""
 
-import logging
 import os
 import re
 import shutil
 
 from gpuclaim import config
-from gpuclaim.base.errors import RequestError, SchedulerError
+from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
-from gpuclaim.node import models
 from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.client import BatchClient, SubmittedJob
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
@@ -64,12 +62,7 @@ class SlurmClient(BatchClient):
         return {"log": log.replace("{job}", "%A" if spec.array else "%j")}
 
     def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
-        partition = [f"--partition={spec.queue}"] if spec.queue else []
-        try:
-            listed = programs.output(*kinds.SINFO, *partition)
-        except SchedulerError as error:
-            return _guess_options(spec, site, error)
-        return kinds.options(spec, site, kinds.parse(listed))
+        return kinds.request(spec, site)
 
     def submit_command(self, wait: bool) -> list[str]:
         return ["sbatch", "--parsable"]
@@ -112,21 +105,6 @@ class SlurmClient(BatchClient):
         if not partitions or any(name.endswith("*") for name in partitions):
             return [f"--nodelist={node}"]
         return [f"--nodelist={node}", f"--partition={comma_list(partitions)}"]
-
-
-def _guess_options(spec: JobSpec, site: Config, error: SchedulerError) -> list[str]:
-    """Returns the usual words, for a script that is rendered away from its cluster."""
-    if spec.min_memory or (
-        spec.model and (spec.slice or not re.fullmatch(models.NAME, spec.model))
-    ):
-        raise RequestError(
-            f"only the cluster's own types tell how to ask for {spec.describe_gpus()}, "
-            f"and sinfo cannot list them ({error})"
-        )
-    if kind := spec.slice or spec.model:
-        message = "gpuclaim: sinfo cannot be asked, so check that the cluster has the type %s"
-        logging.getLogger("gpuclaim").warning(message, kind)
-    return [f"--gres={':'.join(filter(None, [kinds.gres_of(spec, site), kind, str(spec.gpus)]))}"]
 
 
 def configured_name() -> str | None:

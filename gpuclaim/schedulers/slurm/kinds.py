@@ -1,16 +1,18 @@
 """Words a job's model, memory, slice or share in the types and features that the site has."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.node.names import PROFILE, gib_of_profile
 from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.slurm import programs
 from gpuclaim.schedulers.slurm.gres import parse as parse_gres
 
 SINFO = ("sinfo", "--noheader", "--all", "--Node", "--format=%N %G %f")
@@ -40,6 +42,31 @@ class NodeGres(NamedTuple):
     def profile(self) -> str | None:
         found = re.search(rf"(?:^|_)({PROFILE})$", self.type.lower())
         return found[1] if found else None
+
+
+def request(job: JobSpec, site: Config) -> list[str]:
+    """Returns sbatch's options for the job's GPUs. The first is --gres."""
+    if not job.asks_for_kind:
+        return [f"--gres={gres_of(job, site)}:{job.gpus}"]
+    partition = [f"--partition={job.queue}"] if job.queue else []
+    try:
+        listed = programs.output(*SINFO, *partition)
+    except SchedulerError as error:
+        return _guess_options(job, site, error)
+    return options(job, site, parse(listed))
+
+
+def _guess_options(job: JobSpec, site: Config, error: SchedulerError) -> list[str]:
+    """Returns the usual words, for a script that is rendered away from its cluster."""
+    if job.min_memory or (job.model and (job.slice or not re.fullmatch(models.NAME, job.model))):
+        raise RequestError(
+            f"only the cluster's own types tell how to ask for {job.describe_gpus()}, "
+            f"and sinfo cannot list them ({error})"
+        )
+    if kind := job.slice or job.model:
+        message = "gpuclaim: sinfo cannot be asked, so check that the cluster has the type %s"
+        logging.getLogger("gpuclaim").warning(message, kind)
+    return [f"--gres={':'.join(filter(None, [gres_of(job, site), kind, str(job.gpus)]))}"]
 
 
 def parse(listed: str) -> list[NodeGres]:
