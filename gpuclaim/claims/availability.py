@@ -8,7 +8,7 @@ from gpuclaim.base import processes
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import MIB, format_size
 from gpuclaim.claims import drains
-from gpuclaim.claims.record import AnyClaim, Part, share_of
+from gpuclaim.claims.record import AnyClaim, Part, one_for_each_launch, share_of
 from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.node.gpus import Gpu, GpuProcess, ignored_processes
@@ -118,7 +118,7 @@ class GpuStatus(NamedTuple):
         """How many more claims it can take now."""
         if self.state != CLAIMED:
             return self.capacity if self.state == FREE else 0
-        outermost = [claim for claim in self.claims if not claim.parents]
+        outermost = [claim for claim in one_for_each_launch(self.claims) if not claim.parents]
         shares = list(filter(None, (share_of(claim, self.gpu.uuid) for claim in outermost)))
         if self.allocation_type != SHARE or not shares or len(shares) < len(outermost):
             return 0
@@ -184,7 +184,8 @@ class GpuStatus(NamedTuple):
         """Says why the GPU is not free. It looks up users, which is too slow under the lock."""
         state = self.state
         if state == CLAIMED:
-            return printable("claimed by " + " and ".join(c.describe() for c in self.claims))
+            claims = one_for_each_launch(self.claims)
+            return printable("claimed by " + " and ".join(c.describe() for c in claims))
         if state == BUSY:
             return self._describe_use()
         return self.unavailable_reason

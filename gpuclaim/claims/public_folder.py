@@ -11,7 +11,9 @@ import fcntl
 import json
 import os
 import re
+import socket
 import stat
+import struct
 from collections.abc import Callable, Iterator, Sequence
 
 from gpuclaim.base import file_locks, files, processes
@@ -23,6 +25,7 @@ from gpuclaim.claims.record import USERS_KIND
 
 # Above the descriptors that shell scripts pick for themselves.
 _FIRST_DESCRIPTOR = 100
+_CREDENTIALS = struct.Struct("iII")
 
 
 class PublicFolder(RecordFolder[R]):
@@ -106,6 +109,14 @@ class PublicFolder(RecordFolder[R]):
         except OSError:
             return self.copies.is_held(record_id)
 
+    def is_ours(self, record_id: str) -> bool:
+        """Whether this user made a record that was just read. A copy's id proves nothing."""
+        if record_id not in self._deleted:
+            return _belongs_to(record_id, os.geteuid())
+        with contextlib.suppress(OSError), self.copies.connect(record_id) as copy:
+            return peer_uid(copy) == os.geteuid()
+        return False
+
     def _load(self, record_id: str, uuids: Sequence[str]) -> R | None:
         if record_id in self._deleted:
             return self._decode(record_id, uuids, self._deleted[record_id])
@@ -130,6 +141,12 @@ class PublicFolder(RecordFolder[R]):
     def _open_lock(self, path: str) -> int:
         # With O_CREAT, fs.protected_regular would refuse another user's file.
         return os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def peer_uid(connection: socket.socket) -> int:
+    """Returns the user at the other end, as the kernel tells it."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def _kept(descriptors: Sequence[int]) -> list[int]:

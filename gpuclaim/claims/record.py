@@ -113,6 +113,9 @@ class UserClaim(NamedTuple):
     """The ids of the claims that this one lies within, outermost first."""
     label: str = ""
     parts: tuple[Part, ...] = ()
+    launch: str = ""
+    """The ranks that share a claim have a record each, with the same key here."""
+    rank: int | None = None
 
     @staticmethod
     def new(**details: Any) -> "UserClaim":
@@ -162,6 +165,15 @@ def share_of(claim: AnyClaim, uuid: str) -> Part | None:
     return next((part for part in claim.parts if part.uuid == uuid and not part.profile), None)
 
 
+def one_for_each_launch(claims: Sequence[AnyClaim]) -> list[AnyClaim]:
+    """Returns the claims, with only the first record of those that ranks share."""
+    first: dict[object, AnyClaim] = {}
+    for claim in claims:
+        key = (claim.uid, claim.launch) if isinstance(claim, UserClaim) and claim.launch else None
+        first.setdefault(key or claim.id, claim)
+    return list(first.values())
+
+
 def is_users(claim_id: str) -> bool:
     return claim_id.startswith(f"{USERS_KIND}-")
 
@@ -205,6 +217,7 @@ def decode_user_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Us
         return None
     stored = _decode(uuids, content)
     details = _of_type(stored, uuids=tuple, created=float, shared=bool, parents=list, label=str)
+    details.update(_of_type(stored, launch=str, rank=int))
     parents = tuple(map(str, details.pop("parents", ())))
     return UserClaim(match[2], _owner(match), parents=parents, parts=_parts(stored), **details)
 

@@ -41,6 +41,10 @@ class UserLedger(Ledger[UserClaim]):
         holder = super().holder_of(claim)
         return holder if holder and _runs_as(holder, claim.uid) else None
 
+    def is_ours_and_live(self, claim: UserClaim) -> bool:
+        """Whether this user has the claim's GPUs right now."""
+        return self.folder.is_ours(claim.id) and is_still_there(self.folder, claim, claim.uuids)
+
     def wait_for_end(self, claim: UserClaim) -> None:
         path = self.folder.path(claim.uuids[0], claim.id)
         try:

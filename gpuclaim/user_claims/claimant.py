@@ -27,6 +27,7 @@ from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
 from gpuclaim.user_claims import keeper, request, scope
 from gpuclaim.user_claims.queue_position import QueuePosition
+from gpuclaim.user_claims.ranks import Launch
 from gpuclaim.user_claims.request import Request
 
 OTHER_TOOLS_LOCKS = (
@@ -36,6 +37,7 @@ OTHER_TOOLS_LOCKS = (
 # safe-gpu keeps its lock while CUDA starts, which can take 15 s.
 _OTHER_LOCKS_TIME = 30.0
 _HOLDER_START_TIME, _RELEASE_TIME = 30.0, 5.0
+_ALONE = Launch()
 
 
 class HeldClaim(NamedTuple):
@@ -84,12 +86,13 @@ OnGranted = Callable[[HeldClaim], None]
 class Claimant:
     """Serves one request, any number of times. Entering it raises if that can never be met."""
 
-    def __init__(self, request: Request, label: str = "") -> None:
+    def __init__(self, request: Request, label: str = "", ranks: Launch = _ALONE) -> None:
         self.need, self._request, self.config = request.need, request, config.load()
         label = (label or os.path.basename(sys.argv[0] if sys.argv else ""))[:60]
-        self._draft = UserClaim.new(shared=self.need.share, label=label)
+        self._label, self._launch = label, ranks
+        self._draft = self._new_draft()
         self._ledger, self._environment = UserLedger(), dict(os.environ)
-        self._position = QueuePosition(self._ledger)
+        self._position = QueuePosition(self._ledger, ranks.key)
         self._node: Sequence[GpuStatus] = ()
         """How all the node's GPUs stood at the last look, also those out of reach."""
         self._said = ""
@@ -102,7 +105,7 @@ class Claimant:
             node = self._snapshot()
             request.check_excluded(self.need, node)
             self._inherited = scope.inherited_gpus(self._environment, node, self._driver_wait())
-            self._ranks = {gpu.uuid: n for n, gpu in enumerate(self._inherited)}
+            self._positions = {gpu.uuid: n for n, gpu in enumerate(self._inherited)}
             self._refresh_scope()
             policy = self._request.policy or self.config.policy
             self._policy = Policy.named(policy, self.probe, self._driver_wait())
@@ -161,12 +164,16 @@ class Claimant:
             served = {claim.id for claim in claims}
             unserved = [waiter for waiter in earlier if waiter.claim.id not in served]
             waiters = fairness.servable(unserved, here.whole_node(node, claims))
-            statuses = sorted(here.statuses(node, claims), key=lambda s: self._rank(s.gpu))
+            statuses = sorted(
+                here.statuses(node, claims), key=lambda s: self._position_in_list(s.gpu)
+            )
             choice = choose(self.need, statuses, self._policy, waiters, here.parents)
             if here.has_lost_its_parent(claims):
                 return choice._replace(gpus=[])
+            if gpus := self._gpus_of_other_ranks(statuses, claims):
+                return choice._replace(gpus=gpus)
             if "CUDA_VISIBLE_DEVICES" in self._environment and not self.need.include:
-                return choice._replace(gpus=sorted(choice.gpus, key=self._rank))
+                return choice._replace(gpus=sorted(choice.gpus, key=self._position_in_list))
             return choice
 
         with _other_tools_locks() as legacy_lock_held, self._undone_on_error():
@@ -189,7 +196,7 @@ class Claimant:
             variables.update(shares.variables(tried.claim, self._environment.__contains__))
             held = HeldClaim(self._ledger, tried.claim, gpus, variables, legacy_lock_held)
             on_granted(held)
-            self._draft = UserClaim.new(shared=draft.shared, label=draft.label)
+            self._draft = self._new_draft()
             return held
 
     def explain(self, shortage: Choice) -> str:
@@ -218,9 +225,23 @@ class Claimant:
         """Returns those that came first, and can still be served."""
         return fairness.servable(self._position.earlier_waiters(self._scope.parents), self._node)
 
-    def _rank(self, gpu: Gpu) -> int:
+    def _new_draft(self) -> UserClaim:
+        key, rank = self._launch
+        return UserClaim.new(shared=self.need.share, label=self._label, launch=key, rank=rank)
+
+    def _gpus_of_other_ranks(
+        self, statuses: Sequence[GpuStatus], claims: Sequence[UserClaim]
+    ) -> list[Gpu]:
+        """Returns the GPUs that the launch has already, in its order, if they are within reach."""
+        usable = {s.gpu.uuid: s.gpu for s in statuses if not self.need.mismatch(s)}
+        for claim in self._launch.to_join(claims):
+            if usable.keys() >= set(claim.uuids) and self._ledger.is_ours_and_live(claim):
+                return [usable[uuid] for uuid in claim.uuids]
+        return []
+
+    def _position_in_list(self, gpu: Gpu) -> int:
         """Returns the GPU's place in the inherited list, or in PCI order if there is no list."""
-        return self._ranks[gpu.uuid]
+        return self._positions[gpu.uuid]
 
     def _give_up_or_say_why(self, shortage: Choice, timeout: Deadline) -> None:
         if self._request.wait and not timeout.left:

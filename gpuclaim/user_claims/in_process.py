@@ -1,30 +1,22 @@
 """gpuclaim.claim(): GPUs for the calling process."""
 
 import contextlib
-import json
 import os
-import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpuclaim.base import interrupts
 from gpuclaim.base.checks import checked, one_of
-from gpuclaim.base.errors import DriverError, RequestError
+from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import comma_list
 from gpuclaim.holders.backends import BACKENDS
 from gpuclaim.node import containers, cuda
-from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS
+from gpuclaim.user_claims import placeholders, ranks, repeats
 from gpuclaim.user_claims import request as requests
 from gpuclaim.user_claims.claimant import Claimant, HeldClaim
+from gpuclaim.user_claims.placeholders import Placeholder
 from gpuclaim.user_claims.request import Names, Request
-
-Placeholder = str | Callable[[int], object] | None
-_FOR_WORKERS = "GPUCLAIM_FOR_WORKERS"
-_STARTERS = ("multiprocessing.spawn", "multiprocessing.forkserver")
 
 
 class _ThisProcess:
@@ -62,7 +54,7 @@ class Claim:
     """
     uuids: tuple[str, ...] = ()
     placeholders: tuple[Any, ...] = ()
-    """What the placeholder returned for each GPU."""
+    """What the placeholder returned for each GPU. A rank has only those on its own part."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
         self._undo, self._pid = undo, os.getpid()
@@ -99,6 +91,8 @@ def claim(
 ) -> Claim:
     """Claims `count` GPUs and shows CUDA only those. Call it before anything starts CUDA.
 
+    The ranks of one launch that ask for several GPUs share one claim on each host.
+
     Args:
         min_memory: Free memory that each GPU must have, such as "20G".
         min_capability: The least CUDA compute capability, such as 8.0.
@@ -133,7 +127,8 @@ def claim(
     if isinstance(placeholder, str) or not (placeholder is None or callable(placeholder)):
         placeholder = checked("placeholder", one_of(*BACKENDS, "none"), placeholder)
     process, undo = _process, contextlib.ExitStack()
-    made, parents_claim = Claim(undo), _parents_claim(request.need.gpu_count)
+    made, repeated = Claim(undo), repeats.repeated_claim(request.need.gpu_count)
+    parents_claim = repeated if repeats.is_spawned_worker() else None
     if not parents_claim and not process.one_at_a_time.acquire(blocking=False):
         raise RequestError(
             "this process already has a claim, or is making one; gpuclaim.current() returns it, "
@@ -142,10 +137,12 @@ def claim(
     try:
         if parents_claim:
             made.indices, made.uuids = tuple(parents_claim.indices), tuple(parents_claim.uuids)
+            placeholders.ask_parent_to_step_aside()
         else:
             undo.callback(process.one_at_a_time.release)
-            _fill(made, undo, request, None if placeholder == "none" else placeholder)
-            _set_environment(_variables_for_workers(made.indices, made.uuids), undo)
+            placeholder = None if placeholder == "none" else placeholder
+            _fill(made, undo, request, placeholder, repeats_parent=bool(repeated))
+            _set_environment(repeats.variables(made.indices, made.uuids), undo)
         process.claims.append(made)
         undo.callback(process.claims.remove, made)
     except BaseException:
@@ -166,13 +163,20 @@ def release() -> None:
 
 
 def _fill(
-    made: Claim, undo: contextlib.ExitStack, request: Request, placeholder: Placeholder
+    made: Claim,
+    undo: contextlib.ExitStack,
+    request: Request,
+    placeholder: Placeholder,
+    repeats_parent: bool,
 ) -> None:
     """Claims the GPUs and enters them in `made`. `undo` learns how to take back each step."""
     cuda_sees = _gpus_fixed_by_cuda(request.need.gpu_count)
     if request.need.gpu_count == 0:
         _set_environment(containers.within(os.environ, NO_GPUS), undo)
         return
+
+    rank = ranks.find(os.environ)
+    launch = ranks.launch_for(request.need, rank, repeats_parent)
 
     def on_granted(held: HeldClaim) -> None:
         undo.callback(held.release)
@@ -184,11 +188,10 @@ def _fill(
             gpus = sorted(gpus, key=lambda gpu: cuda_sees.index(gpu.uuid))
         made.indices = tuple(gpu.number for gpu in gpus)
         made.uuids = _process.last_uuids = tuple(gpu.uuid for gpu in gpus)
-        for ordinal, gpu in enumerate(gpus if placeholder else ()):
-            made.placeholders += (_make_placeholder(placeholder, ordinal, gpu, undo),)
+        made.placeholders = placeholders.make(placeholder, held.claim, gpus, rank, undo)
 
     need = request.need._replace(cuda_bound_to=cuda_sees)
-    with Claimant(request._replace(need=need)) as claimant:
+    with Claimant(request._replace(need=need), ranks=launch) as claimant:
         claimant.acquire(on_granted)
 
 
@@ -214,72 +217,3 @@ def _set_environment(variables: dict[str, str], undo: contextlib.ExitStack) -> N
         else:
             undo.callback(os.environ.pop, name, None)
         os.environ[name] = value
-
-
-def _make_placeholder(
-    placeholder: Placeholder, ordinal: int, gpu: Gpu, undo: contextlib.ExitStack
-) -> object:
-    """Puts the placeholder on CUDA's device `ordinal`, and checks that it is the claimed GPU."""
-    if callable(placeholder):
-        made = placeholder(ordinal)
-        if cuda.count_if_started() is not None:
-            cuda.check_identity(ordinal, gpu.identity)
-        return made
-    cuda.check_identity(ordinal, gpu.identity)
-    try:
-        context = BACKENDS[str(placeholder)](ordinal)
-    except DriverError:
-        raise
-    except Exception as error:  # Each back end has errors of its own.
-        where = gpu.bus_id or gpu.uuid
-        raise DriverError(f"the {placeholder} placeholder failed on {where}: {error}") from error
-    undo.callback(context.release)
-    return context.handle
-
-
-class _ForWorkers(NamedTuple):
-    """What a process leaves in the environment for its workers."""
-
-    places: Sequence[str] = ()
-    """Where it, and the processes that started it, have claimed."""
-    indices: Sequence[int] = ()
-    uuids: Sequence[str] = ()
-
-
-def _parents_claim(count: int) -> _ForWorkers | None:
-    """Returns the parent's GPUs, if the claim that is being made only repeats the parent's.
-
-    A worker that is started by spawn or forkserver imports the script again, and so repeats any
-    claim at its top. That comes through the same functions as the parent's did, for as many GPUs.
-    Any other claim in a worker is a new one, within the parent's.
-    """
-    is_worker = any(frame.f_globals.get("__name__") in _STARTERS for frame in _stack())
-    parents = _stored_for_workers() if is_worker else _ForWorkers()
-    return parents if _place(count) in parents.places else None
-
-
-def _variables_for_workers(indices: Sequence[int], uuids: Sequence[str]) -> dict[str, str]:
-    places = [*_stored_for_workers().places, _place(len(indices))]
-    return {_FOR_WORKERS: json.dumps(_ForWorkers(places, indices, uuids))}
-
-
-def _stored_for_workers() -> _ForWorkers:
-    return _ForWorkers(*json.loads(os.environ.get(_FOR_WORKERS, "[]")))
-
-
-def _place(count: int) -> str:
-    """Returns the count, and the user's functions that lead here from the top of a module.
-
-    Line numbers would not do, since a script may be edited while it runs.
-    """
-    calls = [str(count)]
-    for frame in _stack():
-        if not frame.f_globals.get("__name__", "").startswith("gpuclaim."):
-            calls.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}")
-        if frame.f_code.co_name == "<module>":
-            break
-    return " ".join(calls)
-
-
-def _stack() -> Iterator[FrameType]:
-    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))

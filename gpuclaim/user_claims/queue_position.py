@@ -34,7 +34,8 @@ _POLL_INTERVAL = 0.05
 class QueuePosition:
     """One claimant's waiting, with a place in the queue or without."""
 
-    def __init__(self, ledger: UserLedger) -> None:
+    def __init__(self, ledger: UserLedger, launch: str = "") -> None:
+        self._launch = launch
         self._ledger, self._queue, self._watcher = ledger, Queue(), RecordWatcher()
         self.place: Waiter | None = None
         self.settling = Deadline(0)
@@ -96,6 +97,9 @@ class QueuePosition:
             interval, self.settling = _WHILE_ALL_ARE_CLAIMED, Deadline(0)
         else:
             interval = _WHILE_SETTLING if self.settling.left else _AT_THE_FRONT
+        # Once another rank of the launch has been served, so has this one.
+        ahead += [w for w in earlier if self._launch and w.claim.launch == self._launch]
+        ahead = list(dict.fromkeys(ahead))
         # While it settles, the reason for waiting goes untold, so another attempt must follow.
         self._ahead, self._due = ahead, Deadline(min(interval, self.settling.left or interval))
         self._watcher.follow(

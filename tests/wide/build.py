@@ -16,9 +16,9 @@ DEPENDENCIES = PYPROJECT["project"]["dependencies"]
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 CUPY_EXTRAS = ["cupy-cuda12x", "cupy-cuda13x"]
 LOWEST = CACHE / "lowest"
-TORCH = "torch==2.13.0"
+TRAINERS = ["torch==2.13.0", "lightning==2.6.6", "numpy"]
 APPTAINER = "apptainer=1.4"
-RESEARCH_TOOLS = ["hydra-core", "ipykernel", "nbclient"]
+RESEARCH_TOOLS = ["dask-jobqueue", "hydra-core", "ipykernel", "nbclient", "submitit"]
 
 
 def install_lowest(python, *arguments):
@@ -51,7 +51,7 @@ def install_cupy_extra(extra, folder):
 
 def install_torch(environment):
     run(sys.executable, "-m", "venv", "--without-pip", environment)
-    run(*build.PIP, "--python", environment / "bin/python", "install", TORCH)
+    run(*build.PIP, "--python", environment / "bin/python", "install", *TRAINERS)
 
 
 def install_research_tools(folder):
@@ -80,13 +80,13 @@ def build_all():
         inputs = (EXTRAS[extra], python, build.contents(build.RIG / "cupy_on_cpu"))
         install = functools.partial(install_cupy_extra, extra)
         step(extra, f"installing the extra {extra} (over 1 GB)", inputs, install)
-    step("torch", "installing PyTorch", (TORCH, python), install_torch)
+    step("torch", "installing PyTorch and Lightning", (TRAINERS, python), install_torch)
     recipe = (python, build.contents(torch_on_driver.RUNTIME, Path(torch_on_driver.__file__)))
     step(
         "torch-cuda", "putting PyTorch's CUDA build on the driver", recipe, torch_on_driver.install
     )
     tools = (RESEARCH_TOOLS, python)
-    step("research", "installing Hydra and Jupyter", tools, install_research_tools)
+    step("research", "installing the recipes' tools", tools, install_research_tools)
     if shutil.which("micromamba"):
         step("apptainer", "installing Apptainer", (APPTAINER, str(CACHE)), install_apptainer)
     tier = build.contents(CHECKOUT / "tests/hardware/tier.py")
