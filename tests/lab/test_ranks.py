@@ -51,7 +51,8 @@ def start_ranks(size):
     if "LOCAL_RANK" not in os.environ:
         os.environ.update(MASTER_PORT="29500", LOCAL_RANK="0", WORLD_SIZE=str(size))
         for other in range(1, size):
-            subprocess.Popen([sys.executable, __file__], env={{**os.environ, "LOCAL_RANK": str(other)}})
+            variables = {{**os.environ, "LOCAL_RANK": str(other)}}
+            subprocess.Popen([sys.executable, __file__], env=variables)
 
 def set_up():
     {code}
@@ -189,6 +190,8 @@ def test_the_claim_lasts_until_the_last_rank_has_released_or_gone(driver, first_
         assert ranks.seen_by(rank, driver) == [0, 1, 2, 3]
     ranks.release(first_to_go)
     assert f"claimed by pid {ranks.pid(1 - first_to_go)}" in refusal(user=BOB)
+    machine.kill(ranks.pid(first_to_go))
+    assert "claimed by" in refusal(user=BOB)
     machine.kill(ranks.pid(1 - first_to_go))
     assert_nothing_is_left()
 
