@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict
 
 from gpuclaim.base.checks import (
     checked,
@@ -18,12 +18,23 @@ from gpuclaim.base.checks import (
 )
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.units import MIB, parse_capability, parse_memory, parse_time_limit
+from gpuclaim.jobs import setup_lines
 from gpuclaim.node import models
 from gpuclaim.node.names import gib_of_profile, parse_profile
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.workloads import parse_workload
 
 _START_A_RANK_FOR_EACH_GPU = ("torchrun", "mpi")
+_MOST_REQUEUES = 1000
+
+
+class _Submitted(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+Earlier = str | int | _Submitted
+"""A job, or its id."""
 
 
 class JobOptions(TypedDict, total=False):
@@ -48,6 +59,9 @@ class JobOptions(TypedDict, total=False):
     array: int | str | range | None
     max_parallel: int | None
     log: "str | os.PathLike[str] | None"
+    after: "Earlier | Sequence[Earlier] | None"
+    requeue: int
+    grace: float | str | None
     setup: Sequence[str]
     directives: Sequence[str]
     parallel_environment: str | None
@@ -93,7 +107,12 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
         slice=optional("slice", parse_profile, options.get("slice")),
         share=checked("share", switch, options.get("share", False)),
         summary=checked("summary", switch, options.get("summary", False)),
+        after=optional("after", _earlier_jobs, options.get("after")) or (),
+        requeue=checked("requeue", whole_number(0, _MOST_REQUEUES), options.get("requeue", 0)),
+        grace=optional("grace", _seconds, options.get("grace")),
     )
+    given = {name for name, value in options.items() if value or (name, value) == ("gpus", 0)}
+    spec = spec._replace(asked=frozenset(given), limit=spec.time, output=spec.log_pattern)
     _check_kind(spec)
     if options.get("workload") and launcher in _START_A_RANK_FOR_EACH_GPU:
         raise RequestError("launcher: a workload uses all of a node's GPUs, so use 'each'")
@@ -193,7 +212,19 @@ def _setup(value: Any) -> tuple[str, ...]:
     for text in lines:
         if re.search(r"(?m)^\s*#(\$|SBATCH|SLURM|PBS|BSUB)", text):
             raise ValueError(f"{text!r} would be read as a directive; pass it as one")
-    return lines
+    return setup_lines.commands(lines)
+
+
+def _earlier_jobs(value: Any) -> tuple[str, ...]:
+    is_one = hasattr(value, "id") or isinstance(value, str | int)
+    texts = (str(getattr(each, "id", each)) for each in ([value] if is_one else value))
+    return tuple(dict.fromkeys(job_id(each) for text in texts for each in text.split(",")))
+
+
+def job_id(value: object) -> str:
+    if not re.fullmatch(r"[0-9]{1,18}", text := str(value).strip()):
+        raise ValueError(f"{text!r} is not a job's id, such as 4711")
+    return str(int(text))
 
 
 def _directives(value: Any) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ class JobSpec(NamedTuple):
     setup: tuple[str, ...]
     directives: tuple[str, ...]
     parallel_environment: str
-    """Empty if the job has several nodes, and gpuclaim is to choose."""
+    """Empty if gpuclaim is to choose."""
     consumable: str | None
     templates: str | None
     nodes: int = 1
@@ -41,6 +41,17 @@ class JobSpec(NamedTuple):
     slice: str | None = None
     share: bool = False
     summary: bool = False
+    after: tuple[str, ...] = ()
+    """The ids of the jobs that must succeed first."""
+    requeue: int = 0
+    grace: int | None = None
+    """The seconds between the warning and the time limit, if the user has set them."""
+    asked: frozenset[str] = frozenset()
+    """The options that the user has given. The others have their defaults."""
+    limit: int | None = None
+    """`time`, or else the limit that a directive or a default sets."""
+    output: str = ""
+    """`log_pattern`, or else the log that a directive names."""
 
     @property
     def asks_for_kind(self) -> bool:
