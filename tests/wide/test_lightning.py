@@ -34,7 +34,7 @@ class Model(lightning.LightningModule):
         claim = gpuclaim.current()
         report = dict(seen=self.seen, weight=self.layer.weight.item(), host=os.uname().nodename)
         with open(f"rank.{{report['host']}}.{{os.getpid()}}", "w") as file:
-            json.dump({{**report, "gpus": claim and claim.indices}}, file)
+            json.dump({{**report, "gpus": claim and ",".join(claim.uuids)}}, file)
 """
 LAUNCHERS = ["none", "each", "torchrun", "mpi"]
 on_slurm = pytest.mark.parametrize("two_nodes", ["slurm"], indirect=True)
@@ -71,21 +71,23 @@ def failure(process):
 
 def test_on_a_workstation(driver):
     process = machine.start(*script(), user=ALICE, env=VARIABLES)
-    assert one_run(process) == [("node1", [0, 1])] * 2
+    assert one_run(process) == [("node1", driver.uuids(0, 1))] * 2
     machine.wait_for(lambda: machine.states() == ["free"] * 4)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("system", ["sge", "slurm"], indirect=True)
-def test_on_one_node(system, launcher):
+def test_on_one_node(system, driver, launcher):
     second_host()  # Open MPI does not start on a machine that has only a loopback interface.
-    assert one_run(submit(system, *options(launcher), *script())) == [("node1", [0, 1])] * 2
+    ranks = one_run(submit(system, *options(launcher), *script()))
+    assert ranks == [("node1", driver.uuids(0, 1))] * 2
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS[1:])
 def test_on_two_nodes(two_nodes, launcher):
     ranks = one_run(two_nodes.submit(*options(launcher), *script()))
-    assert ranks == [("node1", [0, 1])] * 2 + [("node2", [1, 2])] * 2
+    node1, node2 = two_nodes.drivers.values()
+    assert ranks == [("node1", node1.uuids(0, 1))] * 2 + [("node2", node2.uuids(1, 2))] * 2
 
 
 def test_two_nodes_need_a_launcher(two_nodes):
@@ -102,9 +104,8 @@ def test_one_gpu_on_each_node_does_not_make_two_models(two_nodes, launcher):
 
 @on_slurm
 @pytest.mark.parametrize(
-    ("launcher", "cause"), [("mpi", "does not match the world size"), ("each", "rank")]
+    ("launcher", "cause"), [("mpi", "does not match the world size"), ("each", "rank < size")]
 )
 def test_a_script_that_insists_on_one_node_fails_on_two(two_nodes, launcher, cause):
     said = failure(two_nodes.submit(*options(launcher), *script("devices=2, num_nodes=1")))
-    print(said[-3000:])
     assert cause in said
