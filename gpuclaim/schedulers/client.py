@@ -196,6 +196,7 @@ class BatchClient(Client):
 def environment_for_job(unwanted: Iterable[str] = ()) -> dict[str, str]:
     """Returns this process's variables, without those that describe its own job or GPUs."""
     stale = environment.matching(environment.OF_A_SCRIPT) | environment.of_enclosing_claim()
+    stale |= environment.of_enclosing_launch()
     for client in schedulers.batch_clients():
         stale |= client.variables_of_enclosing_job()
     return environment.without(stale.union(unwanted))

@@ -27,5 +27,14 @@ def of_enclosing_claim() -> set[str]:
     return matching([*OF_A_CLAIM, *shares.set_for_frameworks(os.environ), *ours])
 
 
+def of_enclosing_launch() -> set[str]:
+    """Returns the names of a launcher's variables. Outside a launch, such a name is the user's."""
+    if "GPUCLAIM_NODES" not in os.environ and "LOCAL_RANK" not in os.environ:
+        return set()
+    ranks = ["RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"]
+    torchrun = [f"TORCHELASTIC_{name}" for name in ("RUN_ID", "RESTART_COUNT", "USE_AGENT_STORE")]
+    return matching([*ranks, *torchrun, "MASTER_ADDR", "MASTER_PORT", "PL_TRAINER_NUM_NODES"])
+
+
 def without(names: set[str]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in names}

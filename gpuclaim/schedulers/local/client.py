@@ -64,7 +64,9 @@ class LocalClient(Client):
         # The script has no name on disk, so nothing is left to clean up.
         process = subprocess.Popen(
             ["bash", f"/dev/fd/{script.fileno()}"],
-            env=environment.without(environment.matching(environment.OF_A_SCRIPT)),
+            env=environment.without(
+                environment.matching(environment.OF_A_SCRIPT) | environment.of_enclosing_launch()
+            ),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
