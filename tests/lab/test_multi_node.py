@@ -44,6 +44,12 @@ def variable(workload, name):
     return sorted(report.environment[name] for report in workload.reports())
 
 
+def assert_meet_at_rank_0(workload, rank):
+    (first,) = (report.host for report in workload.reports() if report.environment[rank] == "0")
+    assert set(variable(workload, "MASTER_ADDR")) == {first}
+    assert len(set(variable(workload, "MASTER_PORT"))) == 1
+
+
 def test_each_node_runs_the_command_once_on_its_own_gpus(two_nodes):
     work = Workload("open")
     setup = ["--setup", "export MINE='a  b'"]
@@ -54,6 +60,10 @@ def test_each_node_runs_the_command_once_on_its_own_gpus(two_nodes):
         assert hosts[int(report.environment["GPUCLAIM_NODE_RANK"])] == report.host
     assert variable(work, "GPUCLAIM_NODES") == ["2", "2"]
     assert variable(work, "MINE") == ["a  b", "a  b"]
+    assert variable(work, "NODE_RANK") == ["0", "1"]
+    assert_meet_at_rank_0(work, "NODE_RANK")
+    # Any of these would mislead Lightning, which is to start each node's ranks.
+    assert not {"SLURM_NTASKS", "LOCAL_RANK", "RANK"} & set(work.reports()[0].environment)
 
 
 def test_mpi_ranks_reach_each_other_and_see_their_nodes_gpus(two_nodes):
@@ -62,6 +72,44 @@ def test_mpi_ranks_reach_each_other_and_see_their_nodes_gpus(two_nodes):
     succeeds(two_nodes.submit("--gpus", "2", "--launcher", "mpi", "--", *rank))
     assert two_nodes.seen(work) == 2 * [("node1", [0, 1])] + 2 * [("node2", [1, 2])]
     assert variable(work, "TOTAL") == 4 * ["6"]
+    names = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    found = sorted("".join(map(report.environment.get, names)) for report in work.reports())
+    assert found == ["00042", "11042", "20142", "31142"]
+    assert_meet_at_rank_0(work, "RANK")
+
+
+@pytest.mark.parametrize(
+    ("options", "cores"), [([], "8"), (["--cpus", "3"], "3")], ids=["the site's", "asked for"]
+)
+@pytest.mark.variants
+def test_each_node_has_all_the_jobs_cores(cluster, options, cores):
+    second_host().reset()
+    cluster.start(nodes=2, DefCpuPerGPU=4)
+    work, each = Workload(), ["--nodes=2", "--gpus=2", "--launcher=each"]
+    succeeds(submit("slurm", *each, *options, "--", *work.command))
+    assert variable(work, "SLURM_CPUS_ON_NODE") == [cores, cores]
+
+
+@pytest.mark.parametrize(
+    ("directive", "tasks", "told"),
+    [("--ntasks=1", 1, None), ("--ntasks-per-node=2", 2, None), ("--ntasks=3", 3, "3")],
+)
+@pytest.mark.variants
+def test_slurms_count_of_tasks_is_kept_only_where_srun_needs_it(cluster, directive, tasks, told):
+    cluster.start()
+    work, script = Workload(), '"$@" && srun echo >tasks'
+    succeeds(submit("slurm", f"--directive={directive}", "sh", "-c", script, "-", *work.command))
+    assert work.started().environment.get("SLURM_NTASKS") == told
+    assert machine.text_of(WORK / "tasks") == "\n" * tasks
+
+
+@pytest.mark.variants
+def test_a_ranks_variables_do_not_reach_a_job_that_it_submits(system):
+    of_a_rank = {"RANK": "1", "LOCAL_RANK": "1", "MASTER_PORT": "1"}
+    for variables, passed_on in [(of_a_rank, {}), ({"RANK": "8"}, {"RANK": "8"})]:
+        work, command = Workload(), ["gpuclaim", "submit", "--scheduler", system, "--wait", "--"]
+        run(*command, *work.command, user=ALICE, env=variables)
+        assert {k: v for k, v in work.started().environment.items() if k in of_a_rank} == passed_on
 
 
 @on_grid_engine
@@ -101,6 +149,7 @@ def test_without_a_launcher_the_command_runs_once(two_nodes):
     succeeds(two_nodes.submit("--", *work.command))
     (hosts,) = variable(work, "GPUCLAIM_HOSTS")
     assert sorted(hosts.split(",")) == ["node1", "node2"]
+    assert "--launcher" in variable(work, "GROUP_RANK")[0]
 
 
 @pytest.mark.parametrize("launcher", ["each", "mpi"])
