@@ -16,8 +16,10 @@ if TYPE_CHECKING:
         StateError,
         UnknownEndingError,
     )
+    from gpuclaim.jobs.job import Job, find_job
+    from gpuclaim.jobs.listing import JobInfo, list_jobs
     from gpuclaim.jobs.rendering import render
-    from gpuclaim.jobs.submitting import Job, submit
+    from gpuclaim.jobs.submitting import submit
     from gpuclaim.user_claims.in_process import Claim, claim, current, release
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "DriverError",
     "GpuClaimError",
     "Job",
+    "JobInfo",
     "NotEnoughGpusError",
     "RequestError",
     "SchedulerError",
@@ -33,6 +36,8 @@ __all__ = [
     "UnknownEndingError",
     "claim",
     "current",
+    "find_job",
+    "list_jobs",
     "release",
     "render",
     "submit",
@@ -44,7 +49,10 @@ _HOMES = {
     "current": "gpuclaim.user_claims.in_process",
     "release": "gpuclaim.user_claims.in_process",
     "render": "gpuclaim.jobs.rendering",
-    "Job": "gpuclaim.jobs.submitting",
+    "Job": "gpuclaim.jobs.job",
+    "find_job": "gpuclaim.jobs.job",
+    "JobInfo": "gpuclaim.jobs.listing",
+    "list_jobs": "gpuclaim.jobs.listing",
     "submit": "gpuclaim.jobs.submitting",
     **{name: "gpuclaim.base.errors" for name in __all__ if name.endswith("Error")},
 }

@@ -23,7 +23,7 @@ from gpuclaim.claims.availability import SHARE, WHOLE
 from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.config import Config
 from gpuclaim.jobs import spec, submitting
-from gpuclaim.jobs.submitting import Job
+from gpuclaim.jobs.job import Job, watch_of
 from gpuclaim.node import cuda_view
 from gpuclaim.node.gpus import Gpu, with_uuids
 from gpuclaim.schedulers import environment
@@ -112,6 +112,7 @@ def _run(client: Client, kind: spec.JobOptions) -> tuple[str, str]:
             spec.parse(["sh", "-c", _SCRIPT, sys.executable], {**options, **kind}),
             client,
             announce=lambda job: unless_ended.callback(_cancel, job),
+            remember=False,
         )
         if _comes_to(["ended", "stuck"], job, _JOB_TIME) == ENDED:
             unless_ended.pop_all()
@@ -126,7 +127,7 @@ def _cancel(job: Job) -> None:
 
 def _comes_to(phases: Sequence[str], job: Job, seconds: float) -> JobState:
     """Returns the job's state, once it is in one of the phases or the time is up."""
-    watch, timeout = submitting.watch_of(job), Deadline(seconds)
+    watch, timeout = watch_of(job), Deadline(seconds)
     while watch.state().phase not in phases and timeout.pause(0.2):
         pass
     return watch.state()

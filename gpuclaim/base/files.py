@@ -92,6 +92,23 @@ def make_folder(path: str) -> None:
         os.chmod(path, 0o755)
 
 
+def state_folder(name: str) -> str:
+    """Returns where this user's own files of that kind belong."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return absolute(f"{state}/gpuclaim/{name}")
+
+
+def make_private_folder(path: str) -> None:
+    """Makes the folder and its parents, where they are missing, for this user alone."""
+    if not os.path.exists(path):
+        make_private_folder(os.path.dirname(path))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+            os.chmod(path, 0o700)
+    elif os.geteuid() == 0 and os.stat(path).st_uid:  # sudo may have kept another user's HOME.
+        raise PermissionError(0, "it is another user's")
+
+
 @contextlib.contextmanager
 def replacing(path: str, mode: int | None = None, durably: bool = False) -> Iterator[BinaryIO]:
     """Gives a new file, which takes the place of `path` if the block succeeds.

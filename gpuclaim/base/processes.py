@@ -97,6 +97,13 @@ class Process(NamedTuple):
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.id.start / os.sysconf("SC_CLK_TCK")
 
     @property
+    def executable(self) -> str:
+        """Returns the program's path, or "". A script's `name` is its own, not its shell's."""
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/{self.id.pid}/exe")
+        return ""
+
+    @property
     def uid(self) -> int | None:
         """Returns the real user id, or None if it cannot be read."""
         return next(iter(self._status("Uid")), None)

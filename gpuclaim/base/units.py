@@ -6,6 +6,9 @@ import re
 MIB = 1 << 20
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+# Slurm's DAYS-HOURS[:MINUTES[:SECONDS]], and Grid Engine's [DAYS:]HOURS:MINUTES:SECONDS. There a
+# field may be empty, or over 59.
+_CLOCKS = (r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?", r"(?=.*\d)(?:(\d+):)?(\d*):(\d*):(\d*)")
 
 
 def parse_size(value: object) -> int:
@@ -29,14 +32,15 @@ def parse_memory(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Returns the seconds in a duration such as 90, "90s", "1h30m" or "1:30:00"."""
+    """Returns the seconds in a duration such as 90, "90s", "1h30m", "1:30:00" or "2-12:00:00"."""
     # A space between two digits stays, so that "1 30m" is not taken for 130 minutes.
     text = re.sub(r"(?<![0-9.]) +| +(?![0-9. ])", "", str(value).lower())
     seconds = math.nan
     if re.fullmatch(_NUMBER, text) or type(value) is float:
         seconds = float(text)
-    elif clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
-        seconds = float(clock[1]) * 3600 + float(clock[2]) * 60 + float(clock[3])
+    elif clock := next(filter(None, (re.fullmatch(form, text) for form in _CLOCKS)), None):
+        units = zip(clock.groups(), _SECONDS.values(), strict=True)
+        seconds = sum(float(amount or 0) * unit for amount, unit in units)
     elif re.fullmatch(rf"(?:{_NUMBER}[dhms])+", text):
         parts = re.findall(rf"{_NUMBER}([dhms])", text)
         if len({unit for _, unit in parts}) == len(parts):
@@ -50,6 +54,8 @@ def parse_time_limit(value: object) -> float:
     """Returns the seconds in a limit. Slurm reads a bare "30" as minutes, and others as seconds."""
     if isinstance(value, str) and re.fullmatch(r"[0-9. ]+", value):
         raise ValueError(f"{value!r} needs a unit, as in '30m' or '2h'")
+    if isinstance(value, str) and re.fullmatch(r"[0-9]+:[0-9]+", value):
+        raise ValueError(f"{value!r} could be hours or minutes; write '{value}:00' or '0:{value}'")
     if not (seconds := parse_duration(value)):
         raise ValueError("it must be more than zero")
     return seconds

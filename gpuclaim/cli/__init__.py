@@ -10,15 +10,18 @@ from gpuclaim.cli.check import check
 from gpuclaim.cli.doctor import doctor
 from gpuclaim.cli.drain import drain, resume
 from gpuclaim.cli.install import install, uninstall
-from gpuclaim.cli.jobs import render, submit
+from gpuclaim.cli.jobs import cancel, jobs, logs
 from gpuclaim.cli.options import example, print_errors_in_one_line
 from gpuclaim.cli.report import report
 from gpuclaim.cli.results import results
 from gpuclaim.cli.run import run, summarise
 from gpuclaim.cli.status import status
+from gpuclaim.cli.submit import render, submit
+from gpuclaim.cli.supervise import supervise
 from gpuclaim.cli.sweep import sweep
 
-_COMMANDS = [status, run, render, submit, sweep, results, check, summarise]
+_COMMANDS = [status, run, render, submit, jobs, logs, cancel, sweep, results, check]
+_COMMANDS += [summarise, supervise]
 _COMMANDS += [install, uninstall, doctor, drain, resume, report]
 
 

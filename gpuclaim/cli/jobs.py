@@ -1,85 +1,99 @@
-"""gpuclaim render and gpuclaim submit"""
+"""gpuclaim jobs, gpuclaim logs and gpuclaim cancel"""
 
 import sys
-from typing import Any
+import time
+from typing import TYPE_CHECKING
 
 import click
 
 from gpuclaim import schedulers
-from gpuclaim.base.errors import UnknownEndingError
-from gpuclaim.cli.options import (
-    example,
-    given,
-    gpu_kind,
-    job_resources,
-    scheduler_found_here,
-    share,
-    summary,
-    together,
-)
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.units import format_duration
+from gpuclaim.cli import tables
+from gpuclaim.cli.options import as_json, as_typed, example, print_json_rows
 
-# As timeout, env and docker have it for a failure that is not the command's.
-_UNKNOWN_ENDING = 125
+if TYPE_CHECKING:
+    from gpuclaim.jobs.listing import JobInfo
 
-_job_options = together(
-    scheduler_found_here,
-    click.option("-n", "--gpus", default=1, show_default=True, help="GPUs on each node."),
-    gpu_kind,
-    share,
-    click.option("--nodes", type=int, help="How many nodes.  [default: 1]"),
-    click.option(
-        "--launcher",
-        metavar="NAME",
-        help="torchrun, mpi or each. Without one, COMMAND runs once, on the first node.",
-    ),
-    click.option(
-        "--workload",
-        metavar="MODULE:FUNCTION",
-        help="Call FUNCTION(pool, COMMAND) on the job's GPUs. Built in: kmeans, bandwidth.",
-    ),
-    click.option(
-        "--array-module",
-        type=click.Choice(["cupy", "numpy"]),
-        help="numpy runs a workload on CPU workers.",
-    ),
-    click.option("--name", help="The job's name."),
-    click.option("--array", metavar="TASKS", help="N, FIRST-LAST or FIRST-LAST:STEP."),
-    click.option("--max-parallel", type=int, help="How many of an array's tasks run at once."),
-    click.option("--log", metavar="FILE", help="The output file. It may hold {job} and {task}."),
-    summary,
-    job_resources,
-    click.argument("command", nargs=-1, type=click.UNPROCESSED),
+_JSON_VERSION = 1
+_COLOURS = {"succeeded": "green", "failed": "red", "timeout": "red", "stuck": "red"}
+_only_scheduler = click.option(
+    "--scheduler", type=click.Choice(schedulers.NAMES), help="[default: all that are here]"
 )
 
 
-@click.command(
-    context_settings={"allow_interspersed_args": False},
-    epilog=example("render --scheduler slurm --gpus 2 --time 2h -- python train.py"),
-)
-@_job_options
-def render(command: tuple[str, ...], **options: Any) -> None:
-    """Print a job script that runs COMMAND."""
-    from gpuclaim.jobs import rendering
+@click.command(epilog=example("jobs --all"))
+@click.option("--all", "everything", is_flag=True, help="Also jobs that ended longer ago.")
+@_only_scheduler
+@as_json
+def jobs(everything: bool, scheduler: str | None, as_json: bool) -> None:
+    """List your jobs: why they wait, and how the latest have ended."""
+    from gpuclaim.jobs.listing import list_jobs
 
-    click.echo(rendering.render(command, **given(options)), nl=False)
+    found = list_jobs(scheduler, all=everything)
+    if as_json:
+        print_json_rows({"version": _JSON_VERSION}, "jobs", (job._asdict() for job in found))
+    elif not found:
+        click.echo("You have no jobs here.")
+    else:
+        headers = ["Job", "Name", "State", "GPUs", "Host", "Age", "Reason"]
+        colours = {("State", state): colour for state, colour in _COLOURS.items()}
+        tables.show(
+            tables.Table(headers, lambda: map(_row, found), has_remarks=True, colours=colours)
+        )
 
 
-@click.command(
-    context_settings={"allow_interspersed_args": False},
-    epilog=example("submit --gpus 2 --time 2h --wait -- python train.py"),
-)
-@click.option("--wait", is_flag=True, help="Follow the job's output, and exit with its status.")
-@_job_options
-def submit(command: tuple[str, ...], scheduler: str | None, wait: bool, **options: Any) -> None:
-    """Submit a job that runs COMMAND, and print its id."""
-    from gpuclaim.jobs import spec, submitting
+def _row(job: "JobInfo") -> list[object]:
+    gpus = f"{job.nodes}x{job.gpus}" if (job.nodes or 1) > 1 else job.gpus
+    hosts = f"{job.hosts[0]} +{len(job.hosts) - 1}" if job.hosts[1:] else "".join(job.hosts) or None
+    age = job.submitted and format_duration(time.time() - job.submitted)
+    run = f"run {job.run}" if (job.run or 1) > 1 else ""
+    return [
+        job.id,
+        job.name,
+        job.state,
+        gpus,
+        hosts,
+        age,
+        "; ".join(filter(None, [run, job.reason])),
+    ]
 
-    job_spec, client = spec.parse(command, given(options)), schedulers.client_for(scheduler)
+
+@click.command(epilog=example("logs --follow 4711"))
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
+@_only_scheduler
+@click.argument("id")
+def logs(id: str, follow: bool, scheduler: str | None) -> None:
+    """Print a job's output."""
+    from gpuclaim.jobs.job import find_job
+    from gpuclaim.jobs.waiting import Follower
+
+    job = find_job(id, scheduler)
     try:
-        job = submitting.send_for_user(job_spec, client, wait, lambda job: click.echo(job.id))
+        for text in job.logs(follow):
+            sys.stdout.write(text)
+            sys.stdout.flush()
     except KeyboardInterrupt:
         sys.exit(130)
-    except UnknownEndingError as error:
-        click.echo(f"gpuclaim: {error}", err=True)
-        sys.exit(_UNKNOWN_ENDING)
-    sys.exit(job.status)
+    if not Follower(job.log, {}).paths(job.id):
+        raise click.ClickException(
+            f"there is no {job.log}: job {job.id} has not run, or it is gone"
+        )
+
+
+@click.command(epilog=example("cancel 4711 4712"))
+@_only_scheduler
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+def cancel(ids: tuple[str, ...], scheduler: str | None) -> None:
+    """End your jobs, whether they are queued or running."""
+    from gpuclaim.jobs.job import find_job
+
+    has_failed = False
+    for each in ids:
+        try:
+            if not find_job(each, scheduler).cancel():
+                click.echo(f"gpuclaim: job {each} had already ended", err=True)
+        except GpuClaimError as error:
+            click.echo(f"gpuclaim: {as_typed(error)}", err=True)
+            has_failed = True
+    sys.exit(has_failed)

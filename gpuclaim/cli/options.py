@@ -79,7 +79,7 @@ job_resources = together(
         "--pe",
         "parallel_environment",
         metavar="NAME",
-        help="Grid Engine's parallel environment.  [default: smp, or one that fits --nodes]",
+        help="Grid Engine's parallel environment.  [default: one that fits]",
     ),
     click.option(
         "--consumable",

@@ -31,8 +31,15 @@ _NO_CLAIM, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127
 )
 @click.option("--holder", type=click.Choice(HOLDERS), help="What keeps a context on each GPU.")
 @summary
+@click.option("--notify", type=int, hidden=True, help="A local job's supervisor.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...], holder: str | None, summary: bool | None, **wishes: Any) -> None:
+def run(
+    command: tuple[str, ...],
+    holder: str | None,
+    summary: bool | None,
+    notify: int | None,
+    **wishes: Any,
+) -> None:
     """Run COMMAND on GPUs of its own.
 
     The exit status is the command's, or 125 if it got no GPUs.
@@ -41,7 +48,7 @@ def run(command: tuple[str, ...], holder: str | None, summary: bool | None, **wi
     from gpuclaim.user_claims.run import exec_with_gpus
 
     with _exiting_as_a_shell_would(command[0]):
-        exec_with_gpus(command, request.parse(**wishes), holder, bool(summary))
+        exec_with_gpus(command, request.parse(**wishes), holder, bool(summary), notify)
 
 
 @click.command(hidden=True, context_settings={"allow_interspersed_args": False})

@@ -5,19 +5,20 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from gpuclaim import config, schedulers
 from gpuclaim.base import children, quoting
 from gpuclaim.base.checks import checked, one_of
-from gpuclaim.base.errors import ConfigError, GpuClaimError
-from gpuclaim.jobs import spec
+from gpuclaim.base.errors import ConfigError, GpuClaimError, RequestError
+from gpuclaim.jobs import dependencies, merging, spec
 from gpuclaim.jobs.spec import JobOptions
-from gpuclaim.schedulers.client import Client
+from gpuclaim.schedulers.client import BatchClient, Client
 from gpuclaim.schedulers.job_spec import JobSpec
 
 if TYPE_CHECKING:
@@ -34,57 +35,140 @@ def render(
 ) -> str:
     """Returns the script that `submit` would submit. A `workload` gets `command` as arguments."""
     job, client = spec.parse(command, options), schedulers.client_for(scheduler)
-    return script(
-        job, client, lambda: client.save_environment(job, is_rendered=True), is_rendered=True
+    job, earlier = dependencies.resolve(job, client)
+    renderer = Renderer(job, client)
+    return renderer.script(
+        lambda: client.save_environment(job, is_rendered=True), earlier=earlier, is_rendered=True
     )
 
 
-def script(
-    job: JobSpec,
-    client: Client,
-    save_environment: Callable[[], str] = lambda: "",
-    is_rendered: bool = False,
-) -> str:
-    """Renders the job with the scheduler's template.
+class Renderer:
+    """Renders one job with its scheduler's template. Making it raises if the job has a conflict."""
 
-    That calls `save_environment` if it wants the user's variables in a file, and gets the path.
-    A script that `is_rendered` goes to the user, who may submit it at any time.
-    """
-    site, save_once = config.load(), functools.cache(save_environment)
-    variables = {
-        "gpuclaim": _own_command(),
+    def __init__(self, job: JobSpec, client: Client) -> None:
+        self._client, self._site, self._folders = client, config.load(), _folders(job.templates)
+        self._directives, self._answers = job.directives, dict[JobSpec, dict[str, Any]]()
+        self._environment = functools.cache(_environment)
+        self.job = job
+        """The job as it will run."""
+        if isinstance(client, BatchClient):
+            built_in = functools.partial(self.draft, folders={"gpuclaim": str(_BUILT_IN)})
+            self.job = merging.merge(job, client, self._site, self.draft, built_in)
+        _check_limit(self.job, client)
+
+    def draft(self, job: JobSpec, folders: dict[str, str] | None = None) -> str:
+        """Returns the script of this job or of one like it, for the sake of its directives."""
+        # A launcher has no directives, and may be the user's own.
+        return self._render(job, folders or self._folders, {"launcher": "launchers/each.sh.j2"})[0]
+
+    def script(
+        self,
+        save_environment: Callable[[], str] = lambda: "",
+        record: str | None = None,
+        earlier: Mapping[str, str] = MappingProxyType({}),
+        is_rendered: bool = False,
+    ) -> str:
+        """Returns the script. It notes its ending in `record`, and reads the `earlier` jobs'.
+
+        The template calls `save_environment` if it wants the user's variables in a file.
+        A script that `is_rendered` goes to the user, who may submit it at any time.
+        """
+        job, save_once = self.job, functools.cache(save_environment)
+        checked_jobs = [] if self._client.checks_success else list(earlier.values())
+        needs_supervisor = bool(job.requeue or job.grace or checked_jobs)
+        options = _supervisor_options(job, self._client, record, checked_jobs)
+        if not isinstance(self._client, BatchClient):
+            # A `run` block of the user's own keeps its own time, since it knows when that begins.
+            notifies = " --notify " in self.draft(job)
+            options = (
+                [*options, "--awaits-gpus"]
+                if notifies
+                else [o for o in options if "--time=" not in o]
+            )
+        variables = {
+            "is_rendered": is_rendered,
+            "save_environment": save_once,
+            "supervisor_options": options,
+            "needs_supervisor": needs_supervisor,
+        }
+        if job.launcher:
+            variables["launcher"] = _launcher(job.launcher, self._folders.values())
+        text, filename = self._render(job, self._folders, variables)
+        gpu_options = self._from_scheduler(job)["gpu_options"] if job.asks_for_kind else []
+        ignored = [option for option in gpu_options if option not in text]
+        if (job.launcher or job.nodes > 1) and "GPUCLAIM_NODES" not in text:
+            ignored.append("nodes and launchers")
+        if job.summary and not re.search(r" (--summary|summarise) ", text):
+            ignored.append("summary")
+        if save_once.cache_info().currsize and quoting.word(save_once()) not in text:
+            ignored.append("the block `variables`")
+        if needs_supervisor and not re.search(r"(?s) supervise .*--(after|time)=", text):
+            ignored.append("`after`, `requeue` and `grace`")
+        if ignored:
+            raise ConfigError(
+                f"{filename} or its base.sh.j2 ignores {' and '.join(ignored)}; "
+                "have it extend the built-in template, or copy that again"
+            )
+        return text
+
+    def _render(
+        self, job: JobSpec, folders: dict[str, str], variables: Mapping[str, object]
+    ) -> tuple[str, str | None]:
+        """Returns the script, and its template's file."""
+        name = self._client.name
+        usual = {
+            "gpuclaim": _own_command(),
+            "scheduler": name,
+            "is_rendered": False,
+            "save_environment": lambda: "",
+            "supervisor_options": [],
+            "needs_supervisor": False,
+            "each_node": f"each_node/{name if job.nodes > 1 else 'one'}.sh.j2",
+            **self._from_scheduler(job),
+        }
+        try:
+            template = self._environment(tuple(folders.items())).get_template(f"{name}.sh.j2")
+            text = template.render({**usual, **variables}, job=job, site=self._site)
+        except GpuClaimError:
+            raise
+        except Exception as error:  # A template's expression can raise anything.
+            raise ConfigError(_explain(error)) from None
+        if not text.startswith("#!"):
+            raise ConfigError(f"{template.filename}, line 1: a script must start with #!")
+        return self._client.finished(text), template.filename
+
+    def _from_scheduler(self, job: JobSpec) -> dict[str, Any]:
+        """Returns the template's variables for which the scheduler may have to be asked."""
+        job = job._replace(directives=self._directives, limit=None, output="")
+        if job not in self._answers:
+            own = self._client.template_variables(job, self._site)
+            options = self._client.gpu_options(job, self._site) if job.gpus else []
+            self._answers[job] = {**own, "gpu_options": options}
+        return self._answers[job]
+
+
+def _check_limit(job: JobSpec, client: Client) -> None:
+    for option in sorted(job.asked & {"requeue", "grace"}):
+        if not job.limit:
+            raise RequestError(f"{option}: it is for a job that has a time limit, so give one")
+    if isinstance(client, BatchClient) and job.grace and job.grace >= (job.limit or 0):
+        raise RequestError("grace: it comes out of the time limit, and must be less than that")
+
+
+def _supervisor_options(
+    job: JobSpec, client: Client, record: str | None, earlier: Sequence[str]
+) -> list[str]:
+    values = {
         "scheduler": client.name,
-        "is_rendered": is_rendered,
-        "save_environment": save_once,
-        **client.template_variables(job, site),
+        "time": job.limit,
+        "grace": job.grace,
+        "requeue": job.requeue,
+        "nodes": job.nodes > 1 and job.nodes,
+        "record": record,
     }
-    gpu_options = client.gpu_options(job, site) if job.gpus else []
-    folders = _folders(job.templates)
-    if job.launcher:
-        variables["launcher"] = _launcher(job.launcher, folders.values())
-        variables["each_node"] = f"each_node/{client.name if job.nodes > 1 else 'one'}.sh.j2"
-    try:
-        template = _environment(folders).get_template(f"{client.name}.sh.j2")
-        text = template.render(job=job, site=site, gpu_options=gpu_options, **variables)
-    except GpuClaimError:
-        raise
-    except Exception as error:  # A template's expression can raise anything.
-        raise ConfigError(_explain(error)) from None
-    if not text.startswith("#!"):
-        raise ConfigError(f"{template.filename}, line 1: a script must start with #!")
-    ignored = [option for option in gpu_options if option not in text]
-    if (job.launcher or job.nodes > 1) and "GPUCLAIM_NODES" not in text:
-        ignored.append("nodes and launchers")
-    if job.summary and not re.search(r" (--summary|summarise) ", text):
-        ignored.append("summary")
-    if save_once.cache_info().currsize and quoting.word(save_once()) not in text:
-        ignored.append("the block `variables`")
-    if ignored:
-        raise ConfigError(
-            f"{template.filename} or its base.sh.j2 ignores {' and '.join(ignored)}; "
-            "have it extend the built-in template, or copy that again"
-        )
-    return text
+    options = [f"--{name}={value}" for name, value in values.items() if value]
+    options += ["--has-parts"] if job.nodes > 1 and job.launcher else []
+    return [*options, *(f"--after={path}" for path in earlier)]
 
 
 def _own_command() -> list[str]:
@@ -111,16 +195,17 @@ def _launcher(name: str, folders: Iterable[str]) -> str:
     return f"launchers/{checked('launcher', one_of(*names), name)}.sh.j2"
 
 
-def _environment(folders: dict[str, str]) -> jinja2.Environment:
+def _environment(levels: tuple[tuple[str, str], ...]) -> jinja2.Environment:
+    folders = dict(levels)
     search = list(folders.values())
 
     def loader(paths: Sequence[str]) -> jinja2.BaseLoader:
         return jinja2.FileSystemLoader(paths, encoding="utf-8-sig")
 
     # "site/sge.sh.j2" is the site's if it has one, and otherwise the built-in one.
-    levels = {name: loader(search[search.index(folder) :]) for name, folder in folders.items()}
+    named = {name: loader(search[search.index(folder) :]) for name, folder in folders.items()}
     environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([jinja2.PrefixLoader(levels), loader(search)]),
+        loader=jinja2.ChoiceLoader([jinja2.PrefixLoader(named), loader(search)]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -19,7 +19,7 @@ def commands(lines: Sequence[str]) -> tuple[str, ...]:
     for piece in pieces:
         unfinished += piece
         if not _syntax_error(unfinished):
-            found.append(unfinished.strip())
+            found.append(unfinished[:-1].strip())
             unfinished = ""
     if unfinished:
         raise ValueError(f"bash cannot read {unfinished.strip()!r}; check its quotes and brackets")

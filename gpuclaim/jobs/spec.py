@@ -98,7 +98,7 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
         setup=checked("setup", _setup, options.get("setup", ())),
         directives=checked("directives", _directives, options.get("directives", ())),
         parallel_environment=optional("parallel_environment", _matching(r"\w[\w.*-]*"), given_pe)
-        or ("smp" if nodes == 1 else ""),
+        or "",
         consumable=optional("consumable", one_of("job", "slot"), options.get("consumable")),
         templates=optional("templates", _folder, options.get("templates")),
         model=optional("model", models.parse_pattern, options.get("model")),

@@ -5,25 +5,28 @@ import logging
 import math
 import os
 import tempfile
+import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from gpuclaim import schedulers
 from gpuclaim.base import files, interrupts
-from gpuclaim.base.checks import checked
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import (
     ConfigError,
     DriverError,
     NotEnoughGpusError,
     RequestError,
-    SchedulerError,
 )
-from gpuclaim.base.units import MIB, format_capability, parse_duration
-from gpuclaim.jobs import rendering, spec, waiting
+from gpuclaim.base.units import MIB, format_capability
+from gpuclaim.jobs import dependencies, remembering, spec, waiting
+from gpuclaim.jobs.job import Job, watches
+from gpuclaim.jobs.rendering import Renderer
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.jobs.waiting import Follower
+from gpuclaim.schedulers import job_records
 from gpuclaim.schedulers.client import BatchClient, Client, NotTakenError
+from gpuclaim.schedulers.job_records import JobRecord, Submission
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.watch import Watch
 
@@ -31,45 +34,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 log = logging.getLogger("gpuclaim")
-
-_watches: dict[tuple[str, str], Watch] = {}
-"""By scheduler and id. They are kept here so that a Job stays a tuple of four plain values."""
-
-
-class Job(NamedTuple):
-    """A job that has been submitted."""
-
-    id: str
-    """The scheduler's id, or the pid of a local job."""
-    scheduler: str
-    log: str
-    """The file with the job's output. An array's still holds {task}."""
-    status: int | None = None
-    """The exit status, if `submit` has waited for the job."""
-
-    def wait(self, timeout: float | str | None = None) -> int:
-        """Waits for the job's end. Returns its exit status, which is 0 only if it succeeded.
-
-        Raises TimeoutError after `timeout`, SchedulerError if the job will never start, and
-        UnknownEndingError if the scheduler cannot say how it has ended.
-        """
-        if self.status is not None:
-            return self.status
-        if "{task}" in self.log and (self.scheduler, self.id) not in _watches:
-            # A scheduler keeps no trace of a queued task that is cancelled.
-            raise SchedulerError(f"only the process that submitted array {self.id} knows its tasks")
-        seconds = math.inf if timeout is None else checked("timeout", parse_duration, timeout)
-        return waiting.wait(watch_of(self), Deadline(seconds))
-
-    def cancel(self) -> None:
-        """Ends the job, whether it is queued or running. For one that has ended it does nothing."""
-        if self.status is None:
-            watch_of(self).cancel()
-
-
-def watch_of(job: Job) -> Watch:
-    known = _watches.get((job.scheduler, job.id))
-    return known or schedulers.client_for(job.scheduler).watch(job.id)
 
 
 def submit(
@@ -105,11 +69,17 @@ def send_for_user(
 
 
 def send(
-    job_spec: JobSpec, client: Client, announce: Callable[[Job], object], wait: bool = False
+    job_spec: JobSpec,
+    client: Client,
+    announce: Callable[[Job], object],
+    wait: bool = False,
+    remember: bool = True,
 ) -> Job:
     """Renders and submits the job. `announce` hears of it even if Ctrl-C comes meanwhile."""
-    job_spec = job_spec._replace(log=job_spec.log_pattern)
-    pattern, saved = files.absolute(job_spec.log_pattern), []
+    job_spec, earlier = dependencies.resolve(job_spec._replace(log=job_spec.log_pattern), client)
+    renderer = Renderer(job_spec, client)
+    job_spec = renderer.job
+    pattern, saved = files.absolute(job_spec.output), []
 
     def save_environment() -> str:
         saved.append(client.save_environment(job_spec, is_rendered=False))
@@ -119,26 +89,68 @@ def send(
         for path in saved:
             files.remove(path)
 
-    refuse_if_impossible(job_spec, client)
+    refuse_if_impossible(renderer, client)
     _make_log_folder(pattern)
-    follower = Follower(pattern) if wait else None
+    starts, cluster = Follower.ends_of_logs(pattern), client.cluster()
+    record = _new_record(job_spec) if remember else None
     with tempfile.TemporaryFile() as script_file, contextlib.ExitStack() as cleanup:
         try:
-            script_file.write(os.fsencode(rendering.script(job_spec, client, save_environment)))
+            script = renderer.script(save_environment, record.path if record else None, earlier)
+            script_file.write(os.fsencode(script))
             script_file.seek(0)
             with interrupts.postponed():
                 watch = client.submit(script_file, job_spec, wait, cleanup)
                 job = Job(watch.job, client.name, pattern.replace("{job}", watch.job))
+                watch.record = record
+                _save(watch, job, job_spec, cluster=cluster, log_starts=starts, after=earlier)
                 if not wait:
-                    _watches[client.name, job.id] = watch
+                    watches[client.name, job.id] = watch
                 announce(job)
-        except (ConfigError, NotTakenError):
+        except (ConfigError, NotTakenError, RequestError):
             remove_environment()
+            if record:
+                record.remove()
             raise
+        remembering.prune()
         if wait:
-            job = job._replace(status=waiting.wait(watch, Deadline(math.inf), follower))
+            status = waiting.wait(watch, Deadline(math.inf), Follower(pattern, starts))
+            job = job._replace(status=status)
             remove_environment()
         return job
+
+
+def _new_record(job: JobSpec) -> JobRecord | None:
+    """Makes the job's record. A missing or full home does not keep a plain job from running."""
+    try:
+        return JobRecord.create()
+    except OSError as error:
+        cause = f"cannot keep a record of the job in {job_records.folder()}: {error.strerror}"
+        remedy = "set XDG_STATE_HOME to a folder of yours that the nodes share"
+        if job.requeue:
+            raise RequestError(f"requeue: {cause}", remedy) from None
+        log.warning("gpuclaim: %s; for `logs` and `--after`, %s", cause, remedy)
+        return None
+
+
+def _save(watch: Watch, job: Job, job_spec: JobSpec, **details: Any) -> None:
+    tasks = watch.tasks if isinstance(watch.tasks, range) else None
+    submission = Submission(
+        scheduler=job.scheduler,
+        id=job.id,
+        name=job_spec.name,
+        submitted=time.time(),
+        gpus=job_spec.gpus or job_spec.gpus_by_directive,
+        nodes=job_spec.nodes,
+        log=job.log,
+        time_limit=job_spec.limit,
+        tasks=(tasks.start, tasks.stop, tasks.step) if tasks else None,
+        **(details | watch.details()),
+    )
+    try:
+        if watch.record:
+            watch.record.save_submission(submission)
+    except OSError as error:
+        log.warning("gpuclaim: cannot keep a record of job %s: %s", job.id, error.strerror)
 
 
 def _make_log_folder(pattern: str) -> None:
@@ -154,11 +166,11 @@ def _make_log_folder(pattern: str) -> None:
         raise RequestError(f"log: cannot write in {folder}")
 
 
-def refuse_if_impossible(job: JobSpec, client: Client) -> None:
-    if not job.gpus:
+def refuse_if_impossible(renderer: Renderer, client: Client) -> None:
+    if not (job := renderer.job).gpus:
         return
     if isinstance(client, BatchClient):
-        reason = client.why_never(job, lambda variant: rendering.script(variant, client))
+        reason = client.why_never(job, renderer.draft)
     else:
         reason = _why_never_here(job)
     if reason:

@@ -6,13 +6,14 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError, UnknownEndingError
 from gpuclaim.base.text import printable
-from gpuclaim.schedulers.watch import QUEUED, Watch
+from gpuclaim.schedulers.watch import QUEUED, RUNNING, Watch
 
 BLOCK = 1 << 20
 """The most that is read at once. Only a longer line comes in pieces."""
@@ -21,16 +22,20 @@ _FIRST_QUESTION, _QUESTION_INTERVAL = 3.0, 10.0
 
 
 class Follower:
-    """The new output in the logs that match a pattern. Make it before the job starts: jobs
-    append, and an earlier job's output is left out."""
+    """The output in the logs that match a pattern, each from its place in `starts` on."""
 
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, starts: Mapping[str, int]) -> None:
         self._folder, self._name = os.path.split(pattern)
-        self._logs = {path: _Log(path, os.path.getsize(path)) for path in self._paths("{job}")}
+        self._logs = {path: _Log(path, start) for path, start in starts.items()}
+
+    @staticmethod
+    def ends_of_logs(pattern: str) -> dict[str, int]:
+        """Returns where a new job's output will start. Jobs append."""
+        return {path: os.path.getsize(path) for path in Follower(pattern, {}).paths("{job}")}
 
     def read(self, job: str, last: bool = False) -> Iterator[str]:
         """Yields what is new, in whole lines until the `last` call."""
-        for path in self._paths(job):
+        for path in self.paths(job):
             text = "\n"
             with contextlib.suppress(OSError):
                 for text in self._logs.setdefault(path, _Log(path, 0)).read(last):
@@ -38,7 +43,7 @@ class Follower:
             if last and "{task}" in self._name and not text.endswith("\n"):
                 yield "\n"  # The next task's first line must not run on from this one's last.
 
-    def _paths(self, job: str) -> list[str]:
+    def paths(self, job: str) -> list[str]:
         parts = self._name.replace("{job}", job).split("{task}")
         wanted = re.compile("[0-9]+".join(map(re.escape, parts)))
         names = filter(wanted.fullmatch, files.list_folder(self._folder))
@@ -73,6 +78,16 @@ class _Log:
 
 
 log = logging.getLogger("gpuclaim")
+
+
+def output_until_end(watch: Watch, follower: Follower) -> Iterator[str]:
+    """Yields the job's output as it comes."""
+    while watch.state() in (QUEUED, RUNNING):
+        yield from follower.read(watch.job)
+        time.sleep(_INTERVAL)
+    yield from follower.read(watch.job, last=True)
+    if stuck := watch.state().reason:
+        raise SchedulerError(stuck)
 
 
 def wait(watch: Watch, timeout: Deadline, follower: Follower | None = None) -> int:

@@ -1,10 +1,11 @@
 """The schedulers, by name. Code outside this package and `admin` treats them all alike.
 
-Each has up to three parts, which are imported only when needed, since a hook must start quickly:
+Each has up to four parts, which are imported only when needed, since a hook must start quickly:
 
 - an adapter, through which the prolog and the epilog see one job;
 - a JobLiveness, which tells whether a job still exists;
-- a client, which submits and cancels jobs for a user.
+- a client, which submits and cancels jobs for a user;
+- a RunningJob, through which a job from `submit` learns its time limit and requeues itself.
 """
 
 import importlib
@@ -26,11 +27,22 @@ from gpuclaim.schedulers.liveness import IN_DOUBT, JobLiveness
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.client import BatchClient, Client
+    from gpuclaim.schedulers.running_job import RunningJob
 
 # For each scheduler's package, the class in each of its modules.
 _PARTS = {
-    "sge": {"adapter": "SgeAdapter", "liveness": "SgeLiveness", "client": "SgeClient"},
-    "slurm": {"adapter": "SlurmAdapter", "liveness": "SlurmLiveness", "client": "SlurmClient"},
+    "sge": {
+        "adapter": "SgeAdapter",
+        "liveness": "SgeLiveness",
+        "client": "SgeClient",
+        "running_job": "SgeRunningJob",
+    },
+    "slurm": {
+        "adapter": "SlurmAdapter",
+        "liveness": "SlurmLiveness",
+        "client": "SlurmClient",
+        "running_job": "SlurmRunningJob",
+    },
     "local": {"client": "LocalClient"},
 }
 NAMES = tuple(_PARTS)
@@ -60,6 +72,21 @@ def client_for(name: str | None) -> "Client":
         titles = " and ".join(each.title for each in set_up)
         raise RequestError(f"scheduler: both {titles} are set up here; name one")
     return set_up[0] if set_up else next(each for each in clients if each.may_be_set_up())
+
+
+def clients_here(name: str | None) -> list["Client"]:
+    """Returns the client with this name, or else all through which jobs can be run from here."""
+    if name is not None:
+        return [client_for(name)]
+    return [each for each in map(client_for, NAMES) if each.is_set_up() or each.may_be_set_up()]
+
+
+def running_job_for(name: str, nodes: int) -> "RunningJob":
+    """Returns the job of that scheduler's in which this process runs."""
+    from gpuclaim.schedulers.running_job import RunningJob
+
+    kind = _load(name, "running_job") if "running_job" in _PARTS[name] else RunningJob
+    return cast(RunningJob, kind(nodes))
 
 
 def batch_clients() -> list["BatchClient"]:

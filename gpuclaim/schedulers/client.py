@@ -7,6 +7,7 @@ import re
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import IO, NamedTuple
 
 from gpuclaim import schedulers
@@ -15,8 +16,10 @@ from gpuclaim.base.text import short_host
 from gpuclaim.config import Config
 from gpuclaim.node.presence import has_no_gpu
 from gpuclaim.schedulers import environment
+from gpuclaim.schedulers.directives import Directive
+from gpuclaim.schedulers.job_records import Submission
 from gpuclaim.schedulers.job_spec import JobSpec
-from gpuclaim.schedulers.watch import Watch
+from gpuclaim.schedulers.watch import JobState, Watch
 
 # "7", from qsub "7.1-9:2" for an array, and from sbatch "7;NAME" for another cluster.
 _JOB_ID = r"([0-9]+)(?:\.([0-9]+)-([0-9]+):([0-9]+)|\.\S*|;(\S+))?\s*"
@@ -37,6 +40,25 @@ class SubmittedJob(NamedTuple):
     process: subprocess.Popen[bytes]
     lines: Iterator[str]
     """What it goes on to print."""
+
+
+class ListedJob(NamedTuple):
+    """A job that has not ended, as the scheduler lists it."""
+
+    id: str
+    name: str
+    state: JobState
+    why_waiting: str
+    gpus: int | None
+    hosts: tuple[str, ...]
+    submitted: float | None
+
+
+def parse_time(text: str) -> float | None:
+    """Reads a time in a scheduler's list, which has none for some jobs."""
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text).timestamp()
+    return None
 
 
 def start_submission(
@@ -96,6 +118,8 @@ class Client(ABC):
 
     name: str
     title: str
+    checks_success = False
+    """It can hold a job until another has succeeded, and not only ended."""
 
     def is_set_up(self) -> bool:
         """Whether this machine plainly belongs to a cluster of this kind."""
@@ -126,9 +150,25 @@ class Client(ABC):
     def watch(self, job: str) -> Watch:
         """Returns a watch on a job of which only the id is known."""
 
+    @abstractmethod
+    def watch_again(self, submission: Submission) -> Watch:
+        """Returns a watch on a job that another process has submitted."""
+
+    @abstractmethod
+    def cluster(self) -> str | None:
+        """Returns what tells this cluster from others that share the home, if it can be asked."""
+
+    def my_jobs(self) -> list[ListedJob]:
+        """Returns this user's jobs that have not ended, from one question to the scheduler."""
+        return []
+
     def save_environment(self, spec: JobSpec, is_rendered: bool) -> str:
         """Puts the job's variables in a private file, if it must, and returns that file's path."""
         return ""
+
+    def finished(self, script: str) -> str:
+        """Returns the rendered script with any changes that the scheduler needs."""
+        return script
 
     def on_this_host(self) -> list[str]:
         """Returns the directives that send a job to this machine."""
@@ -140,6 +180,24 @@ class BatchClient(Client):
 
     example: str
     """How a user asks it for GPUs, for messages."""
+    prefix: str
+    """What starts a directive's line."""
+
+    @abstractmethod
+    def read_directives(self, script: str, site: Config) -> list[Directive]:
+        """Returns the script's directives on what `submit` has options for, in their order."""
+
+    @abstractmethod
+    def default_directives(self, site: Config) -> list[Directive]:
+        """Returns the site's and the user's defaults, which hold where the script is silent."""
+
+    def check_directives(
+        self, spec: JobSpec, site: Config, wanted: list[Directive], merged: list[Directive]
+    ) -> None:
+        """Raises RequestError if one of `merged` changes what one of `wanted` means."""
+
+    def as_directives(self, options: Iterable[str]) -> str:
+        return "".join(f"{self.prefix} {text}\n" for text in options)
 
     @abstractmethod
     def listing(self) -> str:

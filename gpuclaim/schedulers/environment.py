@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from gpuclaim.claims import shares
 from gpuclaim.node import containers
 
-OF_A_SCRIPT = ("GPUCLAIM_TASK", "GPUCLAIM_HOSTS", "GPUCLAIM_NODE*", "GPUCLAIM_TRIAL")
+LOCAL_JOB = "GPUCLAIM_LOCAL_JOB"
+"""It tells one local job's processes from another's."""
+OF_A_SCRIPT = [f"GPUCLAIM_{name}" for name in "TASK HOSTS NODE* TRIAL RUN REQUEUE LIMIT".split()]
 """What a job script or a sweep tells its own command."""
 OF_A_CLAIM = ("GPUCLAIM_*", "CUDA_VISIBLE_DEVICES")
 

@@ -48,6 +48,8 @@ class JobSpec(NamedTuple):
     """The seconds between the warning and the time limit, if the user has set them."""
     asked: frozenset[str] = frozenset()
     """The options that the user has given. The others have their defaults."""
+    gpus_by_directive: int = 0
+    """What a directive asks for instead of `gpus`, where that is a plain number."""
     limit: int | None = None
     """`time`, or else the limit that a directive or a default sets."""
     output: str = ""

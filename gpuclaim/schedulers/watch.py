@@ -3,11 +3,12 @@
 import logging
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError, UnknownEndingError
+from gpuclaim.schedulers.job_records import JobRecord, Result
 
 T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
@@ -26,6 +27,10 @@ class JobResult(NamedTuple):
 
 CANCELLED = JobResult(1, "was cancelled")
 OUT_OF_TIME = JobResult(124, "reached its time limit")
+
+
+def not_run_after(job: str) -> JobResult:
+    return JobResult(1, f"did not run, since job {job} did not succeed")
 
 
 def killed_by(number: int) -> JobResult:
@@ -68,11 +73,16 @@ class Watch(ABC):
     """Follows one job. All that waits for a job or cancels one goes through this.
 
     `state` and `result` may be called very often. They ask the scheduler ever less often, and
-    outlast its restart. The methods that a scheduler provides ask it at once, and may raise.
+    outlast its restart. The other methods ask it at once, and may raise. What the job has
+    recorded of its own ending needs no accounts, and outlasts the scheduler's memory.
     """
 
-    def __init__(self, job: str) -> None:
-        self.job = job
+    def __init__(self, job: str, tasks: Sequence[int] = ()) -> None:
+        self.job, self.tasks = job, tasks
+        self.record: JobRecord | None = None
+        self.has_patience = True
+        """It waits for the accounts to catch up, before it calls an ending unknown."""
+        self._was_cancelled = False
         self._state = QUEUED
         self._result: JobResult | None = None
         self._failures = 0
@@ -92,16 +102,64 @@ class Watch(ABC):
             self._result = self._poll(self.ask_result)
         return self._result
 
-    @abstractmethod
-    def ask_state(self) -> JobState: ...
+    @property
+    def task_names(self) -> list[str]:
+        return list(map(str, self.tasks)) or [""]
 
-    @abstractmethod
+    def ask_state(self) -> JobState:
+        return ENDED if self._stored_result() else self._ask_state()
+
     def ask_result(self) -> JobResult | None:
         """Returns how a job that is over has ended, or None while that may yet be learned."""
+        if stored := self._stored_result():
+            return stored
+        runs = self.record.runs() if self.record else {}
+        known = {t: JobResult(r.status, r.reason) for t, r in runs.items() if r.status is not None}
+        has_succeeded = all(known.get(task) == JobResult(0) for task in self.task_names)
+        result: JobResult | None
+        if self._is_cancelled() and not has_succeeded:
+            result = CANCELLED
+        elif not runs and (
+            failed := [j for j, has in self._earlier_jobs().items() if has is False]
+        ):
+            result = not_run_after(failed[0])
+        else:
+            result = self._ask_result(known)
+        if self.record and result and result.status is not None:
+            self.record.save_result(Result(status=result.status, reason=result.reason))
+        return result
+
+    def cancel(self) -> bool:
+        """Ends the job. Returns False if it had ended."""
+        if self.ask_state() == ENDED:
+            return False
+        self._set_cancelled(True)  # First, since another process may be waiting for the job.
+        try:
+            self._cancel()
+        except SchedulerError:
+            self._set_cancelled(False)
+            if self.ask_state() == ENDED:
+                return False
+            raise
+        return True
+
+    def awaited_jobs(self) -> list[str]:
+        """Returns the jobs that this one comes after, and that have not succeeded so far."""
+        return [job for job, has in self._earlier_jobs().items() if not has]
 
     @abstractmethod
-    def cancel(self) -> None:
-        """Ends the job, unless it has ended."""
+    def _ask_state(self) -> JobState: ...
+
+    @abstractmethod
+    def _ask_result(self, known: dict[str, JobResult]) -> JobResult | None:
+        """Returns the whole job's ending. `known` has those that its tasks have recorded."""
+
+    @abstractmethod
+    def _cancel(self) -> None: ...
+
+    def details(self) -> dict[str, Any]:
+        """Returns the fields of a Submission that only this scheduler has."""
+        return {}
 
     def why_waiting(self) -> str | None:
         """Returns the scheduler's words on why a queued job has not started."""
@@ -110,6 +168,28 @@ class Watch(ABC):
     def has_ended_for_sure(self) -> bool:
         """Whether that is known without asking the scheduler."""
         return False
+
+    def _stored_result(self) -> JobResult | None:
+        stored = self.record.result() if self.record else None
+        return (
+            JobResult(stored.status, stored.reason)
+            if stored and stored.status is not None
+            else None
+        )
+
+    def _earlier_jobs(self) -> dict[str, bool | None]:
+        """Returns whether each of the jobs that this one comes after has succeeded."""
+        submission = self.record.submission() if self.record else None
+        earlier = submission.after.items() if submission else ()
+        return {job: JobRecord(path).has_succeeded() for job, path in earlier}
+
+    def _is_cancelled(self) -> bool:
+        return self._was_cancelled or bool(self.record and self.record.is_cancelled())
+
+    def _set_cancelled(self, is_cancelled: bool) -> None:
+        self._was_cancelled = is_cancelled
+        if self.record:
+            self.record.set_cancelled(is_cancelled)
 
     def _poll(self, ask: Callable[[], T], at_once: bool = False) -> T | None:
         """Returns the answer, or None if it is too soon to ask or the scheduler fails."""

@@ -211,9 +211,10 @@ def _check_writable(path: str) -> None:
 def _check_gpus(way: Here | AsArrays, folder: SweepFolder) -> None:
     if isinstance(way, AsArrays):
         job = arrays.job_for(folder, "0", 1, way.resources)
-        rendering.script(job, way.client)
+        renderer = rendering.Renderer(job, way.client)
+        renderer.script()
         way.client.array_limit()
-        submitting.refuse_if_impossible(job, way.client)
+        submitting.refuse_if_impossible(renderer, way.client)
     elif way.request.need.gpu_count:
         with Claimant(way.request):
             pass

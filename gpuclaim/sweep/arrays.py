@@ -14,8 +14,6 @@ from gpuclaim.sweep.dispatcher import Progress
 from gpuclaim.sweep.folder import SweepFolder
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
-# The supervisor replaces the job's shell, so this runs only if the set-up does not get that far.
-_TELL_OF_FAILURE = """trap 'echo "gpuclaim: the setup failed with status $?" >&2' EXIT"""
 
 
 def submit(
@@ -60,8 +58,7 @@ def job_for(folder: SweepFolder, batch: str, tasks: int, options: JobOptions) ->
     """Returns the array job that runs a batch of trials."""
     command = children.module_command("gpuclaim.sweep.supervisor", folder.path, batch)
     log = os.path.relpath(f"{folder.path}/batches/{{job}}.{{task}}.log")
-    job = spec.parse(command, {**options, "name": _job_name(batch), "array": tasks, "log": log})
-    return job._replace(setup=(_TELL_OF_FAILURE, *job.setup)) if job.setup else job
+    return spec.parse(command, {**options, "name": _job_name(batch), "array": tasks, "log": log})
 
 
 def _submit_batch(

@@ -6,7 +6,6 @@ supervisor FOLDER BATCH     for a task of an array job, whose number is in GPUCL
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -14,7 +13,7 @@ import sys
 import time
 from typing import Any
 
-from gpuclaim.base import children, files, processes
+from gpuclaim.base import children, files, parenting, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.families import Family
@@ -36,7 +35,6 @@ _STOPPED = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal
 _LATE_SIGNAL_TIME = 3
 # A `tee` or a logger's helper ends by itself just after the program, and may still be writing.
 _TIME_TO_FOLLOW = 1
-_SET_CHILD_SUBREAPER = 36
 
 
 def _measure_memory(uuids: list[str], totals: dict[str, Usage]) -> None:
@@ -52,15 +50,6 @@ def _is_in_our_group(pid: int) -> bool:
     with contextlib.suppress(ProcessLookupError):
         return pid not in (0, os.getpid()) and os.getpgid(pid) == os.getpid()
     return False
-
-
-def _reap(block: bool = False) -> dict[int, int]:
-    """Collects the children that have ended, or waits for all. Returns their statuses, by pid."""
-    statuses = {}
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, 0 if block else os.WNOHANG))[0]:
-            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-    return statuses
 
 
 def kill_leftovers(supervisor: ProcessId) -> bool:
@@ -104,7 +93,7 @@ class Stopper:
         if os.getpgrp() != os.getpid():
             os.setpgid(0, 0)
         signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        parenting.adopt_orphans()
         Family.of_trial(processes.current().id).join()
         self._guard = _start_guard()
         signal.setitimer(signal.ITIMER_REAL, min(time_limit or 0, _LONGEST_TIMER))
@@ -113,7 +102,7 @@ class Stopper:
         """Waits for the child, and returns its exit status."""
         while news := self._next_signal():
             self._heed(news)
-            if (status := _reap().get(child)) is not None:
+            if (status := parenting.reap().get(child)) is not None:
                 late = Deadline(_LATE_SIGNAL_TIME)
                 while status in _STOPPED and not self.asked and late.left:
                     self._heed(signal.sigtimedwait(_AWAITED, late.left))
@@ -146,7 +135,7 @@ class Stopper:
             left = self._leftovers()
         for guard in processes.current().children():
             guard.id.kill()
-        _reap(block=True)
+        parenting.reap(block=True)
 
     def _outlasting(self, deadline: Deadline) -> list[ProcessId]:
         """Waits for the trial's processes to end, and returns those that have not."""
@@ -156,7 +145,7 @@ class Stopper:
 
     def _leftovers(self) -> list[ProcessId]:
         """Returns the trial's processes. While it has any, one of them is a child of ours."""
-        _reap()
+        parenting.reap()
         own = (child.id for child in processes.current().children())
         return processes.with_descendants({each for each in own if each.pid != self._guard})
 

@@ -19,11 +19,21 @@ from gpuclaim.node.names import NO_GPUS
 from gpuclaim.user_claims.claimant import Claimant, HeldClaim
 from gpuclaim.user_claims.request import Request
 
+HAS_ITS_GPUS = signal.SIGURG
+"""A process that does not expect this signal ignores it."""
+
 
 def exec_with_gpus(
-    command: Sequence[str], request: Request, holder: str | None, summary: bool = False
+    command: Sequence[str],
+    request: Request,
+    holder: str | None,
+    summary: bool = False,
+    notify: int | None = None,
 ) -> NoReturn:
-    """Claims the GPUs and replaces this process with the command, or raises OSError."""
+    """Claims the GPUs and replaces this process with the command, or raises OSError.
+
+    The process `notify` is told that the wait is over.
+    """
     variables = NO_GPUS
     if request.need.gpu_count:
         with Claimant(request, label=os.path.basename(command[0])) as claimant:
@@ -34,6 +44,8 @@ def exec_with_gpus(
         _append_to_errors()
         for fd in held.descriptors:
             os.set_inheritable(fd, True)
+    if notify:
+        os.kill(notify, HAS_ITS_GPUS)
     become(command, containers.within(os.environ, variables), summary, request.need.share)
 
 

@@ -1,18 +1,15 @@
 """--summary: stays beside a command, and says at its end how it used its GPUs."""
 
 import contextlib
-import ctypes
 import os
-import resource
 import signal
 import sys
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import NoReturn
 
 from gpuclaim import config
-from gpuclaim.base import children
+from gpuclaim.base import children, parenting
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims import usage
@@ -25,20 +22,15 @@ from gpuclaim.node.probe import Probe
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _PASSED_ON |= {signal.SIGALRM, signal.SIGXCPU}
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def fork(environment: Mapping[str, str], is_shared: bool) -> None:
     """Returns in a child, which is to become the command. The parent ends as that child does."""
     totals = dict.fromkeys(_uuids(environment), Usage())
-    awaited, parent = {*_PASSED_ON, signal.SIGCHLD}, os.getpid()
+    awaited = {*_PASSED_ON, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    if not (child := os.fork()):
-        # SIGKILL cannot be passed on, so the kernel has to do that.
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
+    if not (child := parenting.fork()):
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
         return
     began = time.monotonic()
@@ -56,7 +48,7 @@ def fork(environment: Mapping[str, str], is_shared: bool) -> None:
     with contextlib.suppress(OSError):
         lines = usage.summary(f"the command{here}", totals.values(), time.monotonic() - began)
         print(_end_of_line() + lines, file=sys.stderr, flush=True)
-    _end_as(os.waitstatus_to_exitcode(ended[1]))
+    parenting.end_as(os.waitstatus_to_exitcode(ended[1]))
 
 
 def _uuids(environment: Mapping[str, str]) -> list[str]:
@@ -82,14 +74,3 @@ def _end_of_line() -> str:
             log.seek(-1, os.SEEK_END)
             return "" if log.read(1) == b"\n" else "\n"
     return ""
-
-
-def _end_as(status: int) -> NoReturn:
-    """Exits with the status or, if it is negative, dies of that signal."""
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError):  # SIGKILL has no handler.
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        signal.raise_signal(-status)
-    os._exit(status)  # The sampler may be stuck in the driver.

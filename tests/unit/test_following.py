@@ -3,6 +3,10 @@
 from gpuclaim.jobs.waiting import BLOCK, Follower
 
 
+def follower_of(pattern):
+    return Follower(pattern, Follower.ends_of_logs(pattern))
+
+
 def append(path, content):
     with path.open("ab") as file:
         file.write(content)
@@ -13,7 +17,7 @@ def read(follower, last=False):
 
 
 def test_a_large_burst_splits_no_character_and_splices_no_lines(tmp_path):
-    follower, burst = Follower(f"{tmp_path}/{{job}}.{{task}}.log"), "line\n" * 2000
+    follower, burst = follower_of(f"{tmp_path}/{{job}}.{{task}}.log"), "line\n" * 2000
     append(tmp_path / "7.1.log", f"{burst}café".encode()[:-1])
     append(tmp_path / "7.2.log", b"second\n")
     assert read(follower) == f"{burst}second\n"
@@ -22,7 +26,7 @@ def test_a_large_burst_splits_no_character_and_splices_no_lines(tmp_path):
 
 
 def test_a_line_with_no_end_is_held_back_only_so_far(tmp_path):
-    follower = Follower(f"{tmp_path}/{{job}}.log")
+    follower = follower_of(f"{tmp_path}/{{job}}.log")
     append(tmp_path / "7.log", b"." * (BLOCK - 1))
     assert read(follower) == ""
     append(tmp_path / "7.log", ".é".encode()[:-1])
@@ -33,13 +37,13 @@ def test_a_line_with_no_end_is_held_back_only_so_far(tmp_path):
 
 def test_an_earlier_jobs_output_is_left_out(tmp_path):
     append(tmp_path / "shared.log", b"old\n")
-    follower = Follower(f"{tmp_path}/shared.log")
+    follower = follower_of(f"{tmp_path}/shared.log")
     append(tmp_path / "shared.log", b"new\n")
     assert read(follower) == "new\n"
 
 
 def test_a_flood_comes_in_bounded_blocks_of_whole_lines(tmp_path):
-    follower, flood = Follower(f"{tmp_path}/{{job}}.log"), f"{'é' * 5000}\n" * 500
+    follower, flood = follower_of(f"{tmp_path}/{{job}}.log"), f"{'é' * 5000}\n" * 500
     append(tmp_path / "7.log", flood.encode())
     blocks = list(follower.read("7"))
     assert "".join(blocks) == flood
@@ -47,7 +51,7 @@ def test_a_flood_comes_in_bounded_blocks_of_whole_lines(tmp_path):
 
 
 def test_tasks_last_lines_are_kept_apart(tmp_path):
-    follower = Follower(f"{tmp_path}/{{job}}.{{task}}.log")
+    follower = follower_of(f"{tmp_path}/{{job}}.{{task}}.log")
     append(tmp_path / "7.1.log", b"one")
     append(tmp_path / "7.2.log", b"two\n")
     assert read(follower, last=True) == "one\ntwo\n"
@@ -55,6 +59,6 @@ def test_tasks_last_lines_are_kept_apart(tmp_path):
 
 def test_a_log_that_the_job_empties_is_read_from_its_start(tmp_path):
     append(tmp_path / "shared.log", b"a long old line\n")
-    follower = Follower(f"{tmp_path}/shared.log")
+    follower = follower_of(f"{tmp_path}/shared.log")
     (tmp_path / "shared.log").write_text("new\n")
     assert read(follower) == "new\n"

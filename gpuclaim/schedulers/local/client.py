@@ -1,35 +1,21 @@
 """Starts and follows a user's job script on this machine. The job's id is its pid."""
 
 import contextlib
-import logging
-import math
 import os
 import re
-import signal
 import subprocess
-import threading
 from typing import IO
 
 from gpuclaim.base import processes, quoting
-from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
-from gpuclaim.base.units import format_capability
+from gpuclaim.base.units import MIB, format_capability, format_size
 from gpuclaim.config import Config
-from gpuclaim.schedulers import environment, watch
+from gpuclaim.schedulers import environment
 from gpuclaim.schedulers.client import Client
+from gpuclaim.schedulers.job_records import Submission
 from gpuclaim.schedulers.job_spec import JobSpec
-from gpuclaim.schedulers.watch import (
-    CANCELLED,
-    ENDED,
-    OUT_OF_TIME,
-    RUNNING,
-    JobResult,
-    JobState,
-    Watch,
-)
-
-_KILL_TIME = 5.0
-_TASK_FAILED = 123  # As xargs says it.
+from gpuclaim.schedulers.local.watch import LocalWatch, process_of
+from gpuclaim.schedulers.watch import Watch
 
 
 class LocalClient(Client):
@@ -41,12 +27,7 @@ class LocalClient(Client):
         return True
 
     def template_variables(self, spec: JobSpec, site: Config) -> dict[str, object]:
-        if spec.nodes > 1:
-            raise RequestError("nodes: without a scheduler there is only this one")
-        given = {"queue": spec.queue, "memory": spec.memory, "cpus": spec.fewest_cpus > 1}
-        if ignored := [key for key, on in {**given, "directives": spec.directives}.items() if on]:
-            message = "gpuclaim: without a scheduler, these have no effect: %s"
-            logging.getLogger("gpuclaim").warning(message, ", ".join(ignored))
+        _refuse_what_is_not_here(spec)
         variables = {"{job}": '"$job_id"', "{task}": '"$GPUCLAIM_TASK"'}
         parts = filter(None, re.split(r"(\{job\}|\{task\})", spec.log_pattern))
         return {"log": "".join(variables.get(part) or quoting.word(part) for part in parts)}
@@ -61,66 +42,41 @@ class LocalClient(Client):
     def submit(
         self, script: IO[bytes], spec: JobSpec, wait: bool, cleanup: contextlib.ExitStack
     ) -> Watch:
+        variables = environment.without(environment.matching(environment.OF_A_SCRIPT))
         # The script has no name on disk, so nothing is left to clean up.
         process = subprocess.Popen(
             ["bash", f"/dev/fd/{script.fileno()}"],
-            env=environment.without(environment.matching(environment.OF_A_SCRIPT)),
+            env={**variables, environment.LOCAL_JOB: os.urandom(8).hex()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=[script.fileno()],
             start_new_session=True,
         )
-        return LocalWatch(process, spec)
+        child = processes.Process.find(process.pid)
+        watch = LocalWatch(str(process.pid), child.id if child else None, spec.array or range(0))
+        watch.reap(process)
+        return watch
 
     def watch(self, job: str) -> Watch:
-        raise SchedulerError(f"only the process that submitted local job {job} can follow it")
+        raise SchedulerError(f"there is no record of a local job {job} on this machine")
+
+    def watch_again(self, submission: Submission) -> Watch:
+        return LocalWatch(submission.id, process_of(submission), submission.task_numbers)
+
+    def cluster(self) -> str:
+        return os.uname().nodename
 
 
-class LocalWatch(Watch):
-    """Follows the job's first process, which leads a session."""
-
-    def __init__(self, process: subprocess.Popen[bytes], spec: JobSpec) -> None:
-        super().__init__(str(process.pid))
-        self._process, self._is_array = process, bool(spec.array)
-        self._limit, self._was_cancelled = Deadline(spec.time or math.inf), False
-        self._ending: JobResult | None = None
-        threading.Thread(target=self._wait, daemon=True).start()
-
-    def has_ended_for_sure(self) -> bool:
-        return bool(self._ending)
-
-    def ask_state(self) -> JobState:
-        return ENDED if self._ending else RUNNING
-
-    def ask_result(self) -> JobResult | None:
-        return self._ending
-
-    def cancel(self) -> None:
-        if not self._ending:
-            self._was_cancelled = True
-            _kill_session(self._process.pid)
-
-    def _wait(self) -> None:
-        status = self._process.wait()
-        if self._was_cancelled:
-            self._ending = CANCELLED
-        elif status in (OUT_OF_TIME.status, -signal.SIGKILL) and not self._limit.left:
-            self._ending = OUT_OF_TIME
-        elif status == _TASK_FAILED and self._is_array:
-            self._ending = JobResult(status, "ended, but not all of its tasks succeeded")
-        else:
-            self._ending = JobResult(status) if status >= 0 else watch.killed_by(-status)
-
-
-def _kill_session(leader: int) -> None:
-    """Kills all of a job. Its process group would not do, since `timeout` makes another."""
-    timeout = Deadline(_KILL_TIME)
-    while timeout.left and (members := [p.id for p in processes.running() if _is_in(p, leader)]):
-        processes.kill_all(members, timeout)
-
-
-def _is_in(process: processes.Process, session: int) -> bool:
-    with contextlib.suppress(OSError):
-        return os.getsid(process.id.pid) == session
-    return False
+def _refuse_what_is_not_here(spec: JobSpec) -> None:
+    if spec.nodes > 1:
+        raise RequestError("nodes: without a scheduler there is only this one")
+    for option in sorted(spec.asked & {"queue", "directives"}):
+        raise RequestError(
+            f"{option}: it is for a scheduler, and this job would run on this machine"
+        )
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (spec.memory or 0) * MIB > memory:
+        raise RequestError(f"memory: this machine has only {format_size(memory)}")
+    if spec.fewest_cpus > (cores := len(os.sched_getaffinity(0))):
+        raise RequestError(f"cpus: this machine has only {cores} for you")

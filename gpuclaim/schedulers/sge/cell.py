@@ -23,6 +23,14 @@ def master_name() -> str | None:
     return None
 
 
+def identity() -> str:
+    """Returns the master and its port. It stays the same when a shadow master takes over."""
+    masters = []
+    with contextlib.suppress(OSError), open(f"{common_folder()}/shadow_masters") as file:
+        masters = file.read().split()
+    return f"{masters[0] if masters else master_name()}:{os.environ.get('SGE_QMASTER_PORT', '')}"
+
+
 def host_name() -> str:
     """Returns this host's name as Grid Engine knows it."""
     for program in glob.glob(f"{glob.escape(_root())}/utilbin/*/gethostname"):

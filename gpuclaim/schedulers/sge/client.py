@@ -1,29 +1,32 @@
 """Submits and follows a user's Grid Engine jobs."""
 
 import contextlib
-import grp
 import math
 import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from gpuclaim import config
-from gpuclaim.base import files, processes
+from gpuclaim.base import files
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.config import Config
 from gpuclaim.schedulers import environment
-from gpuclaim.schedulers.client import BatchClient, SubmittedJob, environment_for_job
+from gpuclaim.schedulers.client import BatchClient, ListedJob, SubmittedJob, environment_for_job
+from gpuclaim.schedulers.directives import Directive, in_effect
+from gpuclaim.schedulers.job_records import Submission
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.sge import (
     cell,
+    directives,
     job_states,
     qconf,
     queues,
     resources,
     saved_environment,
+    shapes,
     trial_jobs,
 )
 from gpuclaim.schedulers.sge.request import PER_JOB, PER_SLOT
@@ -42,6 +45,7 @@ class SgeClient(BatchClient):
     """qsub, qstat and qdel."""
 
     name, title, example = "sge", "Grid Engine", "qsub -l gpu=N"
+    prefix = "#$"
 
     def is_set_up(self) -> bool:
         # A qsub would prove nothing: PBS and Slurm both ship one.
@@ -61,7 +65,7 @@ class SgeClient(BatchClient):
             raise RequestError(
                 f"log: Grid Engine gives {found[0]!r} a meaning of its own in a path"
             )
-        shape = choose_shape(spec)
+        shape = shapes.choose(spec)
         kinds = _counted_per(spec, site.complex) if spec.nodes * shape.slots > 1 else {}
         if spec.nodes > 1 and (spec.slice or spec.share):
             raise RequestError(
@@ -78,14 +82,40 @@ class SgeClient(BatchClient):
         # Rounded down, so that the shares never add up to more than the node has.
         share = f"{whole * 10**9 // shape.slots / 10**9:.9f}".rstrip("0").rstrip(".")
         memory_shares = shape.slots if "mem_free" in per_slot else 1
+        defaults = directives.defaults(site)
         return {
             "shape": shape,
+            "has_default_gpus": site.complex_default
+            or any(each.key == site.complex for each in defaults),
             "log": spec.log_pattern.replace("{job}", "$JOB_ID").replace("{task}", "$TASK_ID"),
             "gpu_request": share if site.complex in per_slot else whole,
             "memory_request": math.ceil((spec.memory or 0) / memory_shares),
             "environment_header": saved_environment.HEADER,
             "public_variables": sorted(environment_for_job().keys() & saved_environment.PUBLIC),
         }
+
+    def read_directives(self, script: str, site: Config) -> list[Directive]:
+        return directives.read(script, site)
+
+    def default_directives(self, site: Config) -> list[Directive]:
+        return directives.defaults(site)
+
+    def check_directives(
+        self, spec: JobSpec, site: Config, wanted: list[Directive], merged: list[Directive]
+    ) -> None:
+        """Refuses a `-pe` whose slots would multiply the GPUs or the memory."""
+        planned = [each.value for each in in_effect(wanted, "cpus")]
+        other = [each for each in in_effect(merged, "cpus") if each.value not in planned]
+        asked = {site.complex: spec.gpus, "mem_free": spec.memory}
+        if not other or not any(asked.values()) or not cell.master_name():
+            return
+        kinds = _counted_per(spec, site.complex)
+        if multiplied := [name for name in asked if asked[name] and kinds.get(name) == PER_SLOT]:
+            raise RequestError(
+                f"`{other[0].text}`, from a directive, a template or sge_request, would multiply "
+                f"{' and '.join(multiplied)} by its slots",
+                "ask for them with --cpus and --pe instead",
+            )
 
     def save_environment(self, spec: JobSpec, is_rendered: bool) -> str:
         log_folder = os.path.dirname(files.absolute(spec.log_pattern))
@@ -129,11 +159,21 @@ class SgeClient(BatchClient):
 
     def follow(self, submission: SubmittedJob, spec: JobSpec, wait: bool) -> Watch:
         if not wait:
-            return SgeWatch(submission.job, submission.tasks, spec.time)
-        return SyncWatch(submission, spec.time)
+            return SgeWatch(submission.job, submission.tasks, spec.limit, time.time())
+        return SyncWatch(submission, spec.limit)
 
     def watch(self, job: str) -> Watch:
-        return SgeWatch(job, is_new=False)
+        return SgeWatch(job)
+
+    def watch_again(self, submission: Submission) -> Watch:
+        tasks = submission.task_numbers
+        return SgeWatch(submission.id, tasks, submission.time_limit, submission.submitted)
+
+    def cluster(self) -> str:
+        return cell.identity()
+
+    def my_jobs(self) -> list[ListedJob]:
+        return job_states.my_jobs(config.load().complex)
 
     def variables_of_enclosing_job(self) -> set[str]:
         is_in_job = "JOB_ID" in os.environ and "SGE_TASK_ID" in os.environ
@@ -183,94 +223,3 @@ def _why_no_queue(script: str) -> str | None:
         return None
     reasons = list(dict.fromkeys(re.findall(r"cannot run (.*)", objections)))
     return "; ".join(f"not {reason}" for reason in reasons[:_MOST_REASONS]) or "no queue fits it"
-
-
-class Shape(NamedTuple):
-    """A parallel environment, and the slots that it gives on each node."""
-
-    name: str
-    slots: int
-
-
-def choose_shape(job: JobSpec) -> Shape:
-    """Finds the parallel environment, or raises a RequestError that says how to make one."""
-    wanted = job.parallel_environment
-    if job.nodes == 1:
-        return Shape(wanted, job.cpus)
-    try:
-        if qconf.is_denied():
-            names = [wanted] if wanted else trial_jobs.parallel_environments()
-            fitting = _shape_by_trial
-        else:
-            names, fitting = [wanted] if wanted else _parallel_environments(), _shape_by_settings
-        shapes = [shape for name in names if (shape := fitting(name, job))]
-    except SchedulerError as error:
-        if wanted:  # qsub will say so if there is none of that name.
-            return Shape(wanted, job.cpus)
-        raise RequestError(
-            f"parallel_environment: name one whose allocation_rule is the job's cpus, {job.cpus}, "
-            f"since qconf cannot list them ({error})"
-        ) from None
-    if not shapes:
-        raise RequestError(_how_to_make_one(job))
-    return min(shapes, key=lambda shape: (shape.slots < job.cpus, abs(shape.slots - job.cpus)))
-
-
-def _parallel_environments() -> list[str]:
-    try:
-        return qconf.lines("-spl")
-    except SchedulerError as error:
-        if "no parallel environment defined" in str(error):
-            return []
-        raise
-
-
-def _shape_by_settings(name: str, job: JobSpec) -> Shape | None:
-    """Returns the parallel environment's shape, if this user can run the job in it."""
-    settings = qconf.show("-sp", name)
-    rule = settings["allocation_rule"]
-    if not rule.isdecimal() or settings["control_slaves"] != "TRUE":
-        return None
-    if int(rule) < job.fewest_cpus or int(rule) * job.nodes > int(settings["slots"]):
-        return None
-    user = processes.user_name(os.getuid())
-    # qselect heeds the queues' lists of users, but not the parallel environment's.
-    allowed, barred = settings["user_lists"], settings["xuser_lists"]
-    if _is_listed(user, barred) or not (allowed == "NONE" or _is_listed(user, allowed)):
-        return None
-    return Shape(name, int(rule)) if len(_instances(name, job)) >= job.nodes else None
-
-
-def _shape_by_trial(name: str, job: JobSpec) -> Shape | None:
-    """Returns the same without qconf. Only the prolog can then find `control_slaves` to be off."""
-    if len(instances := _instances(name, job)) < job.nodes:
-        return None
-    slots = trial_jobs.slots_per_host(name, instances[0])
-    return Shape(name, slots) if slots and slots >= job.fewest_cpus else None
-
-
-def _instances(name: str, job: JobSpec) -> list[str]:
-    """Returns a queue instance for each host on which this user can have the environment."""
-    user = processes.user_name(os.getuid())
-    found = queues.instances(job.queue or "*", "-pe", name, "-U", user)
-    return list({host: f"{queue}@{host}" for queue, host in found}.values())
-
-
-def _is_listed(user: str, access_lists: str) -> bool:
-    """Whether one of the lists names the user, or their primary group."""
-    own = {user}
-    with contextlib.suppress(KeyError):
-        own.add(f"@{grp.getgrgid(os.getgid()).gr_name}")
-    names = set(access_lists.replace(",", " ").split()) - {"NONE"}
-    return any(own & set(qconf.show("-su", name)["entries"].split(",")) for name in names)
-
-
-def _how_to_make_one(job: JobSpec) -> str:
-    name, wanted = f"per-node-{job.cpus}", job.parallel_environment
-    subject = f"{wanted} does not give" if wanted else "there is none that gives"
-    return (
-        f"parallel_environment: {subject} you {job.nodes} nodes with {job.cpus} slots on each. "
-        f"An admin makes one with `qconf -ap {name}`, setting `allocation_rule {job.cpus}`, "
-        "`control_slaves TRUE` and `slots 9999`, and adds it to a queue of enough hosts with "
-        f"`qconf -aattr queue pe_list {name} QUEUE`"
-    )

@@ -4,11 +4,13 @@ Filters there, such as `-q` or `-l`, hide jobs from qstat's list, and no option 
 They do not apply to `qstat -j`, so that has the last word.
 """
 
+import os
 import re
 from xml.etree import ElementTree
 
-from gpuclaim.base import commands
+from gpuclaim.base import commands, processes
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.schedulers.client import ListedJob, parse_time
 from gpuclaim.schedulers.sge import qstat_xml
 from gpuclaim.schedulers.watch import ENDED, QUEUED, RUNNING, JobState
 
@@ -32,6 +34,37 @@ def state(job: str) -> JobState:
     reason = "".join(f" ({text})" for text in details(job, "error reason")[:1])
     message = f"job {job} could not start, and is in error state{reason}; see `qstat -j {job}`"
     return JobState("stuck", message)
+
+
+def my_jobs(gpu_complex: str) -> list[ListedJob]:
+    """Returns this user's jobs, but for any that the defaults hide."""
+    user = processes.user_name(os.getuid())
+    done = commands.run(["qstat", "-xml", "-r", "-g", "t", "-u", user, "-s", "a"])
+    if "<job_info" not in done.stdout:
+        qstat_xml.check_is_answer(done.stdout or done.stderr)
+    rows: dict[str, list[ElementTree.Element]] = {}
+    for row in _rows(done.stdout):
+        if row.findtext("JB_owner") == user:
+            rows.setdefault(row.findtext("JB_job_number", ""), []).append(row)
+    return [_listed_job(job, parts, gpu_complex) for job, parts in rows.items()]
+
+
+def _listed_job(job: str, rows: list[ElementTree.Element], gpu_complex: str) -> ListedJob:
+    queues = [name for row in rows if (name := row.findtext("queue_name"))]
+    hosts = tuple(dict.fromkeys(name.partition("@")[2] for name in queues))
+    is_in_error = all("E" in row.findtext("state", "") for row in rows)
+    # With several slots, the request may be for each of them.
+    asked = rows[0].findtext(f"hard_request[@name='{gpu_complex}']", "0")
+    when = rows[0].findtext("JB_submission_time") or rows[0].findtext("JAT_start_time", "")
+    return ListedJob(
+        job,
+        rows[0].findtext("JB_name", ""),
+        RUNNING if hosts else state(job) if is_in_error else QUEUED,
+        "",
+        int(asked) if asked.isdecimal() else None,
+        hosts,
+        parse_time(when),
+    )
 
 
 def is_held(job: str) -> bool:
@@ -96,9 +129,11 @@ def _listed(job: str, record: str) -> list[str]:
     """Returns the states in qstat's list, unless the defaults hide the job or spoil the list."""
     owner = record.partition("<JB_owner>")[2].partition("<")[0]
     shown = commands.run(["qstat", "-xml", "-u", owner, "-s", "a"]).stdout if owner else ""
+    return [r.findtext("state", "") for r in _rows(shown) if r.findtext("JB_job_number") == job]
+
+
+def _rows(listing: str) -> list[ElementTree.Element]:
     try:
-        listing = ElementTree.fromstring(shown)
+        return list(ElementTree.fromstring(listing).iter("job_list"))
     except ElementTree.ParseError:
         return []
-    rows = (row for row in listing.iter("job_list") if row.findtext("JB_job_number") == job)
-    return [row.findtext("state", "") for row in rows]

@@ -22,6 +22,13 @@ def hosts(pattern: str, *filters: str) -> list[str]:
     return list(dict.fromkeys(host for _, host in instances(pattern, *filters)))
 
 
+def most_slots(hosts: list[str]) -> int:
+    """Returns the slots of the largest of these hosts, in all its queues."""
+    shown = commands.output("qhost", "-q", "-xml").split("<host name='")[1:]
+    own = (text for text in shown if text.partition("'")[0] in hosts)
+    return max((sum(map(int, re.findall(r"'slots'>([0-9]+)", text))) for text in own), default=0)
+
+
 def states_of_jobs(queue: str = "") -> list[str]:
     """Returns the states of the jobs that are on any host, or only of those in the queue.
 

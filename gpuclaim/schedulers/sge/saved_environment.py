@@ -40,13 +40,12 @@ def save(variables: Mapping[str, str], log_folder: str, is_rendered: bool) -> st
         logging.getLogger("gpuclaim").warning(message, ", ".join(map(repr, odd)))
     entries = [HEADER, *(f"{name}={value}" for name, value in sorted(variables.items()))]
     content, failures = os.fsencode("".join(f"{entry}\0" for entry in entries)), []
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    own_folder = files.absolute(f"{state}/gpuclaim/environments")
+    own_folder = files.state_folder("environments")
     # A home may be missing or full. The job needs the folder of its log in any case.
     for folder in (own_folder, log_folder):
         try:
             if folder == own_folder:
-                _make_own_folder(folder)
+                files.make_private_folder(folder)
             _remove_unused(folder)
             if is_rendered:
                 return _find_rendered(folder, content) or _write(folder, "rendered", content)
@@ -57,16 +56,6 @@ def save(variables: Mapping[str, str], log_folder: str, is_rendered: bool) -> st
         f"cannot save your environment in {' or '.join(failures)}",
         "set XDG_STATE_HOME to a folder of yours that the nodes share",
     )
-
-
-def _make_own_folder(path: str) -> None:
-    if not os.path.exists(path):
-        _make_own_folder(os.path.dirname(path))
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path, 0o700)
-            os.chmod(path, 0o700)
-    elif os.geteuid() == 0 and os.stat(path).st_uid:  # sudo may have kept another user's HOME.
-        raise PermissionError(0, "it is another user's")
 
 
 def _write(folder: str, kind: str, content: bytes) -> str:

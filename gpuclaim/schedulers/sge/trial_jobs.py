@@ -48,19 +48,20 @@ def parallel_environments() -> list[str]:
     return list(dict.fromkeys(re.findall(r'PE "([^"]+)"', objections)))
 
 
+def allows(name: str, slots: str, instance: str = "*") -> bool:
+    """Whether a job could have that many slots in the parallel environment, or that range."""
+    return verify("-pe", name, slots, "-q", instance, *_NO_JOB) is None
+
+
 def slots_per_host(name: str, instance: str) -> int | None:
     """Returns how many slots the environment gives there, or None if that is not fixed."""
-
-    def allows(slots: str) -> bool:
-        return verify("-pe", name, slots, "-q", instance, *_NO_JOB) is None
-
     low, high = 1, _MOST_SLOTS
-    if allows("1"):
+    if allows(name, "1", instance):
         high = 1
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if allows(f"1-{middle}") else (middle + 1, high)
-    return low if low < _MOST_SLOTS and not allows(f"{low + 1}-") else None
+        low, high = (low, middle) if allows(name, f"1-{middle}", instance) else (middle + 1, high)
+    return low if low < _MOST_SLOTS and not allows(name, f"{low + 1}-", instance) else None
 
 
 def array_limit() -> int:

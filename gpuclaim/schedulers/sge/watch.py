@@ -43,20 +43,17 @@ class SgeWatch(Watch):
         job: str,
         tasks: Sequence[int] = (),
         time_limit: int | None = None,
-        is_new: bool = True,
+        submitted: float | None = None,
     ) -> None:
-        super().__init__(job)
-        self._tasks, self._time_limit = tasks, time_limit
+        super().__init__(job, tasks)
+        self._time_limit = time_limit
         # Job ids start again at ten million, so the accounts may have an older job with this one's.
-        yesterday = time.strftime("%Y%m%d%H%M", time.localtime(time.time() - _DAY))
-        self._since = ["-b", yesterday] if is_new else []
+        day_before = time.strftime("%Y%m%d%H%M", time.localtime((submitted or _DAY) - _DAY))
+        self._since = ["-b", day_before] if submitted else []
         self._timeout: Deadline | None = None
-        self._was_cancelled = False
 
-    def cancel(self) -> None:
-        if job_states.find(self.job):
-            commands.output("qdel", self.job)
-            self._was_cancelled = True
+    def _cancel(self) -> None:
+        commands.output("qdel", self.job)
 
     def why_waiting(self) -> str | None:
         reasons = job_states.details(self.job, "scheduling info")
@@ -67,22 +64,20 @@ class SgeWatch(Watch):
             return "it is held, or waits for another job"
         return "; ".join(reasons[:_MOST_REASONS]) or None
 
-    def ask_state(self) -> JobState:
+    def _ask_state(self) -> JobState:
         return job_states.state(self.job)
 
-    def ask_result(self) -> JobResult | None:
-        if self._was_cancelled:
-            return _DELETED
-        tasks = list(map(str, self._tasks)) or [""]
-        endings = self._accounts(dict.fromkeys(tasks, _UNRECORDED))
+    def _ask_result(self, known: dict[str, JobResult]) -> JobResult | None:
+        missing = [task for task in self.task_names if task not in known]
+        endings = self._accounts(dict.fromkeys(missing, _UNRECORDED)) if missing else {}
         if endings == {"": _KILLED}:
             return _KILLED._replace(reason=_CANCELLED_OR_KILLED)
-        return None if endings is None else watch.of_tasks(endings)
+        return None if endings is None else watch.of_tasks({**endings, **known})
 
     def _accounts(self, assumed: dict[str, JobResult]) -> dict[str, JobResult] | None:
         """Returns the assumed endings as qacct corrects them, or None while it may yet do so."""
         self._timeout = self._timeout or Deadline(_ACCOUNTING_TIME)
-        may_change = bool(self._timeout.left)
+        may_change = self.has_patience and bool(self._timeout.left)
         records = read_accounts(self.job, self._since, self._time_limit)
         if records is None:
             # Only accounts that lack the task can confirm that it was deleted before it ran.
@@ -97,7 +92,7 @@ class SyncWatch(SgeWatch):
     """Reads what `qsub -sync y` says of each task. qsub's own status is 0 for a deleted job."""
 
     def __init__(self, submission: SubmittedJob, time_limit: int | None) -> None:
-        super().__init__(submission.job, submission.tasks, time_limit)
+        super().__init__(submission.job, submission.tasks, time_limit, time.time())
         self._qsub, self._pause = submission.process, _FIRST_PAUSE_BESIDE_QSUB
         # It says nothing of a success.
         self._said = dict.fromkeys(map(str, submission.tasks), JobResult(0))
@@ -113,21 +108,23 @@ class SyncWatch(SgeWatch):
         status = self._qsub.wait()
         return not status or (status > 0 and any(each.status for each in self._said.values()))
 
-    def ask_state(self) -> JobState:
+    def _ask_state(self) -> JobState:
         if not self._reader.is_alive():
-            return ENDED if self.has_ended_for_sure() else super().ask_state()
+            return ENDED if self.has_ended_for_sure() else super()._ask_state()
         # Only qsub says when the job has ended, so qstat may fail.
         with contextlib.suppress(SchedulerError):
-            return RUNNING if (state := super().ask_state()) == ENDED else state
+            return RUNNING if (state := super()._ask_state()) == ENDED else state
         return RUNNING
 
-    def ask_result(self) -> JobResult | None:
+    def _ask_result(self, known: dict[str, JobResult]) -> JobResult | None:
         if not self.has_ended_for_sure():
-            return super().ask_result()
-        doubtful = {task: said for task, said in self._said.items() if self._is_in_doubt(said)}
+            return super()._ask_result(known)
+        endings = {**self._said, **known}
+        doubtful = {
+            t: said for t, said in self._said.items() if t not in known and self._is_in_doubt(said)
+        }
         if (recorded := self._accounts(doubtful) if doubtful else {}) is None:
             return None
-        endings = dict(self._said)
         for task, said in doubtful.items():
             # qdel is a SIGKILL in the accounts.
             is_either = (said, recorded[task]) == (_DELETED, _KILLED)
@@ -140,9 +137,7 @@ class SyncWatch(SgeWatch):
         A SIGKILL may have been for a limit. And qsub takes a parallel job for deleted if it ends
         while it has tasks, since qmaster then deletes those.
         """
-        return said in (_KILLED, _UNRECORDED) or (
-            said == _DELETED and self._is_parallel and not self._was_cancelled
-        )
+        return said in (_KILLED, _UNRECORDED) or (said == _DELETED and self._is_parallel)
 
     def _read(self, lines: Iterable[str]) -> None:
         for line in lines:

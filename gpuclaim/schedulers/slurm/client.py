@@ -1,8 +1,10 @@
 """Submits and follows a user's Slurm jobs."""
 
+import contextlib
 import os
 import re
 import shutil
+import time
 
 from gpuclaim import config
 from gpuclaim.base.errors import SchedulerError
@@ -10,10 +12,12 @@ from gpuclaim.base.processes import Process
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
 from gpuclaim.schedulers import environment
-from gpuclaim.schedulers.client import BatchClient, SubmittedJob
+from gpuclaim.schedulers.client import BatchClient, ListedJob, SubmittedJob
+from gpuclaim.schedulers.directives import Directive
+from gpuclaim.schedulers.job_records import Submission
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.liveness import daemons
-from gpuclaim.schedulers.slurm import gres, kinds, programs
+from gpuclaim.schedulers.slurm import directives, gres, kinds, programs, watch
 from gpuclaim.schedulers.slurm.conf import usual_path
 from gpuclaim.schedulers.slurm.watch import SlurmWatch
 from gpuclaim.schedulers.watch import Watch
@@ -32,6 +36,8 @@ class SlurmClient(BatchClient):
     """sbatch, squeue and scancel."""
 
     name, title, example = "slurm", "Slurm", "srun --gres=gpu:N"
+    prefix = "#SBATCH"
+    checks_success = True
 
     def is_set_up(self) -> bool:
         has_conf = "SLURM_CONF" in os.environ or os.path.exists(usual_path())
@@ -64,14 +70,36 @@ class SlurmClient(BatchClient):
     def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
         return kinds.request(spec, site)
 
+    def read_directives(self, script: str, site: Config) -> list[Directive]:
+        return directives.read(script, site)
+
+    def default_directives(self, site: Config) -> list[Directive]:
+        return directives.defaults(site)
+
+    def finished(self, script: str) -> str:
+        return directives.with_one_gres(script)
+
     def submit_command(self, wait: bool) -> list[str]:
         return ["sbatch", "--parsable"]
 
     def follow(self, submission: SubmittedJob, spec: JobSpec, wait: bool) -> Watch:
-        return SlurmWatch(submission.job, spec.array or (), submission.cluster)
+        return SlurmWatch(submission.job, spec.array or (), submission.cluster, time.time())
 
     def watch(self, job: str) -> Watch:
-        return SlurmWatch(job, is_new=False)
+        return SlurmWatch(job)
+
+    def watch_again(self, submission: Submission) -> Watch:
+        tasks = submission.task_numbers
+        return SlurmWatch(submission.id, tasks, submission.sent_to, submission.submitted)
+
+    def cluster(self) -> str | None:
+        with contextlib.suppress(SchedulerError):
+            settings = programs.output("scontrol", "show", "config")
+            return "".join(re.findall(r"(?m)^ClusterName\s*= (\S+)", settings))
+        return None
+
+    def my_jobs(self) -> list[ListedJob]:
+        return watch.my_jobs(config.load())
 
     def variables_of_enclosing_job(self) -> set[str]:
         if "SLURM_JOB_ID" not in os.environ:
@@ -79,7 +107,7 @@ class SlurmClient(BatchClient):
         return environment.matching(_OF_A_JOB.split()) - set(_OF_THE_USER.split())
 
     def variables_against(self, script: str) -> set[str]:
-        return programs.variables_against(script)
+        return directives.variables_against(script)
 
     def find_job(self, name: str) -> str | None:
         found = programs.output("squeue", "-ah", f"--name={name}", "--format=%F")

@@ -4,12 +4,15 @@ import math
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.config import Config
 from gpuclaim.schedulers import watch
-from gpuclaim.schedulers.slurm import programs
+from gpuclaim.schedulers.client import ListedJob, parse_time
+from gpuclaim.schedulers.slurm import gres, hostlist, programs
 from gpuclaim.schedulers.slurm.controller import read_version
 from gpuclaim.schedulers.watch import (
     CANCELLED,
@@ -63,31 +66,69 @@ def from_old_sacct(ending: JobResult) -> JobResult:
     return ending._replace(reason=f"exited with status {either}, which sacct does not tell apart")
 
 
+def state_of(job: str, states: Collection[str], reasons: Collection[str]) -> JobState:
+    """Returns where a job stands, from the states of its tasks that have not ended."""
+    if set(states) != {"PENDING"}:
+        return RUNNING if states else ENDED
+    if set(reasons) != {"DependencyNeverSatisfied"}:
+        return QUEUED
+    cause = f"job {job} will never start (DependencyNeverSatisfied)"
+    return JobState("stuck", f"{cause}; `gpuclaim cancel {job}` removes it")
+
+
+def my_jobs(site: Config) -> list[ListedJob]:
+    fields = "ArrayJobID State Reason SubmitTime NodeList tres-per-node Name".split()
+    format = ":|,".join(fields) + ":"
+    shown = programs.output("squeue", "-ah", f"--user={os.getuid()}", f"--Format={format}")
+    rows: dict[str, list[list[str]]] = {}
+    for row in (line.split("|", len(fields) - 1) for line in shown.splitlines()):
+        if len(row) == len(fields) and row[0].isdecimal():
+            rows.setdefault(row[0], []).append(row[1:])
+    return [_listed_job(job, tasks, site) for job, tasks in rows.items()]
+
+
+def _listed_job(job: str, tasks: list[list[str]], site: Config) -> ListedJob:
+    states, whys, times, nodes, requests, names = zip(*tasks, strict=True)
+    reasons = sorted(
+        {why for state, why in zip(states, whys, strict=True) if state == "PENDING"} - {"None"}
+    )
+    state = state_of(job, states, reasons)
+    gpus = [g.amount for g in gres.parse(requests[0]) if g.name in ("gpu", site.slurm_gres)]
+    hosts = dict.fromkeys(host for listed in nodes if listed for host in hostlist.expand(listed))
+    why = ", ".join(reasons) if state == QUEUED else ""
+    return ListedJob(
+        job, names[0], state, why, sum(gpus) or None, tuple(hosts), parse_time(times[0])
+    )
+
+
 class SlurmWatch(Watch):
     """Collects the endings of a job's tasks. Slurm forgets each after some minutes."""
 
     def __init__(
-        self, job: str, tasks: Sequence[int] = (), cluster: str = "", is_new: bool = True
+        self, job: str, tasks: Sequence[int] = (), cluster: str = "", submitted: float = 0
     ) -> None:
-        super().__init__(job)
+        super().__init__(job, tasks)
         self._tasks = set(map(str, tasks))
+        self._sent_to = cluster
         self._cluster = [f"--clusters={cluster}"] if cluster else []
         self._endings: dict[str, JobResult] = {}
         self._reasons: list[str] = []
         self._is_listed = False
-        self._last_look, self._longest_gap = time.time() if is_new else 0.0, 0.0
+        self._last_look, self._longest_gap = submitted, 0.0
         # The seconds from the submission until we knew which tasks the job has.
         self._blind_time = 0.0 if tasks else None
         self._timeout: Deadline | None = None
 
-    def cancel(self) -> None:
-        if not all(ending_of(state, code) for _, state, code, _ in self._listed()):
-            programs.output("scancel", *self._cluster, self.job)
+    def _cancel(self) -> None:
+        programs.output("scancel", *self._cluster, self.job)
+
+    def details(self) -> dict[str, Any]:
+        return {"sent_to": self._sent_to}
 
     def why_waiting(self) -> str | None:
         return ", ".join(self._reasons) or None
 
-    def ask_state(self) -> JobState:
+    def _ask_state(self) -> JobState:
         rows = self._listed()
         self._is_listed = bool(rows)
         now = time.time()
@@ -99,14 +140,13 @@ class SlurmWatch(Watch):
         self._endings.update({task: ending for task, ending in found.items() if ending})
         self._tasks.update(filter(None, found))  # A directive may have made it an array.
         states = {state for _, state, code, _ in rows if not ending_of(state, code)}
-        if states != {"PENDING"}:
-            return RUNNING if states else ENDED
-        if self._reasons != ["DependencyNeverSatisfied"]:
-            return QUEUED
-        cause = f"job {self.job} will never start (DependencyNeverSatisfied)"
-        return JobState("stuck", f"{cause}; `scancel {self.job}` removes it")
+        return state_of(self.job, states, self._reasons)
 
-    def ask_result(self) -> JobResult | None:
+    def _ask_result(self, known: dict[str, JobResult]) -> JobResult | None:
+        for task, own in known.items():
+            # Only Slurm knows of a lack of memory or a failed node, and only the job of its clock.
+            if self._endings.get(task, own) in (own, own._replace(reason="")):
+                self._endings[task] = own
         unlisted = (self._tasks or {""}) - self._endings.keys()
         if self._tasks and self._blind_time and self._blind_time >= self._min_job_age():
             unlisted.add("")  # It stands for any tasks that were forgotten by then.
@@ -144,7 +184,7 @@ class SlurmWatch(Watch):
         endings = {task: (recorded or {}).get(task) or _FORGOTTEN for task in unlisted}
         if recorded is not None and _FORGOTTEN in endings.values():
             self._timeout = self._timeout or Deadline(_ACCOUNTING_TIME)
-            if self._timeout.left:
+            if self._timeout.left and self.has_patience:
                 return None
         return watch.of_tasks({**endings, **self._endings})
 

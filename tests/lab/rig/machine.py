@@ -270,6 +270,8 @@ def reset():
         WORK,
         CUPY,
         Path("/var/lib/gpuclaim"),
+        *LAB.glob("home/*/.local/state/gpuclaim/jobs"),  # Job ids may start again.
+        LAB / "state/gpuclaim/jobs",
     ):
         remove(path)
     for path in installed_files():

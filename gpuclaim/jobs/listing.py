@@ -1,0 +1,150 @@
+"""gpuclaim.list_jobs(): a user's jobs, from one question to each scheduler and from the records."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuclaim import schedulers
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.jobs import remembering
+from gpuclaim.jobs.remembering import Remembered
+from gpuclaim.schedulers.client import Client, ListedJob
+from gpuclaim.schedulers.job_records import Result
+from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, QUEUED, JobResult, JobState
+
+RECENT = 10
+# Grid Engine has to be asked about each job's wait.
+_MOST_EXPLAINED = 10
+_ACCOUNTING_TIME = 60
+_LOG_TAIL = 4096
+
+
+class JobInfo(NamedTuple):
+    """How a job stands."""
+
+    id: str
+    scheduler: str
+    name: str
+    state: str
+    """queued, running, stuck, succeeded, failed, timeout, cancelled or unknown"""
+    reason: str
+    """Why it waits, or how it has ended."""
+    status: int | None
+    gpus: int | None
+    """On each node."""
+    nodes: int | None
+    hosts: tuple[str, ...]
+    run: int | None
+    """It counts from 1, once the job has begun."""
+    submitted: float | None
+    log: str | None
+    """None if the job is not from `submit`."""
+
+
+def list_jobs(scheduler: str | None = None, *, all: bool = False) -> list[JobInfo]:
+    """Returns your jobs that have not ended and the latest ten that have, oldest first.
+
+    With `all`, it has every job that is still remembered.
+    """
+    found = [job for client in schedulers.clients_here(scheduler) for job in _of(client, all)]
+    found.sort(key=lambda job: (job.submitted or 0, int(job.id)))
+    ended = [job for job in found if job.state not in ("queued", "running", "stuck")]
+    hidden = set() if all else set(ended[:-RECENT])
+    return [job for job in found if job not in hidden]
+
+
+def _of(client: Client, everything: bool) -> Iterator[JobInfo]:
+    listed = {job.id: job for job in client.my_jobs()}
+    ended = queued = 0
+    for job in remembering.here(client.name):
+        result = job.record.result()
+        if result and job.submission.id in listed and result.status is not None:
+            continue  # Another job has been given its id.
+        live = listed.pop(job.submission.id, None)
+        state = live.state if live else _state_of_unlisted(job, result)
+        if state != ENDED:
+            queued += state == QUEUED
+            reason = state.reason or (live.why_waiting if live else "")
+            if state == QUEUED and queued <= _MOST_EXPLAINED:
+                reason = _why_waiting(job, reason)
+            yield _info(job, state.phase, reason, None, live.hosts if live else ())
+        elif (ended := ended + 1) <= RECENT or everything:
+            ending = _ending(job, result)
+            reason = ending.reason or (
+                f"exited with status {ending.status}" if ending.status else ""
+            )
+            yield _info(job, _state_after(ending), reason, ending.status, ())
+    for other in listed.values():
+        queued += other.state == QUEUED
+        yield _info_of_other(client, other, queued <= _MOST_EXPLAINED)
+
+
+def _state_of_unlisted(job: Remembered, result: Result | None) -> JobState:
+    """The list may lack a job on another cluster, or one that the user's filters hide."""
+    if result or (job.record.has_succeeded() and not job.submission.process):
+        return ENDED
+    return job.watch().ask_state()
+
+
+def _ending(job: Remembered, stored: Result | None) -> JobResult:
+    """Returns how the job has ended. The accounts are given a minute to learn that."""
+    if stored and stored.is_settled:
+        return JobResult(stored.status, stored.reason)
+    watch, gone_since = job.watch(), stored.gone_since if stored else time.time()
+    watch.has_patience = False
+    ending = watch.ask_result() or JobResult(None, "has ended")
+    if ending.status is None:
+        is_settled = time.time() > gone_since + _ACCOUNTING_TIME
+        unknown = Result(
+            status=None, reason=ending.reason, gone_since=gone_since, is_settled=is_settled
+        )
+        job.record.save_result(unknown)
+    return ending
+
+
+def _state_after(ending: JobResult) -> str:
+    if not ending.status:
+        return "unknown" if ending.status is None else "succeeded"
+    if ending.reason.startswith(OUT_OF_TIME.reason):
+        return "timeout"
+    return "cancelled" if ending.reason.startswith(("was cancelled", "did not run")) else "failed"
+
+
+def _why_waiting(job: Remembered, listed: str) -> str:
+    watch = job.watch()
+    if earlier := watch.awaited_jobs():
+        return f"waits for job {', '.join(earlier)}"
+    with contextlib.suppress(SchedulerError):
+        if reason := listed or watch.why_waiting():
+            return reason
+    with contextlib.suppress(OSError), open(job.submission.log, "rb") as log:
+        log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_TAIL))
+        # A local job says there why it cannot have its GPUs.
+        if said := re.search(r"gpuclaim: waiting: (.*)\n\Z", log.read().decode(errors="replace")):
+            return said[1]
+    return ""
+
+
+def _info(
+    job: Remembered, state: str, reason: str, status: int | None, hosts: tuple[str, ...]
+) -> JobInfo:
+    own, run = job.submission, job.record.run("")
+    hosts = hosts or ((run.host,) if run and run.host else ())
+    return JobInfo(
+        *(own.id, own.scheduler, own.name, state, reason, status, own.gpus, own.nodes, hosts),
+        *(run.number if run and (run.host or run.requeues) else None, own.submitted, own.log),
+    )
+
+
+def _info_of_other(client: Client, job: ListedJob, may_ask: bool) -> JobInfo:
+    reason = job.state.reason or job.why_waiting
+    if job.state == QUEUED and not reason and may_ask:
+        with contextlib.suppress(SchedulerError):
+            reason = client.watch(job.id).why_waiting() or ""
+    return JobInfo(
+        *(job.id, client.name, job.name, job.state.phase, reason, None, job.gpus, None, job.hosts),
+        *(None, job.submitted, None),
+    )

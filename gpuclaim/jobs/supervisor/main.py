@@ -1,0 +1,188 @@
+"""Supervises a job: sees that it may run, runs it, requeues it, and records its ending."""
+
+import contextlib
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+import msgspec
+
+from gpuclaim import schedulers
+from gpuclaim.base import parenting
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.jobs.supervisor.clock import GRACE, GRACE_BEFORE_REQUEUE, Clock
+from gpuclaim.jobs.supervisor.running import Command, say
+from gpuclaim.jobs.supervisor.signals import Signals
+from gpuclaim.schedulers import watch
+from gpuclaim.schedulers.job_records import JobRecord, Run
+from gpuclaim.schedulers.local.watch import process_of
+from gpuclaim.schedulers.watch import OUT_OF_TIME, JobResult
+
+_SCRIPT = 3
+"""The descriptor from which the command reads the job's script."""
+_NOT_RUN_AGAIN = JobResult(1, "was requeued at its time limit, and left the queue before it ran")
+_SHARE_IT = "set XDG_STATE_HOME to a folder of yours that the nodes share"
+
+
+class Orders(NamedTuple):
+    """The options of `gpuclaim supervise`. Queued scripts have them, so they have to stay."""
+
+    scheduler: str
+    record: str | None
+    after: Sequence[str]
+    """The records of the jobs that must have succeeded."""
+    time: int | None
+    grace: int | None
+    requeue: int
+    nodes: int
+    awaits_gpus: bool
+    """The job begins only once its `gpuclaim run` has them."""
+    has_parts: bool
+    """A launcher starts `supervise_part` on each node."""
+
+
+def supervise(words: Sequence[str], orders: Orders) -> NoReturn:
+    """Runs the job, and ends as it does."""
+    status = _Supervisor(orders).run(words)
+    parenting.end_as(status)
+
+
+def supervise_part(words: Sequence[str], scheduler: str) -> NoReturn:
+    """Runs one node's part of a job, and warns it by the first node's clock."""
+    job = schedulers.running_job_for(scheduler, nodes=1)
+    parenting.adopt_orphans()
+    signals, clock = Signals(), Clock.of_first_node(job)
+    command = Command(job, signals, clock)
+    if os.environ.get("GPUCLAIM_REQUEUE"):
+        command.warnings = (signal.SIGTERM, signal.SIGUSR1)
+    status = command.run(words, {})
+    signals.close()
+    if command.is_out_of_time and not command.stopped:
+        # The first part to fail ends the others, which may still be saving.
+        time.sleep(max(0, clock.cut_off - time.time()))
+        status = OUT_OF_TIME.status or 1
+    parenting.end_as(status)
+
+
+class _Supervisor:
+    def __init__(self, orders: Orders) -> None:
+        self._orders, self._job = orders, schedulers.running_job_for(orders.scheduler, orders.nodes)
+        self._record = JobRecord(orders.record) if orders.record else None
+        if orders.requeue and not orders.record:  # A rendered script has to count its runs too.
+            with contextlib.suppress(OSError):
+                name = f"0-{orders.scheduler}-{self._job.id()}-{self._job.task()}"
+                self._record = JobRecord.create(name)
+        earlier = self._record and self._record.run(self._job.task())
+        self._run = Run(number=earlier.number + 1, requeues=earlier.requeues) if earlier else Run()
+
+    def run(self, words: Sequence[str]) -> int:
+        """Returns the status with which this process is to end."""
+        if refusal := self._why_not():
+            say(f"the job {refusal.reason}")
+            self._note(refusal)
+            return 1
+        parenting.adopt_orphans()
+        with contextlib.closing(Signals()) as signals:
+            while (status := self._run_once(words, signals)) is None:
+                self._run = Run(number=self._run.number + 1, requeues=self._run.requeues)
+        return status
+
+    def _why_not(self) -> JobResult | None:
+        """Waits for any earlier local jobs. Returns why this job must not run, if it must not."""
+        if not self._note(None) and self._orders.requeue and self._job.kills_at_limit:
+            return JobResult(1, f"did not run, since its node cannot count its runs; {_SHARE_IT}")
+        for earlier in map(JobRecord, self._orders.after):
+            if not (submission := earlier.submission()):
+                return JobResult(
+                    1, f"did not run, since its node lacks {earlier.path}; {_SHARE_IT}"
+                )
+            if process := process_of(submission):
+                process.sleep_until_gone()
+            if not earlier.has_succeeded():
+                return watch.not_run_after(submission.id)
+        return None
+
+    def _run_once(self, words: Sequence[str], signals: Signals) -> int | None:
+        """Returns the status with which to end, or None to run the job again here."""
+        orders, may_requeue = self._orders, self._run.requeues < self._orders.requeue
+        clock = Clock(self._job, grace=self._grace())
+        command = Command(self._job, signals, clock)
+        command.on_start, command.on_danger = lambda: self._begin(clock), self._note
+        command.cuts_off |= may_requeue
+        variables = {"GPUCLAIM_RUN": str(self._run.number)}
+        if orders.requeue:
+            command.warnings = (signal.SIGTERM, signal.SIGUSR1)
+            command.warns_steps = not orders.has_parts
+            variables["GPUCLAIM_REQUEUE"] = str(orders.requeue)
+        if orders.has_parts:
+            command.warnings = ()
+        if not orders.awaits_gpus:
+            self._begin(clock)
+        if may_requeue and not self._job.kills_at_limit:
+            _keep_script()
+        status = command.run(words, variables | (clock.variables() if orders.has_parts else {}))
+        if command.stopped:
+            return status or 1
+        if not command.is_out_of_time:
+            status = self._job.safe_status(status)
+            self._note(JobResult(status) if status >= 0 else watch.killed_by(-status))
+            return self._last(status)
+        if may_requeue:
+            try:
+                return self._requeue()
+            except SchedulerError as error:
+                say(f"cannot requeue the job: {error}")
+        self._note(OUT_OF_TIME)
+        return self._last(OUT_OF_TIME.status or 1)
+
+    def _grace(self) -> float:
+        orders = self._orders
+        usual = GRACE_BEFORE_REQUEUE if orders.requeue else GRACE
+        # Under a scheduler it comes out of the limit, and a short job keeps most of its time.
+        most = (orders.time or 0) / 4 if self._job.kills_at_limit else usual
+        return orders.grace or min(usual, most)
+
+    def _begin(self, clock: Clock) -> None:
+        orders = self._orders
+        # Slurm's own warning leaves no time to requeue, and makes a launcher kill its ranks.
+        is_ours = not self._job.warns_at_limit or orders.requeue or orders.grace or orders.has_parts
+        if orders.time and is_ours:
+            clock.start(orders.time)
+        self._run = msgspec.structs.replace(self._run, host=os.uname().nodename)
+        self._note(None)
+
+    def _requeue(self) -> int | None:
+        count = self._run.requeues + 1
+        self._run = msgspec.structs.replace(self._run, requeues=count, host="")
+        if not self._note(_NOT_RUN_AGAIN) and self._job.kills_at_limit:
+            raise SchedulerError("its runs cannot be counted, so it might never end")
+        say(
+            f"the job has reached its time limit, and is requeued ({count} of {self._orders.requeue})"
+        )
+        return self._job.requeue()
+
+    def _note(self, result: JobResult | None) -> bool:
+        """Records the run, with how the job has ended if nothing follows. Says if that worked."""
+        status, reason = result or (None, "")
+        run = msgspec.structs.replace(self._run, status=status, reason=reason)
+        with contextlib.suppress(OSError):
+            if self._record:
+                self._record.save_run(self._job.task(), run)
+                return True
+        return False
+
+    def _last(self, status: int) -> int:
+        if self._record and not self._orders.record:
+            self._record.remove()
+        return status
+
+
+def _keep_script() -> None:
+    """Moves the script from its pipe to a file, from which each run can read it."""
+    with tempfile.TemporaryFile() as copy, open(f"/dev/fd/{_SCRIPT}", "rb") as script:
+        copy.write(script.read())
+        copy.flush()
+        os.dup2(copy.fileno(), _SCRIPT)

@@ -1,0 +1,153 @@
+"""Runs a job's command once, to its end or its time limit."""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from gpuclaim.base import parenting, processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.jobs.supervisor.clock import GRACE, Clock
+from gpuclaim.jobs.supervisor.signals import Signal, Signals
+from gpuclaim.jobs.supervisor.stopping import JobProcesses
+from gpuclaim.schedulers.running_job import RunningJob
+from gpuclaim.schedulers.watch import OUT_OF_TIME, JobResult
+from gpuclaim.user_claims.run import HAS_ITS_GPUS, become
+
+_INTERVAL = 0.2
+# A `tee` or a logger's helper ends by itself just after the program, and may still be writing.
+_TIME_TO_FOLLOW, _TIME_TO_END = 1, 10
+_CANNOT_RUN = 127
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"gpuclaim: {text}", file=sys.stderr, flush=True)
+
+
+class Command:
+    """One run of a command, with all that it starts."""
+
+    def __init__(self, job: RunningJob, signals: Signals, clock: Clock) -> None:
+        self._job, self._signals, self._clock = job, signals, clock
+        self._processes = JobProcesses(spared=signals.echoer)
+        self.warnings: Sequence[int] = (signal.SIGTERM,)
+        """The signals that may warn a trainer, the best first."""
+        self.cuts_off = not job.kills_at_limit
+        """It is killed when its grace is over, and not left to the scheduler."""
+        self.warns_steps = False
+        self.on_start: Callable[[], object] = lambda: None
+        self.on_danger: Callable[[JobResult], object] = lambda result: None
+        """Hears how the job will have ended, should this process now be killed."""
+        self.stopped: JobResult | None = None
+        """Why the scheduler is ending the job, if it is."""
+        self.is_out_of_time = False
+        self._status: int | None = None
+        self._is_due = self._is_ending = False
+        self._kill_time = math.inf
+
+    def run(self, words: Sequence[str], variables: Mapping[str, str]) -> int:
+        """Returns the exit status, or minus the signal. Nothing that was warned outlives this."""
+        self._pid = self._start(words, variables)
+        while self._status is None and time.time() < self._kill_time:
+            self._step()
+        was_cut_short = self._status is None or self._is_ending or bool(self._processes.trainers)
+        # Another node's clock may have ended its part.
+        may_be_elsewhere = self._job.nodes > 1 and self._status != 0
+        self.is_out_of_time = self._is_due and (was_cut_short or may_be_elsewhere)
+        if was_cut_short:
+            self._let_all_end()
+        elif not self._job.kills_at_limit:
+            self._end_leftovers()
+        if self.is_out_of_time or not self._job.kills_at_limit:
+            self._kill_all()
+        return -signal.SIGKILL if self._status is None else self._status
+
+    def _start(self, words: Sequence[str], variables: Mapping[str, str]) -> int:
+        if pid := parenting.fork():
+            return pid
+        try:
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._signals.earlier_mask)
+            become(words, variables, summary=False)
+        except OSError as error:
+            say(f"cannot run {words[0]}: {error.strerror}")
+        finally:
+            os._exit(_CANNOT_RUN)
+
+    def _step(self) -> None:
+        """Waits for something to happen, and does what is then due."""
+        is_busy = self._is_due or self._is_ending or self._processes.trainers
+        if news := self._signals.wait(_INTERVAL if is_busy else self._clock.warning - time.time()):
+            self._heed(news)
+        self._status = parenting.reap().get(self._pid, self._status)
+        if not (self._is_due or self._is_ending) and self._status is None and self._clock.is_due():
+            self._begin_grace()
+        if self._is_due and not self._is_ending:  # A trainer may only just have set its handler.
+            self._processes.warn(self.warnings)
+        self._processes.end_scripts_of_finished_trainers()
+        if self._is_ending and not self._processes.is_saving():
+            # Slurm ends the steps itself, and srun would give them no time to save.
+            self._processes.end_all(but="srun" if self.stopped else "")
+
+    def _begin_grace(self) -> None:
+        self._is_due = True
+        self._processes.warn(self.warnings)
+        self.on_danger(OUT_OF_TIME)
+        self._is_ending = not self._job.kills_at_limit  # There, the limit itself has come.
+        if self.cuts_off:
+            self._kill_time = self._clock.cut_off
+        steps = {each.id for each in self._processes.running() if each.name == "srun"}
+        if steps and self.warns_steps:
+            self._processes.trainers |= steps
+            self._job.warn_steps()
+
+    def _heed(self, news: Signal) -> None:
+        if news.number == HAS_ITS_GPUS:
+            self.on_start()
+        elif news.reached_all and not news.is_from_scheduler:
+            return  # As a script's own `kill 0` is.
+        elif news.number == signal.SIGTERM:
+            self._stop(news.reached_all)
+        elif not news.reached_all and self._status is None:
+            os.kill(self._pid, news.number)
+
+    def _stop(self, all_have_it: bool) -> None:
+        """Passes SIGTERM on. Unless the scheduler is ending the job, that may take it and go on."""
+        if all_have_it:
+            self._processes.note_all_warned()
+        else:
+            self._processes.warn([signal.SIGTERM])
+        self.stopped = self.stopped or self._job.why_stopped()
+        if self.stopped:
+            self._is_ending = True
+            self.on_danger(self.stopped)
+        elif not self._processes.is_saving():
+            self._processes.end_all()
+
+    def _let_all_end(self) -> None:
+        """Waits for the trainers, which may outlive their script, and then ends the rest."""
+        self._is_ending = True
+        if self._kill_time == math.inf and not self.stopped:
+            self._kill_time = time.time() + GRACE
+        while self._processes.running() and time.time() < self._kill_time:
+            self._step()
+
+    def _end_leftovers(self) -> None:
+        if left := self._outlasting(Deadline(_TIME_TO_FOLLOW)):
+            say(f"ending what the job has left running: {', '.join(map(processes.describe, left))}")
+            self._processes.end_all()
+            self._outlasting(Deadline(_TIME_TO_END))
+
+    def _outlasting(self, deadline: Deadline) -> list[int]:
+        while (left := self._processes.running()) and deadline.pause(0.05):
+            pass
+        return [process.id.pid for process in left]
+
+    def _kill_all(self) -> None:
+        timeout = Deadline(_TIME_TO_END)  # A process may be stuck in the driver.
+        while timeout.left and (left := self._processes.running()):
+            processes.kill_all([process.id for process in left], timeout)
+        parenting.reap()

@@ -1,0 +1,59 @@
+"""Receives the signals that are meant for a job."""
+
+import contextlib
+import os
+import signal
+from typing import NamedTuple
+
+from gpuclaim.base import children, parenting
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.user_claims.run import HAS_ITS_GPUS
+
+_FOR_THE_JOB = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
+_FOR_THE_JOB |= {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU}
+_ECHO_TIME = 0.5
+_LONGEST_WAIT = 3600
+
+
+class Signal(NamedTuple):
+    """One that has come."""
+
+    number: int
+    reached_all: bool = False
+    """The job's other processes have it too."""
+    is_from_scheduler: bool = False
+
+
+class Signals:
+    """Blocks the signals, so that they can be waited for.
+
+    A scheduler signals the script alone, or all the job's processes, and a trainer should get
+    the signal once. So an idle child echoes each signal that has reached it too.
+    """
+
+    def __init__(self) -> None:
+        self._awaited = {*_FOR_THE_JOB, HAS_ITS_GPUS, signal.SIGCHLD}
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self.earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._awaited)
+        self._echoes, writer = os.pipe()
+        self.echoer = parenting.fork()
+        while not self.echoer:
+            os.write(writer, bytes([signal.sigwait(_FOR_THE_JOB)]))
+        os.close(writer)
+
+    def wait(self, seconds: float) -> Signal | None:
+        news = signal.sigtimedwait(self._awaited, max(0, min(seconds, _LONGEST_WAIT)))
+        if not news or news.si_signo == signal.SIGCHLD:
+            return None
+        if news.si_signo == HAS_ITS_GPUS:
+            return Signal(HAS_ITS_GPUS)
+        is_echoed = children.wait_readable(self._echoes, Deadline(_ECHO_TIME))
+        reached_all = is_echoed and bool(os.read(self._echoes, 1))
+        return Signal(news.si_signo, reached_all, news.si_pid == os.getppid())
+
+    def close(self) -> None:
+        """Ends the child, which a scheduler would take for something that the job has left."""
+        with contextlib.suppress(OSError):
+            if not os.waitpid(self.echoer, os.WNOHANG)[0]:
+                os.kill(self.echoer, signal.SIGKILL)
+                os.waitpid(self.echoer, 0)

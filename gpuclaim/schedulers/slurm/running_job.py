@@ -1,0 +1,52 @@
+"""A Slurm job, seen from within."""
+
+import contextlib
+import math
+import os
+
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.schedulers.running_job import RunningJob
+from gpuclaim.schedulers.slurm import directives, programs
+from gpuclaim.schedulers.watch import OUT_OF_TIME, JobResult
+
+_STOPPED = JobResult(1, "was cancelled, or preempted")
+
+
+class SlurmRunningJob(RunningJob):
+    """At its limit a job gets SIGTERM, and SIGKILL after KillWait."""
+
+    kills_at_limit = warns_at_limit = True
+
+    def id(self) -> str:
+        return os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ["SLURM_JOB_ID"]
+
+    def task(self) -> str:
+        return os.environ.get("SLURM_ARRAY_TASK_ID", "")
+
+    def time_left(self) -> float | None:
+        left = self._field("%L")
+        return math.inf if left == "UNLIMITED" else directives.seconds(left)
+
+    def why_stopped(self) -> JobResult | None:
+        state, _, reason = self._field("%T %r").partition(" ")
+        if state == "RUNNING":
+            return None
+        return OUT_OF_TIME if reason == "TimeLimit" else _STOPPED
+
+    def warn_steps(self) -> None:
+        with contextlib.suppress(SchedulerError):
+            programs.run("scancel", "--signal=TERM", self._name())
+
+    def requeue(self) -> int:
+        programs.output("scontrol", "requeue", self._name())
+        return 1
+
+    def _name(self) -> str:
+        """One task of an array has the whole array's id."""
+        return "_".join(filter(None, [self.id(), self.task()]))
+
+    def _field(self, fields: str) -> str:
+        with contextlib.suppress(SchedulerError):
+            command = ("squeue", "-ah", "--states=all", f"--jobs={self._name()}")
+            return programs.output(*command, f"--format={fields}").strip()
+        return ""
