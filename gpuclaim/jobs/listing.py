@@ -114,11 +114,8 @@ def _state_after(ending: JobResult) -> str:
 
 
 def _why_waiting(job: Remembered, listed: str) -> str:
-    watch = job.watch()
-    if earlier := watch.awaited_jobs():
-        return f"waits for job {', '.join(earlier)}"
     with contextlib.suppress(SchedulerError):
-        if reason := listed or watch.why_waiting():
+        if reason := job.watch().why_waiting(listed):
             return reason
     with contextlib.suppress(OSError), open(job.submission.log, "rb") as log:
         log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_TAIL))

@@ -18,7 +18,8 @@ from gpuclaim.schedulers.watch import QUEUED, RUNNING, Watch
 BLOCK = 1 << 20
 """The most that is read at once. Only a longer line comes in pieces."""
 _INTERVAL = 0.2
-_FIRST_QUESTION, _QUESTION_INTERVAL = 3.0, 10.0
+# Why a job waits is a costly question, and is asked ever less often.
+_FIRST_QUESTION, _LONGEST_BETWEEN_QUESTIONS = 3.0, 600.0
 
 
 class Follower:
@@ -92,12 +93,13 @@ def output_until_end(watch: Watch, follower: Follower) -> Iterator[str]:
 
 def wait(watch: Watch, timeout: Deadline, follower: Follower | None = None) -> int:
     """Returns the job's exit status. Meanwhile, `follower` copies its output to sys.stdout."""
-    next_question, said = Deadline(_FIRST_QUESTION), set()
+    pause, next_question, said = _FIRST_QUESTION, Deadline(_FIRST_QUESTION), set()
     while True:
         ending, state = watch.result(), watch.state()
         stuck = state.reason
         if state == QUEUED and not next_question.left:
-            next_question = Deadline(_QUESTION_INTERVAL)
+            pause = min(2 * pause, _LONGEST_BETWEEN_QUESTIONS)
+            next_question = Deadline(pause)
             with contextlib.suppress(SchedulerError):
                 if (reason := watch.why_waiting()) and reason not in said:
                     said.add(reason)

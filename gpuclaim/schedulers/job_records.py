@@ -67,6 +67,7 @@ class Run(_Stored):
     status: int | None = None
     """How the job has ended, or will have if it is now killed."""
     reason: str = ""
+    has_ended: bool = False
 
 
 class Result(_Stored):
@@ -113,10 +114,10 @@ class JobRecord:
         return "cancelled" in self._names()
 
     def has_succeeded(self) -> bool | None:
-        """Says so of a job that is over, or returns None if only the scheduler might know."""
+        """Returns None if the job has not ended, or if only the scheduler might know."""
         if (result := self.result()) and result.status is not None:
             return result.status == 0
-        statuses = {task: run.status for task, run in self.runs().items()}
+        statuses = {task: run.status for task, run in self.runs().items() if run.has_ended}
         if any(statuses.values()):
             return False
         submission = self.submission()

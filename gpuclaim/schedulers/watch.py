@@ -143,9 +143,14 @@ class Watch(ABC):
             raise
         return True
 
-    def awaited_jobs(self) -> list[str]:
-        """Returns the jobs that this one comes after, and that have not succeeded so far."""
-        return [job for job, has in self._earlier_jobs().items() if not has]
+    def why_waiting(self, listed: str = "") -> str | None:
+        """Says why a queued job has not started. `listed` is what the scheduler has said of it."""
+        earlier = self._earlier_jobs()
+        if failed := [job for job, has in earlier.items() if has is False]:
+            return f"job {failed[0]} did not succeed, so this one will end without running"
+        if awaited := [job for job, has in earlier.items() if not has]:
+            return f"it comes after job {', '.join(awaited)}"
+        return listed or self._why_waiting()
 
     @abstractmethod
     def _ask_state(self) -> JobState: ...
@@ -161,8 +166,7 @@ class Watch(ABC):
         """Returns the fields of a Submission that only this scheduler has."""
         return {}
 
-    def why_waiting(self) -> str | None:
-        """Returns the scheduler's words on why a queued job has not started."""
+    def _why_waiting(self) -> str | None:
         return None
 
     def has_ended_for_sure(self) -> bool:

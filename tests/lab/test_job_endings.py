@@ -145,7 +145,7 @@ def test_a_job_that_nobody_remembers_is_neither_a_success_nor_a_failure(system):
     error = says(f"say(failure(gpuclaim.Job('999999', {system!r}, '').wait))")
     assert re.match("UnknownEndingError: job 999999 .* its status is unknown", error)
     array = f"gpuclaim.Job('1', {system!r}, 'x-1.{{task}}.log')"
-    assert "only the process that submitted" in says(f"say(failure({array}.wait))")
+    assert "there is no record of array 1" in says(f"say(failure({array}.wait))")
 
 
 def test_a_wait_that_loses_its_job_has_a_status_of_its_own(cluster):

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuclaim.schedulers.slurm import programs
-from gpuclaim.schedulers.slurm.programs import variables_against
+from gpuclaim.schedulers.slurm.directives import variables_against
 
 
 @pytest.mark.parametrize(

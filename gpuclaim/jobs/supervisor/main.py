@@ -82,8 +82,7 @@ class _Supervisor:
         """Returns the status with which this process is to end."""
         if refusal := self._why_not():
             say(f"the job {refusal.reason}")
-            self._note(refusal)
-            return 1
+            return self._end(refusal, 1)
         parenting.adopt_orphans()
         with contextlib.closing(Signals()) as signals:
             while (status := self._run_once(words, signals)) is None:
@@ -125,18 +124,16 @@ class _Supervisor:
             _keep_script()
         status = command.run(words, variables | (clock.variables() if orders.has_parts else {}))
         if command.stopped:
-            return status or 1
+            return self._end(command.stopped, status or 1)
         if not command.is_out_of_time:
             status = self._job.safe_status(status)
-            self._note(JobResult(status) if status >= 0 else watch.killed_by(-status))
-            return self._last(status)
+            return self._end(JobResult(status) if status >= 0 else watch.killed_by(-status), status)
         if may_requeue:
             try:
                 return self._requeue()
             except SchedulerError as error:
                 say(f"cannot requeue the job: {error}")
-        self._note(OUT_OF_TIME)
-        return self._last(OUT_OF_TIME.status or 1)
+        return self._end(OUT_OF_TIME, OUT_OF_TIME.status or 1)
 
     def _grace(self) -> float:
         orders = self._orders
@@ -159,9 +156,7 @@ class _Supervisor:
         self._run = msgspec.structs.replace(self._run, requeues=count, host="")
         if not self._note(_NOT_RUN_AGAIN) and self._job.kills_at_limit:
             raise SchedulerError("its runs cannot be counted, so it might never end")
-        say(
-            f"the job has reached its time limit, and is requeued ({count} of {self._orders.requeue})"
-        )
+        say(f"the job is requeued at its time limit ({count} of {self._orders.requeue})")
         return self._job.requeue()
 
     def _note(self, result: JobResult | None) -> bool:
@@ -174,7 +169,10 @@ class _Supervisor:
                 return True
         return False
 
-    def _last(self, status: int) -> int:
+    def _end(self, result: JobResult, status: int) -> int:
+        """Records the job's ending, and returns the status."""
+        self._run = msgspec.structs.replace(self._run, has_ended=True)
+        self._note(result)
         if self._record and not self._orders.record:
             self._record.remove()
         return status

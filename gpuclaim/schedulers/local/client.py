@@ -42,6 +42,7 @@ class LocalClient(Client):
     def submit(
         self, script: IO[bytes], spec: JobSpec, wait: bool, cleanup: contextlib.ExitStack
     ) -> Watch:
+        _refuse_more_than_there_is(spec)
         variables = environment.without(environment.matching(environment.OF_A_SCRIPT))
         # The script has no name on disk, so nothing is left to clean up.
         process = subprocess.Popen(
@@ -75,6 +76,9 @@ def _refuse_what_is_not_here(spec: JobSpec) -> None:
         raise RequestError(
             f"{option}: it is for a scheduler, and this job would run on this machine"
         )
+
+
+def _refuse_more_than_there_is(spec: JobSpec) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if (spec.memory or 0) * MIB > memory:
         raise RequestError(f"memory: this machine has only {format_size(memory)}")

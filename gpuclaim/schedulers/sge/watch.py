@@ -55,7 +55,7 @@ class SgeWatch(Watch):
     def _cancel(self) -> None:
         commands.output("qdel", self.job)
 
-    def why_waiting(self) -> str | None:
+    def _why_waiting(self) -> str | None:
         reasons = job_states.details(self.job, "scheduling info")
         if not reasons or "turned off" in reasons[0]:  # As schedd_job_info is by default.
             said = commands.run(["qalter", "-w", "p", self.job])

@@ -125,7 +125,7 @@ class SlurmWatch(Watch):
     def details(self) -> dict[str, Any]:
         return {"sent_to": self._sent_to}
 
-    def why_waiting(self) -> str | None:
+    def _why_waiting(self) -> str | None:
         return ", ".join(self._reasons) or None
 
     def _ask_state(self) -> JobState:
