@@ -168,9 +168,9 @@ def share_of(claim: AnyClaim, uuid: str) -> Part | None:
 def one_for_each_launch(claims: Sequence[AnyClaim]) -> list[AnyClaim]:
     """Returns the claims, with only the first record of those that ranks share."""
     first: dict[object, AnyClaim] = {}
-    for claim in claims:
-        key = (claim.uid, claim.launch) if isinstance(claim, UserClaim) and claim.launch else None
-        first.setdefault(key or claim.id, claim)
+    for n, claim in enumerate(claims):
+        key = (claim.uid, claim.launch) if isinstance(claim, UserClaim) and claim.launch else n
+        first.setdefault(key, claim)
     return list(first.values())
 
 
