@@ -37,8 +37,11 @@ def make(
     ordinals: Sequence[int] = range(len(gpus))
     if rank and claim.launch:
         ordinals = rank.ordinals(len(gpus))
+    remedy = ""
     if rank and claim.parents and ordinals:
         _ask(claim.parents[-1], [gpus[ordinal].uuid for ordinal in ordinals])
+        if any(gpu.exclusive for gpu in gpus):
+            remedy = "in exclusive mode, a script that starts ranks needs the default placeholder"
     if rank and claim.launch and len(gpus) > rank.size:
         # Nobody can tell how these ranks will divide the GPUs, and a wrong guess locks one out.
         ordinals = [ordinal for ordinal in ordinals if not gpus[ordinal].exclusive]
@@ -47,7 +50,7 @@ def make(
     made, contexts = [], _Contexts()
     undo.callback(contexts.release)
     for ordinal in ordinals:
-        made.append(_make_one(placeholder, ordinal, gpus[ordinal], contexts))
+        made.append(_make_one(placeholder, ordinal, gpus[ordinal], contexts, remedy))
     # Only the driver's contexts can be released from another thread.
     if placeholder == "driver" and len(made) > 1:
         with contextlib.suppress(OSError, RuntimeError):  # A sandbox may forbid sockets or threads.
@@ -83,7 +86,9 @@ class _Contexts:
                     releases.callback(release)
 
 
-def _make_one(placeholder: Placeholder, ordinal: int, gpu: Gpu, contexts: _Contexts) -> object:
+def _make_one(
+    placeholder: Placeholder, ordinal: int, gpu: Gpu, contexts: _Contexts, remedy: str
+) -> object:
     """Puts the placeholder on CUDA's device `ordinal`, and checks that it is the claimed GPU."""
     if callable(placeholder):
         made = placeholder(ordinal)
@@ -94,11 +99,8 @@ def _make_one(placeholder: Placeholder, ordinal: int, gpu: Gpu, contexts: _Conte
     try:
         context = BACKENDS[str(placeholder)](ordinal)
     except Exception as error:  # Each back end has errors of its own.
-        remedy = "in exclusive mode, a script that starts ranks needs the default placeholder"
-        raise DriverError(
-            f"the {placeholder} placeholder failed on {gpu.bus_id or gpu.uuid}: {error}",
-            remedy if gpu.exclusive else "",
-        ) from error
+        cause = f"the {placeholder} placeholder failed on {gpu.bus_id or gpu.uuid}: {error}"
+        raise DriverError(cause, remedy) from error
     contexts.add(gpu, context.release)
     return context.handle
 

@@ -63,13 +63,14 @@ def _candidates(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str,
     def get(*names: str) -> str:
         return " ".join(environment.get(name, "") for name in names)
 
-    local_rank = get("LOCAL_RANK")
-    starter = local_rank and _ancestor_without("LOCAL_RANK", local_rank)
+    local_rank, starter = get("LOCAL_RANK"), _who_has_set("LOCAL_RANK", environment)
     # torchrun's run id is often "none", and its port may change when it restarts the ranks.
     if "TORCHELASTIC_RESTART_COUNT" in environment:
         yield local_rank, get("LOCAL_WORLD_SIZE"), starter, ""
-    mpirun = get("PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR")
-    yield get("OMPI_COMM_WORLD_LOCAL_RANK"), get("OMPI_COMM_WORLD_LOCAL_SIZE"), mpirun, ""
+    open_mpi = get("PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR")
+    yield get("OMPI_COMM_WORLD_LOCAL_RANK"), get("OMPI_COMM_WORLD_LOCAL_SIZE"), open_mpi, ""
+    mpich = _who_has_set("MPI_LOCALRANKID", environment)
+    yield get("MPI_LOCALRANKID"), get("MPI_LOCALNRANKS"), mpich, ""
     tasks_here = len(get("SLURM_GTIDS").split(","))
     yield get("SLURM_LOCALID"), str(tasks_here), get("SLURM_JOB_ID", "SLURM_STEP_ID"), ""
     # Lightning and others set only these. So may a rank's wrapper script, which is no launcher.
@@ -94,7 +95,9 @@ def _key(*parts: object) -> str:
     return hashlib.blake2b(repr((os.geteuid(), *parts)).encode(), digest_size=8).hexdigest()
 
 
-def _ancestor_without(variable: str, value: str) -> str:
+def _who_has_set(variable: str, environment: Mapping[str, str]) -> str:
     """Names the process that has set the variable. Wrapper scripts may stand in between."""
+    if (value := environment.get(variable)) is None:
+        return ""
     ancestors = processes.current().ancestors()
     return next((str(p.id) for p in ancestors if p.environment().get(variable) != value), "")

@@ -25,6 +25,7 @@ TORCHRUN = {**BY_HAND, "LOCAL_WORLD_SIZE": "4", "TORCHELASTIC_RESTART_COUNT": "0
         (SRUN, (2, 3)),
         ({**SRUN, **MPIRUN}, (1, 2)),
         ({**SRUN, **MPIRUN, **TORCHRUN}, (3, 4)),
+        ({**SRUN, "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "5"}, (0, 5)),
         ({**SRUN, **BY_HAND}, (2, 3)),
         ({**SRUN, "SLURM_LOCALID": "0", "SLURM_GTIDS": "4", **BY_HAND}, (3, 8)),
     ],
