@@ -40,10 +40,10 @@ LAUNCHERS = ["none", "each", "torchrun", "mpi"]
 on_slurm = pytest.mark.parametrize("two_nodes", ["slurm"], indirect=True)
 
 
-def script(settings=None):
+def script(settings=None, epochs=1):
     """Writes the recipe's script, or one with no claim and these settings of the Trainer."""
     plain = "import lightning; from model import Model, loader\n"
-    plain += f"lightning.Trainer(max_epochs=1, {settings}).fit(Model(), loader)"
+    plain += f"lightning.Trainer(max_epochs={epochs}, {settings}).fit(Model(), loader)"
     (WORK / "model.py").write_text(MODEL)
     (WORK / "train.py").write_text(recipe("Lightning")[0] if settings is None else plain)
     return ["python", "train.py"]
@@ -107,5 +107,5 @@ def test_one_gpu_on_each_node_does_not_make_two_models(two_nodes, launcher):
     ("launcher", "cause"), [("mpi", "does not match the world size"), ("each", "rank < size")]
 )
 def test_a_script_that_insists_on_one_node_fails_on_two(two_nodes, launcher, cause):
-    said = failure(two_nodes.submit(*options(launcher), *script("devices=2, num_nodes=1")))
-    assert cause in said
+    endless = script("devices=2, num_nodes=1", epochs=-1)
+    assert cause in failure(two_nodes.submit(*options(launcher), *endless))
