@@ -36,7 +36,8 @@ def merge(
         candidates = in_effect(given if is_reworded else written, topic)
         rivals = [each for each in candidates if each.value not in values]
         if rivals and (option := _option_on(topic, job, own, rivals)):
-            source = "a directive" if rivals[0] in given else "the template"
+            is_given = rivals[0].text in job.directives or rivals[0][:3] in [g[:3] for g in given]
+            source = "a directive" if is_given else "the template"
             raise RequestError(
                 f"{option}: {source} has `{rivals[0].text}`, which conflicts with it",
                 "leave one of them out",

@@ -45,7 +45,7 @@ def _read(lines: list[list[str]], site: Config) -> list[Directive]:
             if option in ("-hard", "-soft"):
                 is_hard = option == "-hard"
             elif option == "-clear":
-                found = [each._replace(value=None, text=option) for each in found]
+                found += [each._replace(value=None, text=option) for each in found]
             elif option == "-l" and is_hard:
                 found += (each for entry in value.split(",") for each in _resource(entry, site))
             elif option == "-q" and is_hard:
