@@ -1,10 +1,11 @@
 """What a job or a user asks for."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuclaim.base.units import format_size
+from gpuclaim.base.units import format_capability, format_size
 from gpuclaim.claims.availability import SHARE, WHOLE, GpuStatus
 from gpuclaim.node import models
 from gpuclaim.node.names import is_named
@@ -64,14 +65,15 @@ class Need(NamedTuple):
             return _describe_type(status.allocation_type)
         if not self._fits_model(status):
             return f"its model is {(status.model if self.patterns else gpu.model) or 'unknown'}"
-        return self._lack_of_memory(status)
+        lack = lack_of_capability(gpu.capability, self.min_capability)
+        return lack or self._lack_of_memory(status)
 
     def _fits_model(self, status: GpuStatus) -> bool:
         if not (self.model or self.patterns):
             return True
         if not (name := status.model) or not all(models.matches(p, name) for p in self.patterns):
             return False
-        if not self.model or self.model.casefold() in (status.gpu.model or "").casefold():
+        if not self.model or _is_in_full_name(self.model, status.gpu.model or ""):
             return True
         with contextlib.suppress(ValueError):  # Any text is allowed, so it may be no pattern.
             return models.matches(models.parse_pattern(self.model), name)
@@ -88,6 +90,20 @@ class Need(NamedTuple):
             return None
         subject = "a share of it" if status.allocation_type == SHARE else "it"
         return f"{subject} has only {format_size(size if size < self.min_size else usable)}"
+
+
+def lack_of_capability(own: tuple[int, int] | None, least: tuple[int, int] | None) -> str | None:
+    """Says why a GPU's compute capability will not do, or returns None."""
+    if not least or (own and own >= least):
+        return None
+    return f"its compute capability is {f'only {format_capability(own)}' if own else 'unknown'}"
+
+
+def _is_in_full_name(text: str, full_name: str) -> bool:
+    """A model's name must be a whole word there, since an A100 is no A10."""
+    text, full_name = text.casefold(), full_name.casefold()
+    edge = r"\b" if models.is_usual_name(text) else ""
+    return bool(re.search(f"{edge}{re.escape(text)}{edge}", full_name))
 
 
 def _describe_type(kind: str) -> str:

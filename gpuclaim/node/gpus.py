@@ -74,7 +74,8 @@ class Instance(NamedTuple):
 class Gpu(NamedTuple):
     """One GPU or MIG instance at one moment: its names, load, modes and health.
 
-    Memory is in bytes. An instance has the number, bus id, model and minor of its GPU.
+    Memory is in bytes. An instance has the number, bus id, model, capability and minor of its GPU.
+    A snapshot is stored as lists, so a new field goes at the end.
     """
 
     number: int
@@ -108,6 +109,8 @@ class Gpu(NamedTuple):
     instance: Instance | None = None
     milliwatts: int | None = None
     celsius: int | None = None
+    capability: tuple[int, int] | None = None
+    """Its CUDA compute capability, such as (8, 6)."""
 
     @property
     def label(self) -> str:

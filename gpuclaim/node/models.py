@@ -8,6 +8,7 @@ NAME = r"[a-z0-9][a-z0-9_.-]{0,39}"
 """What a short name may look like. It also goes into the names of queues and resources."""
 MAX_PATTERN = 200
 
+_WORD = r"[^|&!()]+"
 _BRANDS = {"nvidia", "tesla", "geforce", "quadro", "grid", "nvgpu"}
 _SERIES = {"gt", "gtx", "rtx", "pro", "titan"}
 _EDITIONS = {"ti", "super", "ada"}
@@ -46,7 +47,12 @@ def is_usual_name(word: str) -> bool:
 
 def words_of(pattern: str) -> list[str]:
     """Returns the names and wildcards that a pattern joins."""
-    return re.findall(r"[^|&!()]+", pattern)
+    return re.findall(_WORD, pattern)
+
+
+def respelled(pattern: str, names: Mapping[str, str]) -> str:
+    """Returns the pattern with each word that is among `names` replaced."""
+    return re.sub(_WORD, lambda word: names.get(word[0], word[0]), pattern)
 
 
 def parse_pattern(value: object) -> str:

@@ -240,6 +240,7 @@ def decode(fields: list[Any]) -> Gpu:
         fault=gpu.fault and Problem(*gpu.fault),
         warnings=tuple(Problem(*each) for each in gpu.warnings),
         instance=gpu.instance and Instance(*gpu.instance),
+        capability=gpu.capability and (gpu.capability[0], gpu.capability[1]),
     )
     if gpu.processes is None:
         return gpu

@@ -9,7 +9,7 @@ from gpuclaim import config, schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
-from gpuclaim.base.units import MIB, format_duration
+from gpuclaim.base.units import MIB, format_capability, format_duration
 from gpuclaim.claims import shares, whole_node
 from gpuclaim.claims.availability import BUSY, FREE, SHARE, GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import HOLDER_MODULE, Ledger
@@ -106,6 +106,7 @@ def _describe_device(
         "bus_id": gpu.bus_id or None,
         "model": gpu.model,
         "short_model": status.model,
+        "compute_capability": format_capability(gpu.capability) if gpu.capability else None,
         "memory_total_mib": _mib(gpu.memory_total),
         "memory_used_mib": _mib(gpu.memory_used),
         "memory_free_mib": _mib(gpu.memory_free),

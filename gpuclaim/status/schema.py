@@ -60,6 +60,8 @@ class DeviceEntry(TypedDict):
     bus_id: str | None
     model: str | None
     short_model: str | None
+    compute_capability: NotRequired[str | None]
+    """Such as "8.6". A host with an earlier release leaves it out."""
     memory_total_mib: int | None
     memory_used_mib: int | None
     memory_free_mib: int | None

@@ -25,7 +25,8 @@ from gpuclaim.sweep.trials import Stage
 from gpuclaim.user_claims import request as requests
 from gpuclaim.user_claims.request import MAX_GPUS, Request
 
-_LOCAL = {"min_memory", "model", "slice", "share", "include", "exclude", "policy", "time"}
+_KIND_OF_GPU = {"model", "min_memory", "min_capability", "slice", "share"}
+_LOCAL = _KIND_OF_GPU | {"include", "exclude", "policy", "time"}
 _SET_BY_THE_SWEEP = {"gpus", "workload", "array_module", "name", "array", "max_parallel", "log"}
 _BATCH = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP - {"nodes", "launcher", "summary"}
 OPTIONS = _LOCAL | _BATCH

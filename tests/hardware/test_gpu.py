@@ -95,6 +95,26 @@ def test_the_probe_and_cuda_agree_on_the_order():
     assert sees(CUDA_VISIBLE_DEVICES="") == []
 
 
+def test_nvml_and_cuda_agree_on_the_capability_and_a_claim_goes_by_it(gpu):
+    program = """if True:
+        import ctypes
+        cuda, major, minor = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+        assert cuda.cuInit(0) == 0
+        for answer, attribute in ((major, 75), (minor, 76)):  # COMPUTE_CAPABILITY_MAJOR and _MINOR
+            assert cuda.cuDeviceGetAttribute(ctypes.byref(answer), attribute, 0) == 0
+        print(f"{major.value}.{minor.value}")
+    """
+
+    def run_with(least):
+        options = [f"--include={gpu['uuid']}", f"--min-capability={least}", "--holder=none"]
+        command = [BIN / "gpuclaim", "run", *options, "--", sys.executable, "-c", program]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    own = gpu["compute_capability"]
+    assert f"its compute capability is only {own}" in run_with(f"{float(own) + 0.1:.1f}").stderr
+    assert run_with(own).stdout == f"{own}\n"
+
+
 def test_a_repeated_index_shows_no_gpu():
     assert sees(CUDA_VISIBLE_DEVICES="0,0") == []
 

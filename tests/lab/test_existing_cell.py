@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.gpu_complex import why_reserved
 from tests.lab.rig import machine
 from tests.lab.rig.cell import COMMON, configuration, edited, load, qconf, set_configuration
 from tests.lab.rig.hosts import start_ssh
@@ -137,6 +139,24 @@ def test_a_second_complex_beside_the_one_in_use_is_a_hazard(cell):
     assert "is not a resource's name" in refusal("--complex", "a b")
     configure(complex="cards")
     assert any("jobs can ask for gpu here" in each for each in amiss())
+
+
+def test_a_built_in_resource_cannot_count_gpus(bare):
+    before = machine.installed_files(), qconf("-se", "node1").partition("load_values")[0]
+    assert "--complex: slots is built into Grid Engine" in refusal("--complex", "slots", "--force")
+    assert "mf stands for mem_free, which is built into" in refusal("--complex", "mf")
+    assert "gpuclaim gives gpu_mem a meaning of its own" in refusal("--complex", "gpu_mem")
+    assert (machine.installed_files(), qconf("-se", "node1").partition("load_values")[0]) == before
+    configure(complex="slots")
+    assert f"complex in {CONFIG}: slots is built into" in refusal()
+    assert any(each.startswith("fault: slots is built into") for each in amiss())
+
+
+def test_every_resource_of_a_stock_cell_is_known_as_built_in(bare):
+    cell = Cell()
+    names = {name for entry in cell.complexes.values() for name in (entry.name, entry.shortcut)}
+    assert {"slots", "h_rt", "vf"} <= names
+    assert {name for name in names if not why_reserved(name, cell)} <= {"gpu"}
 
 
 def with_rsmap(ids):

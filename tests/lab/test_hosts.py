@@ -49,6 +49,19 @@ def test_ranks_follow_the_hosts_and_then_the_indices(node2):
     assert says(program) == [True, node2.driver.uuids(1)]
 
 
+def test_a_capability_that_is_too_low_or_unknown_is_a_shortfall(node2, driver):
+    driver.change(1, capability=0)
+    done = gpuclaim("check", "node1:0-2", "--min-capability", "8.0", "--json")
+    assert (done.returncode, json.loads(done.stdout)["world_size"]) == (1, 1)
+    assert json.loads(done.stdout)["shortfalls"] == [
+        "node1: GPU 0: its compute capability is only 7.0",
+        "node1: GPU 1: its compute capability is unknown",
+    ]
+    assert (
+        "--min-capability: '80' is not" in gpuclaim("check", "node1", "--min-capability=80").stderr
+    )
+
+
 def test_every_shortfall_is_listed(node2, driver):
     driver.change(3, ecc_errors=1)
     node2.driver.unload()

@@ -103,3 +103,20 @@ def test_a_sites_copies_of_the_old_templates_give_the_same_scripts(old):
     before = says(program, python=old.python)
     before["local"] = before["local"].replace(str(old.bin), str(NEW.bin))
     assert says(program) == before
+
+
+@pytest.mark.root
+def test_the_doctor_asks_for_the_install_that_adds_the_capability(old, bare):
+    def said_of_models():
+        found = json.loads(NEW.run("doctor", "--scheduler=sge", "--json", check=False).stdout)
+        models = (each for each in found["findings"] if each["check"] == "models")
+        return [each["message"] for each in models if each["level"] != "ok"]
+
+    before = qconf("-sc")
+    old.run("install", "sge", "--queue", "all.q", "--queue-per-model")
+    assert said_of_models() == ["this host does not offer gpu_capability yet"]
+    NEW.run("install", "sge")
+    assert said_of_models() == []
+    assert machine.run("qselect", "-l", "gpu_capability=8").stdout.split() == ["all.q.a100@node1"]
+    NEW.run("uninstall", "sge")
+    assert qconf("-sc") == before

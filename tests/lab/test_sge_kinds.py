@@ -1,4 +1,4 @@
-"""Asking Grid Engine for a model, for memory, for a MIG slice or for a share."""
+"""Asking Grid Engine for a model, memory, a capability, a MIG slice or a share."""
 
 import json
 import re
@@ -66,17 +66,61 @@ def test_hosts_of_one_model_offer_it_and_its_memory(bare):
         "gpu_model=a100": "node2",
         "gpu_model=h100|A100": "node2",
         "gpu_mem=30G": "node2",
+        "gpu_capability=7.5": "node2",
         "gpu_model=!a100&v*,gpu_mem=16G": "node1",
     }
     jobs = {request: bare.submit("-l", f"gpu=1,{request}") for request in requests}
     assert {request: job.finish().host for request, job in jobs.items()} == requests
-    assert ("ok", "Grid Engine offers gpu_mem=16384M,gpu_model=v100") in findings("models")
+    offered = "Grid Engine offers gpu_capability=7.0,gpu_mem=16384M,gpu_model=v100"
+    assert ("ok", offered) in findings("models")
 
     for index in (0, 1):
         node2.driver.change(index, model="Tesla T4")
     job = bare.submit("-l", "gpu=1,gpu_model=a100")
     job.wait_for(lambda: "GPU 0: its model is t4" in job.output)
     assert job.reports() == []
+
+
+def test_capabilities_compare_as_numbers_and_the_prolog_checks_them(bare):
+    driver = Driver(uniform_node(2, capability=120))
+    driver.change(0, capability=103)
+    install()
+    fits = {"8.6": True, "10": True, "10.3": True, "10.31": False, "12.0": False}
+    selected = {n: run("qselect", "-l", f"gpu_capability={n}", check=False).stdout for n in fits}
+    assert {n: bool(queues) for n, queues in selected.items()} == fits
+    assert opened(driver, held(bare, "gpu=1,gpu_capability=10.3")) == ["0"]
+
+    driver.change(1, capability=86)
+    assert findings("models")[0][0] == "fault"
+    job = bare.submit("-l", "gpu=1,gpu_capability=8.61")
+    job.wait_for(lambda: "GPU 1: its compute capability is only 8.6" in job.output)
+    assert job.reports() == []
+
+
+@pytest.mark.slow
+def test_a_host_with_a_gpu_of_unknown_capability_offers_none(bare):
+    driver = Driver(uniform_node(2, **A100))
+    install()
+    driver.change(1, capability=0)
+    assert "Note: node1 has a GPU whose compute capability is unknown" in install().stdout
+    assert "gpu_capability" not in qconf("-se", "node1")
+    assert {level for level, _ in findings("models")} == {"ok"}
+    done = run("gpuclaim", "submit", "--min-capability=3.0", "true", user=ALICE, check=False)
+    assert "no host can ever give 1 GPU of compute capability 3.0 or more" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_sites_own_capability_in_other_units_is_kept_and_not_trusted(bare, driver):
+    add_complex("gpu_capability cc INT <= YES NO 0 0")
+    qconf("-mattr", "exechost", "complex_values", "gpu_capability=70", "node1")
+    assert "the complex gpu_capability is the site's own" in per_model()
+    assert "gpu_capability" not in qconf("-sq", "all.q.a100")
+    assert {level for level, _ in findings("models")} == {"ok"}
+    assert driver.indices(bare.submit("-l", "gpu=1,cc=70").finish().bus_ids) == [0]
+    done = run("gpuclaim", "submit", "--min-capability=8.0", "true", user=ALICE, check=False)
+    assert "its gpu_capability is the site's own, of type INT" in done.stderr
+    bare.uninstall()
+    assert "gpu_capability=70" in qconf("-se", "node1")
 
 
 @pytest.mark.slow
@@ -95,6 +139,7 @@ def test_patterns_mean_what_they_mean_to_grid_engine(bare):
 def test_a_mixed_host_offers_no_model_and_its_smallest_memory(bare, driver):
     assert "node1 offers no model, since it has several" in install().stdout
     assert "gpu_mem=16384M" in qconf("-se", "node1")
+    assert "gpu_capability=7.0" in qconf("-se", "node1")
     assert "gpu_model" not in qconf("-se", "node1")
     ((level, message),) = findings("models")
     assert level == "ok"

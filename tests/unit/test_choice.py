@@ -62,6 +62,25 @@ def test_filters(need, expected):
     assert chosen(need, MIXED) == expected
 
 
+def test_capabilities_compare_as_numbers_and_an_unknown_one_never_does():
+    gpus = [gpu(n, capability=each) for n, each in enumerate([(8, 6), None, (12, 0), (10, 0)])]
+    assert chosen(Need(3, min_capability=(8, 6)), gpus) == [0, 2, 3]
+    assert chosen(Need(2, min_capability=(8, 9)), gpus) == [2, 3]
+    assert choice(Need(2, min_capability=(10, 3)), gpus).explain().split(". ")[1:] == [
+        "GPU 0: its compute capability is only 8.6",
+        "GPU 1: its compute capability is unknown",
+        "GPU 3: its compute capability is only 10.0",
+    ]
+
+
+def test_each_name_that_status_shows_gives_that_model_and_no_longer_one():
+    names = ["A100-SXM4-40GB", "A10", "L40S", "L40", "L4", "RTX 2080 Ti", "RTX 2080", "TITAN RTX"]
+    gpus = [gpu(n, model=f"NVIDIA {name}") for n, name in enumerate(names)]
+    for status in assess(gpus, [], Rules(0)):
+        assert choice(Need(1, model=status.model), gpus).candidates == [status.gpu]
+    assert [chosen(Need(1, model=text), gpus) for text in ("sxm", "Titan RTX")] == [[0], [7]]
+
+
 def test_the_memory_policy_takes_the_emptiest():
     assert chosen(Need(2), MIXED, policy="memory") == [1, 0]
 

@@ -109,6 +109,10 @@ def _offer(host: str, settings: Config) -> Finding:
 def _complex(settings: Config, cell: Cell) -> Finding:
     """Compares the complex with the settings."""
     name = settings.complex
+    if reason := gpu_complex.why_reserved(name, cell):
+        return Finding(
+            "complex", FAULT, reason, f"correct `complex` in {PATH}, and run `{INSTALL}`"
+        )
     if not (entry := cell.find_complex(name)):
         return Finding("complex", FAULT, f"there is no complex {name}", INSTALL)
     if entry.name != name:

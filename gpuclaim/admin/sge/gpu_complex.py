@@ -9,8 +9,10 @@ from gpuclaim import config
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Change, Journal
+from gpuclaim.admin.sge.kinds import is_sites_own
 from gpuclaim.admin.sge.settings import Capacity, ComplexEntry, ConfigKey
 from gpuclaim.base.errors import ConfigError, RequestError
+from gpuclaim.claims.availability import WHOLE
 from gpuclaim.config import Config
 from gpuclaim.schedulers.sge import qconf, resources
 from gpuclaim.schedulers.sge.cell import host_name
@@ -18,6 +20,25 @@ from gpuclaim.schedulers.sge.qconf import Complex
 
 _COUNTING_TYPES = ("INT", "DOUBLE", "RSMAP")
 _LIKE_GPUS = r"(?i)gpu|cuda|nvidia|tesla|card"
+# The resources that Grid Engine defines itself, in any of its flavours.
+_BUILT_IN = (
+    r"[hsd]_(core|cpu|data|fsize|rss|rt|stack|vmem)|(np_)?load_(avg|short|medium|long)"
+    r"|(mem|swap|virtual)_(free|total|used)|swap_(rate|rsvd)"
+    r"|m_(core|socket|thread|numa_nodes|topology\w*|mem_\w+|cache_\w+)"
+    r"|arch|calendar|cpu|display_win_gui|hostname|min_cpu_interval|num_proc|qname|rerun|seq_no"
+    r"|slots|tmpdir"
+)
+
+
+def why_reserved(name: str, cell: Cell) -> str | None:
+    """Says why no complex of this name or shortcut may count GPUs, or returns None."""
+    if name.lower() in ("none", "all", "template", "global"):
+        return f"Grid Engine gives {name} a meaning of its own"
+    full_name = entry.name if (entry := cell.find_complex(name)) else name
+    if re.fullmatch(_BUILT_IN, full_name):
+        subject = name if name == full_name else f"{name} stands for {full_name}, which"
+        return f"{subject} is built into Grid Engine, and cannot count GPUs"
+    return None
 
 
 def settings_for(entry: Complex, hosts: Iterable[str], cell: Cell) -> dict[str, Any]:
@@ -56,8 +77,9 @@ class GpuComplex:
         # This host's file counts too, since the next install and the doctor read it.
         self._stated = {host: cell.nodes[host].settings for host in (*nodes, host_name())}
         name = asked or self._configured_name()
-        if name.lower() in ("none", "all", "template", "global"):
-            raise RequestError(f"complex_name: Grid Engine gives {name} a meaning of its own")
+        if reason := why_reserved(name, cell) or _why_ours(name, cell, journal):
+            source = "complex_name" if asked else f"complex in {config.PATH}"
+            raise RequestError(f"{source}: {reason}; use a name such as gpu")
         self._existing = cell.find_complex(name)
         if self._existing:
             self._check(self._existing, name, consumable)
@@ -167,6 +189,15 @@ class GpuComplex:
             Capacity(other.name, host).read(self._cell) == str(node.gpus)
             for host, node in self._nodes.items()
         )
+
+
+def _why_ours(name: str, cell: Cell, journal: Journal) -> str | None:
+    """Refuses the names of the installer's other resources, unless the site has one already."""
+    part = resources.consumable(name, Config())
+    is_ours = name in resources.ATTRIBUTES or (part and part.allocation_type != WHOLE)
+    if is_ours and not is_sites_own(name, cell, journal):
+        return f"gpuclaim gives {name} a meaning of its own"
+    return None
 
 
 def _agree(stated: object, wanted: object) -> bool:

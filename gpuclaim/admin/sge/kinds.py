@@ -1,9 +1,9 @@
-"""The installer's part for models, memory, MIG slices and shares.
+"""The installer's part for models, memory, capabilities, MIG slices and shares.
 
 A host with several models may get a queue for each. Only so does Grid Engine count them exactly.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge.cell_state import Cell
@@ -53,7 +53,11 @@ class Kinds:
     ) -> None:
         self._nodes, self._cell, self._config, self._journal = nodes, cell, config, journal
         self._defined = cell.complexes
-        self._attributes = [each for each in resources.ATTRIBUTES.values() if self._is_ours(each)]
+        self._attributes = [
+            each
+            for each in resources.ATTRIBUTES.values()
+            if not is_sites_own(each.name, cell, journal)
+        ]
         self._originals = {
             host: queue
             for host in nodes
@@ -94,16 +98,16 @@ class Kinds:
         if not (original := self._originals.get(host)):
             return {}
         cell, config, devices = self._cell, self._config, self._nodes[host].devices
-        queues = self._queues(host)
+        queues, ours = self._queues(host), [each.name for each in self._attributes]
         sites_own = {
             name: value
             for name, value in offered_by(original, host, cell).items()
-            if name not in resources.ATTRIBUTES and not resources.consumable(name, config)
+            if name not in ours and not resources.consumable(name, config)
         }
         # Each copy would otherwise add as many slots as the original has.
         others = (queue for queue in cell.queues_by_host[host] if queue not in queues)
         slots = sum(int(cell.queue_value(queue, host, "slots")) for queue in others)
-        no_gpus = pairs_text(sites_own, queue_values(None, devices, config))
+        no_gpus = pairs_text(sites_own, queue_values(None, devices, config, ours))
         wanted: Wanted = {
             Capacity("slots", host): Capacity("slots", host).read(cell) or str(slots),
             QueueValue(original, host, "complex_values"): no_gpus,
@@ -118,7 +122,7 @@ class Kinds:
             zeros = {each: "0" for each in tied if each in self._defined}
             wanted[ModelQueue(name, original)] = "present"
             wanted[QueueValue(name, host, "complex_values")] = pairs_text(
-                sites_own, zeros, queue_values(model, devices, config)
+                sites_own, zeros, queue_values(model, devices, config, ours)
             )
             wanted[QueueValue(name, host, "load_thresholds")] = pairs_text(
                 thresholds, {resources.for_model(model).name: "0"}
@@ -150,7 +154,7 @@ class Kinds:
 
     def explain(self) -> Iterator[str]:
         """Yields lines on what is not offered, and what the queues cost."""
-        for name in resources.ATTRIBUTES.keys() - {each.name for each in self._attributes}:
+        for name in sorted(resources.ATTRIBUTES.keys() - {each.name for each in self._attributes}):
             yield f"Note: the complex {name} is the site's own, so its values are left to you."
         for host, node in self._nodes.items():
             yield from (f"Note: {host} {remark}." for remark in remarks(node.devices))
@@ -172,10 +176,6 @@ class Kinds:
         """Returns the consumables for slices and shares. A resource map has its own ways."""
         counted = self._config.complex_type == "count"
         return resources.consumables(self._nodes[host].devices, self._config)[1:] if counted else []
-
-    def _is_ours(self, attribute: HostAttribute) -> bool:
-        is_taken = any(attribute.name in (e.name, e.shortcut) for e in self._defined.values())
-        return not is_taken or ComplexEntry(attribute.name) in self._journal.entries
 
     def _check_usable(self, name: str, is_consumable: bool) -> None:
         """Raises RequestError if the site has this name for something that will not do."""
@@ -221,15 +221,20 @@ class Kinds:
             )
         if self._config.complex_type != "count":
             raise RequestError("--queue-per-model: with an RSMAP, Grid Engine chooses the GPUs")
-        if theirs := resources.ATTRIBUTES.keys() - {each.name for each in self._attributes}:
+        if resources.MODEL not in self._attributes:
             raise RequestError(
-                f"--queue-per-model: the site has its own {' and '.join(sorted(theirs))}; "
+                f"--queue-per-model: the site has its own {resources.MODEL.name}; "
                 "rename or remove that with `qconf -mc`"
             )
         for name in _copies(here[0], self._nodes[host].devices):
             if name in self._cell.queues and ModelQueue(name, here[0]) not in self._journal.entries:
                 raise RequestError(f"--queue-per-model: the site has a queue {name} of its own")
         return here[0]
+
+
+def is_sites_own(name: str, cell: Cell, journal: Journal) -> bool:
+    """Whether the cell has a complex of this name or shortcut that no install has made."""
+    return bool(cell.find_complex(name)) and ComplexEntry(name) not in journal.entries
 
 
 def _copies(queue: str, devices: Sequence[Offer]) -> dict[str, str]:
@@ -242,14 +247,19 @@ def original_of(copy: str, model: str) -> str:
     return copy.removesuffix(f".{model}")
 
 
-def queue_values(model: str | None, devices: Sequence[Offer], config: Config) -> dict[str, str]:
+def queue_values(
+    model: str | None, devices: Sequence[Offer], config: Config, ours: Collection[str]
+) -> dict[str, str]:
     """Returns what a model's queue offers. The queue that was copied has no model, and no GPU.
 
-    A consumable that a queue does not name would be unlimited there, so each is named.
+    A consumable that a queue does not name would be unlimited there, so each is named. Of the
+    attributes, only `ours` get a value.
     """
     own = [device for device in devices if model and device.model == model]
     offered = {each.name: each.value(own) for each in resources.consumables(devices, config)}
-    attributes = ((name, each.value(own)) for name, each in resources.ATTRIBUTES.items())
+    attributes = (
+        (name, each.value(own)) for name, each in resources.ATTRIBUTES.items() if name in ours
+    )
     return {**offered, **{name: value for name, value in attributes if value}}
 
 
@@ -262,6 +272,11 @@ def remarks(devices: Sequence[Offer]) -> Iterator[Problem]:
     known = resources.identified(devices)
     if len(known) < len(devices):
         yield Problem("has a GPU whose model cannot be read", "run the install again once it works")
+    if not all(device.capability for device in known):
+        yield Problem(
+            "has a GPU whose compute capability is unknown, so no job can ask for that",
+            "update the driver, and run the install again",
+        )
     for model in sorted({device.model or "" for device in known}):
         sizes = resources.whole_sizes(device for device in known if device.model == model)
         if sizes and max(sizes) > _SIZES_DIFFER * min(sizes):

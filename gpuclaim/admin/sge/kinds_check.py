@@ -1,4 +1,4 @@
-"""The doctor's checks of the GPUs, models, memory, slices and shares that a host offers."""
+"""The doctor's checks of the GPUs, slices and shares that a host offers, and of their kinds."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.config import Config
 from gpuclaim.node.names import select_named
 from gpuclaim.schedulers.sge import resources
-from gpuclaim.schedulers.sge.resources import ATTRIBUTES, MEMORY, MODEL, Offer
+from gpuclaim.schedulers.sge.resources import ATTRIBUTES, CAPABILITY, MEMORY, MODEL, Offer
 
 
 def examine(host: str, config: Config, cell: Cell, journal: Journal) -> Iterator[Finding]:
@@ -32,14 +32,16 @@ def examine(host: str, config: Config, cell: Cell, journal: Journal) -> Iterator
     if config.complex_type == "count":
         yield from _capacities(host, devices, config, cell)
     queues, known = installed.queue_models, resources.identified(devices)
+    ours = installed.resources.split()
+    yield from _not_yet_offered(ours, cell, journal)
     if len(known) < len(devices):
         message = "not checked, since a GPU's model cannot be read"
         yield Finding("models", WARNING, message, "mend that GPU first")
     else:
         if queues:
-            yield from _model_queues(host, queues, devices, config, cell)
+            yield from _model_queues(host, queues, devices, ours, config, cell)
         else:
-            yield _host_attributes(host, devices, installed.resources.split(), cell)
+            yield _host_attributes(host, devices, ours, cell)
         for message, remedy in kinds.remarks(devices):
             yield Finding("models", OK, f"this host {message}", remedy)
     if config.model_resources and not queues and len({device.model for device in known}) > 1:
@@ -101,6 +103,13 @@ def _capacities(
             yield Finding("capacity", level, message, INSTALL)
 
 
+def _not_yet_offered(ours: Sequence[str], cell: Cell, journal: Journal) -> Iterator[Finding]:
+    """Names the attributes that are newer than the release which set the host up."""
+    for name in ATTRIBUTES if ours else ():
+        if name not in ours and not kinds.is_sites_own(name, cell, journal):
+            yield Finding("models", WARNING, f"this host does not offer {name} yet", INSTALL)
+
+
 def _host_attributes(
     host: str, devices: Sequence[Offer], ours: Sequence[str], cell: Cell
 ) -> Finding:
@@ -114,20 +123,25 @@ def _host_attributes(
     if len(names := sorted({device.model or "unknown" for device in devices})) > 1:
         message = (
             f"this host has {' and '.join(names)}, so it offers no {MODEL.name}, "
-            f"and the smallest as {MEMORY.name}"
+            f"and its lowest {MEMORY.name} and {CAPABILITY.name}"
         )
         return Finding("models", OK, message, f"to offer each: {INSTALL} --queue-per-model")
     return Finding("models", OK, f"Grid Engine offers {_words(stated)}")
 
 
 def _model_queues(
-    host: str, queues: Mapping[str, str], devices: Sequence[Offer], config: Config, cell: Cell
+    host: str,
+    queues: Mapping[str, str],
+    devices: Sequence[Offer],
+    ours: Sequence[str],
+    config: Config,
+    cell: Cell,
 ) -> Iterator[Finding]:
     here = cell.queues_by_host[host]
     for queue, model in queues.items():
-        real = kinds.queue_values(model, devices, config)
+        real = kinds.queue_values(model, devices, config, ours)
         offered = kinds.offered_by(queue, host, cell) if queue in here else {}
-        stated = {name: offered.get(name) for name in {*real, *ATTRIBUTES}}
+        stated = {name: offered.get(name) for name in {*real, *ATTRIBUTES.keys() & ours}}
         if stated == {name: real.get(name) for name in stated}:
             yield Finding("models", OK, f"{queue} offers {_words(real)}")
         else:

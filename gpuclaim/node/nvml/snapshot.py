@@ -44,7 +44,13 @@ def _read_instances(parent: Gpu, parent_handle: Any) -> list[Gpu]:
     """Returns the GPU's instances. They have its fault, if it has one."""
     from gpuclaim.node.nvml import figures
 
-    common = Gpu(parent.number, bus_id=parent.bus_id, model=parent.model, minor=parent.minor)
+    common = Gpu(
+        parent.number,
+        bus_id=parent.bus_id,
+        model=parent.model,
+        minor=parent.minor,
+        capability=parent.capability,
+    )
     found = []
     for place, handle in figures.instance_handles(parent_handle):
         reader = Reader(handle)
@@ -60,7 +66,7 @@ def _read_instances(parent: Gpu, parent_handle: Any) -> list[Gpu]:
 
 
 def _identify(index: int, reader: Reader) -> Gpu:
-    """Returns a `Gpu` with only its names, numbers and persistence mode."""
+    """Returns a `Gpu` with only its names, numbers, capability and persistence mode."""
     persistence = reader.read("persistence mode", pynvml.nvmlDeviceGetPersistenceMode)
     return Gpu(
         index,
@@ -69,6 +75,7 @@ def _identify(index: int, reader: Reader) -> Gpu:
         model=reader.read("name", pynvml.nvmlDeviceGetName),
         minor=reader.read("minor number", pynvml.nvmlDeviceGetMinorNumber),
         persistent=None if persistence is None else bool(persistence),
+        capability=reader.read("compute capability", pynvml.nvmlDeviceGetCudaComputeCapability),
     )
 
 

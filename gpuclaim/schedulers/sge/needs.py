@@ -69,7 +69,7 @@ def _refuse_model_without_gpu(requested: JobRequest, share: HostShare, config: C
 def _with_attributes(
     need: Need, requested: JobRequest, config: Config, ours: Sequence[str]
 ) -> Need:
-    """Adds the model and the memory. Where a resource is the site's own, that is only a guess."""
+    """Adds what the GPUs must be like. Where a resource is the site's own, that is only a guess."""
     guessed = []
     for each in requested.requests:
         if each.name in config.model_resources:

@@ -5,12 +5,13 @@ defined so that the scheduler's count is exact.
 """
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from gpuclaim.base.errors import RequestError, SetUpError
-from gpuclaim.base.units import MIB
+from gpuclaim.base.errors import RequestError, SchedulerError, SetUpError
+from gpuclaim.base.units import MIB, format_capability
 from gpuclaim.claims.availability import SHARE, WHOLE, GpuStatus
 from gpuclaim.claims.need import Need
 from gpuclaim.config import Config
@@ -27,11 +28,14 @@ class Offer(NamedTuple):
     allocation_type: str
     capacity: int
     mib: int | None
+    capability: tuple[int, int] | None = None
 
     @staticmethod
     def of(status: GpuStatus) -> "Offer":
         mib = status.size and status.size // MIB
-        return Offer(status.model, status.allocation_type, status.capacity, mib)
+        return Offer(
+            status.model, status.allocation_type, status.capacity, mib, status.gpu.capability
+        )
 
 
 def offers(statuses: Iterable[GpuStatus]) -> list[Offer]:
@@ -70,6 +74,8 @@ class HostAttribute(NamedTuple):
     """Returns what `submit` asks of it, if anything."""
     narrow: Callable[[Need, HardRequest], Need]
     """Adds a job's request for it to the job's need."""
+    needs_own_type: bool = False
+    """A site's complex of this name serves `submit` only if it has the same type and relation."""
 
 
 def identified(devices: Iterable[Offer]) -> list[Offer]:
@@ -90,6 +96,16 @@ def _one_model(devices: Sequence[Offer]) -> str | None:
 def _least_memory(devices: Sequence[Offer]) -> str | None:
     sizes = whole_sizes(devices)
     return f"{min(sizes)}M" if sizes and all(sizes) else None
+
+
+def _least_capability(devices: Sequence[Offer]) -> str | None:
+    """Slices and shares count too, since a job may ask for a capability with either."""
+    each = [device.capability for device in identified(devices)]
+    return format_capability(min(filter(None, each))) if each and all(each) else None
+
+
+def _capability_asked(job: JobSpec) -> str | None:
+    return format_capability(job.min_capability) if job.min_capability else None
 
 
 def _memory_asked(job: JobSpec) -> str | None:
@@ -114,13 +130,32 @@ def _with_memory(need: Need, request: HardRequest) -> Need:
     return need._replace(min_size=max(need.min_size, int(float(request.amount))))
 
 
+def _with_capability(need: Need, request: HardRequest) -> Need:
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]*)?", request.amount):
+        raise RequestError(f"{request.name}={request.text} is not a compute capability such as 8.0")
+    # To Grid Engine it is any number, so 8.05 means 8.1 or more.
+    if not (tenths := math.ceil(round(10 * float(request.amount), 4))):
+        return need
+    return need._replace(min_capability=max(need.min_capability or (0, 0), divmod(tenths, 10)))
+
+
 MODEL = HostAttribute(
     "gpu_model", "CSTRING == YES NO NONE 0", _one_model, lambda job: job.model, _with_model
 )
 MEMORY = HostAttribute(
     "gpu_mem", "MEMORY <= YES NO 0 0", _least_memory, _memory_asked, _with_memory
 )
-ATTRIBUTES = {attribute.name: attribute for attribute in (MODEL, MEMORY)}
+# A minor version has one digit, so capabilities compare as numbers do: 8.6 < 10.0 < 12.0.
+# In a site's own INT, the 70 of a V100 would pass for 8.0 or more.
+CAPABILITY = HostAttribute(
+    "gpu_capability",
+    "DOUBLE <= YES NO 0 0",
+    _least_capability,
+    _capability_asked,
+    _with_capability,
+    needs_own_type=True,
+)
+ATTRIBUTES = {attribute.name: attribute for attribute in (MODEL, MEMORY, CAPABILITY)}
 
 
 def for_allocation_type(kind: str, config: Config) -> Consumable:
@@ -149,11 +184,41 @@ def consumables(devices: Iterable[Offer], config: Config) -> list[Consumable]:
 
 
 def requests(job: JobSpec, config: Config) -> dict[str, str]:
-    """Returns what `submit` asks for besides a number of whole GPUs."""
+    """Returns what `submit` asks for besides a number of whole GPUs.
+
+    Raises RequestError if the cell has no way to give that.
+    """
     kind = SHARE if job.share else job.slice
     attributes = ((name, attribute.request(job)) for name, attribute in ATTRIBUTES.items())
     part = {for_allocation_type(kind, config).name: "1"} if kind else {}
-    return {**part, **{name: value for name, value in attributes if value}}
+    asked = {**part, **{name: value for name, value in attributes if value}}
+    if asked:
+        with contextlib.suppress(SchedulerError):  # A script may be rendered away from its cell.
+            _check_defined(asked, job, config)
+    return asked
+
+
+def _check_defined(names: Iterable[str], job: JobSpec, config: Config) -> None:
+    from gpuclaim.schedulers.sge import qconf
+
+    defined, refusal = qconf.complexes(), f"this cell cannot give {job.describe_gpus()}"
+    for name in names:
+        if not (entry := defined.get(name)):
+            parts = [each for each in defined if consumable(each, config)]
+            raise RequestError(
+                f"{refusal}, since it has no {name}. It offers {', '.join(parts) or 'no GPUs'}; "
+                "`gpuclaim install sge` adds what its hosts have"
+            )
+        attribute, its_type = ATTRIBUTES.get(name), f"{entry.type} {entry.relation}"
+        if (
+            attribute
+            and attribute.needs_own_type
+            and not attribute.columns.startswith(f"{its_type} ")
+        ):
+            raise RequestError(
+                f"{refusal}, since its {name} is the site's own, of type {its_type}. "
+                f"Ask for that in the site's way, with the directive -l {name}=VALUE"
+            )
 
 
 def gpu_of_map_id(rsmap_id: str) -> str:

@@ -224,7 +224,7 @@ def _need(types: Sequence[str], config: Config) -> Need:
     need = Need(len(types))
     if not (types and all(types)):
         return need
-    from gpuclaim.schedulers.slurm.kinds import gib_in_type, model_of
+    from gpuclaim.schedulers.slurm.labels import gib_in_type, model_of
 
     names = tuple(model_of(kind, config) for kind in types)
     if not all(names):

@@ -25,6 +25,7 @@ class SimulatedGpu:
     minor: int
     model: str = "Simulated V100"
     total_mib: int = 16384
+    capability: int = 70  # for 7.0; 0: the driver does not tell
     speed: int = 1  # CUDA counts the fastest first unless told otherwise
     numa_node: int = 0
     nvlinks: str = ""  # the bus id at the far end of each link
@@ -91,7 +92,7 @@ class SimulatedInstance:
 
 def mixed_node():
     """Four GPUs whose PCI order, NVML order, minors and default CUDA order all differ."""
-    a100 = {"model": "Simulated A100", "total_mib": 40960, "speed": 2}
+    a100 = {"model": "Simulated A100", "total_mib": 40960, "capability": 80, "speed": 2}
     return [
         SimulatedGpu("0000:86:00.0", minor=3),
         SimulatedGpu("0000:3B:00.0", minor=2),

@@ -4,7 +4,7 @@ from tests.lab.rig.cell import qconf
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import run, wait_for
 
-A100 = {"model": "NVIDIA A100-SXM4-40GB", "total_mib": 40960, "speed": 2}
+A100 = {"model": "NVIDIA A100-SXM4-40GB", "total_mib": 40960, "capability": 80, "speed": 2}
 SHARES = {"shared_gpus": [5], "shares_per_gpu": 3}
 
 

@@ -196,6 +196,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     Gpu now;
     if (!read_gpu(devices[ordinal].gpu.number, &now)) return CUDA_ERROR_UNKNOWN;
     *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE ? now.compute_mode : 0;
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = now.capability / 10;
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = now.capability % 10;
     return CUDA_SUCCESS;
 }
 

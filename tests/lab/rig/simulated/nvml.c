@@ -121,6 +121,14 @@ nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t handle, unsigned *minor) {
     return NVML_SUCCESS;
 }
 
+/* nvml.h does not say that this takes an instance's handle. */
+nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t handle, int *major, int *minor) {
+    LOOK_UP_WHOLE(handle, gpu);
+    *major = gpu.capability / 10;
+    *minor = gpu.capability % 10;
+    return gpu.capability ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
 static nvmlReturn_t describe_address(const char *bus_id, nvmlPciInfo_t *pci) {
     memset(pci, 0, sizeof *pci);
     sscanf(bus_id, "%x:%x:%x", &pci->domain, &pci->bus, &pci->device);

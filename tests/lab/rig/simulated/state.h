@@ -45,7 +45,7 @@ typedef struct {
     long error, hangs, ecc_errors, remap_failed, mig, no_memory_figures, no_process_list;
     long call_error, no_persistence, wake_ms, mig_change_pending, remap_pending;
     long retirement_pending, double_bit_pages, fabric_state, fabric_status, pid_offset;
-    long gpu_instance, compute_instance, no_totals, celsius;
+    long gpu_instance, compute_instance, no_totals, celsius, capability;
     char profile[32];
     int number;
 } Gpu;
@@ -96,7 +96,7 @@ static bool read_gpu(int number, Gpu *gpu) {
         NUMBER(compute_mode); NUMBER(utilization); NUMBER(display); NUMBER(graphics_pid);
         NUMBER(graphics_mib); NUMBER(phantom_pid); NUMBER(error); NUMBER(hangs);
         NUMBER(ecc_errors); NUMBER(remap_failed); NUMBER(mig); NUMBER(no_memory_figures);
-        NUMBER(no_process_list); NUMBER(watts); NUMBER(celsius);
+        NUMBER(no_process_list); NUMBER(watts); NUMBER(celsius); NUMBER(capability);
         TEXT(nvml_uuid); TEXT(cuda_uuid); TEXT(failing_call); NUMBER(call_error);
         NUMBER(no_persistence); NUMBER(wake_ms); NUMBER(mig_change_pending); NUMBER(remap_pending);
         NUMBER(retirement_pending); NUMBER(double_bit_pages); NUMBER(fabric_state);
