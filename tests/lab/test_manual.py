@@ -185,7 +185,7 @@ def test_the_page_on_kinds_of_gpu():
     machine.configure()
     machine.CONFIG.write_text(blocks("docs/kinds.md", "toml")[0])
     output = run_page("docs/kinds.md", ALICE, prefix=no_scheduler())
-    assert len(re.findall("(?m)^training on (GPU|MIG)-", output)) == 4
+    assert len(re.findall("(?m)^training on (GPU|MIG)-", output)) == 5
 
 
 def test_the_page_on_settings():

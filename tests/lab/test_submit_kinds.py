@@ -141,7 +141,7 @@ def test_under_slurm_a_feature_tells_the_capability(cluster):
     assert "features are gpu_cc:8.6" in submit("slurm", "--min-capability=10", "true").stderr
 
 
-def test_a_claim_and_a_local_sweep_go_by_the_capability_that_status_shows():
+def test_a_claim_and_a_local_sweep_go_by_the_capability_that_status_shows(driver):
     driver = varied_node()
     driver.change(0, capability=0)
     driver.change(3, capability=120)

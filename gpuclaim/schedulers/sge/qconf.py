@@ -87,12 +87,13 @@ def pairs_text(*settings: dict[str, str]) -> str:
 
 def _unfolded(*arguments: str) -> list[str]:
     try:
-        first, *rest = commands.output("qconf", *arguments).split("\\\n")
+        shown = commands.output("qconf", *arguments)
     except SchedulerError as error:
         if re.search(r"(?i)failed: no .*(defined|matches the phrase|found)", str(error)):
             return []
         raise
-    unfolded = "".join([first, *(part.lstrip() for part in rest)])
+    # Where qconf folds a long list, it adds a space after the comma.
+    unfolded = re.sub(r"(?:(?<=,) )?\\\n\s*", "", shown)
     return [line for line in unfolded.splitlines() if line.strip()]
 
 
