@@ -25,9 +25,10 @@ def merge(
     job: JobSpec, client: BatchClient, site: Config, render: Render, render_built_in: Render
 ) -> JobSpec:
     """Returns the job as it will run, or raises an error that names the conflict."""
+    given = client.read_directives(client.as_directives(job.directives), site)
+    job = _without_default_gpu(job, in_effect(given, "gpus"))
     wanted = client.read_directives(render_built_in(job._replace(directives=())), site)
     written = client.read_directives(render(job), site)
-    given = client.read_directives(client.as_directives(job.directives), site)
     for topic in _TOPICS:
         own = [each for each in wanted if each.topic == topic]
         # A template may have words of its own for an option, and only its author knows them.
@@ -42,14 +43,21 @@ def merge(
                 f"{option}: {source} has `{rivals[0].text}`, which conflicts with it",
                 "leave one of them out",
             )
-        if rivals and topic == "gpus":
-            count = sum(each.value for each in rivals if isinstance(each.value, int | float))
-            job = job._replace(gpus=0, gpus_by_directive=int(count))  # The default gives way.
+        if topic == "gpus":
+            job = _without_default_gpu(job, rivals)
         if is_reworded and topic in job.asked:
             _refuse_if_ignored(job, topic, client, render)
     merged = [*client.default_directives(site), *written]
     client.check_directives(job, site, wanted, merged)
     return _with_time_and_log(job, merged, written)
+
+
+def _without_default_gpu(job: JobSpec, others: Sequence[Directive]) -> JobSpec:
+    """Lets the default of one GPU give way to directives that ask for GPUs."""
+    if not others or _option_on("gpus", job, (), others):
+        return job
+    count = sum(each.value for each in others if isinstance(each.value, int | float))
+    return job._replace(gpus=0, gpus_by_directive=int(count))
 
 
 def _option_on(

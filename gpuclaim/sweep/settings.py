@@ -28,7 +28,8 @@ from gpuclaim.user_claims.request import MAX_GPUS, Request
 _KIND_OF_GPU = {"model", "min_memory", "min_capability", "slice", "share"}
 _LOCAL = _KIND_OF_GPU | {"include", "exclude", "policy", "time"}
 _SET_BY_THE_SWEEP = {"gpus", "workload", "array_module", "name", "array", "max_parallel", "log"}
-_BATCH = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP - {"nodes", "launcher", "summary"}
+_FOR_ONE_JOB = {"nodes", "launcher", "summary", "after", "requeue", "grace"}
+_BATCH = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP - _FOR_ONE_JOB
 OPTIONS = _LOCAL | _BATCH
 """What `run` takes besides its named arguments."""
 _NAMED = ("gpus_per_trial", "per_gpu", "max_parallel", "leave_free", "repeats", "retry_failed")

@@ -21,8 +21,10 @@ from tests.lab.rig.runs import outsider
 pytestmark = pytest.mark.root
 
 TRAIN = """
-import json, os, sys
+import json, os, signal, sys
 print("training on", os.environ["CUDA_VISIBLE_DEVICES"])
+if "GPUCLAIM_REQUEUE" in os.environ:
+    signal.pause()
 if "GPUCLAIM_TRIAL" in os.environ and "--lr" in sys.argv:
     loss = float(sys.argv[-1]) + 1 / int(sys.argv[2]) if "--dim_z" in sys.argv else 0
     json.dump({"loss": loss}, open(os.environ["GPUCLAIM_TRIAL"] + "/result.json", "w"))

@@ -67,7 +67,7 @@ def settings_read(release, keys, contents):
         def read(content):
             with open("{CONFIG}", "wb") as file:
                 file.write(content)
-            script = gpuclaim.render(["true"], scheduler="slurm", templates=".", gpus=0)
+            script = gpuclaim.render(["true"], scheduler="slurm", templates=".")
             return dict(line.split(" ", 1) for line in script.splitlines()[1:])
 
         print(json.dumps([read(content) for content in {contents!r}]))

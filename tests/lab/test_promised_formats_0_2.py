@@ -31,7 +31,7 @@ def test_its_settings_mean_the_same(old):
     # A file may still have `container_variables`, which has lost its purpose.
     keys = [*NEW_SETTINGS.keys() - {"container_variables"}, "model_names", "model_resources"]
     (WORK / "slurm.sh.j2").write_text("\n".join(["#!", *(f"{{{{ site.{key} }}}}" for key in keys)]))
-    command = ["render", "--scheduler=slurm", "--templates=.", "--gpus=0", "true"]
+    command = ["render", "--scheduler=slurm", "--templates=.", "true"]
     before = old.run(*command).stdout
     assert "gpu_v" in before
     assert NEW.run(*command).stdout == before

@@ -1,6 +1,5 @@
 """Submits and follows a user's Grid Engine jobs."""
 
-import contextlib
 import math
 import os
 import re
@@ -127,18 +126,7 @@ class SgeClient(BatchClient):
         return saved_environment.hidden_from_qsub() if is_saved else set()
 
     def gpu_options(self, spec: JobSpec, site: Config) -> list[str]:
-        if not (requests := resources.requests(spec, site)):
-            return []
-        with contextlib.suppress(SchedulerError):  # A script may be rendered away from its cell.
-            defined = qconf.complexes()
-            for name in (name for name in requests if name not in defined):
-                parts = [each for each in defined if resources.consumable(each, site)]
-                raise RequestError(
-                    f"this cell cannot give {spec.describe_gpus()}, since it has no {name}. "
-                    f"It offers {', '.join(parts) or 'no GPUs'}; `gpuclaim install sge` adds "
-                    "what its hosts have"
-                )
-        return [f"-l {name}={value}" for name, value in requests.items()]
+        return [f"-l {name}={value}" for name, value in resources.requests(spec, site).items()]
 
     def why_never(self, spec: JobSpec, render: Callable[[JobSpec], str]) -> str | None:
         # Grid Engine's check ignores load values such as mem_free, and so fails a job that asks
@@ -151,6 +139,8 @@ class SgeClient(BatchClient):
             render(spec.without_gpus()._replace(directives=(*spec.directives, no_gpus)))
         ):
             return None
+        if f"unknown resource ({resources.MODEL.name})" in reasons:
+            reasons += "; a host with several models needs `gpuclaim install sge --queue-per-model`"
         return f"no host can ever give {spec.describe_gpus()}: {reasons}"
 
     def submit_command(self, wait: bool) -> list[str]:

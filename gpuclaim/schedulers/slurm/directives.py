@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gpuclaim.base.units import parse_duration, parse_size
 from gpuclaim.config import Config
@@ -41,6 +41,8 @@ _LONG_NAMES = {
     "p": "partition",
     "q": "qos",
     "t": "time",
+    "w": "nodelist",
+    "x": "exclude",
 }
 
 # gpuclaim decides a job's GPUs, tasks, variables and log even where the script has no line for it.
@@ -70,6 +72,11 @@ def read(script: str, site: Config) -> list[Directive]:
 def defaults(site: Config) -> list[Directive]:
     limit = os.environ.get("SBATCH_TIMELIMIT")
     return list(_meaning("time", limit, site)) if limit else []
+
+
+def value_in(directives: Iterable[str], option: str) -> str | None:
+    """Returns what a job's `directives` give to the option with this long name."""
+    return dict(_options("".join(f"#SBATCH {text}\n" for text in directives))).get(option)
 
 
 def with_one_gres(script: str) -> str:

@@ -14,6 +14,7 @@ from gpuclaim.node import models
 from gpuclaim.node.names import gib_of_profile
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.slurm import hostlist, labels, programs
+from gpuclaim.schedulers.slurm.directives import value_in
 from gpuclaim.schedulers.slurm.gres import parse as parse_gres
 
 SINFO = ("sinfo", "--noheader", "--all", "--Node", "--format=%N %G %f %P")
@@ -59,14 +60,8 @@ def request(job: JobSpec, site: Config) -> list[str]:
 
 
 def _partition(job: JobSpec) -> str | None:
-    named = job.queue or _directive(job, "--partition", "-p")
+    named = job.queue or value_in(job.directives, "partition")
     return named or os.environ.get("SBATCH_PARTITION")
-
-
-def _directive(job: JobSpec, long: str, short: str) -> str | None:
-    """Returns the value that the job's own directives give to one of sbatch's options."""
-    values = re.findall(rf"(?:^|\s)(?:{long}[=\s]|{short})\s*(\S+)", " ".join(job.directives))
-    return values[-1].strip("'\"") if values else None
 
 
 def _guess_options(job: JobSpec, site: Config, error: SchedulerError) -> list[str]:
@@ -198,9 +193,9 @@ def _amounts(entries: Sequence[NodeGres]) -> Counter[str]:
 def _likely_nodes(job: JobSpec, offered: Sequence[NodeGres]) -> set[str]:
     """Returns the nodes to which the job's directives or the default partition will send it."""
     likely = [entry for entry in offered if entry.is_default or _partition(job)] or offered
-    if named := _directive(job, "--nodelist", "-w"):
+    if named := value_in(job.directives, "nodelist"):
         likely = [entry for entry in offered if hostlist.contains(named, entry.node)]
-    if constraint := _directive(job, "--constraint", "-C"):
+    if constraint := value_in(job.directives, "constraint"):
         features = set(re.split(r"[|&,*()\[\]]", constraint))
         likely = [entry for entry in likely if features.intersection(entry.features)]
     return {entry.node for entry in likely}
@@ -230,8 +225,7 @@ def _keep_off(job: JobSpec, site: Config, way: _Way, offered: Sequence[NodeGres]
     option = f"--exclude={comma_list(sorted(wrong))}"
     if all(useful):
         option = f"--constraint={'|'.join(sorted(set().union(*useful)))}"
-    flags = r"(?:^|\s)(--constraint|-C)" if "constraint" in option else r"(?:^|\s)(--exclude\b|-x)"
-    if any(re.search(flags, directive) for directive in job.directives):
+    if value_in(job.directives, option[2:].partition("=")[0]):
         raise RequestError(f"directives: one would replace {option}, which the job's GPUs need")
     return [option]
 

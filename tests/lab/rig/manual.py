@@ -19,7 +19,7 @@ VARYING = {
 }
 PROMPT = r"\$|root#"
 # These change nothing, and may come before the job that they are to show has started.
-REPEATABLE = ("gpuclaim status", "qstat")
+REPEATABLE = ("gpuclaim status", "gpuclaim jobs", "gpuclaim logs", "qstat")
 
 
 def blocks(page, language):
@@ -43,13 +43,15 @@ def matches(sample, printed):
 
 def check_samples(block, prefix=()):
     """Runs each command of a `console` block on a terminal."""
-    job = "4711"
+    ids = {}
     for prompt, command, sample in re.findall(
         rf"(?ms)^({PROMPT}) (.*?)\n(.*?)(?=^(?:{PROMPT}) |\Z)", block
     ):
-        words = [*prefix, "bash", "-c", command.replace("4711", job)]
+        words = [*prefix, "bash", "-c", re.sub(r"47\d\d", lambda n: ids.get(n[0], n[0]), command)]
         printed = _check(words, ALICE if prompt == "$" else None, command, sample)
-        job = next(iter(re.findall(r"Your job (\d+)", printed)), job)
+        shown, real = (re.match(r"(?:Your job )?(\d+)\s", text) for text in (sample, printed))
+        if shown and real:
+            ids[shown[1]] = real[1]
 
 
 def _check(words, user, command, sample):
