@@ -20,7 +20,7 @@ from gpuclaim.base.errors import RequestError
 from gpuclaim.base.units import MIB, parse_capability, parse_memory, parse_time_limit
 from gpuclaim.jobs import setup_lines
 from gpuclaim.node import models
-from gpuclaim.node.names import gib_of_profile, parse_profile
+from gpuclaim.node.names import gib_of_profile, model_and_profile, parse_profile
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.workloads import parse_workload
 
@@ -79,6 +79,7 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
     cpus = optional("cpus", whole_number(1, 100_000), options.get("cpus"))
     ranks = max(gpus, 1) if launcher in _START_A_RANK_FOR_EACH_GPU else 1
     given_pe = options.get("parallel_environment") or None
+    model, profile = model_and_profile(options.get("model"), options.get("slice"))
     spec = JobSpec(
         command=program,
         gpus=gpus,
@@ -101,10 +102,10 @@ def parse(command: Sequence[str], options: JobOptions) -> JobSpec:
         or "",
         consumable=optional("consumable", one_of("job", "slot"), options.get("consumable")),
         templates=optional("templates", _folder, options.get("templates")),
-        model=optional("model", models.parse_pattern, options.get("model")),
+        model=optional("model", models.parse_pattern, model),
         min_memory=optional("min_memory", _mib, options.get("min_memory")) or None,
         min_capability=optional("min_capability", parse_capability, options.get("min_capability")),
-        slice=optional("slice", parse_profile, options.get("slice")),
+        slice=optional("slice", parse_profile, profile),
         share=checked("share", switch, options.get("share", False)),
         summary=checked("summary", switch, options.get("summary", False)),
         after=optional("after", _earlier_jobs, options.get("after")) or (),

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from gpuclaim.base.errors import NotEnoughGpusError
 from gpuclaim.base.text import comma_list
@@ -47,6 +48,12 @@ def parse_names(values: Iterable[object]) -> tuple[str, ...]:
         else:
             raise ValueError(f"the range {span[0].strip()} runs backwards")
     return tuple(names)
+
+
+def model_and_profile(model: Any, profile: Any) -> tuple[Any, Any]:
+    """Takes a model such as 1g.10gb for a slice, since `status` shows it in that column."""
+    is_profile = profile is None and re.fullmatch(PROFILE, str(model).lower())
+    return (None, model) if is_profile else (model, profile)
 
 
 def parse_profile(value: object) -> str:

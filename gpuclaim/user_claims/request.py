@@ -14,7 +14,7 @@ from gpuclaim.claims.need import ANY_INSTANCE, Need
 from gpuclaim.config import POLICIES
 from gpuclaim.node import device_files
 from gpuclaim.node.gpus import Gpu, cards
-from gpuclaim.node.names import is_named, is_own_name, parse_names, parse_profile
+from gpuclaim.node.names import is_named, is_own_name, model_and_profile, parse_names, parse_profile
 from gpuclaim.user_claims import scope
 
 Names = int | str | Iterable[int | str]
@@ -44,6 +44,7 @@ def parse(
     min_capability: float | str | None = None,
 ) -> Request:
     """Returns the request, or raises a RequestError that names the argument at fault."""
+    model, slice = model_and_profile(model, slice)
     need = Need(
         checked("count", whole_number(0, MAX_GPUS), count),
         checked("min_memory", parse_memory, min_memory or 0),

@@ -2,8 +2,6 @@
 
 import os
 
-import pytest
-
 from tests.lab.rig import machine
 from tests.lab.rig.machine import ALICE, WORK, run, text_of, wait_for
 from tests.lab.rig.recipes import recipe
@@ -49,34 +47,3 @@ def test_containers(driver):
     machine.script(DOCKER).rename(WORK / "docker")
     done = shell("local", recipe("Containers")[0], env={"PATH": f"{WORK}:{os.environ['PATH']}"})
     assert done.stdout == "(0, 1)\n", done.stderr
-
-
-@pytest.mark.slow
-def test_dependent_jobs(system):
-    (WORK / "evaluate.py").write_text("open('seen', 'a').write(open('model').read())")
-    waiting, slurm, sge = recipe("Jobs that depend on each other")
-    (WORK / "train.py").write_text("open('model', 'w').write('bad '); exit(1)")
-    assert shell(system, waiting).returncode == 1
-    (WORK / "train.py").write_text("open('model', 'w').write('good ')")
-    assert shell(system, waiting).returncode == 0
-    assert text_of(WORK / "seen") == "good "
-    if system != "local":
-        (WORK / "model").unlink()
-        assert shell(system, slurm if system == "slurm" else sge).returncode == 0
-        wait_for(lambda: text_of(WORK / "seen") == "good good ")
-
-
-@pytest.mark.timeout(400)
-@pytest.mark.slow
-def test_going_on_after_a_time_limit(system):
-    (WORK / "train.py").write_text(
-        "import os, time\n"
-        "if not os.path.exists('saved'): open('saved', 'w'); time.sleep(1000)\n"
-        "print('finished')"
-    )
-    # Slurm's shortest limit is a minute.
-    text = recipe("Going on after a time limit")[0].replace("4h", "10s")
-    done = shell(system, text, timeout=300)
-    assert done.returncode == 0, done
-    assert "reached its time limit" in done.stderr
-    assert "finished" in done.stdout

@@ -142,6 +142,7 @@ def test_a_mistake_in_a_template_has_its_file_and_line(tmp_path, text, complaint
             "#$ -l gpu=1\n#$ -l gpu_model=h100|a100\n#$ -l gpu_mem=30720M\n",
         ),
         ("sge", {"slice": "1g.10gb+me"}, ".log\n#$ -l gpu_1g.10gb_me=1\n"),
+        ("sge", {"model": "1g.10gb"}, ".log\n#$ -l gpu_1g.10gb=1\n"),
         ("sge", {"share": True}, ".log\n#$ -l gpu_share=1\n"),
         ("slurm", {"model": "a100", "gpus": 2}, "append\n#SBATCH --gres=gpu:a100:2\n\n"),
         ("slurm", {"share": True}, "append\n#SBATCH --gres=shard:1\n\n"),
