@@ -2,6 +2,7 @@
 
 import os
 
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.schedulers.watch import JobResult
 
 
@@ -38,8 +39,8 @@ class RunningJob:
     def warn_steps(self) -> None:
         """Sends SIGTERM to the parts of the job that the scheduler itself has started."""
 
-    def requeue(self) -> int | None:
-        """Puts the job back in the queue, and returns the status with which to exit.
+    def requeue(self, limit: Deadline) -> int | None:
+        """Puts the job back in the queue before its limit, and returns the status with which to exit.
 
         It returns None if the supervisor is to run the job again itself.
         """

@@ -92,13 +92,14 @@ def test_a_sites_copies_of_the_old_templates_give_the_same_scripts(old):
     (templates,) = old.environment.glob("lib/*/site-packages/gpuclaim/templates")
     program = f"""
         options = dict(
-            gpus=2, cpus=4, consumable="slot", name="fit", queue="long", time="90m", memory="2G",
+            gpus=2, cpus=4, consumable="slot", name="fit", time="90m", memory="2G",
             array="1-9:2", max_parallel=3, log="my logs/{{job}}.{{task}}", setup=["module load x"],
-            directives=["-A lab"], templates="{templates}",
+            templates="{templates}",
         )
         command = ["train", "it's", "$HOME", "two\\\\nlines"]
-        systems = ["sge", "slurm", "local"]
-        say({{name: gpuclaim.render(command, scheduler=name, **options) for name in systems}})
+        batch = dict(options, queue="long", directives=["-A lab"])
+        systems = dict(sge=batch, slurm=batch, local=options)
+        say({{n: gpuclaim.render(command, scheduler=n, **own) for n, own in systems.items()}})
     """
     before = says(program, python=old.python)
     before["local"] = before["local"].replace(str(old.bin), str(NEW.bin))

@@ -77,7 +77,7 @@ def test_slurms_own_warning_reaches_the_trainer(cluster, confined):
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("launcher", ["each", "mpi"])
 def test_the_trainers_on_two_nodes_save_and_run_again(two_nodes, launcher):
-    limit = {"sge": ["--time=50s", "--grace=24s"], "slurm": ["--time=1m", "--grace=36s"]}
+    limit = {"sge": ["--time=50s", "--grace=30s"], "slurm": ["--time=1m", "--grace=36s"]}
     options = [*limit[two_nodes.name], "--requeue=1", "--launcher", launcher]
     process = two_nodes.submit(*options, *trainer_behind_a_script())
     if two_nodes.name == "slurm":

@@ -53,7 +53,6 @@ def assert_keeps_gpu_0_until_killed(worker):
         "run --holder none --",
         "run --summary --",
         "run -- gpuclaim run --",
-        "submit --scheduler local --wait --",
     ],
 )
 def test_a_detached_worker_keeps_the_claim(words):

@@ -4,10 +4,11 @@ import math
 import os
 import time
 
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.schedulers.running_job import RunningJob
 
 GRACE, GRACE_BEFORE_REQUEUE = 30, 120
-_MOST_MARGIN = 10
+_TIME_TO_REQUEUE = 10
 _VARIABLE = "GPUCLAIM_LIMIT"
 
 
@@ -38,8 +39,13 @@ class Clock:
     @property
     def cut_off(self) -> float:
         """The end of the grace. It leaves a moment in which to requeue the job."""
-        margin = min(_MOST_MARGIN, self._grace / 3) if self._job.kills_at_limit else 0
+        margin = min(_TIME_TO_REQUEUE, self._grace / 3) if self._job.kills_at_limit else 0
         return self.warning + self._grace - margin
+
+    @property
+    def last_moment(self) -> Deadline:
+        """A second before the scheduler kills the job."""
+        return Deadline(self._end - 1 - time.time())
 
     def is_due(self) -> bool:
         """Whether it is time to warn. The job may have been suspended, or given more time."""

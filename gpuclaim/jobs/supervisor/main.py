@@ -24,6 +24,8 @@ from gpuclaim.schedulers.watch import OUT_OF_TIME, JobResult
 _SCRIPT = 3
 """The descriptor from which the command reads the job's script."""
 _NOT_RUN_AGAIN = JobResult(1, "was requeued at its time limit, and left the queue before it ran")
+# Programs that were written for submitit or `sbatch --signal` handle only the second.
+_BEFORE_REQUEUE = (signal.SIGTERM, signal.SIGUSR1)
 _SHARE_IT = "set XDG_STATE_HOME to a folder of yours that the nodes share"
 
 
@@ -57,7 +59,7 @@ def supervise_part(words: Sequence[str], scheduler: str) -> NoReturn:
     signals, clock = Signals(), Clock.of_first_node(job)
     command = Command(job, signals, clock)
     if os.environ.get("GPUCLAIM_REQUEUE"):
-        command.warnings = (signal.SIGTERM, signal.SIGUSR1)
+        command.warnings, command.cuts_off = _BEFORE_REQUEUE, True
     status = command.run(words, {})
     signals.close()
     if command.is_out_of_time and not command.stopped:
@@ -110,10 +112,9 @@ class _Supervisor:
         clock = Clock(self._job, grace=self._grace())
         command = Command(self._job, signals, clock)
         command.on_start, command.on_danger = lambda: self._begin(clock), self._note
-        command.cuts_off |= may_requeue
         variables = {"GPUCLAIM_RUN": str(self._run.number)}
         if orders.requeue:
-            command.warnings = (signal.SIGTERM, signal.SIGUSR1)
+            command.warnings, command.cuts_off = _BEFORE_REQUEUE, True
             command.warns_steps = not orders.has_parts
             variables["GPUCLAIM_REQUEUE"] = str(orders.requeue)
         if orders.has_parts:
@@ -130,7 +131,7 @@ class _Supervisor:
             return self._end(JobResult(status) if status >= 0 else watch.killed_by(-status), status)
         if may_requeue:
             try:
-                return self._requeue()
+                return self._requeue(clock)
             except SchedulerError as error:
                 say(f"cannot requeue the job: {error}")
         return self._end(OUT_OF_TIME, OUT_OF_TIME.status or 1)
@@ -151,13 +152,13 @@ class _Supervisor:
         self._run = msgspec.structs.replace(self._run, host=os.uname().nodename)
         self._note(None)
 
-    def _requeue(self) -> int | None:
+    def _requeue(self, clock: Clock) -> int | None:
         count = self._run.requeues + 1
         self._run = msgspec.structs.replace(self._run, requeues=count, host="")
         if not self._note(_NOT_RUN_AGAIN) and self._job.kills_at_limit:
             raise SchedulerError("its runs cannot be counted, so it might never end")
         say(f"the job is requeued at its time limit ({count} of {self._orders.requeue})")
-        return self._job.requeue()
+        return self._job.requeue(clock.last_moment)
 
     def _note(self, result: JobResult | None) -> bool:
         """Records the run, with how the job has ended if nothing follows. Says if that worked."""

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.running_job import RunningJob
 from gpuclaim.schedulers.slurm import directives, programs
@@ -37,7 +38,7 @@ class SlurmRunningJob(RunningJob):
         with contextlib.suppress(SchedulerError):
             programs.run("scancel", "--signal=TERM", self._name())
 
-    def requeue(self) -> int:
+    def requeue(self, limit: Deadline) -> int:
         programs.output("scontrol", "requeue", self._name())
         return 1
 
