@@ -10,6 +10,7 @@ from gpuclaim.base.errors import RequestError, StateError
 
 MAX_READ = 16 << 20
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SHARE_STATE = "set XDG_STATE_HOME to a folder of yours that the nodes share"
 
 
 @contextlib.contextmanager

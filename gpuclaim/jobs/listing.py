@@ -13,7 +13,7 @@ from gpuclaim.jobs import remembering
 from gpuclaim.jobs.remembering import Remembered
 from gpuclaim.schedulers.client import Client, ListedJob
 from gpuclaim.schedulers.job_records import Result
-from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, QUEUED, JobResult, JobState
+from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, QUEUED, JobResult, JobState, Watch
 
 RECENT = 10
 # Grid Engine has to be asked about each job's wait.
@@ -58,42 +58,46 @@ def list_jobs(scheduler: str | None = None, *, all: bool = False) -> list[JobInf
 
 def _of(client: Client, everything: bool) -> Iterator[JobInfo]:
     listed = {job.id: job for job in client.my_jobs()}
-    ended = queued = 0
+    ended, queued = [], 0
     for job in remembering.here(client.name):
         result = job.record.result()
         if result and job.submission.id in listed and result.status is not None:
             continue  # Another job has been given its id.
         live = listed.pop(job.submission.id, None)
-        state = live.state if live else _state_of_unlisted(job, result)
+        watch = job.watch()
+        state = live.state if live else _state_of_unlisted(job, watch, result)
         if state != ENDED:
             queued += state == QUEUED
             reason = state.reason or (live.why_waiting if live else "")
             if state == QUEUED and queued <= _MOST_EXPLAINED:
                 reason = _why_waiting(job, reason)
             yield _info(job, state.phase, reason, None, live.hosts if live else ())
-        elif (ended := ended + 1) <= RECENT or everything:
-            ending = _ending(job, result)
-            reason = ending.reason or (
-                f"exited with status {ending.status}" if ending.status else ""
-            )
-            yield _info(job, _state_after(ending), reason, ending.status, ())
+        else:
+            ended.append((job, watch, result))
+    # Oldest first, since a job's ending may follow from that of an earlier one.
+    for job, watch, result in reversed(ended if everything else ended[:RECENT]):
+        ending = _ending(job, watch, result)
+        reason = ending.reason or (f"exited with status {ending.status}" if ending.status else "")
+        yield _info(job, _state_after(ending), reason, ending.status, ())
     for other in listed.values():
         queued += other.state == QUEUED
         yield _info_of_other(client, other, queued <= _MOST_EXPLAINED)
 
 
-def _state_of_unlisted(job: Remembered, result: Result | None) -> JobState:
+def _state_of_unlisted(job: Remembered, watch: Watch, result: Result | None) -> JobState:
     """The list may lack a job on another cluster, or one that the user's filters hide."""
-    if result or (job.record.has_succeeded() and not job.submission.process):
+    if (result and result.is_settled) or (
+        job.record.has_succeeded() and not job.submission.process
+    ):
         return ENDED
-    return job.watch().ask_state()
+    return watch.ask_state()
 
 
-def _ending(job: Remembered, stored: Result | None) -> JobResult:
+def _ending(job: Remembered, watch: Watch, stored: Result | None) -> JobResult:
     """Returns how the job has ended. The accounts are given a minute to learn that."""
     if stored and stored.is_settled:
         return JobResult(stored.status, stored.reason)
-    watch, gone_since = job.watch(), stored.gone_since if stored else time.time()
+    gone_since = stored.gone_since if stored else time.time()
     watch.has_patience = False
     ending = watch.ask_result() or JobResult(None, "has ended")
     if ending.status is None:

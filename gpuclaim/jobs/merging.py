@@ -41,7 +41,7 @@ def merge(
             source = "a directive" if is_given else "the template"
             raise RequestError(
                 f"{option}: {source} has `{rivals[0].text}`, which conflicts with it",
-                "leave one of them out",
+                "ask with --gpus instead" if topic == "gpus" != option else "leave one of them out",
             )
         if topic == "gpus":
             job = _without_default_gpu(job, rivals)
@@ -67,10 +67,11 @@ def _option_on(
     if topic == "kind":
         is_replaced = {each.key for each in own} & {each.key for each in rivals}
         return next((name for name in _KINDS if name in job.asked), None) if is_replaced else None
-    # All of these go by the number of GPUs.
-    options = ("gpus", "launcher", "workload", *_KINDS) if topic == "gpus" else (topic,)
-    is_default = topic == "nodes" and job.nodes == 1
-    return next((name for name in options if name in job.asked and not is_default), None)
+    if topic == "nodes" and job.nodes == 1 and rivals[0].key == "-pe":  # It may be for cores.
+        return None
+    # All of these go by the number of GPUs, and `requeue` may be an array.
+    deciding = {"gpus": ("launcher", "workload", *_KINDS), "array": ("requeue",) if own else ()}
+    return next((name for name in (topic, *deciding.get(topic, ())) if name in job.asked), None)
 
 
 def _refuse_if_ignored(job: JobSpec, topic: str, client: BatchClient, render: Render) -> None:

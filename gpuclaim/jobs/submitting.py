@@ -125,10 +125,9 @@ def _new_record(job: JobSpec) -> JobRecord | None:
         return JobRecord.create()
     except OSError as error:
         cause = f"cannot keep a record of the job in {job_records.folder()}: {error.strerror}"
-        remedy = "set XDG_STATE_HOME to a folder of yours that the nodes share"
         if job.requeue:
-            raise RequestError(f"requeue: {cause}", remedy) from None
-        log.warning("gpuclaim: %s; for `logs` and `--after`, %s", cause, remedy)
+            raise RequestError(f"requeue: {cause}", files.SHARE_STATE) from None
+        log.warning("gpuclaim: %s; for `logs` and `--after`, %s", cause, files.SHARE_STATE)
         return None
 
 

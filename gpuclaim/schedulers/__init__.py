@@ -81,12 +81,12 @@ def clients_here(name: str | None) -> list["Client"]:
     return [each for each in map(client_for, NAMES) if each.is_set_up() or each.may_be_set_up()]
 
 
-def running_job_for(name: str, nodes: int) -> "RunningJob":
+def running_job_for(name: str, nodes: int = 1, requeues: int = 0) -> "RunningJob":
     """Returns the job of that scheduler's in which this process runs."""
     from gpuclaim.schedulers.running_job import RunningJob
 
     kind = _load(name, "running_job") if "running_job" in _PARTS[name] else RunningJob
-    return cast(RunningJob, kind(nodes))
+    return cast(RunningJob, kind(nodes, requeues))
 
 
 def batch_clients() -> list["BatchClient"]:

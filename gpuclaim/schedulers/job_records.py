@@ -141,6 +141,11 @@ class JobRecord:
             path = f"{self.path}/cancelled"
             os.close(files.create(path, 0o600)) if is_cancelled else os.unlink(path)
 
+    def reopen(self) -> None:
+        """Forgets how the job has ended, as it is running again after `scontrol requeue`."""
+        if files.remove(f"{self.path}/result.json"):
+            self.set_cancelled(False)
+
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 

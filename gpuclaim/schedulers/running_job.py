@@ -1,9 +1,12 @@
 """What a job's own supervisor needs from the scheduler that has started it."""
 
 import os
+import signal
 
-from gpuclaim.base.deadline import Deadline
-from gpuclaim.schedulers.watch import JobResult
+from gpuclaim.schedulers.watch import JobResult, killed_by
+
+ANSWER_TIME = 5.0
+"""A scheduler that does not answer must not use up the time in which to save."""
 
 
 class RunningJob:
@@ -14,8 +17,8 @@ class RunningJob:
     warns_at_limit = False
     """It sends SIGTERM first, and leaves some time to save."""
 
-    def __init__(self, nodes: int) -> None:
-        self.nodes = nodes
+    def __init__(self, nodes: int = 1, requeues: int = 0) -> None:
+        self.nodes, self.requeues = nodes, requeues
 
     def id(self) -> str:
         return str(os.getpid())
@@ -24,23 +27,30 @@ class RunningJob:
         """Returns the number of the array's task, or "" for a plain job."""
         return os.environ.get("GPUCLAIM_TASK", "")
 
+    def turn(self) -> int | None:
+        """Returns this run's number, if all the job's possible runs were queued at the start."""
+        return None
+
+    def drop_later_turns(self) -> None:
+        """Takes those that are not needed out of the queue."""
+
     def age(self) -> float:
         """Returns the seconds of the time limit that went before the job's script began."""
         return 0
 
-    def time_left(self) -> float | None:
-        """Asks the scheduler, if that lets an admin change a running job's limit."""
+    def end_time(self, began: float) -> float | None:
+        """Asks the scheduler when the job's time is up. Returns None if it does not say."""
         return None
 
     def why_stopped(self) -> JobResult | None:
-        """Returns why the scheduler has sent SIGTERM, or None if it is not ending the job."""
-        return None
+        """Returns the ending that a SIGTERM from outside means, or None if the job may go on."""
+        return killed_by(signal.SIGTERM)
 
     def warn_steps(self) -> None:
         """Sends SIGTERM to the parts of the job that the scheduler itself has started."""
 
-    def requeue(self, limit: Deadline) -> int | None:
-        """Puts the job back in the queue before its limit, and returns the status with which to exit.
+    def requeue(self) -> int | None:
+        """Puts the job back in the queue, and returns the status with which to exit.
 
         It returns None if the supervisor is to run the job again itself.
         """

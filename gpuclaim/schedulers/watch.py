@@ -131,14 +131,16 @@ class Watch(ABC):
 
     def cancel(self) -> bool:
         """Ends the job. Returns False if it had ended."""
-        if self.ask_state() == ENDED:
+        if self._ask_state() == ENDED:
             return False
+        if self.record:
+            self.record.reopen()
         self._set_cancelled(True)  # First, since another process may be waiting for the job.
         try:
             self._cancel()
         except SchedulerError:
             self._set_cancelled(False)
-            if self.ask_state() == ENDED:
+            if self._ask_state() == ENDED:
                 return False
             raise
         return True

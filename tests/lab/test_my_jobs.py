@@ -8,13 +8,11 @@ import stat
 import pytest
 
 from tests.lab.rig import machine
-from tests.lab.rig.machine import ALICE, BOB, LAB, WORK, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, BOB, WORK, run, text_of, wait_for
 from tests.lab.rig.programs import says
-from tests.lab.rig.researcher import UNTIL_TOLD, comes_to, gpuclaim, listed, submitted
+from tests.lab.rig.researcher import RECORDS, UNTIL_TOLD, comes_to, gpuclaim, listed, submitted
 
 batch = pytest.mark.parametrize("system", ["sge", "slurm"], indirect=True)
-STATE = LAB / (f"home/{ALICE}/.local/state" if machine.ROOT else "state")
-RECORDS = STATE / "gpuclaim/jobs"
 
 
 def test_a_days_work(system):
@@ -115,6 +113,17 @@ def test_endings_outlast_slurms_memory(cluster):
     assert says(f"say([gpuclaim.find_job(job).wait() for job in {jobs}])") == [0, 200, 139, 1]
     done = gpuclaim("submit", "--scheduler=slurm", "--wait", "--after", jobs[0], "true")
     assert done.returncode == 0, done.stderr
+
+
+def test_what_only_slurm_knows_is_listed_and_a_revived_job_can_be_cancelled(cluster):
+    cluster.start()
+    held, ended = submitted("slurm", "--directive=--hold", "true"), submitted("slurm", "true")
+    run("scancel", held)
+    assert listed()[held]["state"] == "cancelled"
+    comes_to("succeeded", ended)
+    run("scontrol", "requeue", ended)
+    assert gpuclaim("cancel", ended).stderr == ""
+    assert run("squeue", "-h").stdout == ""
 
 
 def test_grid_engine_needs_no_accounts_and_is_asked_only_about_my_jobs(cell):

@@ -1,5 +1,6 @@
 """A job at its time limit: it is warned, saves, ends with 124, and runs again if it is to."""
 
+import os
 import signal
 
 import pytest
@@ -8,6 +9,8 @@ from tests.lab.rig import machine
 from tests.lab.rig.hosts import second_host
 from tests.lab.rig.machine import ALICE, WORK, run, text_of, wait_for
 from tests.lab.rig.researcher import (
+    RECORDS,
+    TRAINER,
     comes_to,
     diary,
     gpuclaim,
@@ -107,17 +110,77 @@ def test_a_step_of_the_users_own_is_warned(cluster):
     assert (machine.finish(process).returncode, diary()) == (0, ["run 1", "saved", "run 2"])
 
 
+HELPER = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit()); time.sleep(700)"
+PLAIN = "import glob, time; print('epoch 1')\nwhile not glob.glob('go'): time.sleep(0.1)"
+
+
 @pytest.mark.slow
-def test_a_program_with_no_handler_keeps_its_time_and_its_output(cell):
+@pytest.mark.parametrize(
+    "script",
+    [
+        "python plain.py",
+        "trap 'echo clean-up' EXIT; python plain.py",
+        "python helper.py & python plain.py; exit",
+        """python -c 'import os; os.spawnlp(1, "python", "python", "helper.py"); import plain'""",
+    ],
+    ids=["alone", "trap", "monitor", "helper"],
+)
+def test_a_program_with_no_handler_keeps_its_time_and_its_output(cell, script):
     """It ends within the grace. Only a program that can save has any use for a warning."""
-    script = "import glob, time; print('epoch 1')\nwhile not glob.glob('go'): time.sleep(0.1)"
-    unset = {"PYTHONUNBUFFERED": ""}
-    process, _ = waiting("sge", "--time=1h", "--grace=3599s", "python", "-c", script, env=unset)
+    (WORK / "helper.py").write_text(HELPER)
+    (WORK / "plain.py").write_text(PLAIN)
+    options, unset = ["--time=1h", "--grace=3590s"], {"PYTHONUNBUFFERED": ""}
+    process, _ = waiting("sge", *options, "bash", "-c", script, env=unset)
     assert process.stdout.readline() == "epoch 1\n"
-    runs = machine.LAB.glob
-    wait_for(lambda: any("124" in text_of(path) for path in runs("*/**/gpuclaim/jobs/*/run.json")))
+    wait_for(lambda: any("124" in text_of(path) for path in RECORDS.glob("*/run.json")))
     (WORK / "go").touch()
     assert machine.finish(process).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        ["python", "-c", "import os; os.system('python train.py supervise'); print('next step')"],
+        ["bash", "-c", "x=$(python train.py); sleep 5; echo next step"],
+        ["bash", "-c", "trap 'echo clean-up >>diary' EXIT; python train.py & wait; echo next step"],
+    ],
+    ids=["python", "reader", "trap"],
+)
+def test_other_kinds_of_script_wait_for_the_save_and_go_no_further(driver, wrapper):
+    (WORK / "train.py").write_text(TRAINER.replace("time.sleep(2)", "print('x' * 100_000)"))
+    done = machine.finish(waiting("local", "--time=8s", *wrapper)[0])
+    assert (done.returncode, diary()[:2]) == (124, ["run 1", "saved"])
+    assert "next step" not in done.stdout
+
+
+@pytest.mark.slow
+def test_a_limit_that_has_been_raised_holds(cell):
+    options = ["--time=4s", "--directive=-h", "--requeue=1"]
+    job = submitted("sge", *options, "python", "-c", HELPER.replace("700", "6"))
+    run("qalter", "-l", "h_rt=3600,gpu=1", "-h", "U", job, user=ALICE)
+    assert comes_to("succeeded", job)["run"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("two_nodes", ["sge"], indirect=True)
+@pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 3", 3), ("kill -9 $PPID", 1)])
+def test_a_job_on_two_nodes_that_ends_before_its_limit_runs_once(two_nodes, script, status):
+    command = ["sh", "-c", f"echo ran >>diary; {script}"]
+    done = machine.finish(two_nodes.submit("--time=1h", "--requeue=3", *command))
+    assert (done.returncode, diary()) == (status, ["ran"]), done
+
+
+@pytest.mark.parametrize("array", [[], ["--array=2"]], ids=["plain", "array"])
+def test_a_local_job_that_is_sent_sigterm_saves_and_is_no_success(driver, array):
+    job = submitted(
+        "local", *array, "--max-parallel=2" if array else "-n1", *trainer_behind_a_script()
+    )
+    wait_for(lambda: len(diary()) == 1 + len(array))
+    os.kill(int(job), signal.SIGTERM)
+    assert comes_to("failed", job)["status"] == 143
+    assert not machine.find_processes("train.py")
+    assert diary().count("saved") == 1 + len(array)
 
 
 @pytest.mark.slow
@@ -137,6 +200,16 @@ def test_a_local_job_leaves_nothing_but_the_next_job(driver):
     assert (
         gpuclaim("cancel", comes_to("running", text_of(WORK / "next").strip())["id"]).stderr == ""
     )
+
+
+def test_cancelling_a_local_job_spares_one_that_it_has_submitted(driver):
+    script = "gpuclaim submit --scheduler=local -n0 sleep 701 >id; mv id next; sleep 700"
+    job = submitted("local", "-n0", "sh", "-c", script)
+    following = wait_for(lambda: text_of(WORK / "next").strip())
+    gpuclaim("cancel", job)
+    assert not machine.find_processes("sleep 700")
+    comes_to("running", following)
+    gpuclaim("cancel", following)
 
 
 @pytest.mark.parametrize("whole_job", [False, True])

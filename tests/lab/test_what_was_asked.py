@@ -68,7 +68,8 @@ def test_grid_engines_defaults_do_not_change_the_gpus(cell):
 
 @pytest.mark.variants
 def test_a_setup_that_fails_halfway_stops_the_job_and_is_named(system):
-    setup = ["export A=1", "source env/bin/activate && cd data; export B=2"]
+    (WORK / "lax.sh").write_text("set +e\n")
+    setup = ["source ./lax.sh", "source env/bin/activate && cd data; export B=2"]
     options = [f"--setup={line}" for line in setup]
     done = gpuclaim("submit", "--scheduler", system, "--wait", *options, "touch", "ran")
     assert (done.returncode, (WORK / "ran").exists()) == (1, False)

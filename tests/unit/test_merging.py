@@ -34,6 +34,7 @@ def render(scheduler, *directives, **options):
         ("slurm", {"memory": "2G"}, "--mem-per-cpu=2G"),
         ("slurm", {"cpus": 2}, "-c4"),
         ("slurm", {"nodes": 2}, "-N 1-2"),
+        ("slurm", {"nodes": 1}, "-N2"),
         ("slurm", {"array": 2}, "--array=1-9"),
         ("slurm", {"log": "mine"}, "-o other"),
         ("slurm", {"requeue": 1, "time": "1h"}, "--no-requeue"),

@@ -11,10 +11,10 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from gpuclaim import schedulers
-from gpuclaim.base import parenting
+from gpuclaim.base import files, parenting
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.jobs.supervisor.clock import GRACE, GRACE_BEFORE_REQUEUE, Clock
-from gpuclaim.jobs.supervisor.running import Command, say
+from gpuclaim.jobs.supervisor.running import Command, Plan, say
 from gpuclaim.jobs.supervisor.signals import Signals
 from gpuclaim.schedulers import watch
 from gpuclaim.schedulers.job_records import JobRecord, Run
@@ -24,9 +24,7 @@ from gpuclaim.schedulers.watch import OUT_OF_TIME, JobResult
 _SCRIPT = 3
 """The descriptor from which the command reads the job's script."""
 _NOT_RUN_AGAIN = JobResult(1, "was requeued at its time limit, and left the queue before it ran")
-# Programs that were written for submitit or `sbatch --signal` handle only the second.
-_BEFORE_REQUEUE = (signal.SIGTERM, signal.SIGUSR1)
-_SHARE_IT = "set XDG_STATE_HOME to a folder of yours that the nodes share"
+_LOST = JobResult(1, "was killed, or lost one of its nodes")
 
 
 class Orders(NamedTuple):
@@ -54,12 +52,10 @@ def supervise(words: Sequence[str], orders: Orders) -> NoReturn:
 
 def supervise_part(words: Sequence[str], scheduler: str) -> NoReturn:
     """Runs one node's part of a job, and warns it by the first node's clock."""
-    job = schedulers.running_job_for(scheduler, nodes=1)
+    job, requeues = schedulers.running_job_for(scheduler), "GPUCLAIM_REQUEUE" in os.environ
     parenting.adopt_orphans()
     signals, clock = Signals(), Clock.of_first_node(job)
-    command = Command(job, signals, clock)
-    if os.environ.get("GPUCLAIM_REQUEUE"):
-        command.warnings, command.cuts_off = _BEFORE_REQUEUE, True
+    command = Command(job, signals, Plan(clock, _warnings(requeues), cuts_off=requeues))
     status = command.run(words, {})
     signals.close()
     if command.is_out_of_time and not command.stopped:
@@ -69,19 +65,32 @@ def supervise_part(words: Sequence[str], scheduler: str) -> NoReturn:
     parenting.end_as(status)
 
 
+def _warnings(requeues: bool) -> Sequence[int]:
+    # Programs that were written for submitit or `sbatch --signal` handle only the second.
+    return (signal.SIGTERM, signal.SIGUSR1) if requeues else (signal.SIGTERM,)
+
+
 class _Supervisor:
     def __init__(self, orders: Orders) -> None:
-        self._orders, self._job = orders, schedulers.running_job_for(orders.scheduler, orders.nodes)
+        self._orders = orders
+        self._job = schedulers.running_job_for(orders.scheduler, orders.nodes, orders.requeue)
         self._record = JobRecord(orders.record) if orders.record else None
         if orders.requeue and not orders.record:  # A rendered script has to count its runs too.
             with contextlib.suppress(OSError):
                 name = f"0-{orders.scheduler}-{self._job.id()}-{self._job.task()}"
                 self._record = JobRecord.create(name)
-        earlier = self._record and self._record.run(self._job.task())
+        self._earlier = earlier = self._record.run(self._job.task()) if self._record else None
         self._run = Run(number=earlier.number + 1, requeues=earlier.requeues) if earlier else Run()
 
     def run(self, words: Sequence[str]) -> int:
         """Returns the status with which this process is to end."""
+        if turn := self._job.turn():
+            self._run = msgspec.structs.replace(self._run, requeues=turn - 1)
+            if turn > 1 and not self._is_wanted(turn):
+                self._job.drop_later_turns()
+                return 1
+        if self._record:
+            self._record.reopen()
         if refusal := self._why_not():
             say(f"the job {refusal.reason}")
             return self._end(refusal, 1)
@@ -91,14 +100,26 @@ class _Supervisor:
                 self._run = Run(number=self._run.number + 1, requeues=self._run.requeues)
         return status
 
+    def _is_wanted(self, turn: int) -> bool:
+        """Whether the run before this one has reached its limit, or was this turn's own."""
+        if not (earlier := self._earlier) or earlier.has_ended:
+            return False
+        if earlier.status is None and earlier.requeues < turn - 1:
+            self._run = msgspec.structs.replace(earlier, has_ended=True)
+            self._note(_LOST)
+            return False
+        return True
+
     def _why_not(self) -> JobResult | None:
         """Waits for any earlier local jobs. Returns why this job must not run, if it must not."""
         if not self._note(None) and self._orders.requeue and self._job.kills_at_limit:
-            return JobResult(1, f"did not run, since its node cannot count its runs; {_SHARE_IT}")
+            return JobResult(
+                1, f"did not run, since its node cannot count its runs; {files.SHARE_STATE}"
+            )
         for earlier in map(JobRecord, self._orders.after):
             if not (submission := earlier.submission()):
                 return JobResult(
-                    1, f"did not run, since its node lacks {earlier.path}; {_SHARE_IT}"
+                    1, f"did not run, since its node lacks {earlier.path}; {files.SHARE_STATE}"
                 )
             if process := process_of(submission):
                 process.sleep_until_gone()
@@ -110,15 +131,19 @@ class _Supervisor:
         """Returns the status with which to end, or None to run the job again here."""
         orders, may_requeue = self._orders, self._run.requeues < self._orders.requeue
         clock = Clock(self._job, grace=self._grace())
-        command = Command(self._job, signals, clock)
-        command.on_start, command.on_danger = lambda: self._begin(clock), self._note
-        variables = {"GPUCLAIM_RUN": str(self._run.number)}
+        plan = Plan(
+            clock,
+            warnings=() if orders.has_parts else _warnings(bool(orders.requeue)),
+            cuts_off=bool(orders.requeue) or not self._job.kills_at_limit,
+            on_start=lambda: self._begin(clock),
+            on_danger=self._note,
+        )
+        command, variables = (
+            Command(self._job, signals, plan),
+            {"GPUCLAIM_RUN": str(self._run.number)},
+        )
         if orders.requeue:
-            command.warnings, command.cuts_off = _BEFORE_REQUEUE, True
-            command.warns_steps = not orders.has_parts
             variables["GPUCLAIM_REQUEUE"] = str(orders.requeue)
-        if orders.has_parts:
-            command.warnings = ()
         if not orders.awaits_gpus:
             self._begin(clock)
         if may_requeue and not self._job.kills_at_limit:
@@ -131,7 +156,7 @@ class _Supervisor:
             return self._end(JobResult(status) if status >= 0 else watch.killed_by(-status), status)
         if may_requeue:
             try:
-                return self._requeue(clock)
+                return self._requeue()
             except SchedulerError as error:
                 say(f"cannot requeue the job: {error}")
         return self._end(OUT_OF_TIME, OUT_OF_TIME.status or 1)
@@ -152,13 +177,13 @@ class _Supervisor:
         self._run = msgspec.structs.replace(self._run, host=os.uname().nodename)
         self._note(None)
 
-    def _requeue(self, clock: Clock) -> int | None:
+    def _requeue(self) -> int | None:
         count = self._run.requeues + 1
         self._run = msgspec.structs.replace(self._run, requeues=count, host="")
         if not self._note(_NOT_RUN_AGAIN) and self._job.kills_at_limit:
             raise SchedulerError("its runs cannot be counted, so it might never end")
         say(f"the job is requeued at its time limit ({count} of {self._orders.requeue})")
-        return self._job.requeue(clock.last_moment)
+        return self._job.requeue()
 
     def _note(self, result: JobResult | None) -> bool:
         """Records the run, with how the job has ended if nothing follows. Says if that worked."""
@@ -174,6 +199,7 @@ class _Supervisor:
         """Records the job's ending, and returns the status."""
         self._run = msgspec.structs.replace(self._run, has_ended=True)
         self._note(result)
+        self._job.drop_later_turns()
         if self._record and not self._orders.record:
             self._record.remove()
         return status

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from gpuclaim.base import parenting, processes
 from gpuclaim.base.deadline import Deadline
@@ -28,22 +29,32 @@ def say(text: str) -> None:
         print(f"gpuclaim: {text}", file=sys.stderr, flush=True)
 
 
-class Command:
-    """One run of a command, with all that it starts."""
+class Plan(NamedTuple):
+    """How a run is to meet its time limit, and who hears of it."""
 
-    def __init__(self, job: RunningJob, signals: Signals, clock: Clock) -> None:
-        self._job, self._signals, self._clock = job, signals, clock
+    clock: Clock
+    warnings: Sequence[int]
+    """The signals that may warn a trainer, the best first."""
+    cuts_off: bool
+    """It is killed when its grace is over, and not left to the scheduler."""
+    on_start: Callable[[], object] = lambda: None
+    """Hears that a local job has its GPUs."""
+    on_danger: Callable[[JobResult], object] = lambda result: None
+    """Hears how the job will have ended, should this process now be killed."""
+
+
+class Command:
+    """One run of a command, with all that it starts.
+
+    It goes through up to three stages: it runs; it `_is_due`, and its trainers are warned; it
+    `_is_ending`, and the rest get SIGTERM once those have gone.
+    """
+
+    def __init__(self, job: RunningJob, signals: Signals, plan: Plan) -> None:
+        self._job, self._signals, self._plan = job, signals, plan
         self._processes = JobProcesses(spared=signals.echoer)
-        self.warnings: Sequence[int] = (signal.SIGTERM,)
-        """The signals that may warn a trainer, the best first."""
-        self.cuts_off = not job.kills_at_limit
-        """It is killed when its grace is over, and not left to the scheduler."""
-        self.warns_steps = False
-        self.on_start: Callable[[], object] = lambda: None
-        self.on_danger: Callable[[JobResult], object] = lambda result: None
-        """Hears how the job will have ended, should this process now be killed."""
         self.stopped: JobResult | None = None
-        """Why the scheduler is ending the job, if it is."""
+        """Why the job is being ended from outside, if it is."""
         self.is_out_of_time = False
         self._status: int | None = None
         self._is_due = self._is_ending = False
@@ -54,7 +65,7 @@ class Command:
         self._pid = self._start(words, variables)
         while self._status is None and time.time() < self._kill_time:
             self._step()
-        was_cut_short = self._status is None or self._is_ending or bool(self._processes.trainers)
+        was_cut_short = self._status is None or self._is_ending or bool(self._processes.warned)
         # Another node's clock may have ended its part.
         may_be_elsewhere = self._job.nodes > 1 and self._status != 0
         self.is_out_of_time = self._is_due and (was_cut_short or may_be_elsewhere)
@@ -62,7 +73,7 @@ class Command:
             self._let_all_end()
         elif not self._job.kills_at_limit:
             self._end_leftovers()
-        if self.is_out_of_time or not self._job.kills_at_limit:
+        if self.is_out_of_time or self.stopped or not self._job.kills_at_limit:
             self._kill_all()
         return -signal.SIGKILL if self._status is None else self._status
 
@@ -79,35 +90,41 @@ class Command:
 
     def _step(self) -> None:
         """Waits for something to happen, and does what is then due."""
-        is_busy = self._is_due or self._is_ending or self._processes.trainers
-        if news := self._signals.wait(_INTERVAL if is_busy else self._clock.warning - time.time()):
+        is_busy = self._is_due or self._is_ending or self._processes.warned
+        if news := self._signals.wait(
+            _INTERVAL if is_busy else self._plan.clock.next_look - time.time()
+        ):
             self._heed(news)
         self._status = parenting.reap().get(self._pid, self._status)
-        if not (self._is_due or self._is_ending) and self._status is None and self._clock.is_due():
+        if (
+            not (self._is_due or self._is_ending)
+            and self._status is None
+            and self._plan.clock.is_due()
+        ):
             self._begin_grace()
         if self._is_due and not self._is_ending:  # A trainer may only just have set its handler.
-            self._processes.warn(self.warnings)
+            self._processes.warn(self._pid, self._plan.warnings)
         self._processes.end_scripts_of_finished_trainers()
         if self._is_ending and not self._processes.is_saving():
             # Slurm ends the steps itself, and srun would give them no time to save.
-            self._processes.end_all(but="srun" if self.stopped else "")
+            self._processes.end_all(but="srun" if self.stopped and self._job.warns_at_limit else "")
 
     def _begin_grace(self) -> None:
         self._is_due = True
-        self._processes.warn(self.warnings)
-        self.on_danger(OUT_OF_TIME)
+        self._processes.warn(self._pid, self._plan.warnings)
+        self._plan.on_danger(OUT_OF_TIME)
         self._is_ending = not self._job.kills_at_limit  # There, the limit itself has come.
-        if self.cuts_off:
-            self._kill_time = self._clock.cut_off
+        if self._plan.cuts_off:
+            self._kill_time = self._plan.clock.cut_off
         steps = {each.id for each in self._processes.running() if each.name == "srun"}
-        if steps and self.warns_steps:
-            self._processes.trainers |= steps
+        if steps and self._plan.warnings:
+            self._processes.warned |= steps
             self._job.warn_steps()
 
     def _heed(self, news: Signal) -> None:
         if news.number == HAS_ITS_GPUS:
-            self.on_start()
-        elif news.reached_all and not news.is_from_scheduler:
+            self._plan.on_start()
+        elif news.reached_all and not news.is_from_outside:
             return  # As a script's own `kill 0` is.
         elif news.number == signal.SIGTERM:
             self._stop(news.reached_all)
@@ -115,15 +132,17 @@ class Command:
             os.kill(self._pid, news.number)
 
     def _stop(self, all_have_it: bool) -> None:
-        """Passes SIGTERM on. Unless the scheduler is ending the job, that may take it and go on."""
+        """Passes SIGTERM on. Under Slurm it may be a mere signal, after which the job goes on."""
         if all_have_it:
             self._processes.note_all_warned()
         else:
-            self._processes.warn([signal.SIGTERM])
+            self._processes.warn(self._pid, [signal.SIGTERM])
         self.stopped = self.stopped or self._job.why_stopped()
         if self.stopped:
             self._is_ending = True
-            self.on_danger(self.stopped)
+            self._plan.on_danger(self.stopped)
+            if not self._job.warns_at_limit:  # Nothing else will kill it.
+                self._kill_time = min(self._kill_time, time.time() + GRACE)
         elif not self._processes.is_saving():
             self._processes.end_all()
 

@@ -5,7 +5,7 @@ import os
 import signal
 from typing import NamedTuple
 
-from gpuclaim.base import children, parenting
+from gpuclaim.base import children, parenting, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.user_claims.run import HAS_ITS_GPUS
 
@@ -21,7 +21,7 @@ class Signal(NamedTuple):
     number: int
     reached_all: bool = False
     """The job's other processes have it too."""
-    is_from_scheduler: bool = False
+    is_from_outside: bool = False
 
 
 class Signals:
@@ -49,7 +49,7 @@ class Signals:
             return Signal(HAS_ITS_GPUS)
         is_echoed = children.wait_readable(self._echoes, Deadline(_ECHO_TIME))
         reached_all = is_echoed and bool(os.read(self._echoes, 1))
-        return Signal(news.si_signo, reached_all, news.si_pid == os.getppid())
+        return Signal(news.si_signo, reached_all, _is_outsider(news.si_pid))
 
     def close(self) -> None:
         """Ends the child, which a scheduler would take for something that the job has left."""
@@ -57,3 +57,10 @@ class Signals:
             if not os.waitpid(self.echoer, os.WNOHANG)[0]:
                 os.kill(self.echoer, signal.SIGKILL)
                 os.waitpid(self.echoer, 0)
+
+
+def _is_outsider(sender: int) -> bool:
+    """A sender that has gone is taken for one of the job's, as a script's `kill 0` is."""
+    if sender in (os.getppid(), os.getsid(0)):  # The scheduler, or a local array's first process.
+        return True
+    return bool(processes.Process.find(sender)) and not processes.is_descendant(sender)

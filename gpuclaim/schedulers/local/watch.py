@@ -8,8 +8,8 @@ from typing import Any
 
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.processes import ProcessId
-from gpuclaim.schedulers import watch
+from gpuclaim.base.processes import Process, ProcessId
+from gpuclaim.schedulers import environment, watch
 from gpuclaim.schedulers.job_records import Submission
 from gpuclaim.schedulers.watch import ENDED, QUEUED, RUNNING, JobResult, JobState, Watch
 
@@ -17,6 +17,11 @@ _KILL_TIME = 5.0
 _UNRECORDED = JobResult(
     None, "left no record of its end, so its status is unknown: it was killed, or this machine was"
 )
+
+
+def local_job_of(process: Process) -> str | None:
+    """Returns what tells the process's local job from any other, if it is in one."""
+    return process.environment().get(environment.LOCAL_JOB)
 
 
 def process_of(submission: Submission) -> ProcessId | None:
@@ -42,7 +47,8 @@ class LocalWatch(Watch):
         return {"process": self.process and (*self.process, processes.boot_id())}
 
     def has_ended_for_sure(self) -> bool:
-        return not (self.process and self.process.alive())
+        # An array's tasks may outlive its first process.
+        return not (self.process and (self.process.alive() or (self.tasks and self._members())))
 
     def _ask_state(self) -> JobState:
         if self.has_ended_for_sure():
@@ -58,15 +64,23 @@ class LocalWatch(Watch):
         return watch.of_tasks({**dict.fromkeys(self.task_names, assumed), **known})
 
     def _cancel(self) -> None:
-        """Kills all of the job. Some of it may have left the session, or lost its parent."""
         timeout = Deadline(_KILL_TIME)
-        while self.process and timeout.left and (members := _session(self.process.pid)):
-            processes.kill_all(processes.with_descendants(members), timeout)
+        while timeout.left and (members := self._members()):
+            processes.kill_all(members, timeout)
+
+    def _members(self) -> list[ProcessId]:
+        """Returns the job's session and all below it, but for any job that it has submitted."""
+        leader = Process.find(self.process.pid) if self.process else None
+        if not self.process or (leader and leader.id != self.process):
+            return []
+        session = [each for each in processes.running() if _session_of(each) == self.process.pid]
+        if not (job := next(filter(None, map(local_job_of, session)), None)):
+            return []
+        below = processes.among(p.pid for p in processes.with_descendants([p.id for p in session]))
+        return [process.id for process in below if local_job_of(process) in (None, job)]
 
 
-def _session(leader: int) -> list[ProcessId]:
-    members = []
-    for process in processes.running():
-        with contextlib.suppress(OSError):
-            members += [process.id] if os.getsid(process.id.pid) == leader else []
-    return members
+def _session_of(process: Process) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getsid(process.id.pid)
+    return None

@@ -66,6 +66,10 @@ class SgeClient(BatchClient):
             )
         shape = shapes.choose(spec)
         kinds = _counted_per(spec, site.complex) if spec.nodes * shape.slots > 1 else {}
+        if spec.nodes > 1 and spec.requeue and spec.array:
+            raise RequestError(
+                "requeue: Grid Engine cannot requeue an array's tasks on several nodes"
+            )
         if spec.nodes > 1 and (spec.slice or spec.share):
             raise RequestError(
                 "nodes: Grid Engine gives a slice or a share on the first node alone"
@@ -148,6 +152,8 @@ class SgeClient(BatchClient):
         return ["qsub", "-terse", "-b", "n", *(["-sync", "y"] if wait else [])]
 
     def follow(self, submission: SubmittedJob, spec: JobSpec, wait: bool) -> Watch:
+        if spec.nodes > 1 and spec.requeue:  # Its tasks are only its runs.
+            submission = submission._replace(tasks=())
         if not wait:
             return SgeWatch(submission.job, submission.tasks, spec.limit, time.time())
         return SyncWatch(submission, spec.limit)

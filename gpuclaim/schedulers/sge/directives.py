@@ -11,7 +11,7 @@ from gpuclaim.config import Config
 from gpuclaim.schedulers.directives import Directive, lines_of, number
 from gpuclaim.schedulers.sge import cell, resources
 
-_TOPICS = {"-N": "name", "-hold_jid": "after", "-r": "requeue", "-t": "array", "-wd": "chdir"}
+_TOPICS = {"-N": "name", "-hold_jid": "after", "-t": "array", "-wd": "chdir"}
 _IN_PATHS = {
     "$JOB_ID": "{job}",
     "$TASK_ID": "{task}",

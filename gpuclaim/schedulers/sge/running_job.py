@@ -1,12 +1,19 @@
-"""A Grid Engine job, seen from within."""
+"""A Grid Engine job, seen from within.
 
+A job on one node is requeued by its exit status. On several, that would keep it off its other
+hosts for good, and only an admin host may use `qmod -rj`. So such a job is submitted as an array
+that runs one task at a time: each task is one of its runs, and the last run deletes the rest.
+"""
+
+import contextlib
+import math
 import os
-import re
 
 from gpuclaim.base import commands, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
-from gpuclaim.schedulers.running_job import RunningJob
+from gpuclaim.schedulers.running_job import ANSWER_TIME, RunningJob
+from gpuclaim.schedulers.sge import qstat_xml
 
 _RUN_AGAIN, _ERROR = 99, 100
 
@@ -20,33 +27,42 @@ class SgeRunningJob(RunningJob):
         return os.environ["JOB_ID"]
 
     def task(self) -> str:
-        task = os.environ.get("SGE_TASK_ID", "")
-        return task if task.isdecimal() else ""
+        return "" if self.turn() else _task_number()
+
+    def turn(self) -> int | None:
+        task = _task_number()
+        return int(task) if task and self.nodes > 1 and self.requeues else None
 
     def age(self) -> float:
         shepherds = (p for p in processes.current().ancestors() if p.name == "sge_shepherd")
         return next(shepherds, processes.current()).age
 
-    def requeue(self, limit: Deadline) -> int:
-        if self.nodes > 1:  # The status alone would keep the job off its other hosts for good.
-            # So would a task that qmaster still takes to be running.
-            while self._has_tasks():
-                if not limit.pause(0.2):
-                    raise SchedulerError("it still has tasks on its other nodes")
-            _run("qmod", "-rj", ".".join(filter(None, [self.id(), self.task()])))
-        return _RUN_AGAIN
+    def end_time(self, began: float) -> float | None:
+        with contextlib.suppress(SchedulerError, ValueError):
+            requests = qstat_xml.decode(_run("qstat", "-j", self.id(), "-xml")).requests
+            limits = [float(each.amount) for each in requests if each.name == "h_rt"]
+            return began + min(limits, default=math.inf)
+        return None
+
+    def requeue(self) -> int:
+        if self.nodes > 1 and not self.turn():
+            raise SchedulerError("on several nodes, it needs the `-t` of the built-in template")
+        return 1 if self.turn() else _RUN_AGAIN
+
+    def drop_later_turns(self) -> None:
+        if (turn := self.turn()) and turn <= self.requeues:
+            with contextlib.suppress(SchedulerError):  # They would find that the job has ended.
+                _run("qdel", self.id(), "-t", f"{turn + 1}-{self.requeues + 1}")
 
     def safe_status(self, status: int) -> int:
         return 1 if self.nodes > 1 and status in (_RUN_AGAIN, _ERROR) else status
 
-    def _has_tasks(self) -> bool:
-        """Whether qmaster knows of any that `qrsh -inherit` has started, and that have not ended."""
-        records = _run("qstat", "-j", self.id(), "-xml").split("<JAT_task_number>")
-        own = (text for text in records if text.startswith(f"{self.task() or 1}<"))
-        return any(re.search(r"<PET_id>[0-9]", text) for text in own)
+
+def _task_number() -> str:
+    task = os.environ.get("SGE_TASK_ID", "")
+    return task if task.isdecimal() else ""
 
 
 def _run(program: str, *arguments: str) -> str:
-    return commands.output(
-        f"{os.environ['SGE_ROOT']}/bin/{os.environ['ARC']}/{program}", *arguments
-    )
+    path = f"{os.environ['SGE_ROOT']}/bin/{os.environ['ARC']}/{program}"
+    return commands.run([path, *arguments], deadline=Deadline(ANSWER_TIME)).stdout

@@ -54,7 +54,7 @@ def save(variables: Mapping[str, str], log_folder: str, is_rendered: bool) -> st
             failures.append(f"{folder} ({error.strerror})")
     raise RequestError(
         f"cannot save your environment in {' or '.join(failures)}",
-        "set XDG_STATE_HOME to a folder of yours that the nodes share",
+        files.SHARE_STATE,
     )
 
 

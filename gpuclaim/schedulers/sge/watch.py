@@ -117,7 +117,7 @@ class SyncWatch(SgeWatch):
         return RUNNING
 
     def _ask_result(self, known: dict[str, JobResult]) -> JobResult | None:
-        if not self.has_ended_for_sure():
+        if not self.has_ended_for_sure() or known.keys() >= set(self.task_names):
             return super()._ask_result(known)
         endings = {**self._said, **known}
         doubtful = {

@@ -3,6 +3,7 @@
 import subprocess
 
 from gpuclaim.base import commands
+from gpuclaim.base.deadline import Deadline
 from gpuclaim.schedulers import environment
 
 # These filter or reshape what is printed. SLURM_CONF and SLURM_CLUSTERS say whom to ask, and stay.
@@ -16,8 +17,8 @@ _DEFAULTS_OF_QUERIES = (
 )
 
 
-def run(*command: str) -> subprocess.CompletedProcess[str]:
-    return commands.run(command, _variables_for(command[0]))
+def run(*command: str, deadline: Deadline | None = None) -> subprocess.CompletedProcess[str]:
+    return commands.run(command, _variables_for(command[0]), deadline)
 
 
 def output(*command: str) -> str:

@@ -3,10 +3,11 @@
 import contextlib
 import math
 import os
+import time
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
-from gpuclaim.schedulers.running_job import RunningJob
+from gpuclaim.schedulers.running_job import ANSWER_TIME, RunningJob
 from gpuclaim.schedulers.slurm import directives, programs
 from gpuclaim.schedulers.watch import OUT_OF_TIME, JobResult
 
@@ -24,9 +25,10 @@ class SlurmRunningJob(RunningJob):
     def task(self) -> str:
         return os.environ.get("SLURM_ARRAY_TASK_ID", "")
 
-    def time_left(self) -> float | None:
-        left = self._field("%L")
-        return math.inf if left == "UNLIMITED" else directives.seconds(left)
+    def end_time(self, began: float) -> float | None:
+        shown = self._field("%L")
+        left = math.inf if shown == "UNLIMITED" else directives.seconds(shown)
+        return None if left is None else time.time() + left
 
     def why_stopped(self) -> JobResult | None:
         state, _, reason = self._field("%T %r").partition(" ")
@@ -38,7 +40,7 @@ class SlurmRunningJob(RunningJob):
         with contextlib.suppress(SchedulerError):
             programs.run("scancel", "--signal=TERM", self._name())
 
-    def requeue(self, limit: Deadline) -> int:
+    def requeue(self) -> int:
         programs.output("scontrol", "requeue", self._name())
         return 1
 
@@ -49,5 +51,6 @@ class SlurmRunningJob(RunningJob):
     def _field(self, fields: str) -> str:
         with contextlib.suppress(SchedulerError):
             command = ("squeue", "-ah", "--states=all", f"--jobs={self._name()}")
-            return programs.output(*command, f"--format={fields}").strip()
+            done = programs.run(*command, f"--format={fields}", deadline=Deadline(ANSWER_TIME))
+            return done.stdout.strip()
         return ""

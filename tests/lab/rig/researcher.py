@@ -3,8 +3,9 @@
 import json
 import time
 
-from tests.lab.rig.machine import ALICE, WORK, run, text_of, wait_for
+from tests.lab.rig.machine import ALICE, LAB, ROOT, WORK, run, text_of, wait_for
 
+RECORDS = LAB / (f"home/{ALICE}/.local/state" if ROOT else "state") / "gpuclaim/jobs"
 # It takes two seconds to save when it is warned, and then ends well. Run `sys.argv[1]` finishes.
 TRAINER = """
 import os, signal, sys, time
