@@ -12,7 +12,7 @@ SHELL_SCRIPTS := $(filter-out %.csh,$(wildcard hooks/*)) tests/lab/enter tests/l
 	tests/wide/guest .ci/run
 SLURM_TESTS := $(wildcard tests/lab/test_slurm_*.py)
 SUBMIT_TESTS := $(addprefix tests/lab/test_,job_endings.py recipes.py submit.py submit_kinds.py \
-	sweep_faults.py)
+	sweep_faults.py my_jobs.py ranks.py time_limits.py what_was_asked.py)
 
 .PHONY: test test-wide test-slurm test-guest lint unit lab lab-tests demo soak soak-kinds bench \
 	wheels hardware clean

@@ -13,7 +13,7 @@ from gpuclaim.jobs import remembering
 from gpuclaim.jobs.remembering import Remembered
 from gpuclaim.schedulers.client import Client, ListedJob
 from gpuclaim.schedulers.job_records import Result
-from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, QUEUED, JobResult, JobState, Watch
+from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, QUEUED, JobResult, Watch
 
 RECENT = 10
 # Grid Engine has to be asked about each job's wait.
@@ -45,15 +45,12 @@ class JobInfo(NamedTuple):
 
 
 def list_jobs(scheduler: str | None = None, *, all: bool = False) -> list[JobInfo]:
-    """Returns your jobs that have not ended and the latest ten that have, oldest first.
+    """Returns your jobs that have not ended and the last ten to end, oldest first.
 
     With `all`, it has every job that is still remembered.
     """
     found = [job for client in schedulers.clients_here(scheduler) for job in _of(client, all)]
-    found.sort(key=lambda job: (job.submitted or 0, int(job.id)))
-    ended = [job for job in found if job.state not in ("queued", "running", "stuck")]
-    hidden = set() if all else set(ended[:-RECENT])
-    return [job for job in found if job not in hidden]
+    return sorted(found, key=lambda job: (job.submitted or 0, int(job.id)))
 
 
 def _of(client: Client, everything: bool) -> Iterator[JobInfo]:
@@ -63,49 +60,54 @@ def _of(client: Client, everything: bool) -> Iterator[JobInfo]:
         result = job.record.result()
         if result and job.submission.id in listed and result.status is not None:
             continue  # Another job has been given its id.
-        live = listed.pop(job.submission.id, None)
-        watch = job.watch()
-        state = live.state if live else _state_of_unlisted(job, watch, result)
-        if state != ENDED:
-            queued += state == QUEUED
-            reason = state.reason or (live.why_waiting if live else "")
-            if state == QUEUED and queued <= _MOST_EXPLAINED:
-                reason = _why_waiting(job, reason)
-            yield _info(job, state.phase, reason, None, live.hosts if live else ())
-        else:
-            ended.append((job, watch, result))
+        live, watch = listed.pop(job.submission.id, None), job.watch()
+        # The list may lack a job on another cluster, or one that the user's filters hide.
+        is_over = result or (job.record.has_succeeded() and not job.submission.process)
+        state = live.state if live else ENDED if is_over else watch.ask_state()
+        if state == ENDED:
+            ended.append(_Ended(job, watch, result or _note_end(job)))
+            continue
+        queued += state == QUEUED
+        reason = state.reason or (live.why_waiting if live else "")
+        if state == QUEUED and queued <= _MOST_EXPLAINED:
+            reason = _why_waiting(job, reason)
+        yield _info(job, state.phase, reason, None, live.hosts if live else ())
+    ended.sort(key=lambda each: each.stored.ended)
+    shown = ended if everything else ended[-RECENT:]
     # Oldest first, since a job's ending may follow from that of an earlier one.
-    for job, watch, result in reversed(ended if everything else ended[:RECENT]):
-        ending = _ending(job, watch, result)
+    for each in sorted(shown, key=lambda each: each.job.submission.submitted):
+        ending = _ending(each)
         reason = ending.reason or (f"exited with status {ending.status}" if ending.status else "")
-        yield _info(job, _state_after(ending), reason, ending.status, ())
+        yield _info(each.job, _state_after(ending), reason, ending.status, ())
     for other in listed.values():
         queued += other.state == QUEUED
         yield _info_of_other(client, other, queued <= _MOST_EXPLAINED)
 
 
-def _state_of_unlisted(job: Remembered, watch: Watch, result: Result | None) -> JobState:
-    """The list may lack a job on another cluster, or one that the user's filters hide."""
-    if (result and result.is_settled) or (
-        job.record.has_succeeded() and not job.submission.process
-    ):
-        return ENDED
-    return watch.ask_state()
+class _Ended(NamedTuple):
+    job: Remembered
+    watch: Watch
+    stored: Result
 
 
-def _ending(job: Remembered, watch: Watch, stored: Result | None) -> JobResult:
+def _note_end(job: Remembered) -> Result:
+    """Stores that the job is over, so that the next list need not ask about it again."""
+    result = Result(
+        status=None, ended=job.record.last_change(), gone_since=time.time(), is_settled=False
+    )
+    job.record.save_result(result)
+    return result
+
+
+def _ending(ended: _Ended) -> JobResult:
     """Returns how the job has ended. The accounts are given a minute to learn that."""
-    if stored and stored.is_settled:
+    job, watch, stored = ended
+    if stored.is_settled:
         return JobResult(stored.status, stored.reason)
-    gone_since = stored.gone_since if stored else time.time()
     watch.has_patience = False
-    ending = watch.ask_result() or JobResult(None, "has ended")
-    if ending.status is None:
-        is_settled = time.time() > gone_since + _ACCOUNTING_TIME
-        unknown = Result(
-            status=None, reason=ending.reason, gone_since=gone_since, is_settled=is_settled
-        )
-        job.record.save_result(unknown)
+    ending = (watch.state() == ENDED and watch.ask_result()) or JobResult(None, "has ended")
+    if ending.status is None and time.time() > stored.gone_since + _ACCOUNTING_TIME:
+        job.record.save_result(Result(status=None, reason=ending.reason))
     return ending
 
 

@@ -75,6 +75,8 @@ class Result(_Stored):
 
     status: int | None
     reason: str = ""
+    ended: float = 0
+    """As near as the record tells."""
     gone_since: float = 0
     """When the job was first seen to have ended. An unknown status may follow a little later."""
     is_settled: bool = True
@@ -110,6 +112,14 @@ class JobRecord:
     def result(self) -> Result | None:
         return self._read("result.json", Result)
 
+    def last_change(self) -> float:
+        """Returns when the job was last submitted, started, ended or cancelled."""
+        times = [0.0]
+        for name in set(self._names()) - {"result.json"}:
+            with contextlib.suppress(OSError):
+                times.append(os.stat(f"{self.path}/{name}").st_mtime)
+        return max(times)
+
     def is_cancelled(self) -> bool:
         return "cancelled" in self._names()
 
@@ -134,7 +144,7 @@ class JobRecord:
 
     def save_result(self, result: Result) -> None:
         with contextlib.suppress(OSError):  # It can be learned again.
-            self._write("result.json", result)
+            self._write("result.json", msgspec.structs.replace(result, ended=self.last_change()))
 
     def set_cancelled(self, is_cancelled: bool) -> None:
         with contextlib.suppress(OSError):

@@ -137,6 +137,16 @@ def test_grid_engine_needs_no_accounts_and_is_asked_only_about_my_jobs(cell):
     assert [line for line in asked if f"-j {job} " not in line and f"-u {ALICE}" not in line] == []
 
 
+@pytest.mark.slow
+def test_a_long_job_that_has_just_ended_is_not_hidden_by_short_ones(driver):
+    long = submitted("local", "-n0", "sh", "-c", UNTIL_TOLD)
+    short = [submitted("local", "-n0", "--wait", "true") for _ in range(11)]
+    (WORK / "go").touch()
+    comes_to("succeeded", long)
+    assert list(listed()) == [long, *short[2:]]
+    assert len(listed("--all")) == 12
+
+
 def test_records_are_private_and_a_damaged_one_costs_only_itself(driver):
     jobs = [submitted("local", "-n0", "--wait", "true", umask=0) for _ in range(3)]
     modes = {stat.S_IMODE(path.stat().st_mode) for path in [RECORDS, *RECORDS.rglob("*")]}
