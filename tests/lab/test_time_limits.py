@@ -155,6 +155,15 @@ def test_other_kinds_of_script_wait_for_the_save_and_go_no_further(driver, wrapp
 
 
 @pytest.mark.slow
+def test_a_rendered_script_counts_its_runs_too(cell):
+    options = ["--scheduler=sge", "--time=20s", "--grace=12s", "--requeue=1"]
+    script = gpuclaim("render", *options, *trainer_behind_a_script()).stdout
+    assert run("qsub", "-sync", "y", input=script, user=ALICE, check=False).returncode == 124
+    assert diary() == ["run 1", "saved", "run 2", "saved"]
+    assert list(RECORDS.glob("*/run.json")) == []
+
+
+@pytest.mark.slow
 def test_a_limit_that_has_been_raised_holds(cell):
     options = ["--time=4s", "--directive=-h", "--requeue=1"]
     job = submitted("sge", *options, "python", "-c", HELPER.replace("700", "6"))

@@ -149,4 +149,7 @@ class Systemd:
 @contextlib.contextmanager
 def running(layout, cell):
     with contextlib.ExitStack() as undo:
-        yield Systemd(layout, cell, undo)
+        systemd = Systemd(layout, cell, undo)
+        # The next execd would signal a job's pids, which mean other processes outside systemd's.
+        undo.callback(cell.end_jobs)
+        yield systemd

@@ -53,17 +53,24 @@ def test_slurm_with_its_shipped_intervals_and_a_database(cluster, driver):
     run_the_main_jobs(cluster, "slurm", ["--gres=gpu:2"], driver)
 
 
+# Only Slurm can then tell how a job has ended.
+NO_RECORDS = {"XDG_STATE_HOME": "/proc/none"}
+
+
 def forgotten(cluster, lines, **settings):
     """A program that has submitted these shell lines, once slurmctld has forgotten them all."""
     cluster.start(MinJobAge=2, **settings)
-    program = Program(f"""
+    program = Program(
+        f"""
         jobs = [gpuclaim.submit(["sh", "-c", line], scheduler="slurm") for line in {lines}]
         jobs.append(gpuclaim.submit(["true"], scheduler="slurm", array=2))
         last_fails = ["sh", "-c", "exit $((SLURM_ARRAY_TASK_ID - 1))"]
         jobs.append(gpuclaim.submit(last_fails, scheduler="slurm", directives=["--array=1-3"]))
         say(); input()
         say([failure(job.wait) or job.wait() for job in jobs])
-    """)
+    """,
+        env=NO_RECORDS,
+    )
     program.hear()
     wait_for(lambda: not run("squeue", "-h", "--states=all").stdout, timeout=200)
     return program
@@ -94,11 +101,14 @@ def test_a_task_that_was_forgotten_before_the_first_look_still_counts(cluster, s
     cluster.start(MinJobAge=2, **settings)
     go_on = machine.WORK / "go-on"
     line = f"[ $SLURM_ARRAY_TASK_ID != 1 ] || exit 3; until [ -e {go_on} ]; do sleep 0.1; done"
-    program = Program(f"""
+    program = Program(
+        f"""
         job = gpuclaim.submit(["sh", "-c", {line!r}], scheduler="slurm", directives=["-a 1-2"])
         say(job.id); input()
         say(str(failure(job.wait) or job.wait()))
-    """)
+    """,
+        env=NO_RECORDS,
+    )
     job = program.hear()
     listing = ["squeue", "-hr", "--states=all", "--format=%i"]
     wait_for(lambda: run(*listing).stdout.split() == [f"{job}_2"], timeout=200)
