@@ -71,6 +71,7 @@ def test_only_my_jobs_are_listed_and_cancelled_however_they_were_submitted(syste
     assert (list(listed()), list(listed(user=BOB))) == ([], [others])
 
 
+@pytest.mark.variants
 def test_a_job_runs_only_after_a_success(system):
     def follower(name, *earlier):
         after = [f"--after={job}" for job in earlier]

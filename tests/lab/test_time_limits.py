@@ -33,6 +33,7 @@ def waiting(system, *arguments, **options):
     return process, process.stdout.buffer.readline().decode().strip()
 
 
+@pytest.mark.variants
 def test_a_trainer_behind_a_script_saves_and_runs_again(system):
     process, job = waiting(system, *SHORT[system], "--requeue=2", *trainer_behind_a_script("2"))
     if system == "slurm":

@@ -138,10 +138,8 @@ class _Supervisor:
             on_start=lambda: self._begin(clock),
             on_danger=self._note,
         )
-        command, variables = (
-            Command(self._job, signals, plan),
-            {"GPUCLAIM_RUN": str(self._run.number)},
-        )
+        command = Command(self._job, signals, plan)
+        variables = {"GPUCLAIM_RUN": str(self._run.number)}
         if orders.requeue:
             variables["GPUCLAIM_REQUEUE"] = str(orders.requeue)
         if not orders.awaits_gpus:

@@ -91,16 +91,12 @@ class Command:
     def _step(self) -> None:
         """Waits for something to happen, and does what is then due."""
         is_busy = self._is_due or self._is_ending or self._processes.warned
-        if news := self._signals.wait(
-            _INTERVAL if is_busy else self._plan.clock.next_look - time.time()
-        ):
+        pause = _INTERVAL if is_busy else self._plan.clock.next_look - time.time()
+        if news := self._signals.wait(pause):
             self._heed(news)
         self._status = parenting.reap().get(self._pid, self._status)
-        if (
-            not (self._is_due or self._is_ending)
-            and self._status is None
-            and self._plan.clock.is_due()
-        ):
+        is_running = self._status is None and not (self._is_due or self._is_ending)
+        if is_running and self._plan.clock.is_due():
             self._begin_grace()
         if self._is_due and not self._is_ending:  # A trainer may only just have set its handler.
             self._processes.warn(self._pid, self._plan.warnings)
