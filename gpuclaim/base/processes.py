@@ -172,14 +172,19 @@ def is_descendant(pid: int) -> bool:
     return bool(process and any(parent.id.pid == os.getpid() for parent in process.ancestors()))
 
 
+def by_parent() -> dict[int, list[Process]]:
+    """Returns the running children of each process, by its pid."""
+    children: dict[int, list[Process]] = {}
+    for process in running():
+        children.setdefault(process.parent, []).append(process)
+    return children
+
+
 def with_descendants(heads: Collection[ProcessId]) -> list[ProcessId]:
     """Returns these processes, and all that run below them."""
-    by_parent: dict[int, list[ProcessId]] = {}
-    for process in running() if heads else ():
-        by_parent.setdefault(process.parent, []).append(process.id)
-    found = list(heads)
+    children, found = by_parent() if heads else {}, list(heads)
     for each in found:
-        found += (child for child in by_parent.pop(each.pid, ()) if child not in heads)
+        found += (child.id for child in children.pop(each.pid, ()) if child.id not in heads)
     return found
 
 

@@ -14,7 +14,7 @@ def resolve(job: JobSpec, client: Client) -> tuple[JobSpec, dict[str, str]]:
     """
     awaited, records = [], {}
     for earlier in job.after:
-        known = next(remembering.here(client.name, earlier), None)
+        known = remembering.find(client.name, earlier)
         if not known and not client.checks_success:
             raise RequestError(
                 f"after: gpuclaim has not submitted a {client.title} job {earlier} of yours here, "
@@ -31,9 +31,9 @@ def _has_succeeded(watch: Watch) -> bool:
     """Returns False while the job may yet succeed, and raises RequestError if it cannot."""
     if watch.ask_state() != ENDED:
         return False
-    watch.has_patience = False
+    watch.waits_for_accounts = False
     result = watch.ask_result()
     if result and result.status == 0:
         return True
-    cause = result and (result.reason or f"exited with status {result.status}")
-    raise RequestError(f"after: job {watch.job} {cause or 'has ended'}, so this one would not run")
+    cause = result.cause if result else "has ended"
+    raise RequestError(f"after: job {watch.job} {cause}, so this one would not run")

@@ -52,7 +52,7 @@ class Job(NamedTuple):
         """Yields the job's output so far, in pieces. With `follow`, it goes on until the end."""
         if not self.log:
             raise RequestError(f"job {self.id} is not from gpuclaim, which does not know its log")
-        known = next(remembering.here(self.scheduler, self.id), None)
+        known = remembering.find(self.scheduler, self.id)
         follower = Follower(self.log, known.submission.log_starts if known else {})
         if follow:
             return waiting.output_until_end(watch_of(self), follower)
@@ -79,5 +79,5 @@ def find_job(id: str | int, scheduler: str | None = None) -> Job:
 def watch_of(job: Job) -> Watch:
     if own := watches.get((job.scheduler, job.id)):
         return own
-    known = next(remembering.here(job.scheduler, job.id), None)
+    known = remembering.find(job.scheduler, job.id)
     return known.watch() if known else schedulers.client_for(job.scheduler).watch(job.id)

@@ -70,15 +70,14 @@ def _of(client: Client, everything: bool) -> Iterator[JobInfo]:
         queued += state == QUEUED
         reason = state.reason or (live.why_waiting if live else "")
         if state == QUEUED and queued <= _MOST_EXPLAINED:
-            reason = _why_waiting(job, reason)
+            reason = _why_waiting(job, watch, reason)
         yield _info(job, state.phase, reason, None, live.hosts if live else ())
     ended.sort(key=lambda each: each.stored.ended)
     shown = ended if everything else ended[-RECENT:]
     # Oldest first, since a job's ending may follow from that of an earlier one.
     for each in sorted(shown, key=lambda each: each.job.submission.submitted):
         ending = _ending(each)
-        reason = ending.reason or (f"exited with status {ending.status}" if ending.status else "")
-        yield _info(each.job, _state_after(ending), reason, ending.status, ())
+        yield _info(each.job, _state_after(ending), ending.cause, ending.status, ())
     for other in listed.values():
         queued += other.state == QUEUED
         yield _info_of_other(client, other, queued <= _MOST_EXPLAINED)
@@ -104,7 +103,7 @@ def _ending(ended: _Ended) -> JobResult:
     job, watch, stored = ended
     if stored.is_settled:
         return JobResult(stored.status, stored.reason)
-    watch.has_patience = False
+    watch.waits_for_accounts = False
     ending = (watch.state() == ENDED and watch.ask_result()) or JobResult(None, "has ended")
     if ending.status is None and time.time() > stored.gone_since + _ACCOUNTING_TIME:
         job.record.save_result(Result(status=None, reason=ending.reason))
@@ -119,9 +118,9 @@ def _state_after(ending: JobResult) -> str:
     return "cancelled" if ending.reason.startswith(("was cancelled", "did not run")) else "failed"
 
 
-def _why_waiting(job: Remembered, listed: str) -> str:
+def _why_waiting(job: Remembered, watch: Watch, listed: str) -> str:
     with contextlib.suppress(SchedulerError):
-        if reason := job.watch().why_waiting(listed):
+        if reason := watch.why_waiting(listed):
             return reason
     with contextlib.suppress(OSError), open(job.submission.log, "rb") as log:
         log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_TAIL))
@@ -137,8 +136,18 @@ def _info(
     own, run = job.submission, job.record.run("")
     hosts = hosts or ((run.host,) if run and run.host else ())
     return JobInfo(
-        *(own.id, own.scheduler, own.name, state, reason, status, own.gpus, own.nodes, hosts),
-        *(run.number if run and (run.host or run.requeues) else None, own.submitted, own.log),
+        id=own.id,
+        scheduler=own.scheduler,
+        name=own.name,
+        state=state,
+        reason=reason,
+        status=status,
+        gpus=own.gpus,
+        nodes=own.nodes,
+        hosts=hosts,
+        run=run.number if run and (run.host or run.requeues) else None,
+        submitted=own.submitted,
+        log=own.log,
     )
 
 
@@ -148,6 +157,16 @@ def _info_of_other(client: Client, job: ListedJob, may_ask: bool) -> JobInfo:
         with contextlib.suppress(SchedulerError):
             reason = client.watch(job.id).why_waiting() or ""
     return JobInfo(
-        *(job.id, client.name, job.name, job.state.phase, reason, None, job.gpus, None, job.hosts),
-        *(None, job.submitted, None),
+        id=job.id,
+        scheduler=client.name,
+        name=job.name,
+        state=job.state.phase,
+        reason=reason,
+        status=None,
+        gpus=job.gpus,
+        nodes=None,
+        hosts=job.hosts,
+        run=None,
+        submitted=job.submitted,
+        log=None,
     )

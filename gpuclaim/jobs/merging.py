@@ -12,11 +12,10 @@ from gpuclaim.base.errors import ConfigError, RequestError
 from gpuclaim.config import Config
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.directives import Directive, in_effect
-from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.job_spec import KIND_OF_GPU, JobSpec
 
 _TOPICS = ["gpus", "kind", "time", "queue", "memory", "cpus", "nodes", "array", "name", "log"]
 _TOPICS += ["after", "requeue"]
-_KINDS = ("model", "min_memory", "min_capability", "slice", "share")
 
 Render = Callable[[JobSpec], str]
 
@@ -37,12 +36,7 @@ def merge(
         candidates = in_effect(given if is_reworded else written, topic)
         rivals = [each for each in candidates if each.value not in values]
         if rivals and (option := _option_on(topic, job, own, rivals)):
-            is_given = rivals[0].text in job.directives or rivals[0][:3] in [g[:3] for g in given]
-            source = "a directive" if is_given else "the template"
-            raise RequestError(
-                f"{option}: {source} has `{rivals[0].text}`, which conflicts with it",
-                "ask with --gpus instead" if topic == "gpus" != option else "leave one of them out",
-            )
+            raise _conflict(option, rivals[0], job, given)
         if topic == "gpus":
             job = _without_default_gpu(job, rivals)
         if is_reworded and topic in job.asked:
@@ -50,6 +44,20 @@ def merge(
     merged = [*client.default_directives(site), *written]
     client.check_directives(job, site, wanted, merged)
     return _with_time_and_log(job, merged, written)
+
+
+def _conflict(
+    option: str, rival: Directive, job: JobSpec, given: Sequence[Directive]
+) -> RequestError:
+    # The script may have the user's directive in other words, as when two --gres are joined.
+    meanings = [each._replace(text="") for each in given]
+    is_given = rival.text in job.directives or rival._replace(text="") in meanings
+    source = "a directive" if is_given else "the template"
+    needs_count = rival.topic == "gpus" and option != "gpus"
+    return RequestError(
+        f"{option}: {source} has `{rival.text}`, which conflicts with it",
+        "ask with --gpus instead" if needs_count else "leave one of them out",
+    )
 
 
 def _without_default_gpu(job: JobSpec, others: Sequence[Directive]) -> JobSpec:
@@ -66,11 +74,16 @@ def _option_on(
     """Returns the option that has decided the topic, if the user has given one."""
     if topic == "kind":
         is_replaced = {each.key for each in own} & {each.key for each in rivals}
-        return next((name for name in _KINDS if name in job.asked), None) if is_replaced else None
+        return (
+            next((name for name in KIND_OF_GPU if name in job.asked), None) if is_replaced else None
+        )
     if topic == "nodes" and job.nodes == 1 and rivals[0].key == "-pe":  # It may be for cores.
         return None
     # All of these go by the number of GPUs, and `requeue` may be an array.
-    deciding = {"gpus": ("launcher", "workload", *_KINDS), "array": ("requeue",) if own else ()}
+    deciding = {
+        "gpus": ("launcher", "workload", *KIND_OF_GPU),
+        "array": ("requeue",) if own else (),
+    }
     return next((name for name in (topic, *deciding.get(topic, ())) if name in job.asked), None)
 
 

@@ -44,6 +44,10 @@ def here(scheduler: str | None = None, job: str | None = None) -> Iterator[Remem
                 yield Remembered(record, found)
 
 
+def find(scheduler: str, job: str) -> Remembered | None:
+    return next(here(scheduler, job), None)
+
+
 def prune() -> None:
     """Removes the old records of jobs that have ended. It looks once an hour at most."""
     stamp = Path(job_records.folder(), ".pruned")

@@ -76,15 +76,12 @@ class Renderer:
         job, save_once = self.job, functools.cache(save_environment)
         checked_jobs = [] if self._client.checks_success else list(earlier.values())
         needs_supervisor = bool(job.requeue or job.grace or checked_jobs)
-        options = _supervisor_options(job, self._client, record, checked_jobs)
-        if not isinstance(self._client, BatchClient):
-            # A `run` block of the user's own keeps its own time, since it knows when that begins.
-            notifies = " --notify " in self.draft(job)
-            options = (
-                [*options, "--awaits-gpus"]
-                if notifies
-                else [o for o in options if "--time=" not in o]
-            )
+        is_local = not isinstance(self._client, BatchClient)
+        awaits_gpus = is_local and " --notify " in self.draft(job)
+        # A local `run` block of the user's own keeps its own time, since it knows when that begins.
+        timed = job._replace(limit=None) if is_local and not awaits_gpus else job
+        options = _supervisor_options(timed, self._client, record, checked_jobs)
+        options += ["--awaits-gpus"] if awaits_gpus else []
         variables = {
             "is_rendered": is_rendered,
             "save_environment": save_once,

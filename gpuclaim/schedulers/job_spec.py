@@ -6,6 +6,8 @@ from gpuclaim.base.text import counted
 from gpuclaim.base.units import MIB, format_capability, format_size
 
 MAX_TASK = 10_000_000
+KIND_OF_GPU = ("model", "min_memory", "min_capability", "slice", "share")
+"""The options that ask for more than a number of whole GPUs."""
 
 
 class JobSpec(NamedTuple):
@@ -58,9 +60,7 @@ class JobSpec(NamedTuple):
     @property
     def asks_for_kind(self) -> bool:
         """Whether it asks for more than a number of whole GPUs."""
-        return bool(
-            self.model or self.min_memory or self.min_capability or self.slice or self.share
-        )
+        return any(getattr(self, option) for option in KIND_OF_GPU)
 
     def without_gpus(self) -> "JobSpec":
         return self._replace(

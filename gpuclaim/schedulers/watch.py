@@ -24,6 +24,11 @@ class JobResult(NamedTuple):
     reason: str = ""
     """Words to follow "job 7", such as "was cancelled". It is empty after a normal exit."""
 
+    @property
+    def cause(self) -> str:
+        """The reason, or else the status of a failure in such words."""
+        return self.reason or (f"exited with status {self.status}" if self.status else "")
+
 
 CANCELLED = JobResult(1, "was cancelled")
 OUT_OF_TIME = JobResult(124, "reached its time limit")
@@ -36,6 +41,11 @@ def not_run_after(job: str) -> JobResult:
 def killed_by(number: int) -> JobResult:
     names = {each.value: each.name for each in signal.Signals}
     return JobResult(128 + number, f"was killed by {names.get(number, f'signal {number}')}")
+
+
+def of_process(status: int) -> JobResult:
+    """Returns the ending of a process with this exit status, or with minus this signal."""
+    return JobResult(status) if status >= 0 else killed_by(-status)
 
 
 def of_tasks(endings: Mapping[str, JobResult]) -> JobResult:
@@ -52,10 +62,9 @@ def of_tasks(endings: Mapping[str, JobResult]) -> JobResult:
         return amiss[task]
     if not failed:
         return JobResult(None, f"has ended, but its task {task} {unknown[task].reason}")
-    cause = failed[task].reason or f"exited with status {failed[task].status}"
     count = f"{len(failed)} of its {len(endings)} tasks did not succeed"
     highest = max(ending.status or 0 for ending in failed.values())
-    return JobResult(highest, f"ended, but {count}: {task} {cause}")
+    return JobResult(highest, f"ended, but {count}: {task} {failed[task].cause}")
 
 
 class JobState(NamedTuple):
@@ -80,7 +89,7 @@ class Watch(ABC):
     def __init__(self, job: str, tasks: Sequence[int] = ()) -> None:
         self.job, self.tasks = job, tasks
         self.record: JobRecord | None = None
-        self.has_patience = True
+        self.waits_for_accounts = True
         """It waits for the accounts to catch up, before it calls an ending unknown."""
         self._was_cancelled = False
         self._state = QUEUED

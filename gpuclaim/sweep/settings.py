@@ -18,6 +18,7 @@ from gpuclaim.base.units import parse_time_limit
 from gpuclaim.jobs import spec
 from gpuclaim.jobs.spec import JobOptions
 from gpuclaim.schedulers.client import BatchClient
+from gpuclaim.schedulers.job_spec import KIND_OF_GPU
 from gpuclaim.sweep import grid
 from gpuclaim.sweep.folder import SweepFolder
 from gpuclaim.sweep.grid import MAX_TRIALS, Grid, Value, items_of, looks_like_option
@@ -25,8 +26,7 @@ from gpuclaim.sweep.trials import Stage
 from gpuclaim.user_claims import request as requests
 from gpuclaim.user_claims.request import MAX_GPUS, Request
 
-_KIND_OF_GPU = {"model", "min_memory", "min_capability", "slice", "share"}
-_LOCAL = _KIND_OF_GPU | {"include", "exclude", "policy", "time"}
+_LOCAL = {*KIND_OF_GPU, "include", "exclude", "policy", "time"}
 _SET_BY_THE_SWEEP = {"gpus", "workload", "array_module", "name", "array", "max_parallel", "log"}
 _FOR_ONE_JOB = {"nodes", "launcher", "summary", "after", "requeue", "grace"}
 _BATCH = JobOptions.__annotations__.keys() - _SET_BY_THE_SWEEP - _FOR_ONE_JOB

@@ -151,7 +151,7 @@ class _Supervisor:
             return self._end(command.stopped, status or 1)
         if not command.is_out_of_time:
             status = self._job.safe_status(status)
-            return self._end(JobResult(status) if status >= 0 else watch.killed_by(-status), status)
+            return self._end(watch.of_process(status), status)
         if may_requeue:
             try:
                 return self._requeue()

@@ -75,10 +75,7 @@ class JobProcesses:
             process.kill(number)
 
     def _tree(self) -> Tree:
-        everyone: dict[int, list[Process]] = {}
-        for process in processes.running():
-            everyone.setdefault(process.parent, []).append(process)
-        tree, parents = {}, [os.getpid()]
+        everyone, tree, parents = processes.by_parent(), {}, [os.getpid()]
         for parent in parents:
             tree[parent] = list(filter(self._is_work, everyone.pop(parent, ())))
             parents += (child.id.pid for child in tree[parent])

@@ -57,10 +57,7 @@ class LocalWatch(Watch):
         return RUNNING if runs is None or any(run.host for run in runs) else QUEUED
 
     def _ask_result(self, known: dict[str, JobResult]) -> JobResult:
-        assumed = _UNRECORDED
-        if self._child:
-            status = self._child.wait()
-            assumed = JobResult(status) if status >= 0 else watch.killed_by(-status)
+        assumed = watch.of_process(self._child.wait()) if self._child else _UNRECORDED
         return watch.of_tasks({**dict.fromkeys(self.task_names, assumed), **known})
 
     def _cancel(self) -> None:

@@ -48,8 +48,9 @@ class SgeWatch(Watch):
         super().__init__(job, tasks)
         self._time_limit = time_limit
         # Job ids start again at ten million, so the accounts may have an older job with this one's.
-        day_before = time.strftime("%Y%m%d%H%M", time.localtime((submitted or _DAY) - _DAY))
-        self._since = ["-b", day_before] if submitted else []
+        self._since: list[str] = []
+        if submitted:
+            self._since = ["-b", time.strftime("%Y%m%d%H%M", time.localtime(submitted - _DAY))]
         self._timeout: Deadline | None = None
 
     def _cancel(self) -> None:
@@ -77,7 +78,7 @@ class SgeWatch(Watch):
     def _accounts(self, assumed: dict[str, JobResult]) -> dict[str, JobResult] | None:
         """Returns the assumed endings as qacct corrects them, or None while it may yet do so."""
         self._timeout = self._timeout or Deadline(_ACCOUNTING_TIME)
-        may_change = self.has_patience and bool(self._timeout.left)
+        may_change = self.waits_for_accounts and bool(self._timeout.left)
         records = read_accounts(self.job, self._since, self._time_limit)
         if records is None:
             # Only accounts that lack the task can confirm that it was deleted before it ran.

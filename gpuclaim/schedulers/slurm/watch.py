@@ -4,7 +4,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from gpuclaim.base.deadline import Deadline
@@ -76,6 +76,11 @@ def state_of(job: str, states: Collection[str], reasons: Collection[str]) -> Job
     return JobState("stuck", f"{cause}; `gpuclaim cancel {job}` removes it")
 
 
+def _reasons_to_wait(tasks: Iterable[tuple[str, str]]) -> list[str]:
+    """Returns them from each task's state and reason."""
+    return sorted({why for state, why in tasks if state == "PENDING"} - {"None"})
+
+
 def my_jobs(site: Config) -> list[ListedJob]:
     fields = "ArrayJobID State Reason SubmitTime NodeList tres-per-node Name".split()
     format = ":|,".join(fields) + ":"
@@ -89,9 +94,7 @@ def my_jobs(site: Config) -> list[ListedJob]:
 
 def _listed_job(job: str, tasks: list[list[str]], site: Config) -> ListedJob:
     states, whys, times, nodes, requests, names = zip(*tasks, strict=True)
-    reasons = sorted(
-        {why for state, why in zip(states, whys, strict=True) if state == "PENDING"} - {"None"}
-    )
+    reasons = _reasons_to_wait(zip(states, whys, strict=True))
     state = state_of(job, states, reasons)
     gpus = [g.amount for g in gres.parse(requests[0]) if g.name in ("gpu", site.slurm_gres)]
     hosts = dict.fromkeys(host for listed in nodes if listed for host in hostlist.expand(listed))
@@ -135,7 +138,7 @@ class SlurmWatch(Watch):
         self._last_look, self._longest_gap = now, max(self._longest_gap, now - self._last_look)
         if self._blind_time is None:
             self._blind_time = self._longest_gap
-        self._reasons = sorted({why for _, state, _, why in rows if state == "PENDING"} - {"None"})
+        self._reasons = _reasons_to_wait((state, why) for _, state, _, why in rows)
         found = {_task(name): ending_of(state, code) for name, state, code, _ in rows}
         self._endings.update({task: ending for task, ending in found.items() if ending})
         self._tasks.update(filter(None, found))  # A directive may have made it an array.
@@ -184,7 +187,7 @@ class SlurmWatch(Watch):
         endings = {task: (recorded or {}).get(task) or _FORGOTTEN for task in unlisted}
         if recorded is not None and _FORGOTTEN in endings.values():
             self._timeout = self._timeout or Deadline(_ACCOUNTING_TIME)
-            if self._timeout.left and self.has_patience:
+            if self._timeout.left and self.waits_for_accounts:
                 return None
         return watch.of_tasks({**endings, **self._endings})
 
