@@ -116,8 +116,10 @@ def _with_time_and_log(
         return next((each.value for each in reversed(directives) if each.topic == topic), None)
 
     limit, name = last(merged, "time"), str(last(written, "name") or job.name)
-    log = os.path.expanduser(str(last(written, "log") or job.log_pattern))
-    log = log.replace("{name}", name).replace("{user}", processes.user_name(os.getuid()))
+    log = str(last(written, "log") or job.log_pattern)
+    if log != job.log_pattern:  # Only a directive can have these; in `log` they are plain text.
+        log = log.replace("{name}", name).replace("{user}", processes.user_name(os.getuid()))
+        log = os.path.expanduser(log)
     return job._replace(
         limit=job.time or (int(limit) if isinstance(limit, int | float) else None),
         output=os.path.join(str(last(written, "chdir") or ""), log),

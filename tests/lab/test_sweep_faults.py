@@ -70,7 +70,8 @@ def test_a_failed_setup_shows_its_cause_and_leaves_the_trials_to_be_resumed(syst
     assert done.returncode == 1
     for text in (done.stdout, run("gpuclaim", "results", "runs").stdout):
         assert "n02: its job did not begin it\n  | ls: cannot access" in text
-        assert f"failed with status 2 at: ls no-such-module\n  {WORK}/runs/batches/" in text
+        said = "  | gpuclaim: the setup failed with status 2 at: ls no-such-module\n"
+        assert f"{said}  {WORK}/runs/batches/" in text
     assert machine.finish(start(*options, "--setup", "true", "true")).returncode == 0
     assert [trial.get("cause") for trial in results()] == [None, None]
 

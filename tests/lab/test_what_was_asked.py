@@ -29,6 +29,11 @@ def test_directives_hold_where_no_option_is_given(system):
     assert (entry["gpus"], entry["log"]) == (2, f"{WORK}/own-{job}")
 
 
+def test_braces_in_a_logs_name_stay_text(cell):
+    assert output("sge", "--log={name}-{user}.log", "echo", "hello") == ["hello"]
+    assert text_of(WORK / "{name}-{user}.log") == "hello\n"
+
+
 def test_the_sites_cores_and_tasks_are_kept(cluster):
     cluster.start(DefCpuPerGPU=4)
     show = ["sh", "-c", "echo $SLURM_CPUS_ON_NODE ${SLURM_NTASKS-unset}"]
