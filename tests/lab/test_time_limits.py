@@ -78,6 +78,18 @@ def test_slurms_own_warning_reaches_the_trainer(cluster, confined):
 
 
 @pytest.mark.slow
+def test_a_trainer_saves_though_slurms_signal_has_killed_its_script_first(cluster):
+    cluster.start(KillWait=30)
+    process, job = waiting("slurm", *trainer_behind_a_script())
+    wait_for(diary)
+    (script,) = machine.find_processes("", start="bash train.sh")
+    os.kill(script, signal.SIGTERM)
+    wait_for(lambda: not machine.alive(script))
+    run("scancel", job)
+    assert (machine.finish(process).returncode, diary()) == (1, ["run 1", "saved"])
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("launcher", ["each", "mpi"])
 def test_the_trainers_on_two_nodes_save_and_run_again(two_nodes, launcher):

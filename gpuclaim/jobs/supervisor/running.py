@@ -22,6 +22,7 @@ _INTERVAL = 0.2
 # A `tee` or a logger's helper ends by itself just after the program, and may still be writing.
 _TIME_TO_FOLLOW, _TIME_TO_END = 1, 10
 _CANNOT_RUN = 127
+_LATE_SIGNAL_TIME = 3
 
 
 def say(text: str) -> None:
@@ -65,6 +66,7 @@ class Command:
         self._pid = self._start(words, variables)
         while self._status is None and time.time() < self._kill_time:
             self._step()
+        self._await_late_signal()
         was_cut_short = self._status is None or self._is_ending or bool(self._processes.warned)
         # Another node's clock may have ended its part.
         may_be_elsewhere = self._job.nodes > 1 and self._status != 0
@@ -104,6 +106,14 @@ class Command:
         if self._is_ending and not self._processes.is_saving():
             # Slurm ends the steps itself, and srun would give them no time to save.
             self._processes.end_all(but="srun" if self.stopped and self._job.warns_at_limit else "")
+
+    def _await_late_signal(self) -> None:
+        """Slurm may signal a job's processes one by one, so a script can die before we are told."""
+        if self._job.warns_at_limit and self._status in (-signal.SIGTERM, 128 + signal.SIGTERM):
+            late = Deadline(_LATE_SIGNAL_TIME)
+            while late.left and not (self.stopped or self._processes.warned):
+                if news := self._signals.wait(late.left):
+                    self._heed(news)
 
     def _begin_grace(self) -> None:
         self._is_due = True
