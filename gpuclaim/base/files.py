@@ -24,21 +24,21 @@ def explained(action: str, path: str, remedy: str = "", precise: bool = False) -
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[int]:
-    """Gives a descriptor for reading. It follows no final link and never waits for a pipe."""
-    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+def opened(path: str, follow: bool = False) -> Iterator[int]:
+    """Gives a descriptor for reading. It never waits for a pipe, nor follows a link unless told."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | (0 if follow else os.O_NOFOLLOW))
     try:
         yield fd
     finally:
         os.close(fd)
 
 
-def read_bytes(path: str, limit: int = MAX_READ) -> bytes:
-    content = b""
-    with opened(path) as fd:
+def read_bytes(path: str, limit: int = MAX_READ, follow: bool = False) -> bytes:
+    content = bytearray()
+    with opened(path, follow) as fd:
         while chunk := os.read(fd, min(1 << 16, limit - len(content))):
             content += chunk
-    return content
+    return bytes(content)
 
 
 def read_text(path: str, limit: int = MAX_READ) -> str:

@@ -1,13 +1,22 @@
 """Wording shared by messages, logs and tables."""
 
+import re
 from collections.abc import Iterable
 
+_CONTROLS = r"\x00-\x1f\x7f-\x9f\ud800-\udfff"
+# These break a line, or turn the text that follows around.
+_LAYOUT = r"\u2028-\u202e\u2066-\u2069"
 
-def printable(text: str) -> str:
-    """Spells out control characters, so that the text cannot forge a line or a colour."""
+
+def printable(text: str, keep_layout: bool = False) -> str:
+    """Spells out control characters, so that the text cannot forge a line or a colour.
+
+    The spaces and joiners of any script stay. Where no terminal shows it, `keep_layout`.
+    """
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    unwanted = f"[{_CONTROLS}{'' if keep_layout else _LAYOUT}]"
+    return re.sub(unwanted, lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def counted(count: int, noun: str) -> str:

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from gpuclaim.base.errors import ConfigError
@@ -10,16 +11,20 @@ from gpuclaim.base.errors import ConfigError
 MAX_SIZE = 1 << 20
 
 
-def load(path: str) -> dict[str, Any]:
-    """Returns the file's contents."""
+def _parse(text: str) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
+    return dict(tomllib.loads(text))
+
+
+def load(path: str, parse: Callable[[str], dict[str, Any]] = _parse) -> dict[str, Any]:
+    """Returns the file's contents. `parse` raises ValueError if the text is not TOML."""
     try:
         # With a final newline, an error on the last line is reported by its number too.
-        return dict(tomllib.loads(read_text(path) + "\n"))
+        return parse(read_text(path) + "\n")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: save the file as UTF-8 ({error})") from None
     except (ValueError, RecursionError) as error:

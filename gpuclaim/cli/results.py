@@ -1,66 +1,79 @@
 """gpuclaim results"""
 
-import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from gpuclaim.base.quoting import word
 from gpuclaim.base.text import counted, printable
-from gpuclaim.base.units import format_duration
 from gpuclaim.cli import options, tables
 from gpuclaim.cli.options import example
-from gpuclaim.cli.tables import print_csv
+
+if TYPE_CHECKING:
+    pass
 
 Row = dict[str, Any]
 
-HEADERS = ("Trial", "Status", "Exit", "Time", "Peak MiB")
 
-
-@click.command(epilog=example("results runs/a --sort loss"))
+@click.command(epilog=example("results runs/a --sort loss --mean-over seed --top 5"))
 @click.argument("folder", type=click.Path())
 @click.option("--sort", metavar="KEY", help="Rank by a result or a parameter. -KEY is downwards.")
+@click.option("--top", type=click.IntRange(min=1), metavar="N", help="Show only the best N.")
+@click.option(
+    "--mean-over",
+    multiple=True,
+    metavar="NAME",
+    help="Average over a parameter, such as seed, or over repeats.",
+)
 @options.as_json
 @options.as_csv
-def results(folder: str, sort: str | None, as_json: bool, as_csv: bool) -> None:
+@click.option("--html", metavar="FILE", type=click.Path(), help="Write a page with plots.")
+def results(
+    folder: str,
+    sort: str | None,
+    top: int | None,
+    mean_over: tuple[str, ...],
+    as_json: bool,
+    as_csv: bool,
+    html: str | None,
+) -> None:
     """Show how the trials in a sweep's FOLDER went. It changes nothing.
 
     A trial reports by writing a JSON object to $GPUCLAIM_TRIAL/result.json.
     """
-    from gpuclaim.sweep import reading
+    from gpuclaim.sweep import page, views
     from gpuclaim.sweep.folder import SweepFolder
+    from gpuclaim.sweep.results import Results
 
-    options.refuse_two_formats(as_json, as_csv)
+    if as_json + as_csv + (html is not None) > 1:
+        raise click.UsageError("Give only one of --json, --csv and --html.")
+    if top and sort is None:
+        raise click.UsageError("--top needs --sort, to say what is best.")
+    if html is not None:
+        page.check_library()
     sweep = SweepFolder(folder)
-    rows = list(reading.rows(sweep, sweep.trials()))
-    for row in (row for row in rows if "result_error" in row):
-        click.echo(f"gpuclaim: {row['name']}: result.json: {row['result_error']}", err=True)
-    if sort is not None:
-        rows = reading.ranked(rows, sort)
+    view = views.of(found := Results(sweep, sort, options.split(mean_over)), top)
+    for note in found.notes:
+        click.echo(f"gpuclaim: {printable(note)}", err=True)
     if as_json:
-        options.print_json_rows({}, "trials", rows)
-        return
-    own = {key: list(map(_plain, values)) for key, values in reading.own_columns(rows).items()}
-    if as_csv:
-        first = {key: [row[key] for row in rows] for key in reading.FIGURES}
-        last = {key: [row.get(key) for row in rows] for key in ("cause", "log")}
-        columns = {**first, **own, **last}
-        print_csv(list(columns), zip(*columns.values(), strict=True))
-        return
-    cells = [[*figures(row), *(_short(c[n]) for c in own.values())] for n, row in enumerate(rows)]
-    tables.show(tables.Table([*HEADERS, *own], lambda: cells))
-    print_failures(rows)
-    print_counts([row["status"] for row in rows])
-
-
-def figures(row: Row) -> list[object]:
-    """Returns what goes under HEADERS."""
-    seconds, peak = row.get("duration_seconds"), row.get("peak_gpu_memory_mib")
-    time = None if seconds is None else format_duration(seconds)
-    return [row["name"], row["status"], row.get("exit_status"), time, peak]
+        head = {"sweep": found.about, "notes": found.notes}
+        options.print_json_rows(head, view.noun, view.json_rows())
+    elif as_csv:
+        tables.print_csv(view.csv_headers(), view.csv_rows())
+    elif html is not None:
+        page.write(html, view.page(os.path.basename(sweep.path), counts(found.statuses)))
+    else:
+        table = view.table()
+        tables.show(tables.Table(table.headers, lambda: table.rows, keys=table.keys))
+        print_failures(table.failures)
+        if table.remark:
+            click.echo(table.remark)
+        click.echo(counts(found.statuses))
+    sys.exit(0 if found.about else 1)
 
 
 def print_failures(rows: Sequence[Row]) -> None:
@@ -74,16 +87,7 @@ def print_failures(rows: Sequence[Row]) -> None:
         click.echo()
 
 
-def print_counts(statuses: Sequence[str], remark: str = "") -> None:
-    counts = ", ".join(f"{number} {status}" for status, number in Counter(statuses).items())
-    click.echo(f"{counted(len(statuses), 'trial')}: {counts}{remark}")
-
-
-def _plain(value: object) -> object:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict | bool) else value
-
-
-def _short(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return f"{value[:39]}…" if isinstance(value, str) and len(value) > 40 else value
+def counts(statuses: Sequence[str]) -> str:
+    """Returns "3 trials: 2 succeeded, 1 failed"."""
+    each = ", ".join(f"{number} {status}" for status, number in Counter(statuses).items())
+    return f"{counted(len(statuses), 'trial')}: {each}"

@@ -1,7 +1,6 @@
 """gpuclaim sweep"""
 
 import itertools
-import re
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,48 +9,16 @@ import click
 
 from gpuclaim import schedulers
 from gpuclaim.base import interrupts
-from gpuclaim.base.errors import RequestError
+from gpuclaim.base.checks import checked
 from gpuclaim.cli import options, tables
 from gpuclaim.cli.options import example
-from gpuclaim.cli.results import HEADERS, Row, figures, print_counts, print_failures
+from gpuclaim.cli.results import Row, counts, print_failures
 
 if TYPE_CHECKING:
     from gpuclaim.sweep import Outcome
 
 
 _MOST_ROWS = 50
-
-
-def parse_parameters(texts: Iterable[str]) -> dict[str, Any]:
-    """Reads the parameters as they are written after -p."""
-    parameters = {}
-    for text in texts:
-        head, equals, tail = text.partition("=")
-        name, colon, label = head.partition(":")
-        if not equals or not tail:
-            raise RequestError(f"{text!r} is not NAME=VALUE,VALUE")
-        if name in parameters:
-            raise RequestError(f"the parameter {name} is given twice")
-        parameters[name] = {"values": _split(tail), "label": label if colon else None}
-    return parameters
-
-
-def _split(text: str) -> list[Any]:
-    """Splits values at commas, except in ${...} or after a backslash. Brackets make a list."""
-    values: list[Any] = []
-    for item in re.findall(r"(\[[^\[\]]*\]|(?:\\[,\[]|\$\{[^{}]*\}|[^,])*),", f"{text},"):
-        if not item:
-            raise RequestError(f"{text!r} has an empty value")
-        if len(re.findall(r"(?<!\\)\[", item)) > item.count("]"):
-            raise RequestError(
-                f"{text!r} has a list that is not closed, at {item!r}; "
-                r"as plain text, write \[ for a bracket and \, for a comma"
-            )
-        if re.fullmatch(r"\[[^\[\]]*\]", item):
-            values.append(_split(item[1:-1]) if item != "[]" else [])
-        else:
-            values.append(re.sub(r"\\([,\[])", r"\1", item))
-    return values
 
 
 @click.command(
@@ -64,10 +31,14 @@ def _split(text: str) -> list[Any]:
     "parameters",
     multiple=True,
     metavar="NAME[:LABEL]=A,B",
-    help="A parameter and its values. [1,2] is a list, and \\, a comma.",
+    help="A parameter and its values. [1,2] is a list, and \\, a comma. "
+    "With --samples, it may be uniform(LOW,HIGH) or loguniform(LOW,HIGH).",
 )
 @click.option("-f", "--file", type=click.Path(), help="A TOML file. Options outrank it.")
 @click.option("--out", type=click.Path(), help="The sweep's folder.")
+@click.option(
+    "--workdir", type=click.Path(), help="Where trials run.  [default: where the sweep began]"
+)
 @click.option("--repeats", type=int, help="Run each combination this often.")
 @click.option("--samples", type=int, help="Run only this many combinations, drawn at random.")
 @click.option("--seed", type=int, help="The seed for that draw.  [default: 0]")
@@ -93,21 +64,19 @@ def sweep(
     """Run COMMAND for each combination of parameters.
 
     {NAME} in COMMAND becomes a value, and a parameter without one is appended as --NAME VALUE.
-    The same command resumes an interrupted sweep.
+    The same command resumes an interrupted sweep, and so does --out alone.
     """
-    from gpuclaim.sweep import load, run
+    from gpuclaim.sweep import load, resuming, run
     from gpuclaim.sweep.api import rehearse
+    from gpuclaim.sweep.folder import SweepFolder
+    from gpuclaim.sweep.parameters import from_options
 
-    settings = {
-        "command": (),
-        "parameters": {},
-        **(load(file) if file else {}),
-        **options.given(given),
-    }
-    if parameters:
-        settings["parameters"] = {**settings["parameters"], **parse_parameters(parameters)}
+    settings = {"parameters": {}, **(load(file) if file else {}), **options.given(given)}
+    settings["parameters"] |= from_options(parameters)
+    if "command" not in settings and "out" in settings:
+        settings = resuming.arguments(checked("out", SweepFolder, settings["out"]), settings)
+    settings.setdefault("command", ())
     is_batch = settings.get("scheduler") in [each.name for each in schedulers.batch_clients()]
-    _check_time_from_file(settings, is_batch)
     if dry_run:
         rehearse(lambda trials: _print_plan(trials, as_json), **settings)
         return
@@ -130,15 +99,6 @@ def sweep(
     sys.exit(1 if left_undone or not outcome.ok else 0)
 
 
-def _check_time_from_file(settings: dict[str, Any], is_batch: bool) -> None:
-    """Catches a bare number, which could be minutes. Array sweeps have always read seconds."""
-    if isinstance(seconds := settings.get("time"), int | float):
-        message = f'time: {seconds} needs a unit, as in "30m" or "2h"'
-        if not is_batch:
-            raise RequestError(message)
-        click.echo(f"gpuclaim: {message}; it is taken as seconds", err=True)
-
-
 def _print_plan(trials: Iterable[Any], as_json: bool) -> None:
     from gpuclaim.base.quoting import word
 
@@ -154,6 +114,8 @@ def _print_json(outcome: "Outcome") -> None:
 
 
 def _print_table(outcome: "Outcome") -> None:
+    from gpuclaim.sweep.views import HEADERS, figures
+
     rows: Iterable[Row] = map(outcome.record, outcome.statuses)
     if len(outcome.statuses) > _MOST_ROWS:
         unsuccessful = (name for name, status in outcome.statuses.items() if status != "succeeded")
@@ -162,4 +124,4 @@ def _print_table(outcome: "Outcome") -> None:
         tables.show(tables.Table(HEADERS, lambda: map(figures, shown)))
         print_failures(shown)
     jobs = f" (array jobs: {', '.join(outcome.jobs)})" if outcome.jobs else ""
-    print_counts(list(outcome.statuses.values()), jobs)
+    click.echo(counts(list(outcome.exact_statuses.values())) + jobs)

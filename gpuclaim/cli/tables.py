@@ -1,6 +1,7 @@
 """Tables, as text and as CSV. Text fits a terminal's width; in a pipe, a row is one line."""
 
 import csv
+import io
 import itertools
 import os
 import re
@@ -124,6 +125,9 @@ def _width(text: str) -> int:
 
 
 def print_csv(headers: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Prints UTF-8, since the locale's encoding may lack some script."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerows(map(_inert, row) for row in itertools.chain([headers], rows))
 
@@ -133,7 +137,5 @@ def _inert(value: object) -> object:
     if not isinstance(value, str) or re.fullmatch(_NEGATIVE_NUMBER, value):
         return value
     # Where the list separator is a semicolon, what follows one starts a cell too.
-    parts = printable(value).split(";")
-    return ";".join(
-        f"'{part}" if part.lstrip(' "').startswith(("=", "+", "-", "@")) else part for part in parts
-    )
+    parts = printable(value, keep_layout=True).split(";")
+    return ";".join(f"'{part}" if re.match(r'[\s"]*[-=+@]', part) else part for part in parts)

@@ -3,9 +3,9 @@
 # A trial's supervisor imports this package, and must start quickly.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuclaim.sweep.api import Outcome, Trial, load, plan, run
+    from gpuclaim.sweep.api import Outcome, Trial, load, plan, resume, run
 
-__all__ = ["Outcome", "Trial", "load", "plan", "run"]
+__all__ = ["Outcome", "Trial", "load", "plan", "resume", "run"]
 
 
 def __getattr__(name: str) -> object:

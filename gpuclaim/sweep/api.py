@@ -4,27 +4,25 @@ import contextlib
 import inspect
 import logging
 import os
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from gpuclaim.base import toml
-from gpuclaim.base.checks import checked, switch
-from gpuclaim.base.errors import ConfigError, DriverError, RequestError, SchedulerError
-from gpuclaim.base.text import suggestion
+from gpuclaim.base.checks import checked
+from gpuclaim.base.errors import DriverError, RequestError, SchedulerError
 from gpuclaim.jobs import rendering, submitting
-from gpuclaim.sweep import arrays, dispatcher, reading, settings
+from gpuclaim.sweep import arrays, dispatcher, mistakes, reading, resuming, settings, sweep_file
 from gpuclaim.sweep.dispatcher import Dispatcher
-from gpuclaim.sweep.folder import FAILED, PENDING, SweepFolder
+from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import MAX_TRIALS, Trial
+from gpuclaim.sweep.planning import Plan
 from gpuclaim.sweep.settings import AsArrays, Here
 from gpuclaim.sweep.slots import GpuSlots, Slots
-from gpuclaim.sweep.trials import Stage, Trials
+from gpuclaim.sweep.trials import Trials
 from gpuclaim.user_claims.claimant import Claimant
 
-__all__ = ["Outcome", "Trial", "load", "plan", "run"]
+__all__ = ["Outcome", "Trial", "load", "plan", "resume", "run"]
 
 
 class Outcome:
@@ -36,8 +34,9 @@ class Outcome:
         self._folder, self._waited = folder, waited
         self.jobs = tuple(jobs)
         """The array jobs that had, or still have, its trials."""
-        finished = folder.finished()
-        self.statuses = {name: finished.get(name, PENDING) for name in trials.names()}
+        self.exact_statuses = reading.statuses(folder, trials)
+        """As `results` has them, with running and interrupted trials told from pending ones."""
+        self.statuses = {n: s if s in FINISHED else PENDING for n, s in self.exact_statuses.items()}
         """For each trial's name, in order: succeeded, failed or pending."""
 
     @property
@@ -71,7 +70,9 @@ def plan(
     seed: int | None = None,
 ) -> Iterator[Trial]:
     """Returns the trials, last parameter fastest or else as they are drawn. It runs nothing."""
-    return iter(Trials([settings.wanted_trials(command, parameters, repeats, samples, seed)]))
+    wanted = settings.wanted_trials(command, parameters, repeats, samples, seed)
+    mistakes.refuse(wanted.grid, [command, *parameters.values()], None, "", ".")
+    return iter(Trials([wanted]))
 
 
 def run(
@@ -90,6 +91,7 @@ def run(
     extend: bool = False,
     samples: int | None = None,
     seed: int | None = None,
+    workdir: "str | os.PathLike[str] | None" = None,
     **options: Any,
 ) -> Outcome:
     """Runs the trials that `out` has no result for. docs/sweeps.md explains the arguments.
@@ -97,71 +99,49 @@ def run(
     `options` are `time` and the filters of `gpuclaim.claim`, or with a scheduler the resources of
     `gpuclaim.submit`. With a scheduler, it returns after submitting unless told to `wait`.
     """
-    wanted = settings.wanted_trials(command, parameters, repeats, samples, seed)
-    for name, value in {"retry_failed": retry_failed, "wait": wait, "extend": extend}.items():
-        checked(name, switch, value)
-    way = settings.way_to_run(
-        wanted, gpus_per_trial, per_gpu, max_parallel, leave_free, scheduler, **options
-    )
-    folder = checked("out", SweepFolder, out)
-    if extend:
-        settings.warn_of_extension(folder, wanted.grid)
-    if isinstance(way, AsArrays):
-        trials = folder.prepare(wanted, extend)
-        numbers, again = _unfinished(folder, trials, retry_failed)
-        jobs = arrays.submit(folder, way.client, numbers, again, way.resources)
-        if wait:
-            with dispatcher.progress_display() as report:
-                arrays.wait(folder, way.client, jobs, len(trials), report)
-        return Outcome(folder, trials, jobs, wait)
+    options.update(gpus_per_trial=gpus_per_trial, per_gpu=per_gpu, max_parallel=max_parallel)
+    options.update(leave_free=leave_free, scheduler=scheduler, wait=wait)
+    planned = Plan(command, parameters, out, repeats, samples, seed)
+    way = planned.check(extend, retry_failed, workdir, **options)
+    return _run_here(planned, way) if isinstance(way, Here) else _run_as_arrays(planned, way)
 
+
+def resume(out: "str | os.PathLike[str]", **changes: Any) -> Outcome:
+    """Goes on with the sweep in `out`, as it last ran. `changes` are arguments of `run`."""
+    return run(**resuming.arguments(checked("out", SweepFolder, out), changes), out=out)
+
+
+def _run_here(planned: Plan, way: Here) -> Outcome:
     with contextlib.ExitStack() as stack:
-        slots, (trials, _) = Slots(), folder.with_stage(wanted, extend)
+        slots, needs_gpus = Slots(), way.request.need.gpu_count > 0
         # Before the folder is written, so that a request that cannot be met leaves none.
-        if gpus_per_trial and (retry_failed or len(folder.finished()) < len(trials)):
+        if needs_gpus and planned.has_work:
             slots = GpuSlots(stack.enter_context(Claimant(way.request, "sweep")), way.per_gpu)
-        trials = folder.prepare(wanted, extend)
-        numbers, _ = _unfinished(folder, trials, retry_failed)
-        limit = way.max_parallel or (MAX_TRIALS if gpus_per_trial else len(os.sched_getaffinity(0)))
+        trials, numbers, _ = planned.begin()
+        limit = way.max_parallel or (MAX_TRIALS if needs_gpus else len(os.sched_getaffinity(0)))
         report = stack.enter_context(dispatcher.progress_display())
-        Dispatcher(folder, trials, slots, limit, way.time_limit).run(numbers, report)
-    return Outcome(folder, trials, ())
+        trial_runner = Dispatcher(
+            planned.folder, trials, planned.workdir, slots, limit, way.time_limit
+        )
+        trial_runner.run(numbers, report)
+    return Outcome(planned.folder, trials, ())
 
 
-def _unfinished(
-    folder: SweepFolder, trials: Trials, retry_failed: bool
-) -> tuple[list[int], set[int]]:
-    """Returns the trials to run, and those of them that have failed before."""
-    finished, numbers, again = folder.finished(), [], set()
-    for number, name in enumerate(trials.names()):
-        if retry_failed and finished.get(name) == FAILED:
-            folder.reopen(name)
-            again.add(number)
-        if name not in finished or number in again:
-            numbers.append(number)
-    return numbers, again
-
-
-def _keys() -> list[str]:
-    """Returns the names of all of `run`'s arguments and options."""
-    return [*inspect.signature(run).parameters.keys() - {"options"}, *settings.OPTIONS]
+def _run_as_arrays(planned: Plan, way: AsArrays) -> Outcome:
+    trials, numbers, again = planned.begin()
+    with arrays.working_in(planned.workdir):
+        jobs = arrays.submit(planned.folder, way.client, numbers, again, way.resources)
+    if way.wait:
+        unfinished = {trials.trial(number).name for number in numbers}
+        with dispatcher.progress_display() as report:
+            arrays.wait(planned.folder, way.client, jobs, len(trials), unfinished, report)
+    return Outcome(planned.folder, trials, jobs, way.wait)
 
 
 def load(path: "str | os.PathLike[str]") -> dict[str, Any]:
     """Returns the arguments for `run` that a TOML file gives."""
-    given = toml.load(os.fspath(path))
-    for key in given:
-        if key not in _keys():
-            raise ConfigError(f"{path}: unknown key {key!r}{suggestion(key, _keys())}")
-    if not isinstance(given.get("parameters", {}), dict):
-        raise ConfigError(f"{path}: parameters: it must be a table, such as [parameters]")
-    if isinstance(given.get("command"), str):
-        try:
-            given["command"] = shlex.split(given["command"])
-        except ValueError as error:
-            raise ConfigError(f"{path}: command: {error}") from None
-    settings.warn_of_file(os.fspath(path), given.get("parameters", {}), _keys())
-    return {"parameters": {}, **given}
+    named = inspect.signature(run).parameters.keys() - {"options"}
+    return sweep_file.load(os.fspath(path), [*named, *settings.OPTIONS])
 
 
 def rehearse(
@@ -176,29 +156,17 @@ def rehearse(
     The trials are shown even if a check fails, for programs that want only the list.
     """
     choice = {key: options.pop(key) for key in ("repeats", "samples", "seed") if key in options}
-    wanted = settings.wanted_trials(command, parameters, **choice)
-    trials = iter(Trials([wanted]))
+    planned = Plan(command, parameters, out, **choice)
     try:
-        switches = ("extend", "wait", "retry_failed")
-        extend, *_ = [checked(key, switch, options.pop(key, False)) for key in switches]
-        way = settings.way_to_run(wanted, **options)
-        folder = checked("out", SweepFolder, "." if out is None else out)
+        way = planned.check(**options)
         if out is not None:
-            trials = _trials_in(folder, wanted, extend)
+            _check_writable(planned.folder.path)
         try:
-            _check_gpus(way, folder)
+            _check_gpus(way, planned)
         except (DriverError, SchedulerError) as error:  # It may be meant for another machine.
             logging.getLogger("gpuclaim").warning("gpuclaim: the GPUs were not checked: %s", error)
     finally:
-        show(trials)
-
-
-def _trials_in(folder: SweepFolder, wanted: Stage, extend: bool) -> Iterator[Trial]:
-    if extend:
-        settings.warn_of_extension(folder, wanted.grid)
-    trials, new = folder.with_stage(wanted, extend)
-    _check_writable(folder.path)
-    return map(trials.trial, range(len(trials) - new if extend else 0, len(trials)))
+        show(planned.to_show())
 
 
 def _check_writable(path: str) -> None:
@@ -208,13 +176,14 @@ def _check_writable(path: str) -> None:
         raise RequestError(f"out: cannot write in {path}")
 
 
-def _check_gpus(way: Here | AsArrays, folder: SweepFolder) -> None:
+def _check_gpus(way: Here | AsArrays, planned: Plan) -> None:
     if isinstance(way, AsArrays):
-        job = arrays.job_for(folder, "0", 1, way.resources)
-        renderer = rendering.Renderer(job, way.client)
-        renderer.script()
-        way.client.array_limit()
-        submitting.refuse_if_impossible(renderer, way.client)
+        with arrays.working_in(planned.workdir):
+            job = arrays.job_for(planned.folder, "0", 1, way.resources)
+            renderer = rendering.Renderer(job, way.client)
+            renderer.script()
+            way.client.array_limit()
+            submitting.refuse_if_impossible(renderer, way.client)
     elif way.request.need.gpu_count:
         with Claimant(way.request):
             pass

@@ -1,5 +1,6 @@
 """Sends a sweep's trials to a scheduler as array jobs."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +12,21 @@ from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.watch import ENDED, QUEUED, RUNNING
 from gpuclaim.sweep.dispatcher import Progress
-from gpuclaim.sweep.folder import SweepFolder
+from gpuclaim.sweep.folder import FINISHED, SweepFolder
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
+
+
+@contextlib.contextmanager
+def working_in(workdir: str) -> Iterator[None]:
+    """Changes to the folder for a while, since a job runs where it was submitted."""
+    here = os.open(".", os.O_PATH)
+    try:
+        os.chdir(workdir)
+        yield
+    finally:
+        os.fchdir(here)
+        os.close(here)
 
 
 def submit(
@@ -86,11 +99,14 @@ def wait(
     scheduler: BatchClient,
     jobs: list[str],
     total: int,
+    unfinished: set[str],
     report: Callable[[Progress], None],
 ) -> None:
     """Reports progress until each of the jobs has ended or is stuck."""
     watches, pause = list(map(scheduler.watch, jobs)), _FIRST_PAUSE
     while watches := [watch for watch in watches if watch.state() in (QUEUED, RUNNING)]:
-        report(Progress(total, min(total, len(folder.marks())), 0, ""))
+        begun = unfinished & folder.begun()
+        unfinished = unfinished - {n for n in begun if folder.record(n).get("status") in FINISHED}
+        report(Progress(total, total - len(unfinished), 0, ""))
         time.sleep(pause)
         pause = min(1.2 * pause, _LONGEST_PAUSE)

@@ -18,10 +18,12 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.node import containers
+from gpuclaim.sweep import endings
 from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.slots import Slot, Slots
-from gpuclaim.sweep.supervisor import UNRECORDED, kill_leftovers
+from gpuclaim.sweep.stopping import kill_leftovers
+from gpuclaim.sweep.supervisor import UNRECORDED, Orders
 from gpuclaim.sweep.trials import Trials
 
 _INTERVAL, _ELSEWHERE_INTERVAL, _PAUSE_AFTER_FAULT = 0.02, 0.5, 1.0
@@ -59,15 +61,19 @@ class Dispatcher:
         self,
         folder: SweepFolder,
         trials: Trials,
+        workdir: str,
         slots: Slots,
         max_parallel: int,
         time_limit: float | None = None,
     ) -> None:
         self._folder, self._trials, self._slots = folder, trials, slots
+        self._workdir = workdir
         self._max_parallel, self._time_limit = max_parallel, time_limit
         self._fault, self._pause = "", Deadline(0)
         """Why the folder could not be written, and until when no trial starts because of that."""
         self._pending: deque[int] = deque()
+        self._alone: set[int] = set()
+        """Those that have run out of memory beside others. They come last, so no GPU idles."""
         self._elsewhere: list[int] = []
         self._running: list[Running] = []
         self._next: tuple[int, int] | None = None
@@ -120,7 +126,7 @@ class Dispatcher:
         if self._fault:
             self._folder.check_room()
             self._fault = ""
-        if not (slot := self._slots.take()):
+        if not (slot := self._slots.take(alone=number in self._alone)):
             return False
         # A trial that nobody knew of would run on, on GPUs that had been given back.
         with interrupts.postponed():
@@ -137,16 +143,18 @@ class Dispatcher:
         return True
 
     def _start_supervisor(self, trial: Trial, lock: int, slot: Slot) -> "subprocess.Popen[bytes]":
+        variables = containers.within(os.environ, slot.variables)
         with (
             self._folder.explained(),
             open(os.memfd_create("orders"), "w+") as orders,  # It needs no room on any disk.
-            open(self._folder.log_path(trial.name), "a") as log,
+            self._folder.open_log(trial.name) as log,
         ):
-            json.dump([*trial, self._time_limit], orders)
+            json.dump([trial, Orders(self._time_limit, slot.may_share)], orders)
             orders.seek(0)
             return subprocess.Popen(
                 children.module_command("gpuclaim.sweep.supervisor", self._folder.path),
-                env={**os.environ, **containers.within(os.environ, slot.variables)},
+                cwd=self._workdir,
+                env={**os.environ, "PWD": self._workdir, **variables},
                 stdin=orders,
                 stdout=log,
                 stderr=log,
@@ -161,15 +169,22 @@ class Dispatcher:
             with contextlib.ExitStack() as unless_started:
                 if (lock := self._folder.lock(name)) is not None:
                     unless_started.callback(os.close, lock)
-                if (status := self._folder.record(name).get("status")) in FINISHED:
-                    self._folder.mark(name, status)
+                record = self._folder.record(name)
+                if record.get("status") in FINISHED:
+                    pass
                 elif lock is None:
                     self._elsewhere.append(number)
+                elif record.get("cause") == endings.CROWDED_OUT and number not in self._alone:
+                    self._run_alone_later(number)
                 else:
                     unless_started.pop_all()
                     return self._pending.popleft(), lock
             self._pending.popleft()
         return None
+
+    def _run_alone_later(self, number: int) -> None:
+        self._alone.add(number)
+        self._pending.append(number)
 
     def _collect(self) -> None:
         """Frees the slots of the trials that have ended."""
@@ -184,18 +199,22 @@ class Dispatcher:
                 self._slots.give_back(ended.slot)
 
     def _settle(self, ended: Running) -> None:
-        """Deals with a trial whose supervisor has not recorded its end."""
+        """Deals with a trial whose end is not recorded, or is not final."""
         trial, status = self._trials.trial(ended.number), ended.supervisor.returncode
-        record = self._folder.record(trial.name)
-        if "exit_status" in record and record["status"] != PENDING and status != UNRECORDED:
-            return
-        if not self._folder.has(trial.name):
-            return  # Whoever deleted its folder wants it run again.
         if status == UNRECORDED:
             self._folder.check_room()
-            raise StateError(f"cannot write in {self._folder.trial_path(trial.name)}")
-        failure = {"status": FAILED, "exit_status": status}
-        self._folder.update(trial.name, {**trial._asdict(), **record, **failure})
+            raise StateError(f"cannot keep the record of {trial.name} in {self._folder.path}")
+        record = self._folder.record(trial.name)
+        if status and ("exit_status" not in record or record["status"] == PENDING):
+            failure = {"status": FAILED, "exit_status": status}  # The supervisor itself has died.
+            self._folder.update(trial.name, {**trial._asdict(), **record, **failure})
+        elif record.get("cause") == endings.NO_ROOM:
+            self._fault = endings.NO_ROOM  # So that the next trial starts only if there is room.
+        elif record.get("cause") == endings.CROWDED_OUT and self._slots.had_company(ended.slot):
+            self._run_alone_later(ended.number)
+        elif record.get("cause") == endings.CROWDED_OUT:
+            del record["cause"]  # It had its GPUs to itself all along.
+            self._folder.update(trial.name, {**record, "status": FAILED})
 
     def _stop(self) -> None:
         """Asks the running trials to end, waits for them, and releases the GPUs."""

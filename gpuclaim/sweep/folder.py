@@ -1,33 +1,42 @@
-"""A sweep's folder.
+"""The trials' files in a sweep's folder. definition.py has the files that describe the sweep.
 
-sweep.json              the definition
-sweep.lock              locked while that is being written
-trials/NAME/trial.json  parameters, status, duration and peak GPU memory
-trials/NAME/output.log
+A trial may do as it likes in trials/NAME, so what gpuclaim relies on is elsewhere.
+
+records/NAME.json       parameters, status, duration and peak GPU memory
+records/NAME.lock       locked for as long as any process of the trial lives
+records/NAME.log        the trial's output, until it has ended
+trials/NAME/trial.json  a copy of the record, and in versions 1 and 2 the only one
+trials/NAME/output.log  the trial's output, or a link to it while it runs
 trials/NAME/result.json what the trial itself reports
-trials/NAME/lock        locked for as long as any process of the trial lives
-finished/NAME.STATUS    empty; listing these is much quicker than reading every trial.json
 batches/TIME.json       the trials of one array job
 batches/JOB.TASK.log    what a task printed before its trial began
 """
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from gpuclaim.base import file_locks, files, process_lock
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import RequestError, StateError
-from gpuclaim.sweep.trials import Stage, Trials
+from gpuclaim.base.errors import RequestError
 
 VERSION = 1
-WITH_STAGES = 2
-"""The version of a sweep.json that has been extended, or has samples."""
+"""Of the trials' records, the batches and the options."""
+DEFINITION, SPARE_DEFINITION = "sweep.json", "sweep.copy.json"
 SUCCEEDED, FAILED = "succeeded", "failed"
 RUNNING, INTERRUPTED, PENDING = "running", "interrupted", "pending"
 FINISHED = (SUCCEEDED, FAILED)
+_STATUSES = (*FINISHED, RUNNING, INTERRUPTED, PENDING)
+_FIELDS: dict[str, Any] = {
+    "parameters": dict,
+    "exit_status": int | None,
+    "duration_seconds": int | float | None,
+    "peak_gpu_memory_mib": int | float | None,
+    "git": dict | None,
+}
 _ROOM = 4096
 _LOCK_TIME = 300
 
@@ -39,103 +48,133 @@ class SweepFolder:
         if not os.fspath(path):
             raise RequestError("the folder's name is empty")
         self.path = files.absolute(os.path.expanduser(path))
+        self.home = f"{self.path}/trials"
+        """The folder that holds the trials' folders."""
 
-    def prepare(self, wanted: Stage, extend: bool = False) -> Trials:
-        """Starts or extends the folder, or checks that it holds this sweep. Returns its trials."""
-        trials, new = self.with_stage(wanted, extend)
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the folder, and keeps other sweeps from changing its definition meanwhile."""
+        lock = f"{self.path}/sweep.lock"
         with self.explained():
-            if new:
-                os.makedirs(self.path, exist_ok=True)
-                lock = f"{self.path}/sweep.lock"
-                fd = os.open(lock, os.O_WRONLY | os.O_CREAT, 0o666)
-                with process_lock.held(fd, lock, Deadline(_LOCK_TIME)):
-                    trials, _ = self.with_stage(wanted, extend)  # Another may have been first.
-                    self._store(trials)
-            for part in ("trials", "finished"):
-                os.makedirs(f"{self.path}/{part}", exist_ok=True)
-        return trials
-
-    def with_stage(self, wanted: Stage, extend: bool) -> tuple[Trials, int]:
-        """Returns the trials that `prepare` would, and how many are new. It writes nothing."""
-        if not os.path.exists(self._definition):
-            if not self.begun():
-                return Trials([wanted], f"{self.path}/trials"), len(wanted.chosen)
-            if not os.path.exists(self._definition):  # Another sweep may have begun just now.
-                raise RequestError(f"{self.path} has trials, but no sweep.json; use another folder")
-        stored = self.trials()
-        if not (changed := stored.differences(wanted)):
-            return stored, 0
-        if not extend:
-            remedy = "" if "command" in changed else ", or add to this one with --extend"
-            raise RequestError(
-                f"{self.path} holds a sweep with other {' and '.join(changed)} "
-                f"(see its sweep.json); use another folder{remedy}"
-            )
-        extended = stored.extended(wanted)
-        return extended, len(extended) - len(stored)
-
-    def trials(self) -> Trials:
-        if not os.path.exists(self._definition):
-            raise RequestError(f"{self.path} is not a sweep's folder: it has no sweep.json")
-        try:
-            stored = self.read("sweep.json")
-            stages = map(Stage.decode, [stored, *stored.get("extensions", ())])
-            return Trials(list(stages), f"{self.path}/trials")
-        except (LookupError, TypeError, ValueError):
-            raise StateError(f"{self._definition} is damaged") from None
-
-    def _store(self, trials: Trials) -> None:
-        first, *later = (stage.encode() for stage in trials.stages)
-        if later or "samples" in first:
-            first.update(version=WITH_STAGES, extensions=later)
-        self.write("sweep.json", first)
+            os.makedirs(self.path, exist_ok=True)
+            fd = os.open(lock, os.O_WRONLY | os.O_CREAT, 0o666)
+        with process_lock.held(fd, lock, Deadline(_LOCK_TIME)):
+            yield
 
     def begun(self) -> set[str]:
-        """Returns the names of the trials that have a folder."""
+        """Returns the names of the trials that have a folder or a record."""
         with self.explained():
-            return set(files.list_folder(f"{self.path}/trials"))
+            records = map(os.path.splitext, files.list_folder(f"{self.path}/records"))
+            return {*files.list_folder(self.home), *(n for n, end in records if end == ".json")}
 
     def batches(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields the name and the record of each array job, oldest first."""
         for file in sorted(files.list_folder(f"{self.path}/batches")):
-            if file.endswith(".json"):
-                yield file.removesuffix(".json"), self.read(f"batches/{file}")
+            if file.endswith(".json") and "trials" in (batch := self.read(f"batches/{file}")):
+                yield file.removesuffix(".json"), batch
 
     def job_logs(self) -> dict[int, str]:
         """Returns the log of the last task that each trial was sent to, by the trial's number."""
         return {
             number: f"{self.path}/batches/{batch.get('job')}.{task}.log"
             for _, batch in self.batches()
-            for task, number in enumerate(batch.get("trials", ()), start=1)
+            for task, number in enumerate(batch["trials"], start=1)
         }
 
-    def finished(self) -> dict[str, str]:
-        """Returns the finished trials' statuses by name. One with no record has been deleted."""
-        marks = self.marks().items()
-        return {n: s for n, s in marks if os.path.exists(f"{self.trial_path(n)}/trial.json")}
-
-    def marks(self) -> dict[str, str]:
-        """Returns the statuses that finished/ lists, by name. This opens no trial's folder."""
-        with self.explained():
-            marks = (mark.rpartition(".") for mark in files.list_folder(f"{self.path}/finished"))
-            return {name: status for name, _, status in marks if status in FINISHED}
-
     def record(self, name: str) -> dict[str, Any]:
-        """Returns trial.json, or nothing if the trial has not begun or a power cut emptied it."""
-        return self.read(f"trials/{name}/trial.json")
+        """Returns the trial's record, or else its copy. With neither, it has still to run.
+
+        So has a finished trial whose folder has been deleted.
+        """
+        own, copy = _record_files(name)
+        stored = self._record_in(own) or self._record_in(copy)
+        return {} if stored.get("status") in FINISHED and self._is_deleted(copy) else stored
 
     def standing(self, name: str) -> dict[str, Any]:
         """Returns the record, in which a trial that has died unrecorded is `interrupted`."""
         stored = self.record(name)
-        if stored.get("status") == RUNNING and not self.is_running(name):
+        if stored.get("status") == RUNNING and not self._is_running(name):
             stored.update(self.record(name))  # It may have ended just now.
             if stored["status"] == RUNNING:
                 stored["status"] = INTERRUPTED
         return stored
 
-    def has(self, name: str) -> bool:
-        """Whether a started trial's folder is still there. One that was made again has no lock."""
-        return os.path.exists(f"{self.trial_path(name)}/lock")
+    def update(self, name: str, record: dict[str, Any]) -> None:
+        """Replaces the trial's record and its copy. Call it with the trial's lock."""
+        own, _ = _record_files(name)
+        is_final = record["status"] in FINISHED
+        with self.explained():
+            self._make_records_folder()
+            if is_final:  # Without its copy or its result, it must not yet count as finished.
+                self._copy_record(name, record)
+                for path in (self.result_path(name), self.log_path(name)):
+                    with contextlib.suppress(OSError), files.opened(path, follow=True) as fd:
+                        os.fsync(fd)
+            _rewrite(f"{self.path}/{own}", _encode(record), durably=is_final)
+            if not is_final:
+                self._copy_record(name, record)
+
+    def lock(self, name: str) -> int | None:
+        """Locks the trial and returns the descriptor, or None if it is running elsewhere."""
+        if self.record(name).get("status") == RUNNING and self._is_running(name):
+            return None
+        with self.explained():
+            self._make_records_folder()
+            os.makedirs(self.trial_path(name), exist_ok=True)
+            fd = os.open(self.lock_path(name), os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                file_locks.take(fd, exclusive=True)
+            except BlockingIOError:
+                os.close(fd)
+                return None
+        return fd
+
+    def reopen(self, name: str) -> bool:
+        """Makes a failed trial pending, and sets its result aside. Returns False for any other."""
+        with self.locked(), self.explained():
+            if (record := self.record(name)).get("status") != FAILED:
+                return False
+            ends = itertools.chain([""], (f".{n}" for n in itertools.count(2)))
+            asides = (f"{self.trial_path(name)}/result.failed{end}.json" for end in ends)
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(self.result_path(name), next(p for p in asides if not os.path.lexists(p)))
+            record.pop("cause", None)
+            self.update(name, {**record, "status": PENDING})
+        return True
+
+    def open_log(self, name: str) -> TextIO:
+        """Opens the log for a run to add to, where the trial cannot delete it."""
+        kept, shown = self._logs(name)
+        with contextlib.suppress(OSError):
+            if not os.path.lexists(kept) and not os.path.islink(shown):
+                os.rename(shown, kept)
+        with contextlib.suppress(OSError):
+            folder = os.path.realpath(self.trial_path(name))
+            os.symlink(os.path.relpath(os.path.realpath(kept), folder), shown)
+        return open(kept, "a")
+
+    def hand_over_log(self, name: str) -> None:
+        """Moves the log into the trial's folder, unless the trial has put its own file there."""
+        kept, shown = self._logs(name)
+        with contextlib.suppress(OSError):
+            if not os.path.lexists(shown) or os.path.samefile(shown, kept):
+                os.rename(kept, shown)
+
+    def log_path(self, name: str) -> str:
+        kept, shown = self._logs(name)
+        with contextlib.suppress(OSError):
+            if os.path.samefile(shown, kept):
+                return shown
+        return kept if os.path.exists(kept) else shown
+
+    def trial_path(self, name: str) -> str:
+        return f"{self.home}/{name}"
+
+    def result_path(self, name: str) -> str:
+        return f"{self.trial_path(name)}/result.json"
+
+    def lock_path(self, name: str) -> str:
+        return f"{self.path}/records/{name}.lock"
 
     def check_room(self) -> None:
         """Raises StateError unless a file can be written."""
@@ -145,89 +184,83 @@ class SweepFolder:
             os.write(file.fileno(), bytes(_ROOM))
             os.fsync(file.fileno())
 
-    def is_running(self, name: str) -> bool:
-        with contextlib.suppress(OSError), files.opened(f"{self.trial_path(name)}/lock") as fd:
-            return file_locks.has_writer(fd)
-        return False
-
-    def update(self, name: str, record: dict[str, Any]) -> None:
-        """Replaces the trial's record and its mark. Call it with the trial's lock."""
-        for status in FINISHED:
-            files.remove(f"{self.path}/finished/{name}.{status}")
-        try:
-            self.write(f"trials/{name}/trial.json", record)
-        except StateError:
-            if record["status"] not in FINISHED:
-                raise
-            # A full disk has no room for a new file, but the old one's last block usually has.
-            with self.explained(), open(f"{self.trial_path(name)}/trial.json", "r+") as file:
-                file.write(_encode(record))
-                file.truncate()
-        self.mark(name, record["status"])
-
-    def mark(self, name: str, status: str) -> None:
-        """Lists the trial in finished/, if the status is a final one."""
-        if status in FINISHED:
-            with self.explained(), open(f"{self.path}/finished/{name}.{status}", "w"):
-                pass
-
-    def lock(self, name: str) -> int | None:
-        """Locks the trial and returns the descriptor, or None if it is running elsewhere."""
-        with self.explained():
-            os.stat(self._definition)  # A sweep's folder that has been deleted must stay so.
-            os.makedirs(self.trial_path(name), exist_ok=True)
-            fd = os.open(f"{self.trial_path(name)}/lock", os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                file_locks.take(fd, exclusive=True)
-            except BlockingIOError:
-                os.close(fd)
-                return None
-        return fd
-
-    def reopen(self, name: str) -> None:
-        """Makes a finished trial pending again. Its log is added to, and its result set aside."""
-        with self.explained():
-            # Processes that the last run left behind must not keep the next one off.
-            files.remove(f"{self.trial_path(name)}/lock")
-            with contextlib.suppress(FileNotFoundError):
-                result = f"{self.trial_path(name)}/result"
-                os.replace(f"{result}.json", f"{result}.failed.json")
-            record = {key: value for key, value in self.record(name).items() if key != "cause"}
-            self.update(name, {**record, "status": PENDING})
-
-    def trial_path(self, name: str) -> str:
-        return f"{self.path}/trials/{name}"
-
-    def log_path(self, name: str) -> str:
-        return f"{self.trial_path(name)}/output.log"
-
     def read(self, name: str) -> dict[str, Any]:
         """Returns a JSON file of the folder, or nothing if it is missing or damaged."""
-        path = f"{self.path}/{name}"
-        with (
-            self.explained(),
-            contextlib.suppress(FileNotFoundError, ValueError),
-            open(path, "rb") as file,
-        ):
-            if isinstance(stored := json.load(file), dict):
-                known = (VERSION, WITH_STAGES) if "extensions" in stored else (VERSION,)
-                if stored.pop("version", None) not in known:
-                    raise StateError(f"{path} is of an unknown version; upgrade gpuclaim")
-                return stored
-        return {}
-
-    def write(self, name: str, content: dict[str, Any]) -> None:
-        """Replaces a JSON file of the folder."""
         with self.explained():
-            files.replace(f"{self.path}/{name}", _encode(content), mode=None)
+            stored = read_object(f"{self.path}/{name}")
+        return stored if stored.pop("version", None) == VERSION else {}
 
-    @property
-    def _definition(self) -> str:
-        return f"{self.path}/sweep.json"
+    def write(self, name: str, content: dict[str, Any], mode: int | None = None) -> None:
+        """Replaces a JSON file of the folder, so that it outlasts a power cut."""
+        with self.explained():
+            files.replace(f"{self.path}/{name}", _encode(content), mode, durably=True)
 
     def explained(self) -> contextlib.AbstractContextManager[None]:
         """Turns an OSError into a StateError that names the file."""
         return files.explained("use", self.path, precise=True)
+
+    def _logs(self, name: str) -> tuple[str, str]:
+        return f"{self.path}/records/{name}.log", f"{self.trial_path(name)}/output.log"
+
+    def _make_records_folder(self) -> None:
+        if not os.path.exists(f"{self.path}/{SPARE_DEFINITION}"):
+            os.stat(f"{self.path}/{DEFINITION}")  # A sweep's folder that was deleted must stay so.
+        os.makedirs(f"{self.path}/records", exist_ok=True)
+
+    def _copy_record(self, name: str, record: dict[str, Any]) -> None:
+        """Writes trial.json, unless the trial has a file of its own by that name."""
+        path = f"{self.trial_path(name)}/trial.json"
+        with contextlib.suppress(OSError):
+            os.makedirs(self.trial_path(name), exist_ok=True)
+            is_free = not os.path.lexists(path) or not os.path.getsize(path)
+            if is_free or {"version": VERSION, "name": name}.items() <= read_object(path).items():
+                _rewrite(path, _encode(record))
+
+    def _record_in(self, file: str) -> dict[str, Any]:
+        """Returns nothing if the file is missing, is damaged, or is not one of gpuclaim's."""
+        stored = self.read(file)
+        is_sound = all(isinstance(stored[key], _FIELDS[key]) for key in _FIELDS.keys() & stored)
+        return stored if is_sound and stored.get("status") in _STATUSES else {}
+
+    def _is_deleted(self, file: str) -> bool:
+        try:
+            os.lstat(f"{self.path}/{file}")
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
+
+    def _is_running(self, name: str) -> bool:
+        # A trial that began in a folder of version 1 or 2 holds the second.
+        for path in (self.lock_path(name), f"{self.trial_path(name)}/lock"):
+            with contextlib.suppress(OSError), files.opened(path) as fd:
+                if file_locks.has_writer(fd):
+                    return True
+        return False
+
+
+def _record_files(name: str) -> tuple[str, str]:
+    return f"records/{name}.json", f"trials/{name}/trial.json"
+
+
+def read_object(path: str, limit: int = files.MAX_READ) -> dict[str, Any]:
+    """Returns the JSON object in a file, or nothing if there is none."""
+    missing = (FileNotFoundError, NotADirectoryError, IsADirectoryError, BlockingIOError)
+    with contextlib.suppress(*missing, ValueError, RecursionError):
+        stored = json.loads(files.read_bytes(path, limit, follow=True))
+        return stored if isinstance(stored, dict) else {}
+    return {}
+
+
+def _rewrite(path: str, text: str, durably: bool = False) -> None:
+    try:
+        files.replace(path, text, mode=None, durably=durably)
+    except OSError:
+        if not os.path.exists(path):
+            raise
+        # A full disk has no room for a new file, but the old one's last block usually has.
+        with open(path, "r+") as file:
+            file.write(text)
+            file.truncate()
 
 
 def _encode(content: dict[str, Any]) -> str:

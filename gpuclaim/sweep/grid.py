@@ -1,4 +1,4 @@
-"""A sweep's definition, and the trials that follow from it."""
+"""The combinations of a sweep's parameters, and the name and command of each."""
 
 import itertools
 import math
@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpuclaim.base.checks import checked, whole_number, words
-from gpuclaim.base.errors import RequestError
+from gpuclaim.sweep import ranges
+from gpuclaim.sweep.placeholders import Placeholders, Value, items_of
+from gpuclaim.sweep.ranges import Range
 
 MAX_TRIALS = 1_000_000
 _LONGEST_NAME = 200
-Value = str | list[str]
 
 
 class Parameter(NamedTuple):
@@ -20,6 +20,16 @@ class Parameter(NamedTuple):
     name: str
     values: list[Value]
     label: str | None
+    range: Range | None = None
+    """What its values are drawn from, if it has no list of them."""
+
+    @staticmethod
+    def decode(stored: dict[str, Any]) -> "Parameter":
+        span = Range.parse(stored["range"][0], stored["range"][1:]) if "range" in stored else None
+        return Parameter(stored["name"], stored["values"], stored["label"], span)
+
+    def encode(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value or key != "range"}
 
 
 class Trial(NamedTuple):
@@ -37,27 +47,32 @@ class Grid:
     """
 
     def __init__(
-        self, command: Sequence[str], parameters: Sequence[Parameter], repeats: int
+        self,
+        command: Sequence[str],
+        parameters: Sequence[Parameter],
+        repeats: int,
+        has_escapes: bool = True,
     ) -> None:
         self.command, self.parameters, self.repeats = list(command), list(parameters), repeats
+        self.has_escapes = has_escapes
         self._axes = [*parameters]
         if repeats > 1:
             self._axes.append(Parameter("repeat", [str(n + 1) for n in range(repeats)], "-r"))
         self._labels = [label_of(axis) for axis in self._axes]
         self._parts = [
-            ["" if label is None else label + _token(value) for value in axis.values]
+            [_part(label, value) for value in axis.values]
             for axis, label in zip(self._axes, self._labels, strict=True)
         ]
-        self._numbered = not self._names_are_distinct()
-        self.placeholders = ["name", "repeat", "trial_dir", *(p.name for p in parameters)]
-        # ${...} is Hydra's, or a shell's.
-        self._placeholder = re.compile(
-            rf"(?<!\$)\{{({'|'.join(map(re.escape, self.placeholders))})\}}"
-        )
-        placed = {name for word in command for name in self._placeholder.findall(word)}
+        self.has_ranges = any(parameter.range for parameter in parameters)
+        self._numbered = self.has_ranges or not self._names_are_distinct()
+        self.placeholders = Placeholders((p.name for p in parameters), has_escapes)
+        placed = {name for word in command for _, name in self.placeholders.within(word)}
         self.appended = {p.name: _are_flags(p.values) for p in parameters if p.name not in placed}
         """For each parameter with no placeholder, whether its values are flags."""
         self.size = math.prod(len(axis.values) for axis in self._axes)
+
+    def with_parameters(self, parameters: Sequence[Parameter]) -> "Grid":
+        return Grid(self.command, parameters, self.repeats, self.has_escapes)
 
     def names(self) -> Iterator[str]:
         """Yields the trials' names in order, without working out their commands."""
@@ -83,18 +98,12 @@ class Grid:
 
     def definition(self) -> dict[str, Any]:
         """Returns the command, the parameters and the repeats in a form that JSON can store."""
-        parameters = [parameter._asdict() for parameter in self.parameters]
+        parameters = [parameter.encode() for parameter in self.parameters]
         return {"command": self.command, "parameters": parameters, "repeats": self.repeats}
 
     def _fill(self, values: Mapping[str, Value]) -> list[str]:
         """Returns the command with each `{parameter}` replaced, and the others added as options."""
-        command = []
-        for word in self.command:
-            if whole := self._placeholder.fullmatch(word):
-                command += items_of(values[whole[1]])
-            else:
-                filled = self._placeholder.sub(lambda m: ",".join(items_of(values[m[1]])), word)
-                command.append(filled)
+        command = [each for word in self.command for each in self.placeholders.fill(word, values)]
         for name, are_flags in self.appended.items():
             command += items_of(values[name]) if are_flags else _option(name, values[name])
         return command
@@ -140,8 +149,29 @@ class Grid:
         return True
 
 
-def items_of(value: Value) -> list[str]:
-    return [value] if isinstance(value, str) else value
+class RandomGrid(Grid):
+    """A grid with ranges. Each sample draws a value of its own for each parameter."""
+
+    def __init__(self, grid: Grid, samples: int, seed: int) -> None:
+        super().__init__(grid.command, grid.parameters, grid.repeats, grid.has_escapes)
+        self._samples, self._seed, self.size = samples, seed, samples * grid.repeats
+
+    def with_parameters(self, parameters: Sequence[Parameter]) -> Grid:
+        return RandomGrid(super().with_parameters(parameters), self._samples, self._seed)
+
+    def names(self) -> Iterator[str]:
+        return map(self.name, range(self.size))
+
+    def name(self, number: int) -> str:
+        return self._name(number, map(_part, self._labels, self.values(number).values()))
+
+    def values(self, number: int) -> dict[str, Value]:
+        sample, repeat = divmod(number, self.repeats)
+        drawn: dict[str, Value] = {}
+        for name, values, _, span in self.parameters:
+            key = f"{self._seed} {sample} {name}"
+            drawn[name] = span.draw(key) if span else values[ranges.draw(key, len(values))]
+        return {**drawn, "repeat": str(repeat + 1)} if self.repeats > 1 else drawn
 
 
 def _are_flags(values: Sequence[Value]) -> bool:
@@ -167,69 +197,14 @@ def label_of(parameter: Parameter) -> str | None:
     """Returns what stands for a parameter in names, or None if names leave it out."""
     if parameter.label is not None:
         return _safe(parameter.label)
-    return parameter.name if len(parameter.values) > 1 else None
+    return parameter.name if parameter.range or len(parameter.values) > 1 else None
 
 
-def _token(value: Value) -> str:
-    """Returns a value as names show it, padded with zeros to two characters."""
-    return _safe("-".join(items_of(value)).rjust(2, "0"))
+def _part(label: str | None, value: Value) -> str:
+    """Returns a value as names show it: after its label, and padded to two characters."""
+    return "" if label is None else label + _safe("-".join(items_of(value)).rjust(2, "0"))
 
 
 def _safe(text: str) -> str:
     """Returns the text with "_" for each character that could be awkward in a file's name."""
     return re.sub(r"[^A-Za-z0-9_.+=-]", "_", text)
-
-
-def parse(
-    command: Sequence[str], parameters: Mapping[str, Any], repeats: int, is_sampled: bool = False
-) -> Grid:
-    """Checks a sweep's definition and returns its grid.
-
-    `parameters` maps each name to its values, or to {"values": ..., "label": ...}. A grid from
-    which only samples are drawn may be of any size.
-    """
-    if not (program := checked("command", words, command)):
-        raise RequestError("command: give a program to run")
-    if not isinstance(parameters, Mapping):
-        raise RequestError("parameters: it must map each name to its values")
-    total = repeats = checked("repeats", whole_number(1, MAX_TRIALS), repeats)
-    parsed = []
-    for name, given in parameters.items():
-        parsed.append(_parameter(str(name), given, most=MAX_TRIALS // (1 if is_sampled else total)))
-        total *= len(parsed[-1].values)
-    return Grid(program, parsed, repeats)
-
-
-def _parameter(name: str, given: Any, most: int) -> Parameter:
-    """Checks and returns one parameter, which may have at most `most` values."""
-    if not re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII) or name in ("name", "repeat"):
-        raise RequestError(
-            f"{name!r} cannot name a parameter: use letters, digits and _.-, but not name or repeat"
-        )
-    label = None
-    if isinstance(given, Mapping):
-        if "values" not in given or given.keys() - {"values", "label"}:
-            raise RequestError(f"{name}: a table takes `values` and `label`, not {list(given)}")
-        label = None if given.get("label") is None else str(given["label"])
-        given = given["values"]
-    if isinstance(given, set | frozenset):
-        raise RequestError(f"{name}: a set has no order, so its trials could not be resumed")
-    values = list(itertools.islice(given, most + 1)) if _is_list(given) else [given]
-    if len(values) > most:
-        raise RequestError(f"{name}: with it, the sweep has more than {MAX_TRIALS:,} trials")
-    if not values:
-        raise RequestError(f"{name}: it has no values")
-    return Parameter(name, [checked(name, _value, value) for value in values], label)
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
-
-
-def _value(value: Any) -> Value:
-    """Returns one value as text, or as a list of texts if it is a list."""
-    items = list(value) if _is_list(value) else [value]
-    if isinstance(value, Mapping) or any(map(_is_list, items)):
-        raise ValueError(f"{value!r} is neither a plain value nor a list of them")
-    texts = list(words(items))
-    return texts if _is_list(value) else texts[0]

@@ -1,13 +1,14 @@
 """The GPUs that a sweep holds, and the slots that its trials take on them."""
 
 import contextlib
+import dataclasses
 import os
 from typing import NamedTuple
 
 from gpuclaim.base import interrupts
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, GpuClaimError, StateError
-from gpuclaim.claims import fairness
+from gpuclaim.claims import fairness, shares
 from gpuclaim.claims.availability import SHARE
 from gpuclaim.node.names import NO_GPUS
 from gpuclaim.user_claims.claimant import Claimant, HeldClaim
@@ -21,6 +22,8 @@ class Slot(NamedTuple):
     variables: dict[str, str]
     descriptors: list[int]
     """The trial inherits these, so its claim outlives a sweep that is killed."""
+    may_share: bool = False
+    """Other trials may be put on its GPUs."""
 
 
 class Slots:
@@ -29,9 +32,13 @@ class Slots:
     waiting_for = ""
     """Why no trial can start at the moment, for the progress display."""
 
-    def take(self) -> Slot | None:
-        """Returns a slot, or None if there is none at the moment."""
+    def take(self, alone: bool = False) -> Slot | None:
+        """Returns a slot, or None if there is none at the moment. `alone` keeps others off it."""
         return Slot(NO_GPUS, [])
+
+    def had_company(self, slot: Slot) -> bool:
+        """Whether another trial has been on the slot's GPUs, since it was taken."""
+        return False
 
     def give_back(self, slot: Slot) -> None:
         """Frees the slot of a trial that has ended."""
@@ -47,7 +54,16 @@ class _SweepClaim(NamedTuple):
     """A claim of the sweep's for one trial's worth of GPUs, and its trials' claims within it."""
 
     held: HeldClaim
-    trials: list[HeldClaim]
+    trials: list["_Place"]
+
+
+@dataclasses.dataclass
+class _Place:
+    """One trial's part of a claim."""
+
+    held: HeldClaim
+    may_share: bool
+    had_company: bool = False
 
 
 class GpuSlots(Slots):
@@ -64,22 +80,26 @@ class GpuSlots(Slots):
         self._no_room = Deadline(0)
         """Until when the claims count as closed. Reading a long queue again is costly."""
 
-    def take(self) -> Slot | None:
+    def take(self, alone: bool = False) -> Slot | None:
         if self._pause.left:
             return None
         try:
-            return self._take()
+            return self._take(alone)
         except (DriverError, StateError) as error:
             # The trials that are running must not suffer for it.
             self.waiting_for, self._pause = str(error), Deadline(_PAUSE_AFTER_ERROR)
             return None
 
+    def had_company(self, slot: Slot) -> bool:
+        trials = (trial for own in self._claims for trial in own.trials)
+        return any(t.had_company for t in trials if t.held.variables == slot.variables)
+
     def give_back(self, slot: Slot) -> None:
         self._check_health, self._no_room = True, Deadline(0)
         for _, trials in self._claims:
-            for trial in [trial for trial in trials if trial.variables == slot.variables]:
+            for trial in [trial for trial in trials if trial.held.variables == slot.variables]:
                 trials.remove(trial)
-                trial.release()
+                trial.held.release()
 
     def release_unused(self) -> None:
         self._release([own for own in self._claims if not own.trials])
@@ -87,10 +107,10 @@ class GpuSlots(Slots):
     def release_all(self) -> None:
         for _, trials in self._claims:
             while trials:
-                trials.pop().release()
+                trials.pop().held.release()
         self.release_unused()
 
-    def _take(self) -> Slot | None:
+    def _take(self, alone: bool) -> Slot | None:
         """Puts a trial on idle GPUs of the sweep's, on new ones, or else beside other trials."""
         if self._check_health:
             # Trials fail at once on an unhealthy GPU, so it would use up all that are pending.
@@ -98,7 +118,7 @@ class GpuSlots(Slots):
                 s.gpu.uuid for s in self._claimant.statuses() if not s.unavailable_reason
             }
             self._check_health = False
-        usable = [] if self._no_room.left else self._with_room()
+        usable = [] if self._no_room.left else self._with_room(alone)
         if not usable and not self._no_room.left:
             self._no_room = Deadline(_QUEUE_INTERVAL)
         self._release([c for c in self._claims if not c.trials and c not in usable])
@@ -110,10 +130,12 @@ class GpuSlots(Slots):
         self.waiting_for = ""
         with interrupts.postponed():
             trial = own.held.subclaim("trial")
-            own.trials.append(trial)
-            return Slot(trial.variables, trial.descriptors)
+            own.trials.append(place := _Place(trial, not alone and self._room(own) > 1))
+            for each in own.trials:
+                each.had_company |= len(own.trials) > 1
+            return Slot(trial.variables, trial.descriptors, place.may_share)
 
-    def _with_room(self) -> list[_SweepClaim]:
+    def _with_room(self, alone: bool) -> list[_SweepClaim]:
         """Returns those that may take a trial, emptiest first.
 
         GPUs that are unhealthy, or that someone is queueing for, take no more and so come free.
@@ -122,10 +144,19 @@ class GpuSlots(Slots):
         claims.sort(key=lambda own: len(own.trials))
         waiters = self._claimant.earlier_waiters() if claims else []
         wanted = fairness.to_hand_over([own.held.claim for own in claims], waiters)
-        return [c for c in claims if c.held.claim not in wanted and len(c.trials) < self._room(c)]
+        claims = [own for own in claims if own.held.claim not in wanted]
+        return [own for own in claims if len(own.trials) < (1 if alone else self._room(own))]
 
     def _room(self, own: _SweepClaim) -> int:
-        return 1 if any(gpu.exclusive for gpu in own.held.gpus) else self._per_gpu
+        """Returns how many trials the claim may have at once."""
+        gpus, memory = own.held.gpus, self._claimant.need.min_memory
+        if any(gpu.exclusive for gpu in gpus) or not all(t.may_share for t in own.trials):
+            return 1
+        if not memory:
+            return self._per_gpu
+        booked = [share.memory for share in shares.of(own.held.claim)]
+        free = min(each or 0 for each in booked or [gpu.memory_free for gpu in gpus])
+        return max(1, min(self._per_gpu, free // memory))
 
     def _claim_another(self) -> _SweepClaim | None:
         """Tries to claim one more trial's GPUs. A sweep that has none joins the queue."""

@@ -1,6 +1,5 @@
 """All the trials of a sweep's folder: those of its first grid, and those that were added later."""
 
-import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
@@ -8,7 +7,8 @@ from typing import Any, NamedTuple
 
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import counted
-from gpuclaim.sweep.grid import MAX_TRIALS, Grid, Parameter, Trial, label_of
+from gpuclaim.sweep import ranges
+from gpuclaim.sweep.grid import MAX_TRIALS, Grid, Parameter, RandomGrid, Trial, label_of
 
 
 class Stage(NamedTuple):
@@ -25,24 +25,26 @@ class Stage(NamedTuple):
     @staticmethod
     def drawn(grid: Grid, samples: int, seed: int) -> "Stage":
         """Draws combinations, each with its repeats. A larger draw begins with the same ones."""
+        if samples * grid.repeats > MAX_TRIALS:
+            raise RequestError(f"samples: a sweep can have at most {MAX_TRIALS:,} trials")
+        if grid.has_ranges:
+            return Stage(RandomGrid(grid, samples, seed), samples, seed)
         combinations = grid.size // grid.repeats
         if samples > combinations:
             raise RequestError(f"samples: the grid has only {counted(combinations, 'combination')}")
-        if samples * grid.repeats > MAX_TRIALS:
-            raise RequestError(f"samples: a sweep can have at most {MAX_TRIALS:,} trials")
         drawn: dict[int, None] = {}
         tries = itertools.count()
         while len(drawn) < samples:
-            # Not `random`, whose draws may differ between versions of Python.
-            digest = hashlib.sha512(f"{seed} {next(tries)}".encode()).digest()
-            drawn[int.from_bytes(digest, "big") % combinations] = None
+            drawn[ranges.draw(f"{seed} {next(tries)}", combinations)] = None
         numbers = [n * grid.repeats + repeat for n in drawn for repeat in range(grid.repeats)]
         return Stage(grid, samples, seed, numbers)
 
     @staticmethod
-    def decode(stored: dict[str, Any]) -> "Stage":
-        parameters = [Parameter(**parameter) for parameter in stored["parameters"]]
-        grid = Grid(stored["command"], parameters, stored["repeats"])
+    def decode(stored: dict[str, Any], has_escapes: bool) -> "Stage":
+        parameters = list(map(Parameter.decode, stored["parameters"]))
+        grid = Grid(stored["command"], parameters, stored["repeats"], has_escapes)
+        if grid.has_ranges:
+            grid = RandomGrid(grid, stored["samples"], stored["seed"])
         return Stage(grid, **{key: stored[key] for key in Stage._fields[1:] if key in stored})
 
     def encode(self) -> dict[str, Any]:
@@ -115,7 +117,7 @@ class Trials:
             return self
         if len(self) + len(new) > MAX_TRIALS:
             raise RequestError(f"extend: a sweep can have at most {MAX_TRIALS:,} trials")
-        grid = Grid(grid.command, [self._labelled(p) for p in grid.parameters], grid.repeats)
+        grid = grid.with_parameters([self._labelled(p) for p in grid.parameters])
         stage, taken = wanted._replace(grid=grid, numbers=new), set(map(str.lower, self.names()))
         while not taken.isdisjoint(map(str.lower, stage.names())):
             stage = stage._replace(suffix=f"{stage.suffix}+{len(self.stages) + 1}")

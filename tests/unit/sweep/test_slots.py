@@ -57,6 +57,23 @@ def test_a_gpu_in_exclusive_mode_has_one_slot(sweep, probe):
     assert take(sweep(per_gpu=2), 4) == ["0", "1", "1", None]
 
 
+@pytest.mark.parametrize(("gib", "trials"), [(2, 4), (6, 2), (9, 1)])
+def test_a_gpu_takes_no_more_trials_than_their_memory_allows(sweep, probe, gib, trials):
+    probe.gpus = [gpu(0, memory_free=16 << 30)]
+    assert take(sweep(per_gpu=4, min_memory=gib << 30), trials + 1) == [*["0"] * trials, None]
+
+
+def test_a_trial_that_must_be_alone_waits_for_a_gpu_and_keeps_others_off_it(sweep):
+    slots = sweep(per_gpu=3)
+    first, second, third = (slots.take() for _ in range(3))
+    assert list(map(slots.had_company, (first, second, third))) == [True, False, True]
+    assert slots.take(alone=True) is None
+    slots.give_back(second)
+    alone = slots.take(alone=True)
+    assert (gpu_of(alone), alone.may_share) == ("1", False)
+    assert take(slots, 2) == ["0", None]
+
+
 def test_each_trial_has_a_claim_within_the_sweeps(sweep):
     slot = sweep().take()
     outer, inner = UserLedger().live()

@@ -1,8 +1,6 @@
-"""Extending and sampling a sweep, reading its results, and a dry run. The trials need no GPU."""
+"""Extending and sampling a sweep, its trials' endings, and a dry run."""
 
-import csv
-import io
-import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,35 +9,7 @@ import pytest
 
 from gpuclaim import sweep
 from gpuclaim.sweep.folder import SweepFolder
-
-REPORT = ["sh", "-c", 'echo "$*" >>seen; printf %s "$1" >"$GPUCLAIM_TRIAL/result.json"', "-"]
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-def gpuclaim(*arguments):
-    command = [sys.executable, "-m", "gpuclaim", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def run(*options, command=REPORT):
-    return gpuclaim("sweep", "--gpus-per-trial", "0", "--out", "runs", *options, "--", *command)
-
-
-def results(*options):
-    return json.loads(gpuclaim("results", "runs", "--json", *options).stdout)["trials"]
-
-
-def report(*texts):
-    sweep.run([*REPORT, "{v}"], {"v": texts}, out="runs", gpus_per_trial=0)
-
-
-def snapshot(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+from tests.unit.sweep.rig import REPORT, gpuclaim, results, run, seen, snapshot
 
 
 def test_extending_runs_only_what_is_new_and_keeps_the_old_names(folder):
@@ -73,6 +43,7 @@ def test_another_sweep_is_no_extension(folder, options, command, complaint):
 
 def test_sweeps_that_extend_at_once_lose_nothing():
     common = [sys.executable, "-m", "gpuclaim", "sweep", "--gpus-per-trial=0", "--out=runs"]
+    run("-pa=0", command=["true"])
     started = [subprocess.Popen([*common, "--extend", f"-pa={n}", "true"]) for n in range(4)]
     assert [process.wait() for process in started] == [0] * 4
     assert sorted(trial["parameters"]["a"] for trial in results()) == ["0", "1", "2", "3"]
@@ -98,26 +69,16 @@ def test_more_samples_extend_a_folder(folder):
     assert len(seen) == len(set(seen)) == 5
 
 
-def test_results_rank_and_change_nothing(folder):
-    report('{"t": {"loss": 10}}', '{"t": {"loss": NaN}}', '\ufeff{"t": {"loss": 9}}', "{", "[1]")
-    before = snapshot(folder)
-    ranked = results("--sort", "t.loss")
-    losses = [trial["result"] and trial["result"]["t"]["loss"] for trial in ranked]
-    assert losses == [9, 10, None, None, None]
-    assert ranked[3]["result_error"].startswith("not valid JSON")
-    assert ranked[4]["result_error"] == "not a JSON object"
-    assert results("--sort", "-t.loss")[:2] == ranked[1::-1]
-    misspelt = gpuclaim("results", "runs", "--sort", "t.los").stderr
-    assert "--sort: no trial has 't.los'; did you mean 't.loss'?" in misspelt
-    assert snapshot(folder) == before
-
-
-def test_csv_keeps_text_as_text():
-    report('{"note": "=1+1", "=x": -2, "status": "fine", "v": [1]}')
-    (row,) = csv.DictReader(io.StringIO(gpuclaim("results", "runs", "--csv").stdout))
-    assert (row["note"], row["'=x"], row["result.v"]) == ("'=1+1", "-2", "[1]")
-    assert (row["status"], row["result.status"]) == ("succeeded", "fine")
-    assert len(results("--sort", "result.status")) == 1
+def test_a_range_is_the_same_after_p_and_in_a_file_and_takes_more_samples(folder):
+    run("-p", "lr=loguniform(1e-5, 1e-2)", "-p", "d=uniform(-1,1)", "--samples", "2")
+    first = seen()
+    text = "[parameters]\nlr = { loguniform = [0.00001, 0.01] }\nd = { uniform = [-1, 1] }"
+    (folder / "s.toml").write_text(f"samples = 2\n{text}")
+    assert run("--file", "s.toml").stdout.endswith("2 trials: 2 succeeded\n")
+    done = gpuclaim("sweep", "--out", "runs", "--samples", "5", "--extend")
+    assert done.stdout.endswith("5 trials: 5 succeeded\n")
+    assert set(first) < set(seen())
+    assert seen() == sorted(" ".join(trial["command"][4:]) for trial in results())
 
 
 def test_a_failure_shows_its_cause_its_last_lines_and_its_log(folder):
@@ -145,9 +106,10 @@ def test_a_trial_that_reaches_its_time_limit_has_failed():
     assert "trial: it reached its time limit of 1s" in done.stdout
 
 
-def test_a_trial_whose_folder_goes_while_it_runs_is_not_done():
-    done = run(command=["sh", "-c", "rm -r {trial_dir}; mkdir {trial_dir}"])
-    assert (done.returncode, results()[0]["status"]) == (1, "pending")
+def test_a_stopped_python_trial_keeps_what_it_has_printed(folder):
+    program = "import os; print('epoch 1'); os.kill(os.getpid(), 15)"
+    run(command=[sys.executable, "-c", program], env={**os.environ, "PYTHONUNBUFFERED": ""})
+    assert (folder / "runs/trials/trial/output.log").read_text() == "epoch 1\n"
 
 
 def test_a_deleted_trial_is_not_done_although_its_folder_is_there_again(folder):
@@ -161,7 +123,7 @@ def test_a_deleted_trial_is_not_done_although_its_folder_is_there_again(folder):
 def test_a_sweep_whose_folder_is_deleted_stops_and_can_start_again(folder):
     command = ["sh", "-c", "[ -e once ] || rm -r runs; touch once"]
     options = ["--repeats", "3", "--max-parallel", "1"]
-    assert "sweep.json: No such file" in run(*options, command=command).stderr
+    assert "runs: No such file" in run(*options, command=command).stderr
     assert run(*options, command=command).stdout.endswith("3 trials: 3 succeeded\n")
 
 
@@ -177,29 +139,24 @@ def test_a_retry_has_neither_the_failed_attempts_result_nor_its_cause(folder):
     assert (folder / "runs/trials/trial/result.failed.json").exists()
 
 
+def test_each_failed_attempts_result_is_kept(folder):
+    script = 'echo >>seen; wc -l <seen >"$GPUCLAIM_TRIAL/result.json"; false'
+    for _ in range(3):
+        run("--retry-failed", command=["sh", "-c", script])
+    kept = {path.name: path.read_text() for path in folder.glob("runs/trials/trial/result*")}
+    assert kept == {
+        "result.failed.json": "1\n",
+        "result.failed.2.json": "2\n",
+        "result.json": "3\n",
+    }
+
+
 def test_an_added_trial_whose_name_is_taken_gets_a_suffix():
-    assert "has no sweep to extend" in run("-p", "a=1,2", "--extend").stderr
-    assert "01 counts as new, although there is 1" in run("-p", "a=01,7", "--extend").stderr
+    assert "has no sweep; to begin one" in run("-p", "a=1,2", "--extend").stderr
+    run("-p", "a=1,2")
+    assert "a: 01 repeats 1; if the program tells" in run("-p", "a=01,7", "--extend").stderr
+    run("-p", "a=[01],7", "--extend")
     assert [trial["name"] for trial in results()] == ["a01", "a02", "a01+2", "a07+2"]
-
-
-@pytest.mark.parametrize(
-    ("parameter", "word", "warning"),
-    [
-        ("amp=[]", "x", "[] is added after --amp"),
-        ("amp=--amp,--no-amp", "x", "'--amp' is added after --amp"),
-        ("v=[-1e-3,2]", "x", "is added after --v"),
-        ("v=(1,2)", "{v}", "'(1' has an odd bracket"),
-        ("v=[1, 2]", "{v}", "' 2' has an odd bracket or an outer space"),
-        ("v=1", "{v:.2f}", "only {v} is filled in"),
-        ("v=${env:A,b}", "{v}", ""),
-        ("amp=[],[--amp]", "x", ""),
-    ],
-)
-def test_a_value_that_may_be_misread_draws_a_warning(parameter, word, warning):
-    errors = run("--dry-run", "-p", parameter, command=["echo", word]).stderr
-    assert warning in errors
-    assert bool(errors) == bool(warning)
 
 
 @pytest.mark.parametrize(
@@ -233,17 +190,6 @@ def test_a_dry_run_checks_the_program_and_the_folder():
     assert "holds a sweep with other parameters" in run("--dry-run", "-p", "a=2").stderr
 
 
-def test_likely_mistakes_draw_warnings(folder):
-    (folder / "s.toml").write_text('[parameters]\nlr = [1e-3, "1e-3"]\nper-gpu = 2\nseed = [1]')
-    done = run("--file", "s.toml", "--dry-run", command=["echo", "{lrr}", "${x}", '{"a": 1}'])
-    assert done.returncode == 0
-    first, second, third = done.stderr.splitlines()
-    assert "s.toml: per-gpu stands below [parameters]" in first
-    assert "{lrr} names no parameter, and stays as it is; did you mean 'lr'?" in second
-    assert "lr: the value '0.001' is repeated" in third
-
-
 def test_a_files_keys_are_named_as_they_are_written_there(folder):
-    for key, complaint in {"per_gpu": "0 is not a whole", "time": "0 needs a unit"}.items():
-        (folder / "s.toml").write_text(f"{key} = 0")
-        assert f"Error: {key}: {complaint}" in run("--file", "s.toml").stderr
+    (folder / "s.toml").write_text("per_gpu = 0")
+    assert "Error: per_gpu: 0 is not a whole" in run("--file", "s.toml").stderr

@@ -1,0 +1,63 @@
+"""What a trial's end means. Each function returns the `status`, and any `cause`, for its record."""
+
+import contextlib
+import os
+import re
+
+from gpuclaim.base import files
+from gpuclaim.base.errors import StateError
+from gpuclaim.base.units import format_duration
+from gpuclaim.sweep.folder import FAILED, INTERRUPTED, SUCCEEDED, SweepFolder, read_object
+
+# Records hold these texts, and a later run goes by them.
+NO_ROOM = "the disk was full"
+CROWDED_OUT = "it ran out of memory beside other trials, and is to run again alone"
+
+# What PyTorch, CuPy, TensorFlow, JAX and CUDA's own libraries say.
+_MEMORY_ERROR = (
+    r"(?i)out[ _]?of[ _]?memory|resource_?exhausted|cudaErrorMemoryAllocation|_ALLOC_FAILED"
+    r"|CU(BLAS|DNN)_STATUS_NOT_INITIALIZED"
+)
+_DISK_ERROR = r"No space left on device|Disk quota exceeded"
+# A launcher's own report can follow its worker's error.
+_LAST_BYTES = 1 << 15
+
+
+def out_of_time(limit: float) -> dict[str, str]:
+    return {"status": FAILED, "cause": f"it reached its time limit of {format_duration(limit)}"}
+
+
+def by_itself(
+    folder: SweepFolder, name: str, status: int, earlier_output: int, may_share: bool
+) -> dict[str, str]:
+    """Judges a trial that nobody has stopped. Its log began with `earlier_output` bytes.
+
+    One that has only lacked room is interrupted, so that it runs again.
+    """
+    if not status:
+        # Python's `json.dump(result, open(...))` leaves the status at 0 even if it cannot write.
+        result = folder.result_path(name)
+        is_lost = os.path.exists(result) and not read_object(result) and _is_full(folder)
+        return {"status": INTERRUPTED, "cause": NO_ROOM} if is_lost else {"status": SUCCEEDED}
+    said = end_of(folder.log_path(name), _LAST_BYTES, earlier_output)
+    if _is_full(folder) or re.search(_DISK_ERROR, said):
+        return {"status": INTERRUPTED, "cause": NO_ROOM}
+    if may_share and re.search(_MEMORY_ERROR, said):
+        return {"status": INTERRUPTED, "cause": CROWDED_OUT}
+    return {"status": FAILED}
+
+
+def end_of(log: str, most_bytes: int, start: int = 0) -> str:
+    """Returns the end of a log, but nothing from before `start`."""
+    with contextlib.suppress(OSError), files.opened(log, follow=True) as fd:
+        end = os.pread(fd, most_bytes, max(start, os.fstat(fd).st_size - most_bytes))
+        return end.decode(errors="replace")
+    return ""
+
+
+def _is_full(folder: SweepFolder) -> bool:
+    try:
+        folder.check_room()
+    except StateError:
+        return True
+    return False
