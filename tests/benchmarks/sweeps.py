@@ -1,14 +1,13 @@
-"""How well a sweep fills its GPUs, and what a large one costs to plan and to resume."""
+"""How well a sweep fills its GPUs, and what a large one costs to plan, resume and read."""
 
+import json
 import os
 import random
 import statistics
 import time
 from pathlib import Path
 
-from gpuclaim.sweep import grid
-from gpuclaim.sweep.folder import SweepFolder
-from gpuclaim.sweep.trials import Stage
+from gpuclaim.sweep.planning import Plan
 from tests.lab.rig import machine
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import WORK, run
@@ -17,18 +16,60 @@ GPUS, TRIALS, SEEDS = 4, 40, 5
 TIMED = 'cd "$GPUCLAIM_TRIAL"; date +%s.%N >began; sleep {seconds}; date +%s.%N >ended'
 
 
-def cost(*command):
-    """The seconds and peak megabytes of a command whose output is thrown away."""
+def cost(*command, output=os.devnull):
+    """The seconds and peak memory of a command."""
     began = time.perf_counter()
-    with open(os.devnull, "w") as nowhere:
-        process = machine.start(*command, stdout=nowhere)
+    with open(output, "w") as file:
+        process = machine.start(*command, stdout=file)
     peak = 0
     while process.poll() is None:
         status = machine.text_of(Path(f"/proc/{process.pid}/status"))
         peak = max(peak, int((status.partition("VmHWM:")[2].split() or [0])[0]))
         time.sleep(0.02)
     assert process.returncode == 0, process.stderr.read()
-    return f"{time.perf_counter() - began:.1f} s, {peak / 1000:.0f} MB"
+    return f"{time.perf_counter() - began:.1f} s, {peak / 1024:.0f} MiB"
+
+
+def finished_sweep(out, parameters, result_of=None):
+    """Writes the folder of a sweep that has run, without running it. Returns its first trial's."""
+    planned = Plan(["true"], parameters, WORK / out)
+    planned.check(workdir=WORK)
+    trials, folder = planned.begin()[0], planned.folder
+    for number, trial in enumerate(trials):
+        folder.update(trial.name, {**trial._asdict(), "status": "succeeded", "exit_status": 0})
+        if result_of:
+            Path(folder.result_path(trial.name)).write_text(json.dumps(result_of(number)))
+    return Path(folder.trial_path(trials.trial(0).name))
+
+
+def measure_results():
+    choose = random.Random(0)
+    curve = [choose.random() for _ in range(10_000)]
+    shapes = {
+        "a curve of 200 kB": (lambda n: {"curve": curve}, [1000]),
+        "200 kB of keys that all have": (
+            lambda n: {f"step{k}": round(v, 4) for k, v in enumerate(curve)},
+            [1000],
+        ),
+        "200 kB of keys of its own": (
+            lambda n: {f"{n}/{k}": round(v, 4) for k, v in enumerate(curve)},
+            [1000],
+        ),
+        "ten keys of its own": (lambda n: {f"{n}/{k}.pt": 0.5 for k in range(10)}, [1000, 10_000]),
+    }
+    forms = ["", "--csv", "--json", "--mean-over seed"]
+    for shape, (rest, counts) in shapes.items():
+        for count in counts:
+            parameters = {"a": range(count // 5), "seed": range(5)}
+            finished_sweep(
+                "read", parameters, lambda n, rest=rest: {"loss": choose.random(), **rest(n)}
+            )
+            print(f"`results --sort loss` on {count:,} results, each with {shape}")
+            for form in forms:
+                command = ["gpuclaim", "results", "read", "--sort", "loss", *form.split()]
+                spent = cost(*command, output=WORK / "output")
+                print(f"  {form or 'table':17} {spent}, {(WORK / 'output').stat().st_size:,} bytes")
+            machine.remove(WORK / "read")
 
 
 def occupancy(spans):
@@ -74,9 +115,6 @@ def measure(options):
         *(f"-p{k}={','.join(v)}" for k, v in parameters.items()),
     ]
     print(f"Listing 100,000 trials: {cost(*large, '--dry-run', 'true')}")
-    folder, trials = SweepFolder(WORK / "large"), grid.parse(["true"], parameters, 1)
-    folder.prepare(Stage(trials))
-    for name in list(trials.names())[1:]:
-        os.mkdir(f"{folder.path}/trials/{name}")
-        folder.update(name, {"status": "succeeded"})
+    machine.remove(finished_sweep("large", parameters))
     print(f"Resuming them with one left to run, on tmpfs: {cost(*large, 'true')}")
+    measure_results()

@@ -102,6 +102,44 @@ def test_a_sweeps_file_means_the_same(old):
     assert_kept(before, NEW.json(*command))
 
 
+def test_an_old_sweep_that_would_now_be_refused_resumes_with_its_names_and_values(old):
+    (WORK / "sweep.toml").write_text("""
+        command = ["sh", "-c", 'echo "$*" >>seen', "-", "{print}", "{{lr}}", 2.50, "&&"]
+        out = "runs"
+        [parameters]
+        lr = [1e-3, 3.10, 3.1]
+        amp = true
+        seed = 1
+    """)
+    before = old.json("sweep", "--file=sweep.toml", "--json")["trials"]
+    lines = text_of(WORK / "seen").splitlines()
+    assert "{print} {0.001} 2.5 && --amp True --seed 1" in lines
+    refused = run(NEW.command, "sweep", "--out=runs", user=ALICE, check=False)
+    assert "resume it once with its whole command" in refused.stderr
+    for options in ("--file=sweep.toml", "--out=runs"):
+        for path in (WORK / "seen", *WORK.glob("runs/trials/*")):
+            machine.remove(path)
+        after = NEW.json("sweep", options, "--json")["trials"]
+        assert [(t["name"], t["status"]) for t in after] == [
+            (t["name"], "succeeded") for t in before
+        ]
+        assert sorted(text_of(WORK / "seen").splitlines()) == sorted(lines)
+
+
+def test_a_trial_that_an_old_sweep_has_left_running_is_awaited(old):
+    workload = Workload("hold")
+    command = ["sweep", "--out=runs", "-p", "n=1,2", "--max-parallel=1", *workload.command, "n={n}"]
+    killed = machine.start(old.command, *command, user=ALICE)
+    workload.started()
+    machine.kill(killed.pid)
+    resumed = machine.start(NEW.command, *command, user=ALICE)
+    workload.started(2)
+    assert NEW.run("results", "runs").stdout.endswith("2 trials: 2 running\n")
+    workload.let_go()
+    assert machine.finish(resumed).stdout.endswith("2 trials: 2 succeeded\n")
+    assert len(workload.reports()) == 2
+
+
 def test_an_old_drain_is_shown_and_respected(old):
     old.run("drain", "0", "--reason", "fan noise", env={"SUDO_USER": "ops"})
     shown = NEW.status()["gpus"][0]
@@ -176,6 +214,9 @@ def test_an_old_sweep_is_resumed_where_it_was_interrupted(old):
     assert text_of(WORK / "started").split() == ["0", "1", "2", "2", "3"]
     assert [trial["status"] for trial in trials] == ["succeeded", "failed", *["succeeded"] * 2]
     assert_kept(finished, [{"version": 1, **trial} for trial in trials[:2]])
+    retried = run(NEW.command, "sweep", "--out=runs", "--retry-failed", user=ALICE, check=False)
+    assert retried.stdout.endswith("4 trials: 3 succeeded, 1 failed\n")
+    assert text_of(WORK / "started").split()[5:] == ["1"]
 
 
 @on("sge", "slurm")

@@ -53,7 +53,7 @@ def test_an_instance_runs_out_of_memory_at_its_own_size(driver):
     workload = Workload("hold", "grow=5000")
     workload.grow()
     done = run(*workload.command, env={"CUDA_VISIBLE_DEVICES": instance.uuid}, check=False)
-    assert done.stderr == "no room for 5000 MiB\n"
+    assert done.stderr == "CUDA_ERROR_OUT_OF_MEMORY: no room for 5000 MiB\n"
 
 
 @pytest.mark.root

@@ -135,8 +135,8 @@ def test_a_trial_may_claim_within_its_share():
 
 def test_ctrl_c_stops_the_children_and_the_same_command_resumes():
     workload = Workload("hold")
-    wrapper = ["sh", "-c", '"$@" & wait', "{n}"]
-    arguments = ["--max-parallel", "2", "-p", "n=0,1,2", "--", *wrapper, *workload.command]
+    wrapper = ["sh", "-c", '"$@" & wait', "sh"]
+    arguments = ["--max-parallel", "2", "-p", "n=0,1,2", "--", *wrapper, *workload.command, "n={n}"]
     with Terminal(*command_line(*arguments), user=ALICE) as terminal:
         workload.started(2)
         terminal.expect("2 running")
@@ -373,14 +373,15 @@ def test_a_trial_may_clean_up_with_kill_0():
     assert done.stdout.endswith("1 trial: 1 succeeded\n")
 
 
-def test_deleting_a_running_trial_spoils_no_other():
+def test_a_trial_whose_folder_is_deleted_while_it_runs_goes_on():
     workload = Workload("hold")
     running = start(*trials_of(workload, 2))
     workload.started(2)
     machine.remove(WORK / "runs/trials/n00")
+    assert run("gpuclaim", "results", "runs").stdout.endswith("2 trials: 2 running\n")
     workload.let_go()
-    assert machine.finish(running).stdout.endswith("2 trials: 1 pending, 1 succeeded\n")
-    assert sweep(*trials_of(workload, 2)).stdout.endswith("2 trials: 2 succeeded\n")
+    assert machine.finish(running).stdout.endswith("2 trials: 2 succeeded\n")
+    assert record("n00")["status"] == "succeeded"
 
 
 def test_a_trial_that_its_scheduler_killed_shows_as_interrupted(cell):
@@ -392,5 +393,21 @@ def test_a_trial_that_its_scheduler_killed_shows_as_interrupted(cell):
     assert not machine.alive(report.pid)
 
 
-def test_a_program_that_is_missing_on_the_submit_host_gets_a_warning(cell):
-    assert "there is no program 'pyhton' here" in sweep("--scheduler=sge", "pyhton").stderr
+def test_a_program_that_is_missing_on_the_submit_host_is_refused_unless_it_is_meant(cell):
+    refused = sweep("--scheduler=sge", "pyhton")
+    assert (refused.returncode, cell.has_jobs()) == (1, False)
+    assert "there is no program 'pyhton' here; if only the nodes have it" in refused.stderr
+    assert "trial: exit status 127" in sweep("--scheduler=sge", "--wait", "env", "pyhton").stdout
+
+
+@pytest.mark.parametrize("system", ["sge", "slurm"], indirect=True)
+def test_out_alone_resumes_an_array_sweep_in_its_folder_and_with_its_options(system):
+    options = ["--scheduler", system, "--wait", "--gpus-per-trial", "2", "--setup", ". ./secret"]
+    line = 'echo {n} $PWD $TOKEN $(echo $GPUCLAIM_UUIDS | tr , " " | wc -w) >>ran'
+    (WORK / "secret").write_text("export TOKEN=abc")
+    assert sweep(*options, "-p", "n=1,2", "sh", "-c", line).returncode == 0
+    machine.remove(WORK / "runs/trials/n02")
+    done = run(*command_line(out=WORK / "runs"), user=ALICE, cwd="/")
+    assert "2 trials: 2 succeeded (array jobs" in done.stdout
+    assert sorted(text_of(WORK / "ran").splitlines()) == [f"{n} {WORK} abc 2" for n in "122"]
+    assert (WORK / "runs/options.json").stat().st_mode & 0o777 == 0o600

@@ -8,9 +8,12 @@ import signal
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.helpers import assert_no_claim_or_holder
-from tests.lab.rig.machine import ALICE, BOB, WORK, run
+from tests.lab.rig.machine import ALICE, BOB, WORK, run, text_of
+from tests.lab.rig.programs import write_program
 from tests.lab.rig.runs import Workload, outsider
+from tests.lab.rig.terminal import Terminal
 
 pytestmark = pytest.mark.usefixtures("driver")
 batch = pytest.mark.parametrize("system", ["sge", "slurm"], indirect=True)
@@ -60,6 +63,94 @@ def test_a_full_disk_stops_new_trials_and_kills_none(disk, is_freed):
         done = machine.finish(start(*options, out="disk/runs"))
     assert done.stdout.endswith("3 trials: 3 succeeded\n")
     assert [len(each.reports()) for each in (short, long, later)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("ending", ["exit 1", "exit 0"], ids=["fails", "loses its result"])
+def test_a_trial_that_meets_a_full_disk_runs_again_at_the_next_resume(disk, ending):
+    report = 'echo {n} >>seen; echo \'{"loss": {n}}\' >"$GPUCLAIM_TRIAL/result.json"'
+    fill = f"touch filled; cat /dev/zero >disk/fill 2>&-; {report}; {ending}"
+    line = f"if [ {{n}} = 2 ] && ! [ -e filled ]; then {fill}; fi 2>&-; {report}"
+    options = ["--max-parallel=1", "-p", "n=1,2,3", "sh", "-c", line]
+    assert "No space left on device" in machine.finish(start(*options, out="disk/runs")).stderr
+    assert statuses("disk/runs") == ["succeeded", "interrupted", "pending"]
+    assert results("disk/runs")[1]["cause"] == "the disk was full"
+    (disk / "fill").unlink()
+    assert machine.finish(start(out="disk/runs")).returncode == 0
+    assert [trial["result"]["loss"] for trial in results("disk/runs")] == [1, 2, 3]
+    assert text_of(WORK / "seen").split() == ["1", "2", "2", "3"]
+
+
+def hungry(*sizes):
+    """Options for trials that take so many GiB, one after another, and keep them until `go`."""
+    program = write_program("""
+        import time, workload
+        gib, before = sys.argv[1], int(sys.argv[2])
+        while not os.path.exists("go") and len(open("tried").readlines()) < before:
+            time.sleep(0.02)
+        visible_gpus(True)
+        try:
+            workload.allocate(int(gib) * 1024)
+        finally:
+            print(gib, file=open("tried", "a"))
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+    """)
+    (WORK / "tried").touch()
+    (WORK / "tried").chmod(0o666)
+    values = ",".join(f"[{gib},{n}]" for n, gib in enumerate(sizes))
+    return ["-p", f"v={values}", *program, "{v}"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["in the same run", "after kill -9"])
+def test_a_trial_that_runs_out_of_memory_beside_others_runs_again_alone(is_killed):
+    Driver(uniform_node(1))  # It has 16 GiB.
+    sweep = start("--per-gpu", "3", *hungry(9, 10, 20))
+    machine.wait_for(lambda: statuses_so_far() == ["running", "interrupted", "interrupted"])
+    assert "ran out of memory beside other trials" in results()[1]["cause"]
+    if is_killed:
+        machine.kill(sweep.pid)
+        sweep = start()
+    (WORK / "go").touch()
+    assert machine.finish(sweep).stdout.endswith("3 trials: 2 succeeded, 1 failed\n")
+    assert sorted(map(int, text_of(WORK / "tried").split())) == [9, 10, 10, 20, 20]
+    _, second, third = sorted(results(), key=lambda trial: trial["started"])
+    assert second["started"] + second["duration_seconds"] <= third["started"]
+
+
+def statuses_so_far():
+    return statuses() if (WORK / "runs/sweep.json").exists() else []
+
+
+def test_a_trial_that_runs_out_of_memory_by_itself_has_failed():
+    assert "exit status 1" in machine.finish(start("--per-gpu", "3", *hungry(200))).stdout
+    assert (statuses(), text_of(WORK / "tried")) == (["failed"], "200\n")
+
+
+def test_per_gpu_packs_no_more_trials_than_min_memory_allows():
+    Driver(uniform_node(1))
+    options = ["--out=runs", "--per-gpu=4", "--min-memory=6G", *hungry(6, 6, 6, 6)]
+    with Terminal("gpuclaim", "sweep", *options, user=ALICE) as terminal:
+        terminal.expect("2 running")
+        (WORK / "go").touch()
+        terminal.expect("4 trials: 4 succeeded")
+    assert text_of(WORK / "tried") == "6\n" * 4
+
+
+@batch
+@pytest.mark.variants
+def test_a_trial_that_saves_and_exits_with_0_when_its_job_is_stopped_has_not_succeeded(system):
+    program = write_program("""
+        import signal
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        open("ready", "w").close()
+        signal.pause()
+    """)
+    options = ["--time", "40s"] if system == "sge" else []  # Its warning comes before the limit.
+    sweep = start("--scheduler", system, "--wait", *options, *program)
+    machine.wait_for((WORK / "ready").exists)
+    if system == "slurm":
+        run("scancel", "-u", ALICE)
+    assert (machine.finish(sweep).returncode, statuses()) == (1, ["interrupted"])
 
 
 @batch

@@ -49,7 +49,7 @@ def allocate(mib):
     cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
     cuda.cuCtxSetCurrent(context)
     if cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(mib << 20)):
-        sys.exit(f"no room for {mib} MiB")
+        sys.exit(f"CUDA_ERROR_OUT_OF_MEMORY: no room for {mib} MiB")
 
 
 def publish(path, content):
