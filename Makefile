@@ -14,10 +14,10 @@ SLURM_TESTS := $(wildcard tests/lab/test_slurm_*.py)
 SUBMIT_TESTS := $(addprefix tests/lab/test_,job_endings.py recipes.py submit.py submit_kinds.py \
 	sweep_faults.py my_jobs.py ranks.py time_limits.py what_was_asked.py)
 
-.PHONY: test test-wide test-slurm test-guest lint unit lab lab-tests demo soak soak-kinds bench \
-	wheels hardware clean
+.PHONY: test test-wide test-slurm test-guest lint unit browser-tests lab lab-tests demo \
+	soak soak-kinds bench wheels hardware clean
 
-test: lint unit lab-tests
+test: lint unit browser-tests lab-tests
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
@@ -25,7 +25,7 @@ $(READY): pyproject.toml
 	@$(PYTHON) -m venv .venv || \
 		{ echo "Python's venv module is missing: sudo apt-get install python3-venv" >&2; exit 1; }
 	$(PIP) install 'pip>=25.1'
-	$(PIP) install --group dev --editable .
+	$(PIP) install --group dev --editable '.[html]'
 	@touch $@
 
 lint: $(READY)
@@ -40,6 +40,10 @@ lint: $(READY)
 unit: $(READY)
 	$(BIN)/pytest -q --numprocesses auto tests/unit
 
+browser-tests: $(READY)
+	@$(BIN)/python -m tests.browser.build
+	$(BIN)/pytest -q tests/browser
+
 lab: $(READY)
 	@$(BIN)/python tests/lab/rig/build.py
 
@@ -49,7 +53,8 @@ lab-tests: lab
 # First `make test` on the lowest allowed versions, then the slow lab tests and the slow real parts.
 test-wide: lab
 	@$(BIN)/python -m tests.wide.build
-	.cache/lowest/bin/python -m pytest -q tests/unit
+	@$(BIN)/python -m tests.browser.build
+	.cache/lowest/bin/python -m pytest -q tests/unit tests/browser
 	LAB_ENVIRONMENT=lowest $(IN_LABS) --maxfail 8 -m 'not cupy and not slow' tests/lab
 	$(IN_LABS) -m slow tests/lab
 	$(IN_LABS) tests/wide

@@ -31,8 +31,9 @@ def install_lowest(python, *arguments):
 def make_lowest_environment(environment):
     (pycuda,) = (CACHE / "lowest-pycuda").glob("*.whl")
     python = build.make_environment(environment)
-    install_lowest(python, *DEPENDENCIES, *PYPROJECT["build-system"]["requires"])
-    tools = ["hypothesis", "pytest", "pytest-timeout"]  # The unit tests run here too.
+    install_lowest(python, *DEPENDENCIES, *EXTRAS["html"], *PYPROJECT["build-system"]["requires"])
+    # The unit tests and the browser tests run here too.
+    tools = ["hypothesis", "playwright", "pytest", "pytest-timeout"]
     run(*build.PIP, "--python", python, "install", pycuda, build.RIVAL, *tools)
 
 
