@@ -2,6 +2,7 @@
 
 from gpuclaim.sweep import page
 
+GOLD, BLUE, ORANGE = "rgb(255, 198, 26)", "rgb(31, 111, 178)", "rgb(200, 80, 15)"
 TEXTS = "elements => elements.map(element => element.textContent)"
 # Pairs of labels that overlap, and labels that reach beyond their plot.
 MISPLACED_LABELS = """() => [...document.querySelectorAll('figure svg')].flatMap(svg => {

@@ -6,9 +6,9 @@ import math
 import pytest
 
 from gpuclaim.sweep.page import Point
+from tests.browser.tab import BLUE, GOLD, ORANGE
 from tests.unit.page_contents import MARKUP, SCRIPTS, against, content, everywhere, sampled, typical
 
-GOLD, BLUE, ORANGE = "rgb(255, 198, 26)", "rgb(31, 111, 178)", "rgb(200, 80, 15)"
 AWKWARD = [*MARKUP, *SCRIPTS, "W" * 500, "学" * 200, "two\nlines"]
 ELEMENTS = "() => [...new Set([...document.querySelectorAll('*')].map(e => e.localName))].sort()"
 
