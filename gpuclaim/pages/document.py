@@ -11,7 +11,7 @@ import jinja2
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import RequestError
-from gpuclaim.pages.labels import showable
+from gpuclaim.pages import labels
 
 _NUMBER = re.compile(r"[-+]?(\.?\d[\d.,:]*(e[-+]?\d+)?|nan|inf)( ?\S{1,3}| ± \S+)?", re.IGNORECASE)
 
@@ -37,6 +37,11 @@ class Table(NamedTuple):
         """Returns the columns that hold mostly numbers, counted from 1."""
         columns = enumerate(zip(*self.rows, strict=False), 1)
         return [place for place, cells in columns if _are_mostly_numbers(cells)]
+
+    def width(self) -> int:
+        """Estimates the table's width in units of the font's size. Long cells wrap."""
+        longest = (max(cells, key=len) for cells in zip(self.headers, *self.rows, strict=False))
+        return round(sum(labels.width(cell[:40]) + 1.2 for cell in longest))
 
 
 class Excerpt(NamedTuple):
@@ -81,7 +86,7 @@ def _render(page: Page) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return showable(environment.get_template("page.html.j2").render(page=page)) + "\n"
+    return labels.showable(environment.get_template("page.html.j2").render(page=page)) + "\n"
 
 
 def _open(path: str) -> contextlib.AbstractContextManager[BinaryIO]:

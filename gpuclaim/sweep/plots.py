@@ -154,7 +154,7 @@ def _lay_out_categories(name: str, values: Sequence[str | None]) -> _Layout:
     note = ""
     if has_rest:
         texts.append(f"({len(values) - len(named):,} others)")
-        note = f"Of {len(values):,} values, only the {len(named)} that are listed first are named."
+        note = f"Of {len(values):,} values, only the first {len(named)} are named."
     spots = [(index + 0.5) / len(texts) for index in range(len(texts))]
     is_sideways = not scatter.fits_across(dict(zip(spots, texts, strict=True)))
     if is_sideways:
