@@ -4,7 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -12,9 +12,6 @@ from gpuclaim.base.quoting import word
 from gpuclaim.base.text import counted, printable
 from gpuclaim.cli import options, tables
 from gpuclaim.cli.options import example
-
-if TYPE_CHECKING:
-    pass
 
 Row = dict[str, Any]
 
@@ -45,7 +42,8 @@ def results(
 
     A trial reports by writing a JSON object to $GPUCLAIM_TRIAL/result.json.
     """
-    from gpuclaim.sweep import page, views
+    from gpuclaim.pages import drawing
+    from gpuclaim.sweep import views
     from gpuclaim.sweep.folder import SweepFolder
     from gpuclaim.sweep.results import Results
 
@@ -54,7 +52,7 @@ def results(
     if top and sort is None:
         raise click.UsageError("--top needs --sort, to say what is best.")
     if html is not None:
-        page.check_library()
+        drawing.check_library()
     sweep = SweepFolder(folder)
     view = views.of(found := Results(sweep, sort, options.split(mean_over)), top)
     for note in found.notes:
@@ -65,7 +63,10 @@ def results(
     elif as_csv:
         tables.print_csv(view.csv_headers(), view.csv_rows())
     elif html is not None:
-        page.write(html, view.page(os.path.basename(sweep.path), counts(found.statuses)))
+        from gpuclaim.sweep import page
+
+        title = os.path.basename(sweep.path)
+        page.write(html, page.content_of(found, top, title, counts(found.statuses)))
     else:
         table = view.table()
         tables.show(tables.Table(table.headers, lambda: table.rows, keys=table.keys))

@@ -12,6 +12,7 @@ from gpuclaim.pages.document import Figure, Key, Section
 from gpuclaim.pages.drawing import BLUE, GOLD, INK, ORANGE
 from gpuclaim.pages.scales import Scale
 from gpuclaim.pages.scatter import MARGIN, Axis, Marker, Place, Series
+from gpuclaim.sweep.views import Point
 
 _SUCCEEDED = Marker("o", 5, BLUE, f"{BLUE}80")
 _UNSUCCESSFUL = Marker("x", 5.5, ORANGE, f"{ORANGE}80")
@@ -21,15 +22,6 @@ _MOST_CATEGORIES = 16
 # A result that is this many times as large as the next smaller one has diverged.
 _DIVERGED = 100
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-
-
-class Point(NamedTuple):
-    """One trial, or the mean of several, as the plots show it."""
-
-    parameters: Mapping[str, str]  # The values as they were typed.
-    value: float  # It may be NaN or infinite.
-    spread: float | None  # The standard deviation, for a mean.
-    succeeded: bool  # False for a trial that failed or is unfinished, and a mean that lacks trials.
 
 
 class _Mark(NamedTuple):

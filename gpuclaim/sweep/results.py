@@ -82,6 +82,12 @@ class Results:
     def statuses(self) -> list[str]:
         return [entry.status for entry in self._entries]
 
+    @property
+    def is_ranked_by_outcome(self) -> bool:
+        """Whether the key is something reported or measured, so that the first row is the best."""
+        is_label = self.key in FIGURES and self.key not in MEASURES
+        return bool(self.key) and not is_label and not self._is_sorted_by_setting()
+
     def rows(self) -> Iterator[Row]:
         """Yields the trials in their order, or ranked with the successes first."""
         places = [(entry.status == SUCCEEDED, entry.place) for entry in self._entries]
@@ -180,7 +186,7 @@ class Results:
 
     def _note_on_text(self) -> str | None:
         texts = [entry.place for entry in self._entries if isinstance(entry.place, str)]
-        if not texts or self._is_sorted_by_setting() or self.key in FIGURES:
+        if not (texts and self.is_ranked_by_outcome):
             return None
         fate = "left out of the means" if self.mean_over else "ranked as text"
         return (

@@ -1,10 +1,8 @@
-"""A sweep's results as a table, CSV, JSON and a page: one row for each trial, or for each mean."""
+"""A sweep's results as a table, CSV, JSON or points: one row for each trial, or each mean."""
 
 import abc
 import itertools
 import json
-import shlex
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -13,7 +11,6 @@ from gpuclaim.sweep import columns, git
 from gpuclaim.sweep.columns import COMMIT, OTHERS, number
 from gpuclaim.sweep.folder import SUCCEEDED
 from gpuclaim.sweep.means import Mean
-from gpuclaim.sweep.page import Content, Point
 from gpuclaim.sweep.placeholders import items_of
 from gpuclaim.sweep.reading import FIGURES, Row
 from gpuclaim.sweep.results import MEASURES, Results, Setting
@@ -35,6 +32,17 @@ class Table(NamedTuple):
     """How many of the first columns it takes to name a row."""
     failures: list[Row]
     remark: str
+
+
+class Point(NamedTuple):
+    """One trial, or the mean of several, as a plot shows it."""
+
+    parameters: Mapping[str, str]
+    value: float
+    """It may be NaN or infinite."""
+    spread: float | None
+    succeeded: bool
+    """False for a trial that has failed or is unfinished, and for a mean that lacks trials."""
 
 
 def of(results: Results, top: int | None) -> "View[Any]":
@@ -81,25 +89,9 @@ class View(abc.ABC, Generic[Line]):
             self._add(line, table)
         return table
 
-    def page(self, title: str, summary: str) -> Content:
-        """The plots have every row, also those that `top` leaves out of the table."""
-        results: Results = self._results
-        table: Table = self.table()
-        is_ranked = bool(results.key) and results.key not in (*self._parameters, *FIGURES[:3])
-        key = results.key if is_ranked else results.first_number
-        points = [self._point(line, key) for line in self._all_lines()] if key else []
-        return Content(
-            title=title,
-            summary=summary,
-            facts=list(_facts(results)),
-            notes=[*results.notes, *filter(None, [table.remark])],
-            headers=table.headers,
-            rows=[["-" if cell is None else cell for cell in row] for row in table.rows],
-            result=key if any(points) else None,
-            points=list(filter(None, points)),
-            is_ranked=is_ranked,
-            failures=[(row["name"], row["cause"], row["last_lines"]) for row in table.failures],
-        )
+    def points(self, key: str) -> list[Point]:
+        """Returns each row that has a number there, also those that `top` leaves out."""
+        return list(filter(None, (self._point(line, key) for line in self._all_lines())))
 
     def _lines(self) -> Iterator[Line]:
         return itertools.islice(self._all_lines(), self._top)
@@ -233,24 +225,6 @@ def _failures(rows: Iterable[Row]) -> list[Row]:
 
 def _commit(row: Row) -> str | None:
     return git.describe(row["git"]) if row.get("git") else None
-
-
-def _facts(results: Results) -> Iterator[tuple[str, str]]:
-    about = results.about or {}
-    if about:
-        yield "Command", shlex.join(about["command"])
-    if about.get("workdir"):
-        yield "Working folder", about["workdir"]
-    if about.get("created"):
-        began = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(about["created"]))
-        yield "Begun", f"{began}, with gpuclaim {about['gpuclaim']}"
-    if len(results.commits) == 1:
-        yield "Commit", next(iter(results.commits))
-    if results.mean_over:
-        yield (
-            "Means over",
-            ", ".join(sorted(results.mean_over - {"repeat", "repeats"})) or "repeats",
-        )
 
 
 def _as_json(means: Iterable[tuple[str, Mean]]) -> dict[str, Any]:

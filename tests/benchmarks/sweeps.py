@@ -9,9 +9,12 @@ from pathlib import Path
 
 from gpuclaim.sweep.planning import Plan
 from tests.lab.rig import machine
+from tests.lab.rig.build import CHECKOUT
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.machine import WORK, run
 
+# The lab's own environment has no matplotlib.
+WITH_PLOTS = CHECKOUT / ".venv/bin/gpuclaim"
 GPUS, TRIALS, SEEDS = 4, 40, 5
 TIMED = 'cd "$GPUCLAIM_TRIAL"; date +%s.%N >began; sleep {seconds}; date +%s.%N >ended'
 
@@ -57,7 +60,7 @@ def measure_results():
         ),
         "ten keys of its own": (lambda n: {f"{n}/{k}.pt": 0.5 for k in range(10)}, [1000, 10_000]),
     }
-    forms = ["", "--csv", "--json", "--mean-over seed"]
+    forms = ["", "--csv", "--json", "--mean-over seed", "--html /dev/stdout"]
     for shape, (rest, counts) in shapes.items():
         for count in counts:
             parameters = {"a": range(count // 5), "seed": range(5)}
@@ -66,9 +69,9 @@ def measure_results():
             )
             print(f"`results --sort loss` on {count:,} results, each with {shape}")
             for form in forms:
-                command = ["gpuclaim", "results", "read", "--sort", "loss", *form.split()]
+                command = [WITH_PLOTS, "results", "read", "--sort", "loss", *form.split()]
                 spent = cost(*command, output=WORK / "output")
-                print(f"  {form or 'table':17} {spent}, {(WORK / 'output').stat().st_size:,} bytes")
+                print(f"  {form or 'table':19} {spent}, {(WORK / 'output').stat().st_size:,} bytes")
             machine.remove(WORK / "read")
 
 
@@ -99,7 +102,7 @@ def measure(options):
     shares = {"gpuclaim": [], "fixed round-robin": []}
     for seed in range(SEEDS):  # How well round-robin does is a matter of luck.
         choose = random.Random(seed)
-        lengths = [round(choose.uniform(1, 5), 3) for _ in range(TRIALS)]
+        lengths = [round(choose.uniform(1, 5), 6) for _ in range(TRIALS)]
         shares["gpuclaim"].append(occupancy(swept(lengths, f"timed-{seed}")))
         shares["fixed round-robin"].append(occupancy(round_robin(lengths)))
     print(f"{TRIALS} trials of 1 to 5 s on {GPUS} GPUs: slots occupied while work is waiting")

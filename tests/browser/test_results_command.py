@@ -55,6 +55,7 @@ def column(tab, header):
 def test_a_ranked_sweep(tab, show):
     show("--sort", "loss")
     assert tab.window.title() == "runs"
+    assert tab.table()[0][:3] == ["Trial", "loss", "Status"]
     assert column(tab, "loss") == ["1.1", "1.2", "3.1", "3.1", "3.2", "0.5"]
     assert column(tab, "<b>备注") == ["<img src=x.png>"] * 6
     assert tab.texts("pre") == ["<script>window.ran = 1</script>"]
@@ -72,6 +73,7 @@ def test_means_have_error_bars_and_top_shortens_only_the_table(tab, show):
     assert column(tab, "loss") == ["1.15 ± 0.071"]
     assert list(tab.plots()) == ["lr"]
     assert [mark["fill"] for mark in tab.marks("lr")] == [BLUE, GOLD, ORANGE]
+    assert "The table has only the best 1" in tab.texts("body")[0]
     assert "mean ± standard deviation" in tab.texts(".legend li")
 
 

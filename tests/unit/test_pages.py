@@ -96,7 +96,7 @@ def test_a_write_that_fails_leaves_the_old_page(tmp_path):
 
 def test_without_matplotlib_the_error_names_the_extra():
     code = "import sys; sys.modules['matplotlib'] = None\n"
-    code += "from gpuclaim.sweep import page; page.check_library()"
+    code += "from gpuclaim.pages import drawing; drawing.check_library()"
     last_line = python(code).stderr.splitlines()[-1]
     assert "RequestError: a page needs matplotlib, which is not installed" in last_line
     assert "pip install '.[html]'" in last_line
