@@ -14,7 +14,7 @@ from gpuclaim.base.errors import DriverError, RequestError, SchedulerError
 from gpuclaim.jobs import rendering, submitting
 from gpuclaim.sweep import arrays, dispatcher, mistakes, reading, resuming, settings, sweep_file
 from gpuclaim.sweep.dispatcher import Dispatcher
-from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
+from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import MAX_TRIALS, Trial
 from gpuclaim.sweep.planning import Plan
 from gpuclaim.sweep.settings import AsArrays, Here
@@ -46,8 +46,10 @@ class Outcome:
 
     @property
     def ok(self) -> bool:
-        """Whether no trial has failed."""
-        return FAILED not in self.statuses.values()
+        """Whether no trial has failed, not even for want of room."""
+        stopped = (name for name, status in self.exact_statuses.items() if status == INTERRUPTED)
+        lacked_room = any("cause" in self._folder.record(name) for name in stopped)
+        return FAILED not in self.statuses.values() and not lacked_room
 
     def record(self, name: str) -> dict[str, Any]:
         """Returns the trial's trial.json, with the path of its `log` and any failure's `cause`."""

@@ -12,6 +12,7 @@ from gpuclaim.base.errors import RequestError, StateError
 from gpuclaim.base.quoting import word
 from gpuclaim.sweep import git
 from gpuclaim.sweep.folder import DEFINITION, SPARE_DEFINITION, SweepFolder, read_object
+from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.trials import Stage, Trials
 
 VERSION = 3
@@ -68,6 +69,10 @@ def require(folder: SweepFolder) -> Definition:
     raise RequestError(f"{folder.path} is not a sweep's folder: it has no sweep.json")
 
 
+def is_from_before_version_3(folder: SweepFolder, stored: Definition | None) -> bool:
+    return not stored.has_escapes if stored else folder.has_only_old_records()
+
+
 def lost(folder: SweepFolder) -> StateError:
     return StateError(
         f"{folder.path}/{DEFINITION} is damaged or missing",
@@ -120,12 +125,19 @@ def _begin(folder: SweepFolder, wanted: Stage, extend: bool) -> Change:
             raise RequestError(f"extend: {folder.path} has no sweep", "to begin one, leave it out")
         return Change(None, Definition(trials), len(trials))
     pairs = [(trial, folder.record(trial.name)) for trial in trials if trial.name in begun]
-    if {record.get("command") == trial.command for trial, record in pairs if record} != {True}:
+    if {_is_record_of(trial, record) for trial, record in pairs if record} != {True}:
         raise RequestError(
             f"{folder.path} has no sound sweep.json, and trials that are not this command's",
             "give the command that began them, or use another folder",
         )
-    return Change(None, Definition(trials), 0)
+    return Change(None, Definition(trials, VERSION if wanted.grid.has_escapes else 2), 0)
+
+
+def _is_record_of(trial: Trial, record: dict[str, Any]) -> bool:
+    """Words with the trial's folder in them do not count, since the sweep may have moved."""
+    own = f"/trials/{trial.name}"
+    ours, its = ([w for w in c if own not in w] for c in (trial.command, record.get("command", ())))
+    return ours == its
 
 
 def working_folder(folder: SweepFolder, stored: Definition | None, given: str | None) -> str:

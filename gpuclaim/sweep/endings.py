@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from typing import NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
@@ -10,7 +11,7 @@ from gpuclaim.base.units import format_duration
 from gpuclaim.sweep.folder import FAILED, INTERRUPTED, SUCCEEDED, SweepFolder, read_object
 
 # Records hold these texts, and a later run goes by them.
-NO_ROOM = "the disk was full"
+NO_ROOM = "a disk was full"
 CROWDED_OUT = "it ran out of memory beside other trials, and is to run again alone"
 
 # What PyTorch, CuPy, TensorFlow, JAX and CUDA's own libraries say.
@@ -27,22 +28,28 @@ def out_of_time(limit: float) -> dict[str, str]:
     return {"status": FAILED, "cause": f"it reached its time limit of {format_duration(limit)}"}
 
 
-def by_itself(
-    folder: SweepFolder, name: str, status: int, earlier_output: int, may_share: bool
-) -> dict[str, str]:
-    """Judges a trial that nobody has stopped. Its log began with `earlier_output` bytes.
+class Attempt(NamedTuple):
+    """How a run of a trial began."""
 
-    One that has only lacked room is interrupted, so that it runs again.
-    """
+    name: str
+    log_size: int
+    may_share: bool
+    earlier_cause: str | None
+
+
+def by_itself(folder: SweepFolder, attempt: Attempt, status: int) -> dict[str, str]:
+    """Judges a trial that nobody has stopped. One that has only lacked room is to run again."""
+    name = attempt.name
     if not status:
         # Python's `json.dump(result, open(...))` leaves the status at 0 even if it cannot write.
         result = folder.result_path(name)
         is_lost = os.path.exists(result) and not read_object(result) and _is_full(folder)
         return {"status": INTERRUPTED, "cause": NO_ROOM} if is_lost else {"status": SUCCEEDED}
-    said = end_of(folder.log_path(name), _LAST_BYTES, earlier_output)
-    if _is_full(folder) or re.search(_DISK_ERROR, said):
+    said = end_of(folder.log_path(name), _LAST_BYTES, attempt.log_size)
+    # Its own word counts only once: it may mean /dev/shm, which will never have more room.
+    if _is_full(folder) or (re.search(_DISK_ERROR, said) and attempt.earlier_cause != NO_ROOM):
         return {"status": INTERRUPTED, "cause": NO_ROOM}
-    if may_share and re.search(_MEMORY_ERROR, said):
+    if attempt.may_share and re.search(_MEMORY_ERROR, said):
         return {"status": INTERRUPTED, "cause": CROWDED_OUT}
     return {"status": FAILED}
 

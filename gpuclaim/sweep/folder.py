@@ -32,6 +32,7 @@ FINISHED = (SUCCEEDED, FAILED)
 _STATUSES = (*FINISHED, RUNNING, INTERRUPTED, PENDING)
 _FIELDS: dict[str, Any] = {
     "parameters": dict,
+    "command": list,
     "exit_status": int | None,
     "duration_seconds": int | float | None,
     "peak_gpu_memory_mib": int | float | None,
@@ -67,6 +68,9 @@ class SweepFolder:
             records = map(os.path.splitext, files.list_folder(f"{self.path}/records"))
             return {*files.list_folder(self.home), *(n for n, end in records if end == ".json")}
 
+    def has_only_old_records(self) -> bool:
+        return bool(self.begun()) and not os.path.exists(f"{self.path}/records")
+
     def batches(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields the name and the record of each array job, oldest first."""
         for file in sorted(files.list_folder(f"{self.path}/batches")):
@@ -88,7 +92,7 @@ class SweepFolder:
         """
         own, copy = _record_files(name)
         stored = self._record_in(own) or self._record_in(copy)
-        return {} if stored.get("status") in FINISHED and self._is_deleted(copy) else stored
+        return {} if stored.get("status") in FINISHED and self._is_deleted(name) else stored
 
     def standing(self, name: str) -> dict[str, Any]:
         """Returns the record, in which a trial that has died unrecorded is `interrupted`."""
@@ -222,11 +226,13 @@ class SweepFolder:
         is_sound = all(isinstance(stored[key], _FIELDS[key]) for key in _FIELDS.keys() & stored)
         return stored if is_sound and stored.get("status") in _STATUSES else {}
 
-    def _is_deleted(self, file: str) -> bool:
+    def _is_deleted(self, name: str) -> bool:
+        """The folder itself is no proof, since whatever writes there may have made it again."""
         try:
-            os.lstat(f"{self.path}/{file}")
+            os.lstat(f"{self.trial_path(name)}/trial.json")
         except OSError as error:
-            return isinstance(error, FileNotFoundError)
+            is_missing = isinstance(error, FileNotFoundError)
+            return is_missing and not os.path.lexists(self.result_path(name))
         return False
 
     def _is_running(self, name: str) -> bool:

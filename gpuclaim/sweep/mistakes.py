@@ -4,6 +4,7 @@ Only new trials are checked, so a folder that exists can always be resumed.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -16,8 +17,9 @@ from gpuclaim.sweep.grid import Grid, Parameter, looks_like_option
 from gpuclaim.sweep.placeholders import Value, items_of
 from gpuclaim.sweep.trials import Trials
 
-_LIKE_A_PLACEHOLDER = r"(?<![$%])(\{ *([A-Za-z_][\w.-]*) *(?:[:!][^{}]*)?\})"
-_HOME = r"^~$|(?:^|[=,])~[\w.-]*/"
+_LIKE_A_PLACEHOLDER = r"(?<![$%])(\{ *([A-Za-z_][\w.-]*) *([:!][^{}\0]*)?\})"
+_NUMBER_FORMAT = r"(?::[0-9.]*[defg%])?"
+_HOME = r"^~$|(?:^|(?<=[=,]))~[\w.-]*/"
 _LIKE_A_VERSION = r"[1-9][0-9]*\.[1-9][0-9]*0"
 
 
@@ -62,24 +64,29 @@ def refuse(
 def _check_placeholders(grid: Grid) -> None:
     known = grid.placeholders.names
     for word in map(grid.placeholders.removed_from, grid.command):
-        for text, name in re.findall(_LIKE_A_PLACEHOLDER, word):
+        for text, name, form in re.findall(_LIKE_A_PLACEHOLDER, word):
             escape = f"to pass the braces on, write {{{text}}}"
             if name in known:
                 raise RequestError(f"command: {text} is not filled in, only {{{name}}}", escape)
-            if text == f"{{{name}}}":
+            if " " not in text and re.fullmatch(_NUMBER_FORMAT, form):
                 hint = suggestion(name, known)
                 raise RequestError(f"command: {text} names no parameter; {escape}{hint}")
 
 
 def _check_words(command: Sequence[str]) -> None:
     for word in shells.outside_shell_lines(command):
-        if re.search(_HOME, word):
+        if _has_home(word):
             raise _not_expanded("command", word)
         if shells.is_operator(word) or shells.has_variable(word):
             raise RequestError(
                 f"command: no shell runs it, so {word!r} would be passed on as text",
                 "for a shell, write sh -c '...', and for text, give it as a parameter's [value]",
             )
+
+
+def _has_home(text: str) -> bool:
+    """Hydra's ~trainer/logger names no user, and so no home."""
+    return any(os.path.expanduser(home) != home for home in re.findall(_HOME, text))
 
 
 def _not_expanded(subject: str, text: str) -> RequestError:
@@ -94,7 +101,7 @@ def _check_values(parameter: Parameter, grid: Grid) -> None:
     if values == [[]]:
         raise RequestError(f"{name}: it has nothing to try but []", "give a value, or leave it out")
     for value in values:
-        if home := next((text for text in items_of(value) if re.search(_HOME, text)), None):
+        if home := next((text for text in items_of(value) if _has_home(text)), None):
             raise _not_expanded(name, home)
         if isinstance(value, str) and not value.strip():
             raise RequestError(

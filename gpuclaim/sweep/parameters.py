@@ -15,6 +15,7 @@ from gpuclaim.sweep.ranges import Range
 
 RANGE = r"(log[-_]?uniform|uniform)\(([^()\\]*)\)"
 """A range as it is written after -p."""
+SEVERAL_NUMBERS = r"[-+.0-9eE]+([; ]+[-+.0-9eE]+)+"
 
 
 def parse(parameters: Mapping[str, Any], repeats: int, is_sampled: bool) -> list[Parameter]:
@@ -104,8 +105,8 @@ def _table(name: str, text: str) -> dict[str, Any]:
     if torn := next((each for each in texts if _looks_torn(each, pairs)), None):
         return DoubtfulParameter(
             values,
-            f"{name}: {torn!r} has an odd bracket, an outer space or a line break, so it seems "
-            r"to be cut wrongly; write \, for a comma within a value, or put it in a sweep's file",
+            f"{name}: {torn!r} seems to be a piece of a value, or several; values are split at "
+            r"commas alone, so write \, for one within a value, or put the value in a sweep's file",
         )
     return {"values": values}
 
@@ -131,4 +132,5 @@ def _split(text: str) -> list[Any]:
 def _looks_torn(text: str, brackets: Iterable[str]) -> bool:
     """Whether the text may be a piece of a value, or several values that were not split."""
     is_unbalanced = any(text.count(pair[0]) != text.count(pair[1]) for pair in brackets)
-    return is_unbalanced or text != text.strip() or "\n" in text
+    is_several = "\n" in text or bool(re.fullmatch(SEVERAL_NUMBERS, text))
+    return is_unbalanced or text != text.strip() or is_several

@@ -36,7 +36,7 @@ class Placeholders:
                 yield match.start(), match[0].strip("{}")
 
     def removed_from(self, word: str) -> str:
-        """Returns the word without its placeholders and its escaped text."""
+        """Returns the word with a NUL, which no word can have, for each placeholder and escape."""
         return self._pattern.sub("\0", word)
 
     def fill(self, word: str, values: Mapping[str, Value]) -> list[str]:

@@ -31,14 +31,18 @@ class Plan:
         self._has_folder = out is not None
         self.folder = checked("out", SweepFolder, out if self._has_folder else ".")
         stored = definition.read(self.folder) if self._has_folder else None
-        has_escapes = not stored or stored.has_escapes
-        given = command, parameters
-        if stored and not has_escapes:
-            given = resuming.as_spelled_in(stored.trials, command, parameters)
+        has_escapes, given = True, (command, parameters)
+        if self._has_folder and definition.is_from_before_version_3(self.folder, stored):
+            has_escapes, given = False, resuming.as_spelled_in(self.folder, stored, *given)
         self._wanted = settings.wanted_trials(*given, repeats, samples, seed, has_escapes)
         self._as_written = [command, *parameters.values()]
         trials = Trials([self._wanted])
         self._change, self._extends = Change(None, Definition(trials), len(trials)), False
+        # `check` finds out the rest.
+        self.has_work, self.workdir = False, "."
+        self._retries, self._program = False, ""
+        self._options: dict[str, Any] = {}
+        self._statuses: dict[str, str] = {}
 
     def check(
         self,
@@ -56,8 +60,8 @@ class Plan:
         before, after, added = self._change
         self._statuses = reading.statuses(self.folder, after.trials) if self._has_folder else {}
         # A folder whose trials have all finished is only looked at, from anywhere.
-        self.has_work = not before or any(map(self._is_to_run, self._statuses.values()))
-        self.workdir = "."
+        is_changed = not before or added > 0
+        self.has_work = is_changed or any(map(self._is_to_run, self._statuses.values()))
         if self.has_work:
             given = optional("workdir", os.fsdecode, workdir)
             self.workdir = definition.working_folder(self.folder, before, given)

@@ -77,6 +77,7 @@ class Results:
         self._entries: list[_Entry] = []
         self._settings: dict[str, list[_Entry]] = {}
         self._read_all()
+        self._note_strays()
 
     @property
     def statuses(self) -> list[str]:
@@ -177,6 +178,17 @@ class Results:
             numbers = (key for key, value in values.items() if type(value) in (int, float))
             self.first_number = next(numbers, None)
 
+    def _note_strays(self) -> None:
+        """A definition that was lost, and made again, lacks its extensions."""
+        others = (
+            self._begun.difference(self._trials.names()) if isinstance(self._trials, Trials) else ()
+        )
+        if strays := sorted(filter(self._folder.record, others)):
+            self.notes.append(
+                f"sweep.json lacks {counted(len(strays), 'trial')} of the folder's, such as "
+                f"{strays[0]}; give the command with --extend that added them again"
+            )
+
     def _note_on_commits(self) -> str | None:
         if len(self.commits) < 2:
             return None
@@ -203,7 +215,9 @@ class Results:
         if self._is_sorted_by_setting():
             return len(successes) == len(entries), entries[0].place
         mean = means_of({"": entry.place} for entry in successes).get("")
-        return (mean.trials == len(entries), mean.mean) if mean else (False, None)
+        if not mean:
+            return False, None
+        return mean.trials == len(entries) and not math.isnan(mean.mean), mean.mean
 
     def _successes(self, entries: Sequence[_Entry], rows: list[Row]) -> Iterator[dict[str, Any]]:
         """Yields the values of each trial that has succeeded, and adds every trial to `rows`."""

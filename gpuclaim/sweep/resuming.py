@@ -4,16 +4,19 @@ import contextlib
 import json
 import operator
 import os
-import shutil
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from gpuclaim.base import files
 from gpuclaim.base.checks import is_whole_number
 from gpuclaim.base.errors import RequestError, StateError
 from gpuclaim.base.quoting import word
 from gpuclaim.sweep import definition, parameters
+from gpuclaim.sweep.definition import Definition
 from gpuclaim.sweep.folder import SweepFolder
-from gpuclaim.sweep.placeholders import items_of
+from gpuclaim.sweep.placeholders import Value, items_of
+from gpuclaim.sweep.shells import find_program
 from gpuclaim.sweep.sweep_file import Literal
 from gpuclaim.sweep.trials import Trials
 
@@ -21,17 +24,11 @@ _FILE = "options.json"
 _MAY_HOLD_SECRETS = ("setup", "directives")
 
 
-def find_program(name: str, workdir: str) -> str | None:
-    """Returns the file that a trial would run."""
-    path = os.pathsep.join(os.path.join(workdir, folder) for folder in os.get_exec_path())
-    return shutil.which(os.path.join(workdir, name) if "/" in name else name, path=path)
-
-
 def remember(folder: SweepFolder, options: Mapping[str, Any], program: str, workdir: str) -> None:
     """Stores the options of this run, and which file its program is."""
     plain = json.loads(json.dumps(options, default=_plain))
     if plain.get("templates"):
-        plain["templates"] = os.path.abspath(plain["templates"])
+        plain["templates"] = files.absolute(plain["templates"])
     is_on_path = "/" not in program and not options.get("setup")
     content = {"options": plain, "program": find_program(program, workdir) if is_on_path else None}
     with contextlib.suppress(StateError):  # It may be another user's, and private.
@@ -55,34 +52,49 @@ def arguments(folder: SweepFolder, changes: Mapping[str, Any]) -> dict[str, Any]
     if not stored.workdir or not isinstance(last.get("options"), dict):
         raise RequestError(
             f"{folder.path} has no record of its options and its working folder",
-            "resume it once with its whole command, from the folder in which it ran",
+            "give its whole command, in the folder where it ran",
         )
-    if was := last.get("program"):
+    if isinstance(was := last.get("program"), str):
         name = os.path.basename(was)
         if (now := find_program(name, stored.workdir)) != was:
             raise RequestError(
                 f"its {name} was {word(was)}, and here it is {word(now) if now else 'missing'}",
                 "activate that environment, or give the whole command to use this one",
             )
-    given = {each.name: parameters.as_argument(each) for each in stage.grid.parameters}
+    request, own = stage.request(), stage.grid.parameters
+    if changes.get("extend") and not stage.samples:  # What is not named keeps all that it has had.
+        own = [each._replace(values=_all_values(stored.trials, each.name)) for each in own]
+        request["repeats"] = max(each.grid.repeats for each in stored.trials.stages)
+    given = {each.name: parameters.as_argument(each) for each in own}
     given.update(changes.get("parameters", {}))
-    return {**last["options"], **stage.request(), **changes, "parameters": given}
+    return {**last["options"], **request, **changes, "parameters": given}
 
 
-def as_spelled_in(trials: Trials, command: Any, given: Any) -> tuple[Any, Any]:
+def _all_values(trials: Trials, name: str) -> list[Value]:
+    earlier = trials.parameters_named(name)
+    return list({str(value): value for each in earlier for value in each.values}.values())
+
+
+def as_spelled_in(
+    folder: SweepFolder, stored: Definition | None, command: Any, given: Any
+) -> tuple[Any, Any]:
     """Returns a file's command and parameters as a folder of version 1 or 2 has them.
 
     That has 0.001 where the file says 1e-3, and its trials keep their names and their values.
     """
+    words, texts = set[str](), defaultdict[str, set[str]](set)
+    if stored:
+        words.update(stored.trials.stages[0].grid.command)
+        for each in (each for stage in stored.trials.stages for each in stage.grid.parameters):
+            texts[each.name].update([each.label or ""], *map(items_of, each.values))
+    else:  # It has lost its definition.
+        for record in map(folder.record, folder.begun()):
+            words.update(record.get("command", ()))
+            for name, value in record.get("parameters", {}).items():
+                texts[name].update(items_of(value))
     if isinstance(given, Mapping):
-        given = {name: _respelled(given[name], _texts_of(trials, name)) for name in given}
-    return _respelled(command, trials.stages[0].grid.command), given
-
-
-def _texts_of(trials: Trials, name: str) -> set[str]:
-    earlier = trials.parameters_named(name)
-    labels = {each.label for each in earlier if each.label}
-    return labels | {text for each in earlier for value in each.values for text in items_of(value)}
+        given = {name: _respelled(given[name], texts[name]) for name in given}
+    return _respelled(command, words), given
 
 
 def _respelled(item: Any, stored: Collection[str]) -> Any:

@@ -13,7 +13,7 @@ from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import KIND_OF_GPU
 from gpuclaim.sweep import parameters
 from gpuclaim.sweep.grid import MAX_TRIALS, Grid
-from gpuclaim.sweep.resuming import find_program
+from gpuclaim.sweep.shells import find_program
 from gpuclaim.sweep.trials import Stage
 from gpuclaim.user_claims import request as requests
 from gpuclaim.user_claims.request import MAX_GPUS, Request

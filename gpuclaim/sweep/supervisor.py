@@ -93,11 +93,13 @@ def _run(
     """Records the trial's start and runs it. Returns the record of its end."""
     name, uuids = record["name"], list(filter(None, os.getenv("GPUCLAIM_UUIDS", "").split(",")))
     record.update(host=os.uname().nodename, gpus=uuids, started=time.time())
+    earlier_cause = folder.record(name).get("cause")
+    attempt = endings.Attempt(name, os.fstat(log).st_size, orders.may_share, earlier_cause)
     folder.update(name, {**record, "status": RUNNING})
     os.environ["GPUCLAIM_TRIAL"] = folder.trial_path(name)
     # Python would otherwise lose its last output if it is stopped.
     os.environ["PYTHONUNBUFFERED"] = os.getenv("PYTHONUNBUFFERED") or "1"
-    totals, began, earlier_output = {"all": Usage()}, time.monotonic(), os.fstat(log).st_size
+    totals, began = {"all": Usage()}, time.monotonic()
     if uuids:
         children.start_thread(lambda: _measure_memory(uuids, totals))
     status = _execute(record["command"], log, stopper)
@@ -110,7 +112,7 @@ def _run(
         return record | endings.out_of_time(orders.time_limit)
     if stopper.asked:
         return record | {"status": INTERRUPTED}
-    return record | endings.by_itself(folder, name, status, earlier_output, orders.may_share)
+    return record | endings.by_itself(folder, attempt, status)
 
 
 def _array_task(folder: SweepFolder, batch: str) -> int:

@@ -115,7 +115,7 @@ def test_an_old_sweep_that_would_now_be_refused_resumes_with_its_names_and_value
     lines = text_of(WORK / "seen").splitlines()
     assert "{print} {0.001} 2.5 && --amp True --seed 1" in lines
     refused = run(NEW.command, "sweep", "--out=runs", user=ALICE, check=False)
-    assert "resume it once with its whole command" in refused.stderr
+    assert "give its whole command" in refused.stderr
     for options in ("--file=sweep.toml", "--out=runs"):
         for path in (WORK / "seen", *WORK.glob("runs/trials/*")):
             machine.remove(path)
@@ -124,6 +124,13 @@ def test_an_old_sweep_that_would_now_be_refused_resumes_with_its_names_and_value
             (t["name"], "succeeded") for t in before
         ]
         assert sorted(text_of(WORK / "seen").splitlines()) == sorted(lines)
+
+
+def test_an_old_sweep_whose_only_definition_is_damaged_is_resumed_by_its_file(old):
+    (WORK / "s.toml").write_text('command = "echo"\nout = "runs"\nparameters.lr = [1e-3, true]')
+    before = old.json("sweep", "--file=s.toml", "--json")
+    (WORK / "runs/sweep.json").write_text("")
+    assert_kept(before, NEW.json("sweep", "--file=s.toml", "--json"))
 
 
 def test_a_trial_that_an_old_sweep_has_left_running_is_awaited(old):

@@ -73,7 +73,7 @@ def test_a_trial_that_meets_a_full_disk_runs_again_at_the_next_resume(disk, endi
     options = ["--max-parallel=1", "-p", "n=1,2,3", "sh", "-c", line]
     assert "No space left on device" in machine.finish(start(*options, out="disk/runs")).stderr
     assert statuses("disk/runs") == ["succeeded", "interrupted", "pending"]
-    assert results("disk/runs")[1]["cause"] == "the disk was full"
+    assert results("disk/runs")[1]["cause"] == "a disk was full"
     (disk / "fill").unlink()
     assert machine.finish(start(out="disk/runs")).returncode == 0
     assert [trial["result"]["loss"] for trial in results("disk/runs")] == [1, 2, 3]

@@ -124,14 +124,41 @@ def test_a_trial_that_says_that_a_disk_was_full_runs_again_at_the_next_resume(fo
     done = run(command=command, env={**os.environ, "LC_ALL": "C"})
     assert done.returncode == 1
     for text in (done.stdout, gpuclaim("results", "runs").stdout):
-        assert "trial: the disk was full\n" in text
+        assert "trial: a disk was full\n" in text
         assert text.endswith("1 trial: 1 interrupted\n")
     (folder / "room").touch()
     assert run(command=command).returncode == 0
     assert "cause" not in results()[0]
 
 
-def test_an_earlier_runs_full_disk_does_not_excuse_a_failure(folder):
-    command = ["sh", "-c", "[ -e once ] || { touch once; echo No space left on device; }; false"]
-    run(command=command), run(command=command)
+def test_a_trial_that_always_says_so_has_failed_the_second_time():
+    command = ["sh", "-c", "echo /dev/shm: No space left on device; false"]
+    for status in ("interrupted", "failed"):
+        assert not sweep.run(command, {}, out="runs", gpus_per_trial=0).ok
+        assert statuses() == [status]
+
+
+def test_an_earlier_runs_output_does_not_excuse_a_failure(folder):
+    run(command=["false"])
+    (folder / "runs/trials/trial/output.log").write_text("No space left on device\n")
+    run("--retry-failed", command=["false"])
     assert statuses() == ["failed"]
+
+
+def test_a_success_stays_one_while_its_result_is_there(folder):
+    three_trials()
+    (folder / "runs/trials/a02/trial.json").unlink()
+    three_trials()
+    assert (statuses(), len(seen())) == (["succeeded"] * 3, 3)
+
+
+def test_a_definition_that_is_made_again_is_extended_again_even_after_a_move(folder):
+    command = [*COMMAND, "{trial_dir}"]
+    run("-p", "a=1,2", command=command, out="first")
+    run("-p", "a=3", "--extend", command=command, out="first")
+    for file in (folder / "first").rename("runs").glob("sweep*.json"):
+        file.unlink()
+    run("-p", "a=1,2", command=command)
+    assert "lacks 1 trial of the folder's, such as a03" in gpuclaim("results", "runs").stderr
+    run("-p", "a=3", "--extend", command=command)
+    assert (losses(), len(seen())) == ([1, 2, 3], 3)

@@ -30,6 +30,11 @@ def from_file(folder, text, encoding="utf-8"):
     [
         ("-p lr=1 echo {lrr}", "did you mean 'lr'", "-p lr=1 echo {{lrr}}", "echo {lrr} --lr 1"),
         ("-p v=1 echo {v:.2f}", "only {v}", "-p v=1 echo {{v:.2f}} {v}", "echo {v:.2f} 1"),
+        ("-p v=1 echo {rate:.0e}", "names no", "-p v=1 echo o={v:{v},a:1}", "echo o={v:1,a:1}"),
+        ("-p 'a=1 2' echo", "or several", "-p 'a=x 2' echo {a}", "echo 'x 2'"),
+        ("echo ~root/a", "the ~ in", "echo ~trainer/logger", "echo ~trainer/logger"),
+        ("echo run_$USER", "no shell runs it", "echo 'print $NF'", "echo 'print $NF'"),
+        ("echo >log", "no shell runs it", "echo >=2", "echo >=2"),
         ("-p a=[] echo", "a: it has nothing to try", "-p a=[--x],[] echo", "echo"),
         ("-p a=1,,2 echo {a}", "an empty value", "-p a=1,[] echo x{a}", "echo x"),
         ("-p a=1,2,1 echo", "'1' is repeated", "-p a=2,1 --repeats 2 echo", "echo --a 1"),
@@ -37,9 +42,9 @@ def from_file(folder, text, encoding="utf-8"):
         ("-p a=0.1,0.10 echo", "0.10 repeats 0.1", "-p a=3.1,3.10 echo", "echo --a 3.10"),
         ("-p a=--x,--y echo", "would be added after --a", "-p a=--x,--y echo {a}", "echo --y"),
         ("-p a=[-1e-3,2] echo", "after --a", "-p a=[-1e-3,2] echo --a {a}", "echo --a -1e-3 2"),
-        ("-p a=(1,2) echo", "an odd bracket", r"-p 'a=(1\,2)' echo {a}", "echo (1,2)"),
-        ("-p 'a=1, 2' echo", "an outer space", r"-p 'a=1\, 2' echo {a}", "echo '1, 2'"),
-        ("-p 'a=x\ny' echo", "a line break", "-p a=x,y echo {a}", "echo y"),
+        ("-p a=(1,2) echo", "a piece of a value", r"-p 'a=(1\,2)' echo {a}", "echo (1,2)"),
+        ("-p 'a=1, 2' echo", "a piece of a value", r"-p 'a=1\, 2' echo {a}", "echo '1, 2'"),
+        ("-p 'a=x\ny' echo", "a piece of a value", "-p a=x,y echo {a}", "echo y"),
         ("-p a=/b,~/c echo", "the ~ in '~/c'", "-p a=./~/c echo {a}", "echo ./~/c"),
         ("echo --to=~/c", "the ~ in '--to=~/c'", "echo ~db x=~", "echo ~db x=~"),
         ("-p a=$HOME/c echo", "has not been expanded", "-p a=[$HOME/c] echo {a}", "echo $HOME/c"),
@@ -67,6 +72,10 @@ def test_a_slip_and_the_way_to_mean_it(slip, complaint, meant, last_command):
         ("sh -c 'train ${1}' - {v}", True),
         ("sh -c 'train {v}'", True),
         ("sh -c 'train $GPUCLAIM_TRIAL/trial.json'", True),
+        ("sh -c 'train $1' sh", False),  # That is only --v.
+        ("sh -c 'train $1' sh x {v}", False),
+        ("sh -c 'train $1 $2' sh", True),
+        ("python train.py --shell sh -c x", True),
         ("python -c train", True),
     ],
 )
@@ -78,16 +87,25 @@ def test_parameters_have_to_get_through_a_shells_line(command, arrives):
             sweep.plan(shlex.split(command), {"v": [1, 2]})
 
 
-@pytest.mark.parametrize("command", ["bash -e train.sh", "./train.sh", "nice sh train.sh --x={v}"])
+@pytest.mark.parametrize(
+    "command", ["bash -e train.sh", "./train.sh", "env A=1 ./train.sh", "nice sh train.sh --x={v}"]
+)
 def test_parameters_have_to_get_through_a_script(folder, command):
     script = folder / "train.sh"
     script.touch(0o755)
     script.write_text("#!/usr/bin/env bash\n# Takes $1.\necho >>seen\n")
-    assert "train.sh does not use its arguments" in run("-pv=1", command=command.split()).stderr
+    assert "train.sh does not use all its arguments" in run("-pv=1", command=command.split()).stderr
     assert not (folder / "runs").exists()
     script.write_text('#!/usr/bin/env bash\necho "$@" >>seen\n')
     assert run("-pv=1", command=command.split()).returncode == 0
     assert seen()[0].endswith("1")
+
+
+def test_a_script_may_leave_its_options_to_a_file_that_it_sources(folder):
+    (folder / "train.sh").write_text(". utils/parse_options.sh\n")
+    assert planned("-p v=1 bash train.sh") == [["bash", "train.sh", "--v", "1"]]
+    (folder / "train.sh").write_text('. venv/bin/activate\nlog() { echo "$1"; }\n')
+    assert "does not use all its arguments" in planned("-p v=1 bash train.sh")
 
 
 @pytest.mark.parametrize(
@@ -96,6 +114,8 @@ def test_parameters_have_to_get_through_a_script(folder, command):
         ("echo {v}", "a b", False),
         ("echo {v}", "a;b", False),
         ("echo {v}", "*", False),
+        ("echo {v}", "[--a,1]", False),
+        ("# don't\necho {v}", "a b", False),
         ('echo "{v}"', "a b;'", True),
         ('echo "{v}"', "a$b", False),
         ("echo '{v}'", 'a$b"', True),

@@ -160,9 +160,9 @@ def test_means_over_seeds_rank_settings_and_not_lucky_runs():
         "lion   2 of 2     3.5 ± 0.71",
         "sgd    2 of 2     4.25 ± 3.2",
         "adam   2 of 2     5 ± 5.7",
-        "wild   2 of 2     nan",
         "lucky  1 of 2     0",
         "mute   2 of 2     0 (n=1)",
+        "wild   2 of 2     nan",
     ]
     (row,) = as_csv(*options, "--top", "1")
     figures = [row[key] for key in ("opt", "trials.all", "loss.mean", "loss.count")]
@@ -170,7 +170,7 @@ def test_means_over_seeds_rank_settings_and_not_lucky_runs():
     settings = json.loads(shown("--json", *options).stdout)["settings"]
     assert settings[0]["trials"] == ["optlionseed00", "optlionseed01"]
     assert settings[0]["means"]["loss"] == {"mean": 3.5, "spread": math.sqrt(0.5), "count": 2}
-    assert settings[3]["not_finite"]["loss.mean"] == "nan"
+    assert settings[5]["not_finite"]["loss.mean"] == "nan"
 
 
 def test_means_over_repeats_include_trials_from_before_there_were_any():

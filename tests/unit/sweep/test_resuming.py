@@ -85,6 +85,8 @@ def test_out_and_one_parameter_extend_a_sweep():
     run("-p", "a=1,2", "-p", "b=x")
     assert gpuclaim("sweep", "--out=runs", "-p", "b=y", "--extend").returncode == 0
     assert seen() == [f"--a {a} --b {b}" for a in "12" for b in "xy"]
+    assert gpuclaim("sweep", "--out=runs", "-p", "a=3", "--extend").returncode == 0
+    assert seen() == [f"--a {a} --b {b}" for a in "123" for b in "xy"]
 
 
 def test_out_alone_does_not_run_another_environments_program(folder):
