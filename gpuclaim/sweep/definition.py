@@ -100,9 +100,17 @@ class Change(NamedTuple):
 
 def change(folder: SweepFolder, wanted: Stage, extend: bool) -> Change:
     """Works out the definition that holds the wanted trials. It writes nothing."""
-    # Another sweep may have begun between the two looks.
-    if not (stored := read(folder) or (read(folder) if folder.begun() else None)):
-        return _begin(folder, wanted, extend)
+    # These looks come first, since another sweep may begin at any moment.
+    begun, path = folder.begun(), f"{folder.path}/{DEFINITION}"
+    has_content = os.path.isfile(path) and os.path.getsize(path) > 0
+    if not (stored := read(folder)):
+        if begun:
+            return _begin_again(folder, wanted, begun)
+        if has_content:
+            raise StateError(f"{path} is damaged, or no sweep's", "move it, or use another folder")
+        if extend:
+            raise RequestError(f"extend: {folder.path} has no sweep", "to begin one, leave it out")
+        return Change(None, Definition(Trials([wanted], folder.home)), len(wanted.chosen))
     if not (changed := stored.trials.differences(wanted)):
         return Change(stored, stored, 0)
     if not extend:
@@ -115,15 +123,9 @@ def change(folder: SweepFolder, wanted: Stage, extend: bool) -> Change:
     return Change(stored, stored._replace(trials=extended), len(extended) - len(stored.trials))
 
 
-def _begin(folder: SweepFolder, wanted: Stage, extend: bool) -> Change:
-    """Begins a sweep, or gives one that has lost its definition a new one."""
-    trials, begun = Trials([wanted], folder.home), folder.begun()
-    if not begun:
-        if os.path.exists(path := f"{folder.path}/{DEFINITION}") and os.path.getsize(path):
-            raise StateError(f"{path} is damaged, or no sweep's", "move it, or use another folder")
-        if extend:
-            raise RequestError(f"extend: {folder.path} has no sweep", "to begin one, leave it out")
-        return Change(None, Definition(trials), len(trials))
+def _begin_again(folder: SweepFolder, wanted: Stage, begun: set[str]) -> Change:
+    """Gives a sweep that has lost its definition a new one, if its records fit that."""
+    trials = Trials([wanted], folder.home)
     pairs = [(trial, folder.record(trial.name)) for trial in trials if trial.name in begun]
     if {_is_record_of(trial, record) for trial, record in pairs if record} != {True}:
         raise RequestError(

@@ -65,10 +65,8 @@ def _execute(command: list[str], log: int, stopper: Stopper) -> int:
 def supervise(folder: SweepFolder, trial: Trial, orders: Orders) -> int:
     """Runs the trial, and records its start and its end. Returns this process's exit status."""
     record = {**trial._asdict(), "git": git.state(".")}
-    stopper, lock_path = (
-        Stopper(orders.time_limit, orders.is_array_task),
-        folder.lock_path(trial.name),
-    )
+    stopper = Stopper(orders.time_limit, orders.is_array_task)
+    lock_path = folder.lock_path(trial.name)
     with contextlib.ExitStack() as stack:
         try:
             with folder.explained():

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,16 @@ def test_sweeps_that_extend_at_once_lose_nothing():
     started = [subprocess.Popen([*common, "--extend", f"-pa={n}", "true"]) for n in range(4)]
     assert [process.wait() for process in started] == [0] * 4
     assert sorted(trial["parameters"]["a"] for trial in results()) == ["0", "1", "2", "3"]
+
+
+def test_sweeps_that_begin_or_retry_at_once_run_each_trial_once():
+    common = [sys.executable, "-m", "gpuclaim", "sweep", "--gpus-per-trial=0", "--out=runs"]
+    trials = ["-p", "a=1,2,3", "sh", "-c", "echo {a} >>seen; [ -e mended ]"]
+    for options, status in [([], 1), (["--retry-failed"], 0)]:
+        started = [subprocess.Popen([*common, *options, *trials]) for _ in range(4)]
+        assert [process.wait() for process in started] == [status] * 4
+        Path("mended").touch()
+    assert seen() == ["1", "1", "2", "2", "3", "3"]
 
 
 def test_samples_come_from_a_grid_of_any_size_and_never_change():
