@@ -15,8 +15,12 @@ def printable(text: str, keep_layout: bool = False) -> str:
     """
     if text.isprintable():
         return text
-    unwanted = f"[{_CONTROLS}{'' if keep_layout else _LAYOUT}]"
-    return re.sub(unwanted, lambda found: found[0].encode("unicode_escape").decode(), text)
+    return spelled_out(text, _CONTROLS if keep_layout else _CONTROLS + _LAYOUT)
+
+
+def spelled_out(text: str, characters: str) -> str:
+    """Writes the characters as escapes. They are given as within a pattern's brackets."""
+    return re.sub(f"[{characters}]", lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def counted(count: int, noun: str) -> str:

@@ -111,9 +111,10 @@ def given(options: dict[str, Any]) -> Any:
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
-def refuse_two_formats(as_json: bool, as_csv: bool) -> None:
-    if as_json and as_csv:
-        raise click.UsageError("Give --json or --csv, not both.")
+def refuse_two_formats(**formats: bool) -> None:
+    """Takes each format by its option's name, with whether it was given."""
+    if len(names := [name for name, is_given in formats.items() if is_given]) > 1:
+        raise click.UsageError(f"Give --{names[0]} or --{names[1]}, not both.")
 
 
 def print_json_rows(head: dict[str, Any], key: str, rows: Iterable[dict[str, Any]]) -> None:

@@ -64,7 +64,7 @@ def report(
     from gpuclaim.admin.report.totals import FIGURES, GROUPINGS, Selection, Totals, parse_period
     from gpuclaim.hosts import names
 
-    options.refuse_two_formats(as_json, as_csv)
+    options.refuse_two_formats(json=as_json, csv=as_csv)
     selection = Selection(parse_period(**when), options.split(users), options.split(jobs))
     sources = Sources()
     if files:

@@ -47,8 +47,7 @@ def results(
     from gpuclaim.sweep.folder import SweepFolder
     from gpuclaim.sweep.results import Results
 
-    if as_json + as_csv + (html is not None) > 1:
-        raise click.UsageError("Give only one of --json, --csv and --html.")
+    options.refuse_two_formats(json=as_json, csv=as_csv, html=html is not None)
     if top and sort is None:
         raise click.UsageError("--top needs --sort, to say what is best.")
     if html is not None:

@@ -242,4 +242,4 @@ def _texts(value: Any) -> tuple[str, ...]:
 def _folder(value: Any) -> str:
     if not os.path.isdir(value):
         raise ValueError(f"{os.fspath(value)!r} is not a folder")
-    return os.path.abspath(os.fsdecode(value))
+    return os.fsdecode(value)

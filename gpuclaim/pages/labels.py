@@ -1,20 +1,18 @@
 """Makes any text fit to be shown, on a page or in a plot."""
 
 import itertools
-import re
 import unicodedata
 from collections.abc import Sequence
 
+from gpuclaim.base.text import spelled_out
+
 # Control characters, marks that reorder the text after them, and what UTF-8 or XML cannot hold.
-# Unlike `printable`, this spares the joiners that Persian and emoji need.
-_UNSHOWABLE = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
+_UNSHOWABLE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"
 
 
 def showable(text: str) -> str:
     """Spells out the characters that cannot be shown. Tabs and line breaks stay."""
-    return _UNSHOWABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return spelled_out(text, _UNSHOWABLE)
 
 
 def width(text: str) -> float:

@@ -18,7 +18,6 @@ from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.means import Mean, means_of
 from gpuclaim.sweep.placeholders import Value
 from gpuclaim.sweep.reading import FIGURES, Row
-from gpuclaim.sweep.trials import Trials
 
 Place = float | str | None
 """What a row is ranked by."""
@@ -53,6 +52,28 @@ class Setting(NamedTuple):
         return sum(trial["status"] == SUCCEEDED for trial in self.trials)
 
 
+class _RecordedTrials:
+    """The trials that have begun, in place of those of a definition that has been lost."""
+
+    def __init__(self, folder: SweepFolder, begun: set[str]) -> None:
+        records = ((name, folder.record(name)) for name in sorted(begun))
+        self._trials = [Trial(name, r.get("parameters", {}), []) for name, r in records if r]
+        if not self._trials:
+            definition.require(folder)  # It says why there is nothing to show.
+
+    def __len__(self) -> int:
+        return len(self._trials)
+
+    def trial(self, number: int) -> Trial:
+        return self._trials[number]
+
+    def names(self) -> Iterator[str]:
+        return (trial.name for trial in self._trials)
+
+    def parameter_names(self) -> list[str]:
+        return list(dict.fromkeys(name for trial in self._trials for name in trial.parameters))
+
+
 class Results:
     """A folder's trials. `sort` is a key, or -KEY for downwards."""
 
@@ -63,11 +84,11 @@ class Results:
         self.notes: list[str] = []
         """What a reader has to know before trusting them."""
         stored = definition.read(folder)
-        self._trials = stored.trials if stored else self._recorded_trials()
+        self._trials = stored.trials if stored else _RecordedTrials(folder, self._begun)
         self.about = stored.about() if stored else None
         self.key = None if sort is None else sort.removeprefix("-")
         self._is_downwards = sort != self.key
-        self._parameters = self._parameter_names()
+        self._parameters = self._trials.parameter_names()
         self.mean_over = self._averaged(mean_over)
         self.parameters = [name for name in self._parameters if name not in self.mean_over]
         """Those that get a column."""
@@ -76,6 +97,8 @@ class Results:
         """The first key under which a result has a number."""
         self._entries: list[_Entry] = []
         self._settings: dict[str, list[_Entry]] = {}
+        if not stored:
+            self.notes.append(f"trials that have not begun are left out: {definition.lost(folder)}")
         self._read_all()
         self._note_strays()
 
@@ -107,23 +130,6 @@ class Results:
         """Returns the trial's result by column."""
         return columns.flat_result(row["result"], self._parameters)
 
-    def _recorded_trials(self) -> list[Trial]:
-        """Returns the trials that have begun, for a folder that has lost its definition."""
-        records = {name: self._folder.record(name) for name in sorted(self._begun)}
-        if not any(records.values()):
-            definition.require(self._folder)
-        self.notes.append(
-            f"trials that have not begun are left out: {definition.lost(self._folder)}"
-        )
-        return [Trial(n, r.get("parameters", {}), []) for n, r in records.items() if r]
-
-    def _parameter_names(self) -> list[str]:
-        if isinstance(self._trials, Trials):
-            samples = [stage.grid.values(0) for stage in self._trials.stages]
-        else:
-            samples = [trial.parameters for trial in self._trials]
-        return list(dict.fromkeys(name for values in samples for name in values))
-
     def _averaged(self, names: Sequence[str]) -> set[str]:
         """Repeats differ in nothing, so they are in every mean."""
         for name in names:
@@ -135,8 +141,7 @@ class Results:
         return {*names, "repeat"} if names else set()
 
     def _read(self, number: int) -> tuple[Row, bytes]:
-        trials = self._trials
-        trial = trials.trial(number) if isinstance(trials, Trials) else trials[number]
+        trial = self._trials.trial(number)
         has_begun = trial.name in self._begun
         return reading.row_of(self._folder, trial, has_begun, self._job_logs.get(number))
 
@@ -180,9 +185,7 @@ class Results:
 
     def _note_strays(self) -> None:
         """A definition that was lost, and made again, lacks its extensions."""
-        others = (
-            self._begun.difference(self._trials.names()) if isinstance(self._trials, Trials) else ()
-        )
+        others = self._begun.difference(self._trials.names())
         if strays := sorted(filter(self._folder.record, others)):
             self.notes.append(
                 f"sweep.json lacks {counted(len(strays), 'trial')} of the folder's, such as "

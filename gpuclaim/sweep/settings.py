@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from gpuclaim import schedulers
+from gpuclaim.base import files
 from gpuclaim.base.checks import checked, optional, refuse_unknown, switch, whole_number, words
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.units import parse_time_limit
@@ -83,7 +84,8 @@ def way_to_run(
         local_only = {"per_gpu": per_gpu > 1, "leave_free": leave_free}
         _refuse({*options.keys() - _BATCH, *filter(local_only.get, local_only)}, client.name)
         resources = cast(JobOptions, {**options, "gpus": gpus, "max_parallel": max_parallel})
-        resources["templates"] = spec.parse(["true"], {**resources, "array": 1}).templates
+        if templates := spec.parse(["true"], {**resources, "array": 1}).templates:
+            resources["templates"] = files.absolute(templates)  # Jobs are sent from the workdir.
         return AsArrays(client, resources, wait)
     _refuse(options.keys() - _LOCAL, client.name)
     time_limit = optional("time", parse_time_limit, options.pop("time", None))

@@ -132,5 +132,9 @@ class Trials:
         varies = any(each.values != added.values for each in earlier)
         return added._replace(label=next(iter(labels), added.name if varies else None))
 
+    def parameter_names(self) -> list[str]:
+        """Returns the names that the trials' `parameters` have, with any `repeat`."""
+        return list(dict.fromkeys(name for stage in self.stages for name in stage.grid.values(0)))
+
     def parameters_named(self, name: str) -> list[Parameter]:
         return [p for stage in self.stages for p in stage.grid.parameters if p.name == name]

@@ -405,6 +405,8 @@ def test_out_alone_resumes_an_array_sweep_in_its_folder_and_with_its_options(sys
     options = ["--scheduler", system, "--wait", "--gpus-per-trial", "2", "--setup", ". ./secret"]
     line = 'echo {n} $PWD $TOKEN $(echo $GPUCLAIM_UUIDS | tr , " " | wc -w) >>ran'
     (WORK / "secret").write_text("export TOKEN=abc")
+    (WORK / "mine").mkdir()
+    options += ["--templates", "mine"]
     assert sweep(*options, "-p", "n=1,2", "sh", "-c", line).returncode == 0
     machine.remove(WORK / "runs/trials/n02")
     done = run(*command_line(out=WORK / "runs"), user=ALICE, cwd="/")

@@ -153,6 +153,22 @@ def test_a_trial_that_saves_and_exits_with_0_when_its_job_is_stopped_has_not_suc
     assert (machine.finish(sweep).returncode, statuses()) == (1, ["interrupted"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("system", ["slurm"], indirect=True)
+def test_a_trial_that_exits_with_0_just_before_its_supervisor_is_signalled(system):
+    program = write_program("""
+        import signal, time
+        trial, supervisor = os.getpid(), os.getppid()
+        if not os.fork():  # It stands for Slurm, which has reached the trial first.
+            os.setsid()
+            while os.path.exists(f"/proc/{trial}"):
+                time.sleep(0.01)
+            os.kill(supervisor, signal.SIGTERM)
+    """)
+    machine.finish(start("--scheduler", system, "--wait", *program))
+    assert statuses() == ["interrupted"]
+
+
 @batch
 @pytest.mark.variants
 def test_a_failed_setup_shows_its_cause_and_leaves_the_trials_to_be_resumed(system):

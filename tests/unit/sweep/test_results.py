@@ -62,6 +62,7 @@ def test_successes_rank_before_failures_in_either_direction():
     assert [line.split()[-1] for line in best[1:-1]] == ["2", "3"]
     assert best[-1] == "7 trials: 5 succeeded, 2 failed"
     assert "--top needs --sort" in shown("--top", "2").stderr
+    assert "Give --csv or --html, not both" in shown("--csv", "--html", "page.html").stderr
 
 
 def test_nan_infinity_and_silence_are_told_apart():
