@@ -11,7 +11,7 @@ from gpuclaim.base import toml
 from gpuclaim.base.checks import one_of, switch, whole_number
 from gpuclaim.base.errors import ConfigError
 from gpuclaim.base.text import closest, suggestion
-from gpuclaim.base.units import MIB, parse_duration, parse_size
+from gpuclaim.base.units import MIB, parse_duration, parse_size, parse_time_limit
 from gpuclaim.node import models
 from gpuclaim.node.names import parse_names
 
@@ -32,6 +32,12 @@ class Config(NamedTuple):
     kill_leftovers: bool = True
     record_usage: bool = True
     idle_after: float = 600
+    idle_warning: float | None = 3600
+    idle_limit: float | None = None
+    idle_exempt_users: tuple[str, ...] = ()
+    idle_exempt_queues: tuple[str, ...] = ()
+    idle_exempt_projects: tuple[str, ...] = ()
+    idle_command: tuple[str, ...] = ()
     wait: float = 5
     max_rounds: int = 10
     deadline: float = 20
@@ -73,6 +79,42 @@ def _seconds(least: int, most: int) -> Callable[[object], float]:
         return seconds
 
     return parse
+
+
+def _idle_time(value: object) -> float | None:
+    """Needs a unit, since a 2 that was meant as hours would end jobs after two seconds."""
+    if value is False or value in (0, "0"):
+        return None
+    return _seconds(1, 100_000_000)(parse_time_limit(str(value)))
+
+
+def _names(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        raise ValueError(f'{value!r} is not a list such as ["first", "second"]')
+    for name in value:
+        if not isinstance(name, str) or not re.fullmatch(r"[^\s,*]+", name.strip()):
+            raise ValueError(f"{name!r} is not one whole name; put each in quotes of its own")
+    return tuple(name.strip() for name in value)
+
+
+def _queue_names(value: object) -> tuple[str, ...]:
+    for name in (names := _names(value)):
+        if "@" in name:
+            raise ValueError(f"{name!r} is a queue on one host; name the whole queue")
+    return names
+
+
+def _command(value: object) -> tuple[str, ...]:
+    import shlex
+
+    words = shlex.split(value) if isinstance(value, str) else value
+    if not (isinstance(words, list) and all(isinstance(w, str) and "\0" not in w for w in words)):
+        raise ValueError(f'{value!r} is not a command such as "/usr/local/sbin/mail-idle"')
+    if words and not words[0].startswith("/"):
+        raise ValueError(f"{words[0]!r} is not a program's full path")
+    if isinstance(value, str) and any(re.match(r"[|<>;&]|\$GPUCLAIM_", word) for word in words):
+        raise ValueError("no shell runs this command; put it in a script")
+    return tuple(words)
 
 
 def _amount(value: object) -> float:
@@ -149,6 +191,12 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "kill_leftovers": switch,
     "record_usage": switch,
     "idle_after": _seconds(1, 1_000_000),
+    "idle_warning": _idle_time,
+    "idle_limit": _idle_time,
+    "idle_exempt_users": _names,
+    "idle_exempt_queues": _queue_names,
+    "idle_exempt_projects": _names,
+    "idle_command": _command,
     "print_summary": switch,
     "wait": _seconds(0, 3600),
     "max_rounds": whole_number(1, 10_000),

@@ -15,11 +15,12 @@ from gpuclaim.admin.sge import doctor as sge_doctor
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
+from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.base.text import comma_list, counted, short_host
 from gpuclaim.claims import drains, whole_node
 from gpuclaim.claims.availability import Rules, assess
-from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.hosts import remote
+from gpuclaim.monitor import idle_command
 from gpuclaim.node.gpus import SPLIT, Gpu, cards, instances_of
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
@@ -43,6 +44,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
         yield Finding(
             "config", FAULT, str(error), "correct the file; docs/configuration.md has the keys"
         )
+    yield from _idle_command(settings)
     if in_job := schedulers.is_confined():
         settings = whole_node.by_uuid(settings)
     node: tuple[Gpu, ...] = ()
@@ -98,6 +100,16 @@ def _login_host(client: BatchClient, settings: config.Config, wants_gpu: bool) -
     if wants_gpu:
         message = "--submit and --hardware were left out, since they need a GPU here"
         yield Finding("job", WARNING, message, "add --hosts NODE")
+
+
+def _idle_command(settings: config.Config) -> Iterator[Finding]:
+    if settings.idle_command:
+        try:
+            idle_command.check(settings.idle_command)
+            yield Finding("idle command", OK, settings.idle_command[0])
+        except ConfigError as error:
+            remedy = "name a program that only root can change"
+            yield Finding("idle command", FAULT, str(error), remedy)
 
 
 def _gpus(node: tuple[Gpu, ...], settings: config.Config, sees_all: bool) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ import sysconfig
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError
-from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.base.paths import SCRIPTS_FOLDER
 from gpuclaim.node import containers
 from gpuclaim.schedulers.hook_commands import runs_hook
 from gpuclaim.schedulers.liveness import daemons

@@ -19,8 +19,8 @@ from gpuclaim.admin.findings import FAULT, OK, Finding
 from gpuclaim.base import children
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, RequestError, SchedulerError
+from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.claims.availability import SHARE, WHOLE
-from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.config import Config
 from gpuclaim.jobs import spec, submitting
 from gpuclaim.jobs.job import Job, watch_of

@@ -8,7 +8,7 @@ from gpuclaim import config
 from gpuclaim.admin import execd_unit, pam
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError, Problem, StateError
-from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.base.paths import SCRIPTS_FOLDER
 from gpuclaim.confinement import systemd
 from gpuclaim.lifecycle import logins
 

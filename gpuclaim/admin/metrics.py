@@ -59,6 +59,11 @@ def _add_devices(
     info = gauge(f"{kind}_info", "Always 1.", "index", "uuid", "model", "short_model")
     intruders = gauge(f"{kind}_intruders", "Processes that were not given it.", "index", "uuid")
     whose = gauge(f"{kind}_intruders_by_user", "Whose they are.", "index", "uuid", "job_id", "user")
+    faults = gauge(
+        f"{kind}_faults",
+        "Faults under running jobs, and under others in the last day.",
+        *("index", "uuid", "kind", "xid", "blame"),
+    )
     figures = [
         (f, factor, gauge(f"{kind}_{name}", text, "index", "uuid"))
         for f, factor, name, text in _FIGURES
@@ -72,6 +77,9 @@ def _add_devices(
         intruders.labels(*labels).set(len(gpu["intruders"]))
         for each in gpu["intruders"]:
             whose.labels(*labels, each["job"] or "", printable(each["user"] or "")).inc()
+        for fault in gpu.get("faults", []):
+            which = fault["kind"], str(fault["xid"] or ""), fault["blame"]
+            faults.labels(*labels, *which).inc(fault["count"])
         info.labels(*labels, printable(gpu["model"] or ""), gpu["short_model"] or "").set(1)
         for field, factor, figure in figures:
             if (value := gpu[field]) is not None:

@@ -21,9 +21,9 @@ from gpuclaim.admin.hook_scripts import BIN
 from gpuclaim.base import files, toml
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, Problem, RequestError
+from gpuclaim.base.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.claims import log
 from gpuclaim.claims.availability import WHOLE, Rules, assess
-from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.confinement import systemd
 from gpuclaim.lifecycle import confining, shell_settings
 from gpuclaim.node import presence

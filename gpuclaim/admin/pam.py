@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
-from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.base.paths import SCRIPTS_FOLDER
 
 PATH = "/etc/pam.d/sshd"
 LINE = (

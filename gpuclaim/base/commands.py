@@ -59,9 +59,11 @@ def run(
     return subprocess.CompletedProcess(command, process.returncode, said, complained)
 
 
-def output(*command: str, environment: Mapping[str, str] | None = None) -> str:
+def output(
+    *command: str, environment: Mapping[str, str] | None = None, deadline: Deadline | None = None
+) -> str:
     """Returns what a scheduler's client program prints. Raises SchedulerError if it fails."""
-    done = run(command, environment)
+    done = run(command, environment, deadline)
     if done.returncode:
         said = " ".join((done.stderr or done.stdout).split())
         raise SchedulerError(f"`{shlex.join(command)}` failed: {said}")

@@ -164,6 +164,14 @@ def list_folder(path: str) -> list[str]:
         return []
 
 
+def path_of_errors() -> str | None:
+    """Returns the path of this process's standard error, if that is a file or a terminal."""
+    with contextlib.suppress(OSError):
+        if os.isatty(2) or stat.S_ISREG(os.fstat(2).st_mode):
+            return os.readlink("/proc/self/fd/2")
+    return None
+
+
 def is_still_at(fd: int, path: str) -> bool:
     """Whether the open file has been neither deleted nor replaced."""
     with contextlib.suppress(OSError):

@@ -9,8 +9,8 @@ import time
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import StateError
+from gpuclaim.base.paths import PERSISTENT_FOLDER
 from gpuclaim.claims.folder import make_protected
-from gpuclaim.claims.paths import PERSISTENT_FOLDER
 from gpuclaim.claims.record import JobClaim, decode_job_claim
 
 # Cgroups outlast a tidy-up of /run, so these records must too. Hosts may share the folder.

@@ -6,8 +6,8 @@ import os
 import time
 
 from gpuclaim.base import files
+from gpuclaim.base.paths import PERSISTENT_FOLDER
 from gpuclaim.base.text import printable
-from gpuclaim.claims.paths import PERSISTENT_FOLDER
 
 FOLDER = f"{PERSISTENT_FOLDER}/drains"
 VERSION = 1

@@ -1,7 +1,8 @@
 """How records lie on disk. Every file is named PART@ID.
 
 A record is hard-linked under the UUID of each of its devices, so the names alone say who has what.
-A part that is a plain word is no device: `holder`, `usage` and its log, `notes`, are the holder's.
+A part that is a plain word is no device: `holder` and `monitor` have those processes' ids, `notes`
+is the holder's log, and `usage` what the monitor has seen.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from typing import Generic, TypeVar
 from gpuclaim.base import files, process_lock
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import StateError
-from gpuclaim.claims.paths import PERSISTENT_FOLDER, RUNTIME_FOLDER
+from gpuclaim.base.paths import PERSISTENT_FOLDER, RUNTIME_FOLDER
 from gpuclaim.claims.record import JobClaim, decode_job_claim
 
 R = TypeVar("R")
@@ -129,7 +130,7 @@ class RecordFolder(Generic[R]):
     def remove(self, record_id: str, uuids: Sequence[str]) -> bool:
         """Removes a record's files. Of several processes that do so at once, one gets True."""
         self._removed.add(record_id)
-        parts = ("draft", "holder", "notes", "usage", *uuids)
+        parts = ("draft", "holder", "monitor", "notes", "usage", *uuids)
         removed = [files.remove(self.path(part, record_id)) for part in parts]
         return bool(uuids) and removed[-1]
 

@@ -5,14 +5,14 @@ import os
 from typing import TYPE_CHECKING
 
 from gpuclaim.base import files, processes
+from gpuclaim.base.paths import PERSISTENT_FOLDER
 from gpuclaim.base.units import MIB
-from gpuclaim.claims import log, shares
+from gpuclaim.claims import faults, log, shares
 from gpuclaim.claims.ledger import FOUND_DEAD, TAKEN_BACK, ClaimEnd
-from gpuclaim.claims.paths import PERSISTENT_FOLDER
 from gpuclaim.claims.record import JobClaim
 
 if TYPE_CHECKING:
-    from gpuclaim.claims.history_schema import GpuUse, Line
+    from gpuclaim.claims.history_schema import FaultEntry, GpuUse, Line
 
 PATH = f"{PERSISTENT_FOLDER}/history.jsonl"
 VERSION = 1
@@ -23,6 +23,8 @@ def write(claim: JobClaim, ending: ClaimEnd) -> None:
     log.write_ending(claim, ending)
     if ending.how == TAKEN_BACK:
         return
+    if ending.faults:
+        faults.keep(claim, ending.faults)
     line = json.dumps(describe(claim, ending), separators=(",", ":"))
     try:
         files.make_folder(PERSISTENT_FOLDER)
@@ -51,6 +53,8 @@ def describe(claim: JobClaim, ending: ClaimEnd) -> "Line":
     }
     if claim.shown_as:
         line["shown_as"] = claim.shown_as
+    if ending.idle_seconds is not None:
+        line["ended_as_idle_seconds"] = ending.idle_seconds
     return line
 
 
@@ -67,6 +71,8 @@ def _describe_use(claim: JobClaim, uuid: str, ending: ClaimEnd) -> "GpuUse":
         use["model"] = model
     if intruders := [each._asdict() for each in ending.intruders if each.uuid == uuid]:
         use["intruders"] = [{k: v for k, v in each.items() if k != "uuid"} for each in intruders]
+    if own := [each for each in ending.faults if each.uuid == uuid]:
+        use["faults"] = list(map(_describe_fault, own))
     for part in (part for part in claim.parts if part.uuid == uuid):
         use["fraction"] = round(part.fraction, 6)
         if part.profile:
@@ -75,3 +81,14 @@ def _describe_use(claim: JobClaim, uuid: str, ending: ClaimEnd) -> "GpuUse":
             use["share_mib"] = part.memory and part.memory // MIB
             use["over_share"] = shares.is_over(part, usage.peak_memory_mib)
     return use
+
+
+def _describe_fault(fault: faults.Fault) -> "FaultEntry":
+    return {
+        "kind": fault.kind,
+        "xid": fault.xid,
+        "cause": fault.cause,
+        "blame": fault.blame,
+        "count": fault.times,
+        "time": round(fault.time, 2),
+    }

@@ -8,8 +8,19 @@ from typing import Any
 from typing_extensions import NotRequired, Required, TypedDict
 
 
+class FaultEntry(TypedDict):
+    """One kind of fault on one GPU, with how often it came, and when it last did."""
+
+    kind: str
+    xid: int | None
+    cause: str
+    blame: str
+    count: int
+    time: float
+
+
 class GpuUse(TypedDict, total=False):
-    """One of the claim's GPUs, and what the holder measured of it."""
+    """One of the claim's GPUs, and what the monitor measured of it."""
 
     uuid: Required[str]
     model: str
@@ -18,6 +29,7 @@ class GpuUse(TypedDict, total=False):
     peak_memory_mib: float | None
     energy_joules: float | None
     intruders: list[dict[str, Any]]
+    faults: list[FaultEntry]
     # These are there only for a MIG instance, or for a share.
     fraction: float
     slice: str
@@ -39,5 +51,6 @@ class Line(TypedDict):
     scheduler: NotRequired[str]
     shared: NotRequired[bool]
     shown_as: NotRequired[str]
+    ended_as_idle_seconds: NotRequired[int]
     running: NotRequired[bool]
     """It is never stored. A report makes such a line of each claim that has not ended."""

@@ -4,6 +4,7 @@ Only adding a claim needs the lock. A claim's id is never reused and its death i
 may drop a dead one at any time.
 """
 
+import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -12,15 +13,17 @@ from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import ProcessId
 from gpuclaim.claims import usage
+from gpuclaim.claims.faults import Fault
 from gpuclaim.claims.folder import DeletedError, RecordFolder, explained
 from gpuclaim.claims.record import AnyClaim
 from gpuclaim.claims.usage import IntruderRecord, Usage
 
 C = TypeVar("C", bound=AnyClaim)
 
-HOLDER_MODULE = "gpuclaim.holders"
+HOLDER_MODULE, MONITOR_MODULE = "gpuclaim.holders", "gpuclaim.monitor"
 # A context's memory comes free only when the driver has cleaned up after the holder.
 _HOLDER_EXIT_TIME = 2.0
+_LAST_LOOK_TIME = 2.0
 
 
 RELEASED = "released"
@@ -31,7 +34,7 @@ TAKEN_BACK = "taken back"
 
 
 class ClaimEnd(NamedTuple):
-    """How a claim ended, and what its holder had to report."""
+    """How a claim ended, and what its holder and its monitor had to report."""
 
     how: str
     """RELEASED, FOUND_DEAD or TAKEN_BACK."""
@@ -39,6 +42,9 @@ class ClaimEnd(NamedTuple):
     holder_log: str
     usage: dict[str, Usage]
     intruders: Sequence[IntruderRecord] = ()
+    faults: Sequence[Fault] = ()
+    idle_seconds: int | None = None
+    """For how long its job had been idle, if it was ended for that."""
 
 
 class Ledger(Generic[C]):
@@ -82,36 +88,62 @@ class Ledger(Generic[C]):
         if self.folder.was_deleted(claim.id, claim.uuids):
             raise DeletedError(self.folder.root)
 
-    def end(self, claim: C, deadline: Deadline, how: str = RELEASED) -> ClaimEnd:
-        """Kills the claim's holder, removes its record, and tells `on_end`.
+    def end(
+        self, claim: C, deadline: Deadline, how: str = RELEASED, faults: Sequence[Fault] = ()
+    ) -> ClaimEnd:
+        """Stops the claim's helpers, removes its record, and tells `on_end`.
 
-        Every claim ends here. The record goes after the holder, so that whoever comes next can
-        finish an ending that was interrupted.
+        Every claim ends here. The record goes after the helpers, so that whoever comes next can
+        finish an ending that was interrupted. `faults` are those that the monitor has missed.
         """
-        if holder := self.holder_of(claim):
-            holder.kill()
-            holder.wait_until_gone(deadline.within(_HOLDER_EXIT_TIME))
+        self.stop_helpers(claim, deadline)
         ending = self.ending_now(claim, how)
+        ending = ending._replace(faults=[*ending.faults, *faults])
         if self.folder.remove(claim.id, claim.uuids):
             self._on_end(claim, ending)
         return ending
 
-    def ending_now(self, claim: C, how: str) -> ClaimEnd:
-        """Returns what there would be to record if the claim ended now. It changes nothing."""
-        measured, now = self.folder.read_part("usage", claim.id), time.time()
-        intruders = usage.decode_intruders(measured, claim)
-        return ClaimEnd(how, now, self.log_of(claim), usage.decode(measured, claim, now), intruders)
+    def stop_helpers(self, claim: C, deadline: Deadline) -> None:
+        """Has the monitor take a last look and leave, and kills the holder."""
+        if monitor := self.monitor_of(claim):
+            monitor.kill(signal.SIGTERM)
+            monitor.wait_until_gone(deadline.within(min(_LAST_LOOK_TIME, deadline.left / 2)))
+            monitor.kill()
+        if holder := self.holder_of(claim):
+            holder.kill()
+            holder.wait_until_gone(deadline.within(_HOLDER_EXIT_TIME))
 
-    def set_holder(self, claim: C, holder: ProcessId) -> None:
-        path = self.folder.path("holder", claim.id)
+    def ending_now(self, claim: C, how: str = RELEASED) -> ClaimEnd:
+        """Returns what there would be to record if the claim ended now. It changes nothing."""
+        seen, now = self.folder.read_part("usage", claim.id), time.time()
+        return ClaimEnd(
+            how,
+            now,
+            self.log_of(claim),
+            usage.decode(seen, claim, now),
+            usage.decode_intruders(seen, claim),
+            usage.decode_faults(seen, claim),
+            usage.decode_idle_end(seen),
+        )
+
+    def set_helper(self, claim: C, part: str, process: ProcessId) -> None:
+        """Records the claim's "holder" or its "monitor"."""
+        path = self.folder.path(part, claim.id)
         with explained(self.folder.root), open(files.create(path), "w") as file:
-            file.write(f"{holder.pid} {holder.start}\n")
+            file.write(f"{process.pid} {process.start}\n")
 
     def holder_of(self, claim: C) -> ProcessId | None:
         """Returns the holder that was started for the claim. It may have ended since."""
-        words = self.folder.read_part("holder", claim.id).split()
+        return self._helper(claim, "holder", HOLDER_MODULE)
+
+    def monitor_of(self, claim: C) -> ProcessId | None:
+        """The same for its monitor."""
+        return self._helper(claim, "monitor", MONITOR_MODULE)
+
+    def _helper(self, claim: C, part: str, module: str) -> ProcessId | None:
+        words = self.folder.read_part(part, claim.id).split()
         if not words and self.folder.was_deleted(claim.id, claim.uuids):
-            found = processes.mentioning("cmdline", f"\0{HOLDER_MODULE}\0{claim.id}\0")
+            found = processes.mentioning("cmdline", f"\0{module}\0{claim.id}\0")
             return min((process.id for process in found), key=lambda p: p.start, default=None)
         if len(words) != 2 or not all(word.isdigit() and len(word) < 20 for word in words):
             return None
@@ -123,7 +155,7 @@ class Ledger(Generic[C]):
         return self.folder.read_part("notes", claim.id).decode(errors="replace").strip()
 
     def usage_of(self, claim: C) -> dict[str, Usage]:
-        """Returns what the claim's holder has measured, by UUID."""
+        """Returns what the claim's monitor has measured, by UUID."""
         return usage.decode(self.folder.read_part("usage", claim.id), claim, time.time())
 
     def _abandoned(self) -> list[C]:

@@ -14,8 +14,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from gpuclaim.base import processes
+from gpuclaim.base.paths import USERS_FOLDER
 from gpuclaim.base.processes import ProcessId
-from gpuclaim.claims.paths import USERS_FOLDER
 
 VERSION = 1
 USERS_KIND = "local"
@@ -46,11 +46,15 @@ class SchedulerDetails(NamedTuple):
     job_file: str | None = None
     """execd's own copy of the job, on such a host."""
     node: str | None = None
-    """Slurm's name for this node."""
+    """The scheduler's name for this node."""
     contained: bool = False
     """Whether a slurmstepd runs for the whole allocation, as with PrologFlags=Contain."""
     sluid: str | None = None
     """Slurm's unique id for it, which names its cgroup from 26.05 on."""
+    output: str | None = None
+    """The file or terminal that has its standard error, if the prolog knows that."""
+    other_hosts: str | None = None
+    """On a Grid Engine job's master: the others on which it has GPUs, with commas between."""
 
 
 class JobClaim(NamedTuple):
@@ -71,6 +75,8 @@ class JobClaim(NamedTuple):
     parts: tuple[Part, ...] = ()
     models: Mapping[str, str | None] = MappingProxyType({})
     """The driver's name for each GPU, by UUID. Only the history needs them."""
+    labels: Mapping[str, str] = MappingProxyType({})
+    """Each GPU's index, by UUID. By these, a GPU that is lost is still shown with its job."""
 
     @property
     def id(self) -> str:
@@ -92,7 +98,7 @@ class JobClaim(NamedTuple):
         return f"job {self.name} ({self.user or 'unknown user'})"
 
     def encode(self) -> str:
-        fields = {**self._asdict(), "models": dict(self.models)}
+        fields = {**self._asdict(), "models": dict(self.models), "labels": dict(self.labels)}
         known = {key: value for key, value in fields.pop("details")._asdict().items() if value}
         return _encode({**known, **fields})
 
@@ -165,6 +171,11 @@ def share_of(claim: AnyClaim, uuid: str) -> Part | None:
     return next((part for part in claim.parts if part.uuid == uuid and not part.profile), None)
 
 
+def is_shared(claim: AnyClaim, uuid: str) -> bool:
+    """Whether others may be on that GPU of the claim's."""
+    return claim.shared or bool(share_of(claim, uuid))
+
+
 def one_for_each_launch(claims: Sequence[AnyClaim]) -> list[AnyClaim]:
     """Returns the claims, with only the first record of those that ranks share."""
     first: dict[object, AnyClaim] = {}
@@ -203,9 +214,10 @@ def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Job
         return None
     stored = _decode(uuids, content)
     fields = _of_type(stored, uuids=tuple, created=float, shared=bool, user=str, boot=str)
-    fields.update(_of_type(stored, shown_as=str, models=dict), parts=_parts(stored))
+    fields.update(_of_type(stored, shown_as=str, models=dict, labels=dict), parts=_parts(stored))
     details = _of_type(stored, cgroup=str, group_id=int, job_folder=str, job_file=str)
     details.update(_of_type(stored, node=str, contained=bool, sluid=str))
+    details.update(_of_type(stored, output=str, other_hosts=str))
     return JobClaim(
         match[1], match[2], _owner(match), details=SchedulerDetails(**details), **fields
     )

@@ -1,4 +1,4 @@
-"""What a holder has measured and seen. It runs as the job's owner, so all that is bounded."""
+"""What a claim's monitor has measured and seen. A user can write that file, so all is bounded."""
 
 import contextlib
 from collections.abc import Collection
@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from gpuclaim.base.text import counted, printable
 from gpuclaim.base.units import MIB, format_duration, format_size
+from gpuclaim.claims.faults import KINDS, VERDICTS, Fault
 from gpuclaim.claims.record import AnyClaim
 
-INTRUDERS = "intruders"
-"""Their key in the holder's file. Every other key is a UUID."""
-MOST_INTRUDERS = 16
-_MOST_MIB, _MOST_WATTS, _LONGEST_TEXT = 1 << 24, 10_000, 64
+INTRUDERS, FAULTS, ENDED_AS_IDLE = "intruders", "faults", "ended_as_idle"
+"""Keys in the monitor's file. Every other key is a UUID."""
+MOST_INTRUDERS, MOST_FAULTS = 16, 64
+_MOST_MIB, _MOST_WATTS, _LONGEST_TEXT, _LONGEST_CAUSE = 1 << 24, 10_000, 64, 200
 
 
 class Usage(NamedTuple):
@@ -26,7 +27,7 @@ class Usage(NamedTuple):
 
 
 class IntruderRecord(NamedTuple):
-    """One process on one GPU. What the holder could not find out is None."""
+    """One process on one GPU. What the monitor could not find out is None."""
 
     uuid: str
     pid: int
@@ -66,6 +67,24 @@ def decode_intruders(content: bytes, claim: AnyClaim) -> list[IntruderRecord]:
     ]
 
 
+def decode_faults(content: bytes, claim: AnyClaim) -> list[Fault]:
+    stored: list[Fault] = _read(content, FAULTS, list[Fault]) or []
+    return [
+        each
+        for each in stored[:MOST_FAULTS]
+        if each.uuid in claim.uuids
+        and (each.kind in KINDS and each.blame in VERDICTS)
+        and all(0 <= number < 1 << 40 for number in (each.time, each.xid or 0, each.times))
+        and len(each.label + each.cause) <= _LONGEST_CAUSE
+    ]
+
+
+def decode_idle_end(content: bytes) -> int | None:
+    """Returns for how many seconds the job had been idle, if the monitor is ending it for that."""
+    seconds: int | None = _read(content, ENDED_AS_IDLE, int)
+    return seconds
+
+
 def summary(subject: str, usages: Collection[Usage], seconds: float) -> str:
     """Returns two lines on how the subject, such as "job 7", used its GPUs."""
     rates = [u.utilization_percent for u in usages if u.utilization_percent is not None]
@@ -81,7 +100,7 @@ def summary(subject: str, usages: Collection[Usage], seconds: float) -> str:
 
 
 def _read(content: bytes, key: str, kind: Any) -> Any:
-    """Returns one part of the holder's file, or None if that is missing or damaged."""
+    """Returns one part of the monitor's file, or None if that is missing or damaged."""
     import msgspec  # It is slow to import, and a prolog seldom comes here.
 
     with contextlib.suppress(ValueError, KeyError, RecursionError, msgspec.DecodeError):

@@ -8,10 +8,11 @@ from typing import Any
 
 from gpuclaim.base import children, file_locks, files, processes
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.paths import USERS_FOLDER
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims import record
+from gpuclaim.claims.faults import Fault
 from gpuclaim.claims.ledger import RELEASED, ClaimEnd, Ledger
-from gpuclaim.claims.paths import USERS_FOLDER
 from gpuclaim.claims.public_folder import PublicFolder
 from gpuclaim.claims.record import UserClaim, Waiter
 
@@ -28,9 +29,15 @@ class UserLedger(Ledger[UserClaim]):
             PublicFolder(USERS_FOLDER, "claims", record.decode_user_claim), self._unlocked
         )
 
-    def end(self, claim: UserClaim, deadline: Deadline, how: str = RELEASED) -> ClaimEnd:
+    def end(
+        self,
+        claim: UserClaim,
+        deadline: Deadline,
+        how: str = RELEASED,
+        faults: Sequence[Fault] = (),
+    ) -> ClaimEnd:
         try:
-            return super().end(claim, deadline, how)
+            return super().end(claim, deadline, how, faults)
         except BaseException:
             # Half ended by Ctrl-C, it would keep its other GPUs for as long as its owner lives.
             self.folder.remove(claim.id, claim.uuids)
@@ -40,6 +47,10 @@ class UserLedger(Ledger[UserClaim]):
         """Returns the holder only if it is that user's, since anyone could name any process."""
         holder = super().holder_of(claim)
         return holder if holder and _runs_as(holder, claim.uid) else None
+
+    def monitor_of(self, claim: UserClaim) -> ProcessId | None:
+        """Returns None: the holder of a user's claim does that work too."""
+        return None
 
     def is_ours_and_live(self, claim: UserClaim) -> bool:
         """Whether this user has the claim's GPUs right now."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import DriverError
-from gpuclaim.claims.paths import RUNTIME_FOLDER
+from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.config import Config
 from gpuclaim.node import probe
 from gpuclaim.node.gpus import Gpu

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _WATCH_INTERVAL = 2.0
 _OLD_FIGURES = "A login cannot open every GPU, so memory and use are up to {} old."
 _USUAL_AGE = 60
+_MOST_FAULTS_SHOWN, _PROGRAMS_FAULT_SHOWN = 2, 3600
 _HEADERS = ("GPU", "Model", "Memory", "Util", "State", "Job", "User", "Age", "Reason")
 _QUEUE_HEADERS = ("Waiting", "User", "For", "GPUs", "Command")
 _COLOURS = {
@@ -220,7 +221,23 @@ def _remarks(gpu: DeviceEntry) -> str:
     if gpu["idle"]:
         remarks.append(f"idle for {format_duration(gpu['idle_seconds'] or 0)}")
     remarks += (_intruder(gpu, intruder) for intruder in gpu["intruders"])
+    remarks += _faults(gpu)
     return "; ".join(filter(None, dict.fromkeys([*remarks, *gpu["warnings"]])))
+
+
+def _faults(gpu: DeviceEntry) -> Iterator[str]:
+    """Yields the latest few. It skips what the reason says, and a program's old faults."""
+    news = [
+        each
+        for each in gpu.get("faults", [])
+        if each["cause"] not in (gpu["reason"] or "")
+        and (each["blame"] != "program" or each["age_seconds"] < _PROGRAMS_FAULT_SHOWN)
+    ]
+    for each in sorted(news, key=lambda each: each["blame"] != "program")[-_MOST_FAULTS_SHOWN:]:
+        job = each.get("shown_as") or each["job"]
+        where = f" in job {job}" if job else ""
+        whose = ", likely a bug in the program" if each["blame"] == "program" else ""
+        yield f"{format_duration(each['age_seconds'])} ago{where}: {each['cause']}{whose}"
 
 
 def _intruder(gpu: DeviceEntry, intruder: IntruderEntry) -> str:

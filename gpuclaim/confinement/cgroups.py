@@ -9,6 +9,8 @@ from gpuclaim.base.errors import ConfinementError
 from gpuclaim.base.processes import Process
 
 _PREFIX = "gpuclaim-"
+VERSION_2 = ""
+"""It names no controllers."""
 LOGIN = "login"
 """Begins the id of a login that has joined no job. A job's id begins with its scheduler's name."""
 NO_GPU = "no-gpu"
@@ -76,6 +78,25 @@ def of(process: Process) -> Cgroup:
     raise ConfinementError(
         "neither cgroup2 nor the devices controller of cgroup v1 is mounted", "mount one"
     )
+
+
+def folders_of(process: Process) -> dict[str, str]:
+    """Returns the usual folder of each of the process's cgroups, by its controllers."""
+    lines = (line.split(":", 2) for line in process.read("cgroup").splitlines())
+    return {
+        controllers: os.path.normpath(f"/sys/fs/cgroup/{controllers.removeprefix('name=')}{path}")
+        for _, controllers, path in lines
+    }
+
+
+def is_frozen(process: Process) -> bool:
+    """Whether its cgroup is frozen, which is how Slurm may suspend a job."""
+    folders = folders_of(process)
+    signs = (("freezer", "freezer.state", "FROZEN"), (VERSION_2, "cgroup.events", "frozen 1"))
+    for controller, name, sign in signs:
+        with contextlib.suppress(KeyError, OSError):
+            return sign in files.read_text(f"{folders[controller]}/{name}")
+    return False
 
 
 def claim_id_of(process: Process) -> str | None:

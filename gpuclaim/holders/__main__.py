@@ -1,10 +1,10 @@
-"""The holder: it keeps a context on each of a claim's GPUs, and samples their use, until the end.
+"""The holder: it keeps a context on each of a claim's GPUs until the end.
 
 Its orders arrive on standard input, and it closes standard output once it has its contexts.
-What it writes to standard error reaches the admin's log.
+What it writes to standard error reaches the admin's log. For a user's own claim it is the monitor
+too.
 """
 
-import contextlib
 import json
 import os
 import pwd
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpuclaim import schedulers
-from gpuclaim.base import children, files
+from gpuclaim.base import children
 from gpuclaim.base.text import describe_exception
 from gpuclaim.claims import record
 from gpuclaim.claims.ledger import Ledger
@@ -23,10 +23,13 @@ from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.holders import holder_log
 from gpuclaim.holders.contexts import Contexts
 from gpuclaim.holders.launch import Orders
-from gpuclaim.holders.watch import wait_for_job
+from gpuclaim.schedulers.job_end import wait_for_job
 
 if TYPE_CHECKING:
     from gpuclaim.node.nvml.monitor import WatchedGpu
+
+
+_LAST_LOOK_TIME = 1.0
 
 
 def _become_owner(claim: JobClaim) -> None:
@@ -38,7 +41,7 @@ def _become_owner(claim: JobClaim) -> None:
         os.setuid(owner.pw_uid)
 
 
-def _in_background(activity: str, task: Callable[[], None]) -> None:
+def _in_background(activity: str, task: Callable[[], None]) -> threading.Thread:
     """Runs the task in a thread, so that a hung driver cannot keep the holder from leaving."""
 
     def run() -> None:
@@ -47,7 +50,8 @@ def _in_background(activity: str, task: Callable[[], None]) -> None:
         except Exception as error:
             holder_log.write(f"stopped {activity}: {describe_exception(error)}")
 
-    threading.Thread(target=run, daemon=True).start()
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    return thread
 
 
 def _hold(contexts: Contexts) -> None:
@@ -57,17 +61,24 @@ def _hold(contexts: Contexts) -> None:
     threading.Event().wait()  # A back end may tie its contexts to this thread.
 
 
-def _monitor(
-    claim: AnyClaim, orders: Orders, gpus: dict[str, "WatchedGpu"], usage_files: list[int]
+def _watch(
+    ledger: Ledger[Any],
+    claim: AnyClaim,
+    orders: Orders,
+    gpus: dict[str, "WatchedGpu"],
+    is_over: threading.Event,
 ) -> None:
-    """Puts NVML's view of the GPUs into `gpus`, and samples them into the `usage_files`."""
-    from gpuclaim.holders import monitoring
+    """Puts NVML's view of the GPUs into `gpus`, and is the claim's monitor if it is to be."""
     from gpuclaim.node.nvml.monitor import watching
 
     with watching(orders.bus_ids) as watched:
         gpus.update(watched)
-        if orders.samples:
-            monitoring.run(claim, orders, watched, usage_files)
+        if orders.monitor:
+            from gpuclaim.monitor import launch, loop
+
+            outputs = loop.create_files(ledger.folder, claim)
+            loop.Monitor(claim, launch.Orders(*orders.monitor), watched, outputs).run(is_over)
+            os._exit(0)
         threading.Event().wait()
 
 
@@ -86,10 +97,6 @@ def main() -> None:
     claim = next((claim for claim in ledger.read() if claim.id == orders.claim_id), None)
     if not claim:
         return
-    usage_files = []
-    for path in ledger.folder.paths("usage", claim.id) if orders.samples else ():
-        with contextlib.suppress(OSError):
-            usage_files.append(files.create(path))
     if isinstance(claim, JobClaim):
         _become_owner(claim)
     threading.stack_size(8 << 20)
@@ -98,12 +105,18 @@ def main() -> None:
     _in_background("making contexts", lambda: _hold(contexts))
     _in_background("guarding its contexts", lambda: contexts.guard(gpus))
     _in_background("limiting its log", holder_log.keep_short)
-    if orders.samples or orders.steps_aside:
-        _in_background("watching its GPUs", lambda: _monitor(claim, orders, gpus, usage_files))
+    is_over, watcher = threading.Event(), None
+    if orders.opens_nvml:
+        watcher = _in_background(
+            "watching its GPUs", lambda: _watch(ledger, claim, orders, gpus, is_over)
+        )
     if isinstance(ledger, UserLedger):
         ledger.wait_for_end(claim)
     else:
         wait_for_job(ledger, claim)
+    is_over.set()
+    if watcher and orders.monitor and gpus:
+        watcher.join(_LAST_LOOK_TIME)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,20 @@ import contextlib
 import json
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuclaim.base import children, files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import shares
 from gpuclaim.claims.ledger import HOLDER_MODULE, C, Ledger
+from gpuclaim.claims.record import UserClaim
 from gpuclaim.config import Config
+from gpuclaim.monitor.launch import orders_for
 from gpuclaim.node.gpus import Gpu
+
+NO_CONTEXT = "made no context"
+"""It is in the holder's log if that has failed on a GPU."""
 
 
 class Orders(NamedTuple):
@@ -21,15 +26,14 @@ class Orders(NamedTuple):
     claim_id: str
     backend: str
     steps_aside: bool
-    samples: bool
+    opens_nvml: bool
     bus_ids: dict[str, str]
     """Each of the claim's GPUs, by UUID."""
     held: list[str]
     """The UUIDs of those that get a context."""
     ignore_processes: Sequence[str]
-    shared_memory: Sequence[str] = ()
-    """The UUIDs of those whose memory others use too, so that only the claim's processes count."""
-    kills_over_share: bool = False
+    monitor: Sequence[Any] | None
+    """The monitor's orders, if the holder is to do that work too, as for a user's own claim."""
 
 
 def start(
@@ -43,23 +47,21 @@ def start(
 
     With `ready_by`, it waits until then for the holder to have its contexts.
     """
-    shared = [share.uuid for share in shares.of(claim)]
     # A context would take its memory out of a share. In exclusive mode, it would lock the job out.
-    backend = "none" if shared else config.holder
+    backend = "none" if shares.of(claim) else config.holder
     held = [gpu.uuid for gpu in gpus if not gpu.exclusive and backend != "none"]
-    samples = config.record_usage or bool(shared)
-    if not held and not samples:
+    monitor = orders_for(claim, gpus, config) if isinstance(claim, UserClaim) else None
+    if not held and not monitor:
         return
     orders = Orders(
         claim.id,
         backend,
         config.holder_steps_aside,
-        samples,
+        bool(monitor or config.record_usage or config.holder_steps_aside),
         {gpu.uuid: gpu.bus_id for gpu in gpus},
         held,
         config.ignore_processes,
-        [*shared, *(gpu.uuid for gpu in gpus if gpu.instance and gpu.instance.shares_memory)],
-        config.kill_over_share,
+        monitor,
     )
     command = children.module_command(HOLDER_MODULE, claim.id)
     errors = files.create(ledger.folder.path("notes", claim.id))
@@ -72,7 +74,7 @@ def start(
             pid = children.spawn(command, os.environ, (holder_input, holder_output, errors))
             # The holder does nothing before it has its orders, so none can run unrecorded.
             if holder := Process.find(pid):
-                ledger.set_holder(claim, holder.id)
+                ledger.set_helper(claim, "holder", holder.id)
                 files.write_all(pipe, json.dumps(orders._asdict()))
         if ready_by:
             children.wait_readable(ready, ready_by)

@@ -160,6 +160,7 @@ def _supervisor_options(
         "time": job.limit,
         "grace": job.grace,
         "requeue": job.requeue,
+        "requeue-on-fault": job.requeue_on_fault,
         "nodes": job.nodes > 1 and job.nodes,
         "record": record,
     }

@@ -1,4 +1,4 @@
-"""Lets a job start: with its limits, its variables and its holder."""
+"""Lets a job start: with its limits, its variables, its holder and its monitor."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +11,8 @@ from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
 from gpuclaim.holders import launch
+from gpuclaim.monitor import launch as monitors
+from gpuclaim.node import device_files
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.names import NO_GPUS
 from gpuclaim.schedulers.adapter import Adapter, Execution, Limits
@@ -79,6 +81,12 @@ class Admission:
             launch.start(self._ledger, claim, gpus, config._replace(holder=backend))
         except (GpuClaimError, OSError) as error:
             log.write(claim, f"holder: not started: {error}")
+        try:
+            if orders := monitors.orders_for(claim, gpus, config):
+                monitors.start(self._ledger, claim, orders, self._adapter.client_variables())
+        except (GpuClaimError, OSError) as error:
+            log.write(claim, f"monitor: not started: {error}")
+        self._watch_if_unconfined(claim, limits)
         self._arrange_epilog(claim)
 
     def admit_without_claim(self, job: JobClaim, event: str, warning: str = "") -> None:
@@ -92,6 +100,16 @@ class Admission:
             with contextlib.suppress(StateError):
                 self._pass_on(NO_GPUS, warning, limits)
         log.write(job, event)
+        self._watch_if_unconfined(job, limits)
+
+    def _watch_if_unconfined(self, job: JobClaim, limits: Limits) -> None:
+        """Has the node's free GPUs watched, if the job could open them."""
+        execution = self._execution
+        is_confined = execution.is_confined_already or (limits.cgroup and not execution.may_escape)
+        if self._config.record_usage and not is_confined and device_files.has_nvidia_files():
+            with contextlib.suppress(GpuClaimError, OSError):
+                variables = self._adapter.client_variables()
+                monitors.start_for_node(monitors.STRAYS, [job.scheduler], variables)
 
     def _pass_on(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         self._adapter.admit(variables, printable(warning), limits)

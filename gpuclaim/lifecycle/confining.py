@@ -8,10 +8,10 @@ from gpuclaim import schedulers
 from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import ConfinementError
+from gpuclaim.base.paths import PERSISTENT_FOLDER
 from gpuclaim.base.processes import Process
 from gpuclaim.claims import confined_jobs, log
 from gpuclaim.claims.availability import describe_processes
-from gpuclaim.claims.paths import PERSISTENT_FOLDER
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.confinement import cgroups, systemd
 from gpuclaim.confinement.cgroups import Cgroup

@@ -1,4 +1,4 @@
-"""Ends a job: its cgroup, its claim, and what it left on its GPUs."""
+"""Ends a job: its cgroup, its claim, and what it left on its GPUs, which it also checks."""
 
 import contextlib
 import os
@@ -12,16 +12,17 @@ from gpuclaim.base.processes import Process, kill_all, kill_and_describe
 from gpuclaim.claims import log, shares, usage
 from gpuclaim.claims.availability import describe_processes
 from gpuclaim.claims.ledger import ClaimEnd, Ledger
-from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.record import JobClaim, is_shared
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import confining
-from gpuclaim.node.gpus import ignored_processes, with_uuids
+from gpuclaim.lifecycle import confining, health
+from gpuclaim.node.gpus import Gpu, ignored_processes, with_uuids
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.adapter import Adapter
 
 # A scheduler may start nothing on a node while an epilog runs there.
 _PROBE_TIME = 5.0
 _EXIT_TIME = 2.0
+_CONTEXT_TIME = 10.0
 
 
 def run(
@@ -30,11 +31,13 @@ def run(
     """Runs the scheduler's epilog."""
     adapter.clean_up()
     claims = list(filter(adapter.owns, ledger.read()))
-    endings = end_job(adapter.job, claims, ledger, probe, config, deadline)
+    endings = end_job(adapter.job, claims, ledger, probe, config, deadline, adapter)
     if adapter.output_reaches_owner:
         with contextlib.suppress(OSError):
             for claim, ending in zip(claims, endings, strict=True):
                 _tell_owner(claim, ending, config)
+    else:
+        tell_of_faults(claims, endings)
 
 
 def end_job(
@@ -44,6 +47,7 @@ def end_job(
     probe: Probe,
     config: Config,
     deadline: Deadline,
+    adapter: Adapter | None = None,
 ) -> list[ClaimEnd]:
     """Ends the job's cgroup and its claims, and logs or kills the processes that it has left."""
     if (cgroup := confining.leave(job)) and os.path.isdir(cgroup.path):
@@ -51,14 +55,58 @@ def end_job(
     elif config.kill_leftovers:
         for claim in claims:
             _kill_unconfined(claim, deadline.within(_EXIT_TIME))
-    endings = [ledger.end(claim, deadline) for claim in claims]
-    for claim in claims:
-        try:
-            _handle_leftovers(claim, ledger.drop_dead(deadline), probe, config, deadline)
-        except DriverError as error:
-            log.write(claim, f"could not look for leftover processes: {error}")
+    endings = [_end_claim(claim, ledger, probe, config, deadline, adapter) for claim in claims]
+    if claims:
+        ledger.drop_dead(deadline)
     confining.remove_abandoned(config.kill_leftovers)
     return endings
+
+
+def _end_claim(
+    claim: JobClaim,
+    ledger: Ledger[JobClaim],
+    probe: Probe,
+    config: Config,
+    deadline: Deadline,
+    adapter: Adapter | None,
+) -> ClaimEnd:
+    """Checks the GPUs before it lets go of them, so that no job is given one that has broken."""
+    ledger.stop_helpers(claim, deadline)
+    try:
+        node = probe.snapshot(deadline.within(min(_PROBE_TIME, deadline.left / 2)), claim.uuids)
+    except DriverError as error:
+        log.write(claim, f"could not look for leftover processes: {error}")
+        return ledger.end(claim, deadline)
+    seen, has_failed = ledger.ending_now(claim), adapter.has_failed() if adapter else None
+    others = [other for other in ledger.live() if other.id != claim.id]
+    _handle_leftovers(claim, others, node, config, deadline)
+    time_to_check = deadline.within(min(_CONTEXT_TIME, deadline.left / 2))
+    faults = health.check(claim, seen, has_failed, node, time_to_check)
+    known = {fault.key for fault in seen.faults}
+    for fault in (new := [fault for fault in faults if fault.key not in known]):
+        log.write(claim, fault.for_log())
+    ending = ledger.end(claim, deadline, faults=new)
+    if adapter and faults:
+        reason = ". ".join(f"GPU {fault.label}: {fault.cause}" for fault in faults)
+        cards = [fault.uuid for fault in faults if fault.uuid.startswith("GPU-")]
+        health.drain_node(adapter, adapter.drain_for_fault, reason, deadline, cards)
+    return ending
+
+
+def tell_of_faults(claims: Sequence[JobClaim], endings: Sequence[ClaimEnd]) -> None:
+    """Tells the owner what the monitor could not, where the job does not get a hook's output."""
+    for claim, ending in zip(claims, endings, strict=True):
+        if untold := _untold_faults(claim, ending):
+            from gpuclaim.monitor.owner import Owner
+
+            owner = Owner(claim, claim.details.output)
+            for message in untold:
+                owner.tell(message)
+            owner.deliver()
+
+
+def _untold_faults(claim: JobClaim, ending: ClaimEnd) -> list[str]:
+    return [f.for_owner(is_shared(claim, f.uuid)) for f in ending.faults if not f.was_told]
 
 
 def _kill_unconfined(claim: JobClaim, deadline: Deadline) -> None:
@@ -70,6 +118,8 @@ def _kill_unconfined(claim: JobClaim, deadline: Deadline) -> None:
 
 def _tell_owner(claim: JobClaim, ending: ClaimEnd, config: Config) -> None:
     job = f"job {claim.name}"
+    for message in _untold_faults(claim, ending):
+        print(f"gpuclaim: {message}", file=sys.stderr)
     for overrun in shares.overruns(claim, ending.usage):
         print(f"gpuclaim: {job} used up to {overrun}", file=sys.stderr)
     if others := dict.fromkeys(each.describe() for each in ending.intruders):
@@ -80,11 +130,10 @@ def _tell_owner(claim: JobClaim, ending: ClaimEnd, config: Config) -> None:
 
 
 def _handle_leftovers(
-    claim: JobClaim, others: list[JobClaim], probe: Probe, config: Config, deadline: Deadline
+    claim: JobClaim, others: list[JobClaim], node: Sequence[Gpu], config: Config, deadline: Deadline
 ) -> None:
     """Logs what is left on the claim's GPUs. If the site wishes, kills what is the job's."""
     liveness = schedulers.liveness_for(claim.scheduler)
-    node = probe.snapshot(deadline.within(min(_PROBE_TIME, deadline.left / 2)), only=claim.uuids)
     claimed = {uuid for other in others for uuid in other.uuids}
     for gpu in with_uuids(node, claim.uuids):
         listed = gpu.processes or ()

@@ -7,7 +7,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverStartingError, GpuClaimError, NotEnoughGpusError
 from gpuclaim.claims.availability import GpuStatus, Rules, assess, explain
 from gpuclaim.claims.record import JobClaim, Part
-from gpuclaim.lifecycle import hardware_faults
+from gpuclaim.node import hardware_faults
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.schedulers.adapter import DRAIN, IGNORE, REFUSE, SchedulerChoice
 

@@ -1,7 +1,6 @@
 """Waits for a job to end, and stands in for an epilog that never ran, or was killed.
 
-The holder cannot do this, since it runs as the job's user. If this process is lost, the claim is
-still dropped by whoever next finds it dead.
+If this process is lost, the claim is still dropped by whoever next finds it dead.
 """
 
 import os
@@ -13,9 +12,9 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.claims import confined_jobs
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.confinement.cgroups import Cgroup
-from gpuclaim.holders.watch import wait_for_job
 from gpuclaim.lifecycle import epilog
 from gpuclaim.node.probe import Probe
+from gpuclaim.schedulers.job_end import wait_for_job
 
 
 def start(claim: JobClaim, is_only_epilog: bool) -> None:
@@ -38,7 +37,8 @@ def main(claim_id: str, is_only_epilog: bool) -> None:
     is_due = is_only_epilog or any(each.id == claim_id for each in ledger.read())
     claims = [claim] if claim and is_due else []
     with Probe() as probe:
-        epilog.end_job(job, claims, ledger, probe, settings, Deadline(settings.deadline))
+        endings = epilog.end_job(job, claims, ledger, probe, settings, Deadline(settings.deadline))
+    epilog.tell_of_faults(claims, endings)
 
 
 if __name__ == "__main__":

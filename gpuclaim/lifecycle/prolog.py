@@ -28,9 +28,10 @@ from gpuclaim.claims.need import Need
 from gpuclaim.claims.policies import Policy
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.config import Config
-from gpuclaim.lifecycle import attempts, grants, hardware_faults, node_faults
+from gpuclaim.lifecycle import attempts, grants, node_faults
 from gpuclaim.lifecycle.admission import Admission
-from gpuclaim.node.gpus import Gpu
+from gpuclaim.node import hardware_faults
+from gpuclaim.node.gpus import NO_CONTEXT, Gpu
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.adapter import (
     DRAIN,
@@ -73,6 +74,10 @@ def _why_drain(shortage: Choice) -> str:
     return ". ".join(filter(None, [explain(out), *lost]))
 
 
+def _has_broken_gpu(node: Sequence[Gpu]) -> bool:
+    return any(map(hardware_faults.is_broken, node)) or bool(hardware_faults.lost_files(node))
+
+
 class _Budget:
     """The deadlines of a prolog that has to be over by `end`."""
 
@@ -104,6 +109,7 @@ class Prolog:
     ) -> None:
         self._adapter, self._ledger, self._probe = adapter, ledger, probe
         self._config, self._budget = config, _Budget(config, end)
+        self._has_retried_gpus = False
 
     def run(self, mistake: ConfigError | None = None) -> int:
         """Claims the job's GPUs and lets it start, or requeues or fails it. Returns the status.
@@ -152,13 +158,13 @@ class Prolog:
             shortage = self._claim_free(demand.job, need, admission)
         except DriverError as error:
             if not hardware_faults.error_may_pass(error):
-                self._drain(demand, str(error))
+                self._drain(demand, str(error), is_broken=True)
             raise
         if not shortage:
             return
         unhealthy = [s for s in shortage.statuses if s.is_unhealthy_or_drained]
         if demand.drain and (reason := _why_drain(shortage)):
-            self._drain(demand, reason)
+            self._drain(demand, reason, _has_broken_gpu([s.gpu for s in shortage.statuses]))
         if shortage.is_too_small:
             raise RequestError(shortage.explain())
         if not unhealthy and shortage.matching and all(s.state != BUSY for s in shortage.statuses):
@@ -187,7 +193,7 @@ class Prolog:
             known_alive.update(c.id for c in tried.others if c not in in_doubt)
             if in_doubt and self._drop(self._adapter.ended(in_doubt, self._budget.step())):
                 continue
-            if not retries.pause(_RETRY_INTERVAL):
+            if not self._puts_gpu_back(tried.node) and not retries.pause(_RETRY_INTERVAL):
                 return tried.decision
         admission.admit(tried.claim, tried)
         if passed_over := explain(s for s in tried.decision.statuses if s.state == BUSY):
@@ -206,7 +212,7 @@ class Prolog:
             admission.admit_without_claim(job, f"starts without a claim: {error}")
         except (DriverError, NotEnoughGpusError) as error:
             if (action := grants.action_for_error(choice, error)) == DRAIN:
-                self._drain(demand, str(error))
+                self._drain(demand, str(error), not isinstance(error, grants.MismatchError))
             if action != WARN:
                 raise
             admission.admit_without_claim(
@@ -214,7 +220,8 @@ class Prolog:
             )
         else:
             if failed and failed.calls_for(DRAIN):
-                self._drain(demand, failed.explain(DRAIN))
+                is_broken = any(map(hardware_faults.is_broken, failed.granted))
+                self._drain(demand, failed.explain(DRAIN), is_broken)
             if failed:
                 problems = failed.explain(WARN, REFUSE, DRAIN)
                 raise NotEnoughGpusError(f"the granted GPUs fail their check. {problems}")
@@ -243,7 +250,7 @@ class Prolog:
             stale = [c for c in tried.decision.conflicts if not choice.still_runs(c)]
             if choice.overrides_ledger and self._drop(stale):
                 continue
-            if not retries.pause(_RETRY_INTERVAL):
+            if not self._puts_gpu_back(tried.node) and not retries.pause(_RETRY_INTERVAL):
                 return tried.decision
         admission.admit(tried.claim, tried, tried.decision.explain(WARN))
         return None
@@ -270,14 +277,22 @@ class Prolog:
             self._ledger, snapshot, decide, draft, deadline, choose_outside_lock
         )
 
-    def _drain(self, demand: Demand, reason: str) -> None:
-        if not demand.drain:
-            return
-        try:
-            demand.drain(printable(reason), self._budget.end)
-            log.write(demand.job, f"drained the node: {reason}")
-        except SchedulerError as error:
-            log.write(demand.job, f"could not drain the node: {error}")
+    def _puts_gpu_back(self, node: Sequence[Gpu]) -> bool:
+        """Tries once whether a GPU that gave no context has been mended."""
+        if self._has_retried_gpus or not any(str(g.fault).startswith(NO_CONTEXT) for g in node):
+            return False
+        from gpuclaim.lifecycle import health
+
+        self._has_retried_gpus = True
+        return health.put_back_sound(node, self._budget.step(), at_once=True)
+
+    def _drain(self, demand: Demand, reason: str, is_broken: bool) -> None:
+        """A node that is drained for broken hardware returns by itself once that is mended."""
+        if demand.drain:
+            from gpuclaim.lifecycle import health
+
+            until_mended = () if is_broken else None
+            health.drain_node(self._adapter, demand.drain, reason, self._budget.end, until_mended)
 
     def _drop(self, stale: Sequence[JobClaim]) -> bool:
         """Ends the stale claims, and returns whether there were any."""

@@ -10,7 +10,7 @@ import os
 from gpuclaim import config
 from gpuclaim.base import files
 from gpuclaim.base.errors import ConfigError
-from gpuclaim.claims.paths import PERSISTENT_FOLDER
+from gpuclaim.base.paths import PERSISTENT_FOLDER
 from gpuclaim.config import Config
 
 _PATH = f"{PERSISTENT_FOLDER}/settings.{os.uname().nodename}"  # Hosts may share the folder.

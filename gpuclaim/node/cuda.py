@@ -11,8 +11,27 @@ from gpuclaim.base.errors import DriverError
 from gpuclaim.node.gpus import Identity, format_bus_id, parse_bus_id
 
 _LIBRARY = "libcuda.so.1"
-_NOT_INITIALIZED, _NO_DEVICE, _INVALID_DEVICE = 3, 100, 101
+_OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE, _INVALID_DEVICE = 2, 3, 100, 101
 _COMPUTE_MODE = 20
+_MPS_SOCKET = "/tmp/nvidia-mps/control"
+
+
+class CudaError(DriverError):
+    """A call of the CUDA driver has failed with this `status`."""
+
+    def __init__(self, cause: str, status: int) -> None:
+        super().__init__(cause)
+        self.status = status
+
+    @property
+    def may_be_callers_fault(self) -> bool:
+        """Whether a sound GPU gives this error too, when it is full or out of reach."""
+        return self.status in (_OUT_OF_MEMORY, _NO_DEVICE, _INVALID_DEVICE)
+
+
+def mps_is_running() -> bool:
+    """Whether a context would go through MPS, whose server then keeps other users waiting."""
+    return os.path.exists(_MPS_SOCKET)
 
 
 @functools.cache
@@ -34,7 +53,7 @@ def _call(name: str, *arguments: object) -> None:
             )
         text = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(text))
-        raise DriverError(f"{name} failed: {(text.value or b'error').decode()} ({status})")
+        raise CudaError(f"{name} failed: {(text.value or b'error').decode()} ({status})", status)
 
 
 def _device(ordinal: int) -> ctypes.c_int:

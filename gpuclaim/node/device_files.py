@@ -20,6 +20,11 @@ _CAPABILITY, _CAPABILITY_TABLE = (
 )
 
 
+def has_nvidia_files() -> bool:
+    """Whether the node may have NVIDIA GPUs. This does not ask the driver."""
+    return any(name.startswith("nvidia") for name in os.listdir("/dev"))
+
+
 def path_of(minor: int) -> str:
     return f"/dev/nvidia{minor}"
 

@@ -14,6 +14,13 @@ NO_FABRIC = Problem(
     "its NVLink fabric has not started", "check `systemctl status nvidia-fabricmanager`"
 )
 """A fault that every GPU of an NVSwitch board has for a while after a boot."""
+RESET = "reset it (nvidia-smi --gpu-reset) or reboot"
+LOST = Problem("it has fallen off the bus", RESET)
+PROHIBITED = Problem("its compute mode is prohibited", "`nvidia-smi -c DEFAULT` ends that")
+DENIED = Problem("access to its device file is denied")
+ECC_ERRORS = "it has uncorrected ECC errors"
+NO_CONTEXT = "CUDA can make no context on it"
+"""These two begin a fault, which goes on with the details."""
 UNREADABLE = "gpuclaim failed to read it"
 """Begins a fault that is gpuclaim's own, and says nothing of the GPU."""
 NO_LIBRARY = Problem("libnvidia-ml.so.1 is missing", "install the NVIDIA driver")
@@ -111,6 +118,8 @@ class Gpu(NamedTuple):
     celsius: int | None = None
     capability: tuple[int, int] | None = None
     """Its CUDA compute capability, such as (8, 6)."""
+    ecc_errors: int | None = None
+    """The uncorrected ones since its last reset."""
 
     @property
     def label(self) -> str:

@@ -13,6 +13,7 @@ from gpuclaim.base.errors import DriverError, DriverStartingError, ProbeError, P
 from gpuclaim.node import warm_up
 from gpuclaim.node.gpus import HIDDEN, Gpu, GpuProcess, Instance, in_pci_order
 from gpuclaim.node.probe_fork import Child, fork_child
+from gpuclaim.node.withheld import Withheld
 
 # A snapshot that takes longer than this starts the warm-up.
 _SLOW = 4.0
@@ -79,7 +80,8 @@ class Probe:
         fault = _WAKING if self._waking else _HUNG
         silent = Gpu(0, fault=fault, cuda_may_skip=True)
         gpus = (answered.get(index, silent) for index in range(count))
-        return in_pci_order([*(gpu for gpu in gpus if gpu.fault != HIDDEN), *instances])
+        node = in_pci_order([*(gpu for gpu in gpus if gpu.fault != HIDDEN), *instances])
+        return Withheld.by_root().applied_to(node)
 
     def links(self, deadline: Deadline) -> dict[str, dict[str, int]]:
         """Returns how well each two GPUs are linked, by bus id, as far as the driver says."""

@@ -1,9 +1,10 @@
 """The schedulers, by name. Code outside this package and `admin` treats them all alike.
 
-Each has up to four parts, which are imported only when needed, since a hook must start quickly:
+Each has up to five parts, which are imported only when needed, since a hook must start quickly:
 
 - an adapter, through which the prolog and the epilog see one job;
 - a JobLiveness, which tells whether a job still exists;
+- a JobControl, through which a monitor asks about a running job, and ends it;
 - a client, which submits and cancels jobs for a user;
 - a RunningJob, through which a job from `submit` learns its time limit and requeues itself.
 """
@@ -27,6 +28,7 @@ from gpuclaim.schedulers.liveness import IN_DOUBT, JobLiveness
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.client import BatchClient, Client
+    from gpuclaim.schedulers.control import JobControl
     from gpuclaim.schedulers.running_job import RunningJob
 
 # For each scheduler's package, the class in each of its modules.
@@ -34,12 +36,14 @@ _PARTS = {
     "sge": {
         "adapter": "SgeAdapter",
         "liveness": "SgeLiveness",
+        "control": "SgeControl",
         "client": "SgeClient",
         "running_job": "SgeRunningJob",
     },
     "slurm": {
         "adapter": "SlurmAdapter",
         "liveness": "SlurmLiveness",
+        "control": "SlurmControl",
         "client": "SlurmClient",
         "running_job": "SlurmRunningJob",
     },
@@ -60,6 +64,15 @@ def liveness_for(name: str) -> JobLiveness:
     """Returns the scheduler's check of its jobs, or a cautious one if the scheduler is unknown."""
     known = "liveness" in _PARTS.get(name, ())
     return cast(JobLiveness, _load(name, "liveness")()) if known else JobLiveness()
+
+
+def control_for(claim: JobClaim) -> "JobControl":
+    from gpuclaim.schedulers.control import JobControl
+
+    known = "control" in _PARTS.get(claim.scheduler, ())
+    return (
+        cast(JobControl, _load(claim.scheduler, "control")(claim)) if known else JobControl(claim)
+    )
 
 
 def client_for(name: str | None) -> "Client":

@@ -43,6 +43,8 @@ class Execution(NamedTuple):
     """The job may number its GPUs otherwise than the hook does."""
     can_be_confined: bool = False
     """The job will descend from its claim's owner, and stay in that process's cgroup."""
+    is_confined_already: bool = False
+    """The scheduler itself keeps the job to its GPUs."""
     may_escape: bool = False
     """Parts of a confined job may still get out, where its numbers mean other GPUs."""
     cores_to_bind: int = 0
@@ -57,8 +59,8 @@ class Demand(NamedTuple):
     gpus: Need | SchedulerChoice | None
     """None if the scheduler has granted only devices that gpuclaim does not look after."""
     execution: Execution = Execution()
-    drain: Callable[[str, Deadline], None] | None = None
-    """Takes the node out of service for a reason. None if this job is never to cause that."""
+    drain: Callable[[str, Deadline], bool] | None = None
+    """Takes the node out of service, unless an admin has. None if this job must never do so."""
     claim_on_other_hosts: Callable[[Deadline], None] | None = None
     """None unless the job needs hosts on which the scheduler runs no prolog."""
 
@@ -79,7 +81,7 @@ class Adapter(ABC):
     """One run of one job on this node. It does not change, so calls may come in any order.
 
     The prolog calls `demand`, and then one of `admit`, `requeue` and `fail`.
-    The epilog calls `owns` and `clean_up`.
+    The epilog calls `owns` and `clean_up`, and `drain_for_fault` if a GPU has broken.
     """
 
     job: JobClaim
@@ -118,11 +120,26 @@ class Adapter(ABC):
     def clean_up(self) -> None:
         """Removes what `admit` and `fail` left."""
 
+    def client_variables(self) -> dict[str, str]:
+        """Returns an environment in which the scheduler's programs work, for a monitor."""
+        return {}
+
+    def drain_for_fault(self, reason: str, deadline: Deadline) -> bool:
+        """Takes the node out of service, if that alone keeps jobs from a GPU that has broken.
+
+        Returns whether it did.
+        """
+        return False
+
     # These only ask, and a scheduler that cannot tell keeps the answer that is given here.
 
     def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
         """Returns those of the claims in doubt whose jobs the scheduler can prove to be over."""
         return []
+
+    def has_failed(self) -> bool | None:
+        """For the epilog: whether the job has ended with a status other than 0."""
+        return None
 
     def has_variable(self, name: str) -> bool:
         """Whether the job was submitted with this environment variable."""

@@ -9,7 +9,9 @@ from gpuclaim.node import containers
 
 LOCAL_JOB = "GPUCLAIM_LOCAL_JOB"
 """It tells one local job's processes from another's."""
-OF_A_SCRIPT = [f"GPUCLAIM_{name}" for name in "TASK HOSTS NODE* TRIAL RUN REQUEUE LIMIT".split()]
+OF_A_SCRIPT = [
+    f"GPUCLAIM_{name}" for name in "TASK HOSTS NODE* TRIAL RUN REQUEUE LIMIT FAULT_FILE".split()
+]
 """What a job script or a sweep tells its own command."""
 OF_A_CLAIM = ("GPUCLAIM_*", "CUDA_VISIBLE_DEVICES")
 

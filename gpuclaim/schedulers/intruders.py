@@ -9,6 +9,7 @@ from gpuclaim.base import processes
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims.ledger import HOLDER_MODULE
 from gpuclaim.claims.record import AnyClaim, JobClaim, UserClaim
+from gpuclaim.claims.usage import IntruderRecord
 from gpuclaim.node.gpus import GpuProcess, ignored_processes
 
 # It does the work of jobs, so it is on their GPUs by right.
@@ -23,6 +24,11 @@ class Intruder(NamedTuple):
     user: str | None = None
     job: str | None = None
     shown_as: str | None = None
+
+    def on(self, uuid: str, seconds: int = 0) -> IntruderRecord:
+        """Returns the record of its visit to that GPU."""
+        job = self.shown_as or self.job
+        return IntruderRecord(uuid, self.pid, self.name, self.user, job, seconds)
 
 
 def among(

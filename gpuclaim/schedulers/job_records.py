@@ -3,6 +3,7 @@
     job.json      written by `submit`
     run.json      written by the job itself; an array has run.TASK.json
     cancelled     left by `cancel`
+    fault.TASK    a GPU's fault, on its way from one of the job's nodes to the first
     result.json   written by whoever first learns how the whole job has ended
 
 So no two hosts write one file, and nothing needs a lock.
@@ -61,7 +62,7 @@ class Run(_Stored):
 
     number: int = 1
     requeues: int = 0
-    """How many of the earlier runs ended at the time limit. Others were the scheduler's doing."""
+    """How many of the earlier runs were requeued by the job itself, and not by its scheduler."""
     host: str = ""
     """Empty while a local job waits for its GPUs."""
     status: int | None = None
@@ -119,6 +120,9 @@ class JobRecord:
             with contextlib.suppress(OSError):
                 times.append(os.stat(f"{self.path}/{name}").st_mtime)
         return max(times)
+
+    def fault_path(self, task: str) -> str:
+        return f"{self.path}/fault.{task}"
 
     def is_cancelled(self) -> bool:
         return "cancelled" in self._names()

@@ -46,6 +46,8 @@ class JobSpec(NamedTuple):
     after: tuple[str, ...] = ()
     """The ids of the jobs that must succeed first."""
     requeue: int = 0
+    requeue_on_fault: int = 0
+    """Like `requeue`, but not for the time limit. A sweep's tasks have it."""
     grace: int | None = None
     """The seconds between the warning and the time limit, if the user has set them."""
     asked: frozenset[str] = frozenset()

@@ -108,6 +108,14 @@ class JobLiveness:
         """Returns what users call the claims' jobs, by id, where that differs from the id."""
         return {}
 
+    def has_jobs(self) -> bool:
+        """Whether the scheduler is running anything on this node."""
+        return False
+
+    def was_given_no_gpu(self, job: str) -> bool:
+        """For a job without a claim: whether that is because a prolog has given it no GPU."""
+        return True
+
     def job_of(self, process: Process) -> str | None:
         """Returns the id of the job that the process runs in."""
         return None

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError, UnknownEndingError
+from gpuclaim.base.units import format_duration
 from gpuclaim.schedulers.job_records import JobRecord, Result
 
 T = TypeVar("T")
@@ -31,7 +32,21 @@ class JobResult(NamedTuple):
 
 
 CANCELLED = JobResult(1, "was cancelled")
+_ON_FAULTY_GPU, _IDLE = "failed on a faulty GPU", "was ended because its GPUs were idle for"
 OUT_OF_TIME = JobResult(124, "reached its time limit")
+
+
+def on_faulty_gpu(status: int | None, fault: str) -> JobResult:
+    return JobResult(status, f"{_ON_FAULTY_GPU}: {fault}")
+
+
+def ended_as_idle(seconds: float) -> JobResult:
+    return JobResult(1, f"{_IDLE} {format_duration(seconds)}, which is this site's limit")
+
+
+def is_about_gpus(result: JobResult) -> bool:
+    """Whether the job has recorded what no scheduler knows: a faulty GPU, or idle ones."""
+    return result.reason.startswith((_ON_FAULTY_GPU, _IDLE))
 
 
 def not_run_after(job: str) -> JobResult:

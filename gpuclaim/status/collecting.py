@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from gpuclaim import config, schedulers
@@ -12,6 +12,7 @@ from gpuclaim.base.processes import Process
 from gpuclaim.base.units import MIB, format_capability, format_duration
 from gpuclaim.claims import shares, whole_node
 from gpuclaim.claims.availability import BUSY, FREE, SHARE, GpuStatus, Rules, assess
+from gpuclaim.claims.faults import of_ended_jobs
 from gpuclaim.claims.ledger import HOLDER_MODULE, Ledger
 from gpuclaim.claims.policies import runs_flat_out
 from gpuclaim.claims.record import USERS_KIND, AnyClaim, JobClaim, UserClaim, Waiter, share_of
@@ -19,9 +20,11 @@ from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
 from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
 from gpuclaim.node.probe import take_snapshot
 from gpuclaim.schedulers import intruders
+from gpuclaim.status import faults
 from gpuclaim.status.schema import (
     ClaimEntry,
     DeviceEntry,
+    FaultEntry,
     GpuEntry,
     IntruderEntry,
     ProcessEntry,
@@ -47,10 +50,19 @@ def collect(name_jobs: bool = True) -> Status:
         settings = whole_node.by_uuid(settings)
     jobs = _live_job_claims()
     claims: list[AnyClaim] = [*(_named(jobs) if name_jobs else jobs), *UserLedger().live()]
-    statuses = assess(node, claims, Rules.of_site(settings))
+    seen = [*of_ended_jobs(), *(f for c in claims for f in faults.of_claim(c, _ledger_of(c)))]
+    # A confined process misses other jobs' GPUs too, and so cannot tell whose is lost.
+    is_whole = bool(copy) or not confined
+    gpus, shown_under = faults.with_lost_gpus(node, claims, seen) if is_whole else (node, {})
+    shown = [c._replace(uuids=tuple(shown_under.get(u, u) for u in c.uuids)) for c in claims]
+    statuses = assess(gpus, shown, Rules.of_site(settings))
+    by_gpu: dict[str, list[FaultEntry]] = {}
+    for past in sorted(seen, key=lambda past: past.fault.time):
+        uuid = shown_under.get(past.fault.uuid, past.fault.uuid)
+        by_gpu.setdefault(uuid, []).append(faults.describe(past))
     document: Status = {
         "host": os.uname().nodename,
-        "gpus": _describe_gpus(statuses, claims, settings.idle_after),
+        "gpus": _describe_gpus(statuses, claims, by_gpu, settings.idle_after),
         "queue": [_describe_waiter(waiter, node) for waiter in Queue().waiters()],
     }
     if copy:
@@ -81,12 +93,16 @@ def _named(claims: Sequence[JobClaim]) -> list[JobClaim]:
 
 
 def _describe_gpus(
-    statuses: Sequence[GpuStatus], everyone: Sequence[AnyClaim], idle_after: float
+    statuses: Sequence[GpuStatus],
+    everyone: Sequence[AnyClaim],
+    seen: Mapping[str, list[FaultEntry]],
+    idle_after: float,
 ) -> list[GpuEntry]:
     """Returns the GPUs, each with its instances inside, so that an index means one entry."""
     gpus: list[GpuEntry] = []
     for status in statuses:
         gpu, entry = status.gpu, _describe_device(status, everyone, idle_after)
+        entry["faults"] = seen.get(gpu.uuid, [])
         if gpu.instance:
             instances = gpus[-1]["instances"]
             instances.append({"name": gpu.label, "slice": status.allocation_type, **entry})
@@ -149,15 +165,18 @@ def _warnings(status: GpuStatus) -> list[str]:
     return warnings
 
 
+def _ledger_of(claim: AnyClaim) -> Ledger[Any]:
+    return UserLedger() if isinstance(claim, UserClaim) else schedulers.job_ledger()
+
+
 def _idle_seconds(status: GpuStatus) -> int | None:
-    """Returns for how long the GPU has done nothing, if a holder is still sampling it."""
+    """Returns for how long the GPU has done nothing, if a monitor is still sampling it."""
     for claim in status.claims:
-        ledger: Ledger[Any] = (
-            UserLedger() if isinstance(claim, UserClaim) else schedulers.job_ledger()
-        )
-        holder = ledger.holder_of(claim)
+        ledger = _ledger_of(claim)
+        # The holder samples for a user's claim, and for a job from before an upgrade.
+        sampler = ledger.monitor_of(claim) or ledger.holder_of(claim)
         seconds = ledger.usage_of(claim)[status.gpu.uuid].idle_seconds
-        if holder and holder.alive() and seconds is not None:
+        if sampler and sampler.alive() and seconds is not None:
             return 0 if status.gpu.utilization else int(seconds)
     return None
 

@@ -52,6 +52,20 @@ class IntruderEntry(TypedDict):
     shown_as: NotRequired[str]
 
 
+class FaultEntry(TypedDict):
+    """One kind of fault that a claim has met on a GPU. A job's is kept for a day after its end."""
+
+    kind: str
+    xid: int | None
+    cause: str
+    blame: str
+    count: int
+    age_seconds: int
+    job: str | None
+    user: str | None
+    shown_as: NotRequired[str]
+
+
 class DeviceEntry(TypedDict):
     """A GPU or a MIG instance. Its `job`, `user` and `age_seconds` are its oldest claim's."""
 
@@ -79,6 +93,8 @@ class DeviceEntry(TypedDict):
     idle: bool
     idle_seconds: int | None
     intruders: list[IntruderEntry]
+    faults: NotRequired[list[FaultEntry]]
+    """The latest comes last. A host with an earlier release leaves them out."""
     claims: list[ClaimEntry]
     processes: list[ProcessEntry] | None
     # These are there only if the GPU is set aside for shares.

@@ -12,6 +12,7 @@ from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.job_spec import JobSpec
 from gpuclaim.schedulers.watch import ENDED, QUEUED, RUNNING
 from gpuclaim.sweep.dispatcher import Progress
+from gpuclaim.sweep.endings import RERUNS_AFTER_FAULTS
 from gpuclaim.sweep.folder import FINISHED, SweepFolder
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
@@ -71,7 +72,8 @@ def job_for(folder: SweepFolder, batch: str, tasks: int, options: JobOptions) ->
     """Returns the array job that runs a batch of trials."""
     command = children.module_command("gpuclaim.sweep.supervisor", folder.path, batch)
     log = os.path.relpath(f"{folder.path}/batches/{{job}}.{{task}}.log")
-    return spec.parse(command, {**options, "name": _job_name(batch), "array": tasks, "log": log})
+    job = spec.parse(command, {**options, "name": _job_name(batch), "array": tasks, "log": log})
+    return job._replace(requeue_on_fault=RERUNS_AFTER_FAULTS if job.gpus else 0)
 
 
 def _submit_batch(

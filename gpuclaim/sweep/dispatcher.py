@@ -19,7 +19,7 @@ from gpuclaim.base.errors import StateError
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.node import containers
 from gpuclaim.sweep import endings
-from gpuclaim.sweep.folder import FAILED, FINISHED, PENDING, SweepFolder
+from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.slots import Slot, Slots
 from gpuclaim.sweep.stopping import kill_leftovers
@@ -210,6 +210,8 @@ class Dispatcher:
             self._folder.update(trial.name, {**trial._asdict(), **record, **failure})
         elif record.get("cause") == endings.NO_ROOM:
             self._fault = endings.NO_ROOM  # So that the next trial starts only if there is room.
+        elif record.get("gpu_faults") and record["status"] == INTERRUPTED:
+            self._pending.appendleft(ended.number)
         elif record.get("cause") == endings.CROWDED_OUT and self._slots.had_company(ended.slot):
             self._run_alone_later(ended.number)
         elif record.get("cause") == endings.CROWDED_OUT:

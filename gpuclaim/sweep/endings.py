@@ -3,7 +3,8 @@
 import contextlib
 import os
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
@@ -13,6 +14,10 @@ from gpuclaim.sweep.folder import FAILED, INTERRUPTED, SUCCEEDED, SweepFolder, r
 # Records hold these texts, and a later run goes by them.
 NO_ROOM = "a disk was full"
 CROWDED_OUT = "it ran out of memory beside other trials, and is to run again alone"
+FAULTY_GPU = "it failed on a faulty GPU"
+"""The fault follows."""
+RERUNS_AFTER_FAULTS = 2
+"""A trial that has itself broken its GPUs must not go through all the others."""
 
 # What PyTorch, CuPy, TensorFlow, JAX and CUDA's own libraries say.
 _MEMORY_ERROR = (
@@ -35,16 +40,23 @@ class Attempt(NamedTuple):
     log_size: int
     may_share: bool
     earlier_cause: str | None
+    gpus: Sequence[str] = ()
+    gpu_faults: int = 0
+    """How many of its runs in a row have failed on a faulty GPU."""
 
 
-def by_itself(folder: SweepFolder, attempt: Attempt, status: int) -> dict[str, str]:
-    """Judges a trial that nobody has stopped. One that has only lacked room is to run again."""
+def by_itself(folder: SweepFolder, attempt: Attempt, status: int) -> dict[str, Any]:
+    """Judges a trial that nobody has stopped. One that lacked room or a sound GPU runs again."""
     name = attempt.name
     if not status:
         # Python's `json.dump(result, open(...))` leaves the status at 0 even if it cannot write.
         result = folder.result_path(name)
         is_lost = os.path.exists(result) and not read_object(result) and _is_full(folder)
         return {"status": INTERRUPTED, "cause": NO_ROOM} if is_lost else {"status": SUCCEEDED}
+    if fault := _gpu_fault(attempt.gpus):
+        verdict = INTERRUPTED if attempt.gpu_faults < RERUNS_AFTER_FAULTS else FAILED
+        count = attempt.gpu_faults + 1
+        return {"status": verdict, "cause": f"{FAULTY_GPU}: {fault}", "gpu_faults": count}
     said = end_of(folder.log_path(name), _LAST_BYTES, attempt.log_size)
     # Its own word counts only once: it may mean /dev/shm, which will never have more room.
     if _is_full(folder) or (re.search(_DISK_ERROR, said) and attempt.earlier_cause != NO_ROOM):
@@ -60,6 +72,12 @@ def end_of(log: str, most_bytes: int, start: int = 0) -> str:
         end = os.pread(fd, most_bytes, max(start, os.fstat(fd).st_size - most_bytes))
         return end.decode(errors="replace")
     return ""
+
+
+def _gpu_fault(uuids: Sequence[str]) -> str:
+    from gpuclaim.jobs.supervisor import gpus  # A trial that succeeds is spared the import.
+
+    return gpus.find_fault(uuids)
 
 
 def _is_full(folder: SweepFolder) -> bool:

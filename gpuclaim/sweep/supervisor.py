@@ -38,7 +38,7 @@ class Orders(NamedTuple):
 def _measure_memory(uuids: list[str], totals: dict[str, Usage]) -> None:
     """Samples what the trial's own processes use, over all its GPUs together."""
     time.sleep(_FIRST_SAMPLE)  # A very short trial is spared these imports.
-    from gpuclaim.holders.sampling import keep_sampling
+    from gpuclaim.monitor.sampling import keep_sampling
     from gpuclaim.node.nvml.monitor import load_of_descendants
 
     keep_sampling(uuids, lambda gpus: {"all": lambda: load_of_descendants(gpus.values())}, totals)
@@ -91,8 +91,15 @@ def _run(
     """Records the trial's start and runs it. Returns the record of its end."""
     name, uuids = record["name"], list(filter(None, os.getenv("GPUCLAIM_UUIDS", "").split(",")))
     record.update(host=os.uname().nodename, gpus=uuids, started=time.time())
-    earlier_cause = folder.record(name).get("cause")
-    attempt = endings.Attempt(name, os.fstat(log).st_size, orders.may_share, earlier_cause)
+    earlier = folder.record(name)
+    attempt = endings.Attempt(
+        name,
+        os.fstat(log).st_size,
+        orders.may_share,
+        earlier.get("cause"),
+        uuids,
+        earlier.get("gpu_faults", 0) if earlier.get("status") == INTERRUPTED else 0,
+    )
     folder.update(name, {**record, "status": RUNNING})
     os.environ["GPUCLAIM_TRIAL"] = folder.trial_path(name)
     # Python would otherwise lose its last output if it is stopped.

@@ -25,6 +25,7 @@ from gpuclaim.config import Config
 from gpuclaim.holders import launch
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
+from gpuclaim.node.withheld import Withheld
 from gpuclaim.user_claims import keeper, request, scope
 from gpuclaim.user_claims.queue_position import QueuePosition
 from gpuclaim.user_claims.ranks import Launch
@@ -102,7 +103,7 @@ class Claimant:
             self.probe = on_error.enter_context(Probe())
             with contextlib.suppress(DeletedError):  # The attempt will make it again.
                 self._ledger.folder.prepare()
-            node = self._snapshot()
+            node = self._snapshot(is_first=True)
             request.check_excluded(self.need, node)
             self._inherited = scope.inherited_gpus(self._environment, node, self._driver_wait())
             self._positions = {gpu.uuid: n for n, gpu in enumerate(self._inherited)}
@@ -281,8 +282,11 @@ class Claimant:
                     self._ledger.end(claim, Deadline(5))
             raise
 
-    def _snapshot(self) -> Sequence[Gpu]:
-        return self.probe.snapshot(self._driver_wait())
+    def _snapshot(self, is_first: bool = False) -> Sequence[Gpu]:
+        """Returns the GPUs, with a fault for each that has given this user no context."""
+        node, withheld = self.probe.snapshot(self._driver_wait()), Withheld.by_user()
+        withheld.retry(withheld.applied_to(node), self._driver_wait(), at_once=is_first)
+        return withheld.applied_to(node)
 
     def _driver_wait(self) -> Deadline:
         return Deadline(self.config.driver_wait)

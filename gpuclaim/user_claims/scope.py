@@ -8,10 +8,10 @@ from gpuclaim import schedulers
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError
+from gpuclaim.base.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.claims import record, whole_node
 from gpuclaim.claims.availability import GpuStatus, Rules, assess
 from gpuclaim.claims.ledger import Ledger
-from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.claims.record import AnyClaim, UserClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config

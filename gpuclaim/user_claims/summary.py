@@ -14,7 +14,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims import usage
 from gpuclaim.claims.usage import Usage
-from gpuclaim.holders.sampling import Readers, keep_sampling
+from gpuclaim.monitor.sampling import Readers, keep_sampling
 from gpuclaim.node import visible
 from gpuclaim.node.nvml.monitor import WatchedGpu, load_of_descendants
 from gpuclaim.node.probe import Probe

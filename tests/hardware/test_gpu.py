@@ -19,7 +19,7 @@ import pytest
 
 from gpuclaim import config
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.claims.paths import RUNTIME_FOLDER
+from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.compat import safe_gpu
 from gpuclaim.node import cuda_view

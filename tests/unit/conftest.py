@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 
 PARENTS_OF_STATE = ("/run/", "/tmp/", "/var/lib/", "/var/log/")
 PACKAGES_WITH_STATE = ("gpuclaim.claims", "gpuclaim.schedulers", "gpuclaim.user_claims")
+PACKAGES_WITH_STATE += ("gpuclaim.node.withheld",)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -77,6 +77,7 @@ class Scripted(Adapter):
 
     def drain(self, reason, deadline):
         self.drained_for = reason
+        return True
 
     def owns(self, claim):
         return claim.job == self.job.job

@@ -67,7 +67,7 @@ def test_a_slurm_job_without_a_claim_has_the_gpus_that_slurm_gave_it():
 def test_inside_a_job_its_holder_is_not_in_the_way():
     job, gpus = job_claim(0, 1), [busy(0), gpu(1), gpu(2)]
     assert states(gpus, GPUCLAIM_CLAIM=job.id) == {0: "busy", 1: "free"}
-    schedulers.job_ledger().set_holder(job, ProcessId(NO_SUCH_PID, 1))
+    schedulers.job_ledger().set_helper(job, "holder", ProcessId(NO_SUCH_PID, 1))
     assert states(gpus, GPUCLAIM_CLAIM=job.id) == {0: "free", 1: "free"}
 
 

@@ -19,7 +19,7 @@ from gpuclaim.base.errors import DriverError, StateError
 from gpuclaim.claims import log, whole_node
 from gpuclaim.claims.availability import BUSY, WHOLE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.lifecycle import confining, node_faults, shell_settings
+from gpuclaim.lifecycle import confining, health, node_faults, shell_settings
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.sge import host_resources, resources
 from gpuclaim.schedulers.sge.cell import host_name
@@ -70,6 +70,8 @@ def _look(
     if hook_scripts.has_lost_shepherd_hook():
         raise StateError("this host has lost gpuclaim's shepherd_cmd", "run `gpuclaim install sge`")
     node = probe.snapshot(deadline)
+    if health.put_back_sound(node, deadline):
+        node = probe.snapshot(Deadline(settings.driver_wait))
     whole_node.store(node)
     if settings.confine and node_faults.was_noted(ledger.folder.root, node_faults.CANNOT_CONFINE):
         confining.try_out(processes.current(), node)

@@ -12,7 +12,7 @@ from typing import ClassVar
 from gpuclaim import config
 from gpuclaim.admin import login_setup, node_setup, pam
 from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
-from gpuclaim.claims.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
+from gpuclaim.base.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
 
 

@@ -6,7 +6,7 @@ from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Change, Editor, Journal
 from gpuclaim.admin.sge.settings import LoadSensors, NextShepherd, ShepherdCommand, other_sensors
 from gpuclaim.base.errors import Problem
-from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.base.paths import SCRIPTS_FOLDER
 from gpuclaim.schedulers.hook_commands import runs_hook
 from gpuclaim.schedulers.sge.qconf import unless_none
 

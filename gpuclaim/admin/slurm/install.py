@@ -1,6 +1,6 @@
 """gpuclaim install slurm: the lines for slurm.conf."""
 
-from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.base.paths import SCRIPTS_FOLDER
 
 HOOKS = {
     "Prolog": "gpuclaim-prolog",

@@ -13,6 +13,7 @@ import msgspec
 from gpuclaim import schedulers
 from gpuclaim.base import files, parenting
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.jobs.supervisor import gpus
 from gpuclaim.jobs.supervisor.clock import GRACE, GRACE_BEFORE_REQUEUE, Clock
 from gpuclaim.jobs.supervisor.running import Command, Plan, say
 from gpuclaim.jobs.supervisor.signals import Signals
@@ -23,7 +24,6 @@ from gpuclaim.schedulers.watch import OUT_OF_TIME, JobResult
 
 _SCRIPT = 3
 """The descriptor from which the command reads the job's script."""
-_NOT_RUN_AGAIN = JobResult(1, "was requeued at its time limit, and left the queue before it ran")
 _LOST = JobResult(1, "was killed, or lost one of its nodes")
 
 
@@ -37,6 +37,8 @@ class Orders(NamedTuple):
     time: int | None
     grace: int | None
     requeue: int
+    requeue_on_fault: int
+    """Like `requeue`, but only after a failure on a faulty GPU."""
     nodes: int
     awaits_gpus: bool
     """The job begins only once its `gpuclaim run` has them."""
@@ -62,6 +64,8 @@ def supervise_part(words: Sequence[str], scheduler: str) -> NoReturn:
         # The first part to fail ends the others, which may still be saving.
         time.sleep(max(0, clock.cut_off - time.time()))
         status = OUT_OF_TIME.status or 1
+    elif status and not command.stopped:
+        gpus.pass_on_fault()
     parenting.end_as(status)
 
 
@@ -79,6 +83,8 @@ class _Supervisor:
             with contextlib.suppress(OSError):
                 name = f"0-{orders.scheduler}-{self._job.id()}-{self._job.task()}"
                 self._record = JobRecord.create(name)
+        self._fault: JobResult | None = None
+        """How the run before this one has failed, if that was on a faulty GPU of this machine."""
         self._earlier = earlier = self._record.run(self._job.task()) if self._record else None
         self._run = Run(number=earlier.number + 1, requeues=earlier.requeues) if earlier else Run()
 
@@ -129,7 +135,7 @@ class _Supervisor:
 
     def _run_once(self, words: Sequence[str], signals: Signals) -> int | None:
         """Returns the status with which to end, or None to run the job again here."""
-        orders, may_requeue = self._orders, self._run.requeues < self._orders.requeue
+        orders, most = self._orders, self._orders.requeue
         clock = Clock(self._job, grace=self._grace())
         plan = Plan(
             clock,
@@ -144,20 +150,43 @@ class _Supervisor:
             variables["GPUCLAIM_REQUEUE"] = str(orders.requeue)
         if not orders.awaits_gpus:
             self._begin(clock)
-        if may_requeue and not self._job.kills_at_limit:
+        if self._run.requeues < most and not self._job.kills_at_limit:
             _keep_script()
-        status = command.run(words, variables | (clock.variables() if orders.has_parts else {}))
+        if orders.has_parts:
+            variables |= clock.variables()
+            variables |= {gpus.FAULT_FILE: self._fault_path} if self._fault_path else {}
+        status = command.run(words, variables)
         if command.stopped:
             return self._end(command.stopped, status or 1)
-        if not command.is_out_of_time:
+        if command.is_out_of_time:
+            result, status, why = OUT_OF_TIME, OUT_OF_TIME.status or 1, "at its time limit"
+        else:
             status = self._job.safe_status(status)
-            return self._end(watch.of_process(status), status)
-        if may_requeue:
+            result, why = watch.of_process(status), "after a GPU's fault"
+            if not (fault := self._find_fault(command, result)):
+                # With no sound GPU left, a local job does not get to run again.
+                return self._end(result if self._run.host else self._fault or result, status)
+            self._fault = result = watch.on_faulty_gpu(result.status, fault)
+            say(f"the job {result.reason}")
+            most = max(orders.requeue, orders.requeue_on_fault)
+        if self._run.requeues < most:
             try:
-                return self._requeue()
+                return self._requeue(why, most)
             except SchedulerError as error:
                 say(f"cannot requeue the job: {error}")
-        return self._end(OUT_OF_TIME, OUT_OF_TIME.status or 1)
+        return self._end(result, status)
+
+    @property
+    def _fault_path(self) -> str:
+        return self._record.fault_path(self._job.task()) if self._record else ""
+
+    def _find_fault(self, command: Command, result: JobResult) -> str:
+        """Returns the fault of a GPU on which the job has failed, on any of its nodes."""
+        if not result.status:
+            return ""
+        self._note(result)  # The check takes a few seconds, in which the job may be killed.
+        elsewhere = gpus.take_fault(self._fault_path) if self._orders.has_parts else ""
+        return elsewhere or gpus.find_fault(command.own_gpus())
 
     def _grace(self) -> float:
         orders = self._orders
@@ -175,12 +204,13 @@ class _Supervisor:
         self._run = msgspec.structs.replace(self._run, host=os.uname().nodename)
         self._note(None)
 
-    def _requeue(self) -> int | None:
+    def _requeue(self, why: str, most: int) -> int | None:
         count = self._run.requeues + 1
         self._run = msgspec.structs.replace(self._run, requeues=count, host="")
-        if not self._note(_NOT_RUN_AGAIN) and self._job.kills_at_limit:
+        not_run_again = JobResult(1, f"was requeued {why}, and left the queue before it ran")
+        if not self._note(not_run_again) and self._job.kills_at_limit:
             raise SchedulerError("its runs cannot be counted, so it might never end")
-        say(f"the job is requeued at its time limit ({count} of {self._orders.requeue})")
+        say(f"the job is requeued {why} ({count} of {most})")
         return self._job.requeue()
 
     def _note(self, result: JobResult | None) -> bool:

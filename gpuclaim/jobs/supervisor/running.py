@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpuclaim.base import parenting, processes
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.jobs.supervisor import gpus
 from gpuclaim.jobs.supervisor.clock import GRACE, Clock
 from gpuclaim.jobs.supervisor.signals import Signal, Signals
 from gpuclaim.jobs.supervisor.stopping import JobProcesses
@@ -57,6 +58,7 @@ class Command:
         self.stopped: JobResult | None = None
         """Why the job is being ended from outside, if it is."""
         self.is_out_of_time = False
+        self._claimed: tuple[str, ...] = ()
         self._status: int | None = None
         self._is_due = self._is_ending = False
         self._kill_time = math.inf
@@ -78,6 +80,10 @@ class Command:
         if self.is_out_of_time or self.stopped or not self._job.kills_at_limit:
             self._kill_all()
         return -signal.SIGKILL if self._status is None else self._status
+
+    def own_gpus(self) -> tuple[str, ...]:
+        """Returns the UUIDs of those that the command has had on this node."""
+        return self._claimed or gpus.claimed_by(self._pid) or gpus.of_job()
 
     def _start(self, words: Sequence[str], variables: Mapping[str, str]) -> int:
         if pid := parenting.fork():
@@ -129,6 +135,7 @@ class Command:
 
     def _heed(self, news: Signal) -> None:
         if news.number == HAS_ITS_GPUS:
+            self._claimed = gpus.claimed_by(self._pid)  # Its record goes soon after the command.
             self._plan.on_start()
         elif news.reached_all and not news.is_from_outside:
             return  # As a script's own `kill 0` is.
@@ -143,7 +150,7 @@ class Command:
             self._processes.note_all_warned()
         else:
             self._processes.warn(self._pid, [signal.SIGTERM])
-        self.stopped = self.stopped or self._job.why_stopped()
+        self.stopped = self.stopped or gpus.ended_as_idle() or self._job.why_stopped()
         if self.stopped:
             self._is_ending = True
             self._plan.on_danger(self.stopped)

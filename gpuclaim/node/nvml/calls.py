@@ -8,9 +8,8 @@ import pynvml
 
 from gpuclaim.base.errors import DriverError, Problem
 from gpuclaim.base.text import describe_exception
-from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE, UNREADABLE
+from gpuclaim.node.gpus import DENIED, LOST, NO_LIBRARY, NO_MODULE, RESET, UNREADABLE
 
-RESET = "reset it (nvidia-smi --gpu-reset) or reboot"
 _DRIVER_FAULTS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: NO_LIBRARY,
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: NO_MODULE,
@@ -24,9 +23,9 @@ _DRIVER_FAULTS = {
     ),
 }
 _GPU_FAULTS = {
-    pynvml.NVML_ERROR_GPU_IS_LOST: Problem("it has fallen off the bus", RESET),
+    pynvml.NVML_ERROR_GPU_IS_LOST: LOST,
     pynvml.NVML_ERROR_RESET_REQUIRED: Problem("the driver wants it reset", RESET),
-    pynvml.NVML_ERROR_NO_PERMISSION: Problem("access to its device file is denied"),
+    pynvml.NVML_ERROR_NO_PERMISSION: DENIED,
 }
 _NO_ANSWER = {
     pynvml.NVML_ERROR_NOT_SUPPORTED,

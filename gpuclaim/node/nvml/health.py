@@ -10,10 +10,22 @@ from typing import Any
 import pynvml
 
 from gpuclaim.base.errors import Problem
-from gpuclaim.node.gpus import NO_FABRIC, Gpu
-from gpuclaim.node.nvml.calls import RESET, Reader, ask
+from gpuclaim.node.gpus import ECC_ERRORS, NO_FABRIC, PROHIBITED, RESET, Gpu
+from gpuclaim.node.nvml.calls import Reader, ask
 
 _RESET_WHEN_IDLE = "reset it when it is idle (nvidia-smi --gpu-reset)"
+# NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, and what its values ask for. Older pynvml names neither.
+_RECOVERY_FIELD = 230
+_WANTS_REBOOT = Problem("the driver wants the node rebooted", "reboot it")
+_RECOVERY_ACTIONS = {
+    1: Problem("the driver wants it reset", RESET),
+    2: _WANTS_REBOOT,
+    3: Problem("the driver wants its peer-to-peer traffic stopped", "let the node's jobs end"),
+    4: Problem("the driver wants it drained and reset", _RESET_WHEN_IDLE),
+    5: Problem("the driver wants its IMEX domain recovered", "check nvidia-imex"),
+    6: Problem("the driver wants its PCIe bus reset", "reboot"),
+    7: _WANTS_REBOOT,
+}
 
 
 class _FabricInfo(ctypes.Structure):
@@ -41,31 +53,49 @@ def add_health(gpu: Gpu, reader: Reader) -> Gpu:
     gpu = gpu._replace(mig=bool(in_mig), cuda_may_skip=bool(in_mig))
     if not in_mig:  # Otherwise each instance has a mode of its own.
         gpu = _add_compute_mode(gpu, reader)
-    faults = [check(reader) for check in (_ecc, _remapped_rows, _retired_pages, _fabric)]
-    return gpu._replace(fault=gpu.fault or next(filter(None, faults), None))
+    errors, fault = errors_and_fault(reader)
+    faults = [fault, *(check(reader) for check in (_remapped_rows, _retired_pages, _fabric))]
+    return gpu._replace(ecc_errors=errors, fault=gpu.fault or next(filter(None, faults), None))
 
 
 def add_instance_health(gpu: Gpu, reader: Reader) -> Gpu:
     """Returns a MIG instance with its mode and any fault. It tells only of some ECC errors."""
     gpu = _add_compute_mode(gpu, reader)
-    return gpu._replace(fault=gpu.fault or _ecc(reader))
+    errors, fault = errors_and_fault(reader)
+    return gpu._replace(ecc_errors=errors, fault=gpu.fault or fault)
 
 
 def _add_compute_mode(gpu: Gpu, reader: Reader) -> Gpu:
     mode = ask(pynvml.nvmlDeviceGetComputeMode, reader.handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
-        return gpu._replace(
-            fault=Problem("its compute mode is prohibited", "`nvidia-smi -c DEFAULT` ends that")
-        )
+        return gpu._replace(fault=PROHIBITED)
     return gpu._replace(exclusive=bool(mode))
 
 
-def _ecc(reader: Reader) -> Problem | None:
-    """Returns a fault if the GPU has had uncorrected ECC errors since its last reset."""
+def errors_and_fault(reader: Reader) -> tuple[int | None, Problem | None]:
+    """Returns the uncorrected ECC errors since the last reset, and any need for another reset.
+
+    The driver's recovery action decides. Where there is none to read, any such error is a fault.
+    """
     kind = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
-    if errors := ask(pynvml.nvmlDeviceGetTotalEccErrors, reader.handle, *kind):
-        return Problem(f"it has uncorrected ECC errors ({errors})", RESET)
-    return None
+    errors = ask(pynvml.nvmlDeviceGetTotalEccErrors, reader.handle, *kind)
+    action = reader.read("recovery action", _recovery_action)
+    wanted = None
+    if action:
+        unknown = Problem(f"the driver wants recovery action {action}", "see `nvidia-smi -q`")
+        wanted = _RECOVERY_ACTIONS.get(action, unknown)
+    if errors and action == 0:
+        contained = f"{ECC_ERRORS} ({errors}), which the driver has contained"
+        reader.warnings.append(Problem(contained, _RESET_WHEN_IDLE))
+    elif errors:
+        return errors, Problem(f"{ECC_ERRORS} ({errors})", wanted.remedy if wanted else RESET)
+    return errors, wanted
+
+
+def _recovery_action(handle: Any) -> int | None:
+    """Drivers have it from 565 on, for whole GPUs. pynvml does not check a field's own status."""
+    (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_FIELD])
+    return int(field.value.uiVal) if field.nvmlReturn == pynvml.NVML_SUCCESS else None
 
 
 def _remapped_rows(reader: Reader) -> Problem | None:

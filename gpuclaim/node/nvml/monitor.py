@@ -5,15 +5,21 @@ reset. So no handle on any other GPU is kept.
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pynvml
 
 from gpuclaim.base import processes
+from gpuclaim.base.errors import Problem
 from gpuclaim.node.gpus import GpuProcess
-from gpuclaim.node.nvml import figures
-from gpuclaim.node.nvml.calls import started
+from gpuclaim.node.nvml import figures, health
+from gpuclaim.node.nvml.calls import Reader, describe_fault, started
+
+_NO_INSTANCE = 0xFFFFFFFF
+# A GPU can raise Xids faster than they are read.
+_MOST_XIDS_AT_ONCE = 1000
 
 
 class Load(NamedTuple):
@@ -22,19 +28,63 @@ class Load(NamedTuple):
     utilization: int | None = None
     memory_used: int | None = None
     millijoules: int | None = None
+    is_excused: bool = False
+    """It is not idle, even at 0%: it has worked since the last reading, or could not."""
 
 
 class WatchedGpu:
     """A GPU that is kept open, to be read again and again. A failed reading is no error."""
 
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
+    def __init__(self, handle: Any, card: Any = None) -> None:
+        self._handle, self._card = handle, card or handle
+        self._events: Any = None
+        self._last_sample = time.time_ns() // 1000
 
     def load(self) -> Load:
         rates = self._read(pynvml.nvmlDeviceGetUtilizationRates)
         memory = self._read(figures.memory)
         energy = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
-        return Load(rates.gpu if rates else None, memory.used if memory else None, energy)
+        has_worked = bool(rates) and not rates.gpu and self._has_worked()
+        return Load(rates.gpu if rates else None, memory and memory.used, energy, has_worked)
+
+    def _has_worked(self) -> bool:
+        """Whether the driver's own samples show work. A reading covers a second at most."""
+        kind, since = pynvml.NVML_GPU_UTILIZATION_SAMPLES, self._last_sample
+        _, samples = self._read(pynvml.nvmlDeviceGetSamples, kind, since) or (None, ())
+        new = [sample for sample in samples if sample.timeStamp > since]
+        self._last_sample = max((sample.timeStamp for sample in new), default=since)
+        return any(sample.sampleValue.uiVal for sample in new)
+
+    def errors_and_fault(self) -> tuple[int | None, Problem | None]:
+        """Returns its count of uncorrected ECC errors, and any fault that needs a reset."""
+        try:
+            return health.errors_and_fault(Reader(self._card))
+        except pynvml.NVMLError as error:
+            codes = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+            return None, describe_fault(error) if error.value in codes else None
+
+    def listen(self) -> bool:
+        """Has the driver keep the GPU's Xids from now on. Returns False if it cannot."""
+        with contextlib.suppress(pynvml.NVMLError):
+            events = pynvml.nvmlEventSetCreate()
+            pynvml.nvmlDeviceRegisterEvents(
+                self._card, pynvml.nvmlEventTypeXidCriticalError, events
+            )
+            self._events = events
+        return self._events is not None
+
+    def new_xids(self) -> list[int]:
+        """Returns those since the last call, without waiting for any."""
+        xids = []
+        with contextlib.suppress(pynvml.NVMLError):  # With none left, it is a timeout.
+            for _ in range(_MOST_XIDS_AT_ONCE if self._events else 0):
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+                if self._is_meant(event.gpuInstanceId):
+                    xids.append(event.eventData)
+        return xids
+
+    def _is_meant(self, gpu_instance: int) -> bool:
+        return True
 
     def processes(self) -> tuple[GpuProcess, ...]:
         """Returns the compute processes, or none if they cannot be read."""
@@ -60,9 +110,17 @@ class WatchedGpu:
 class WatchedInstance(WatchedGpu):
     """A MIG instance. If it is removed, its handle may come to stand for another."""
 
-    def __init__(self, handle: Any, uuid: str) -> None:
-        super().__init__(handle)
+    def __init__(self, handle: Any, card: Any, uuid: str) -> None:
+        super().__init__(handle, card)
         self._uuid = uuid
+        self._gpu_instance = self._read(pynvml.nvmlDeviceGetGpuInstanceId)
+
+    def errors_and_fault(self) -> tuple[int | None, Problem | None]:
+        errors, own = self._read(lambda h: health.errors_and_fault(Reader(h))) or (None, None)
+        return errors, super().errors_and_fault()[1] or own
+
+    def _is_meant(self, gpu_instance: int) -> bool:
+        return gpu_instance in (_NO_INSTANCE, self._gpu_instance)
 
     def _read(self, call: Callable[..., Any], *arguments: Any) -> Any:
         is_same = super()._read(figures.uuid) == self._uuid
@@ -96,8 +154,20 @@ def watching(bus_ids: Mapping[str, str]) -> Iterator[dict[str, WatchedGpu]]:
                 if not uuid.startswith("MIG-"):
                     watched[uuid] = WatchedGpu(card)
                 elif handle := _instances(card).get(uuid):
-                    watched[uuid] = WatchedInstance(handle, uuid)
+                    watched[uuid] = WatchedInstance(handle, card, uuid)
         yield watched
+
+
+def processes_of_node() -> dict[str, tuple[GpuProcess, ...]]:
+    """Returns the processes of each GPU and MIG instance, by UUID. It keeps no GPU open."""
+    listed = {}
+    with started() as count:
+        for index in range(count):
+            with contextlib.suppress(pynvml.NVMLError, UnicodeError):
+                card = pynvml.nvmlDeviceGetHandleByIndex(index)
+                for uuid, handle in (_instances(card) or {figures.uuid(card): card}).items():
+                    listed[uuid] = WatchedGpu(handle).processes()
+    return listed
 
 
 def _instances(card: Any) -> dict[str, Any]:

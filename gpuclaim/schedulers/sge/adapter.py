@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import (
     GpuClaimError,
@@ -17,6 +18,7 @@ from gpuclaim.base.errors import (
     SetUpError,
 )
 from gpuclaim.base.processes import Process
+from gpuclaim.base.text import comma_list
 from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim, SchedulerDetails
@@ -33,7 +35,13 @@ from gpuclaim.schedulers.adapter import (
     SchedulerChoice,
 )
 from gpuclaim.schedulers.sge import job_files, request
-from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, Granted, HostShare, JobRequest
+from gpuclaim.schedulers.sge.request import (
+    OUTPUT_VARIABLE,
+    QUEUES_VARIABLE,
+    Granted,
+    HostShare,
+    JobRequest,
+)
 from gpuclaim.schedulers.sge.spool import Spool
 
 if TYPE_CHECKING:
@@ -75,11 +83,17 @@ class SgeAdapter(Adapter):
 
     def demand(self, deadline: Deadline) -> Demand:
         requested, execution = self._request(deadline), self._execution()
-        job = self.job._replace(user=requested.owner)
         granted = self._spool.granted or [Granted(self.node, 1, "")]
-        (_, here), *others = request.shares(granted).items()
+        (_, here), *rest = request.shares(granted).items()
+        others = dict(rest)
+        with_gpus = self._hosts_with_gpus(others, requested)
+        # A hook's standard error is the job's.
+        details = self.job.details._replace(
+            output=files.path_of_errors(), other_hosts=comma_list(with_gpus)
+        )
+        job = self.job._replace(user=requested.owner, details=details)
         must_confine = bool(self._config.confine) and execution.can_be_confined
-        elsewhere = self._plan_other_hosts(job, dict(others), requested, must_confine)
+        elsewhere = self._plan_other_hosts(job, others, requested, must_confine)
         return Demand(job, self._gpus(requested, here), execution, claim_on_other_hosts=elsewhere)
 
     def _execution(self) -> Execution:
@@ -117,6 +131,11 @@ class SgeAdapter(Adapter):
             return request.queue_shares(granted, granted[0].host)
         return [(self._spool.own_queue.queue, share)]
 
+    def _hosts_with_gpus(self, shares: dict[str, HostShare], requested: JobRequest) -> list[str]:
+        from gpuclaim.schedulers.sge import needs
+
+        return [host for host in shares if needs.has_gpus(requested, shares[host], self._config)]
+
     def _plan_other_hosts(
         self, job: JobClaim, shares: dict[str, HostShare], requested: JobRequest, must_confine: bool
     ) -> Callable[[Deadline], None] | None:
@@ -126,10 +145,9 @@ class SgeAdapter(Adapter):
         """
         if not shares:
             return None
-        from gpuclaim.schedulers.sge import needs, other_hosts
+        from gpuclaim.schedulers.sge import other_hosts
 
-        config = self._config
-        with_gpus = [host for host in shares if needs.has_gpus(requested, shares[host], config)]
+        config, with_gpus = self._config, self._hosts_with_gpus(shares, requested)
         required = [] if config.allow_multi_host else with_gpus
         controls_slaves = not requested.parallel or requested.parallel.control_slaves
         if required and not controls_slaves:
@@ -169,6 +187,15 @@ class SgeAdapter(Adapter):
             return gpus
 
         return SchedulerChoice(select, shared=config.complex_type == "shared-rsmap")
+
+    def client_variables(self) -> dict[str, str]:
+        with contextlib.suppress(GpuClaimError, OSError):
+            return self._programs.variables()
+        return {}
+
+    def has_failed(self) -> bool | None:
+        status = self._script.environment().get("SGE_JOBEXIT_STAT", "")
+        return int(status) != 0 if status.isdecimal() and len(status) < 4 else None
 
     def has_variable(self, name: str) -> bool:
         return name in self._spool.variables()
@@ -252,10 +279,17 @@ class TaskAdapter(SgeAdapter):
         details = SchedulerDetails(
             job_folder=self._spool.job_folder,
             job_file=job_file if os.path.exists(job_file) else None,
+            node=self._spool.own_queue.host,
+            output=self._jobs_output(),
         )
         job = self.job._replace(user=requested.owner, details=details)
         share = HostShare(sum(self._slots_by_queue().values()), is_master=False)
         return Demand(job, self._gpus(requested, share), self._execution()._replace(epilog="none"))
+
+    def _jobs_output(self) -> str | None:
+        with contextlib.suppress(ValueError):
+            return os.fsdecode(bytes.fromhex(self._spool.variable(OUTPUT_VARIABLE) or "")) or None
+        return None
 
     def _slots_by_queue(self) -> dict[str, int]:
         """Returns the job's slots on this host. Of several queues, execd knows only the first."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
-from gpuclaim.claims.paths import SCRIPTS_FOLDER
+from gpuclaim.base.paths import SCRIPTS_FOLDER
 
 VERSION = 1
 STEM = f"{SCRIPTS_FOLDER}/gpuclaim-notes"

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.base.processes import Process
 from gpuclaim.base.text import comma_list
 from gpuclaim.claims.folder import JobFolder, make_protected
-from gpuclaim.claims.paths import RUNTIME_FOLDER
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.adapter import Limits
 

@@ -12,7 +12,7 @@ from gpuclaim.base.processes import Process
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.confinement import cgroups
 from gpuclaim.confinement.cgroups import Cgroup
-from gpuclaim.schedulers.liveness import JobLiveness, SignOfLife, is_daemon
+from gpuclaim.schedulers.liveness import JobLiveness, SignOfLife, daemons, is_daemon
 from gpuclaim.schedulers.sge import job_files
 
 
@@ -77,6 +77,9 @@ class SgeLiveness(JobLiveness):
     def absence_is_proof(self, claim: JobClaim) -> bool:
         # Under hidepid, a user cannot see the orphans of another's job.
         return not processes.others_are_hidden() or claim.user == processes.user_name(os.geteuid())
+
+    def has_jobs(self) -> bool:
+        return bool(daemons("sge_shepherd"))
 
     def job_of(self, process: Process) -> str | None:
         return next((group.job for group in map(job_files.read, process.groups) if group), None)

@@ -16,7 +16,7 @@ from gpuclaim.base.errors import (
 )
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.sge.programs import Programs
-from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, Granted
+from gpuclaim.schedulers.sge.request import OUTPUT_VARIABLE, QUEUES_VARIABLE, Granted
 
 _MOST_AT_ONCE, _MOST_NAMED = 128, 3
 _SHOW_CLAIM = 'echo "gpuclaim-claim=$GPUCLAIM_CLAIM fault=$GPUCLAIM_FAULT"'
@@ -69,6 +69,8 @@ def _run_first_task(
     prefix = [*_as_user(job.user or ""), "env", f"JOB_ID={number}", f"SGE_TASK_ID={task}"]
     queues = "/".join(f"{row.queue}:{row.slots}" for row in granted if row.host == host)
     qrsh = ["qrsh", "-inherit", "-nostdin", "-noshell", "-cwd", "-v", f"{QUEUES_VARIABLE}={queues}"]
+    if (output := job.details.output) and not output.startswith("/dev/"):
+        qrsh += ["-v", f"{OUTPUT_VARIABLE}={os.fsencode(output).hex()}"]
     qrsh += [host, "/bin/sh", "-c", _SHOW_CLAIM]
     try:
         done = programs.run(qrsh, deadline, prefix)

@@ -3,14 +3,17 @@
 import contextlib
 import os
 import re
-import subprocess
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from gpuclaim.base import commands, files
+from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.schedulers.sge.spool import Spool
+
+if TYPE_CHECKING:
+    import subprocess
 
 _CELL_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SGE_EXECD_PORT", "LD_LIBRARY_PATH")
 
@@ -25,10 +28,17 @@ class Programs:
         self._spool, self._from_daemon = spool, "SGE_ROOT" in cell
         self._cell = cell if self._from_daemon else _cell_of(spool)
 
+    def variables(self) -> dict[str, str]:
+        """Returns an environment in which the programs can be run by name."""
+        folder = os.path.dirname(self._find("qstat"))
+        return {**self._cell, "PATH": f"{folder}:{files.SYSTEM_PATH}"}
+
     def run(
         self, command: Sequence[str], deadline: Deadline, prefix: Sequence[str] = ()
-    ) -> subprocess.CompletedProcess[str]:
+    ) -> "subprocess.CompletedProcess[str]":
         """Runs one of the programs. A `prefix`, such as setpriv's, comes before it."""
+        from gpuclaim.base import commands  # Most hooks run none, and it is slow to import.
+
         program, *arguments = command
         environment = {"PATH": files.SYSTEM_PATH, **self._cell}
         words = [*prefix, self._find(program), *arguments]

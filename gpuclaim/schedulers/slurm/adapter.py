@@ -5,7 +5,6 @@ leaves a status file for hooks/gpuclaim-task-prolog to carry out.
 """
 
 import contextlib
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -18,6 +17,7 @@ from gpuclaim.claims import log
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim, SchedulerDetails
 from gpuclaim.config import Config
+from gpuclaim.node import device_files
 from gpuclaim.schedulers.adapter import (
     DRAIN,
     IGNORE,
@@ -30,9 +30,9 @@ from gpuclaim.schedulers.adapter import (
     Limits,
     SchedulerChoice,
 )
-from gpuclaim.schedulers.slurm import devices, gres, task_files
+from gpuclaim.schedulers.slurm import gres, task_files
 from gpuclaim.schedulers.slurm.conf import DEFAULT_PATH, SlurmConf
-from gpuclaim.schedulers.slurm.controller import Controller
+from gpuclaim.schedulers.slurm.controller import REASON_PREFIX, Controller
 from gpuclaim.schedulers.slurm.liveness import SlurmLiveness
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class SlurmAdapter(Adapter):
         is_linear = not (self._granted or config.slurm_gres) and self._grants_whole_nodes(deadline)
         _mark_linear(is_linear)
         if not (self._granted or config.slurm_gres or is_linear):
-            return Demand(self.job, Need(0))
+            return Demand(self.job, Need(0), Execution(is_confined_already=self._is_confined()))
         details = SchedulerDetails(
             node=self.node,
             contained=self._conf.has_extern_step,
@@ -67,23 +67,31 @@ class SlurmAdapter(Adapter):
         )
         job = self.job._replace(details=details)
         # Under PrologFlags=RunInJob the hooks are part of the job, and can be killed with it.
-        execution = Execution(epilog="runs" if self._daemon.name == "slurmd" else "may be killed")
-        drain = functools.partial(self._controller.drain, self.node)
+        execution = Execution(
+            epilog="runs" if self._daemon.name == "slurmd" else "may be killed",
+            is_confined_already=self._is_confined(),
+        )
         if self._granted:
-            return Demand(job, self._read_choice(config, deadline), execution, drain)
+            return Demand(job, self._read_choice(config, deadline), execution, self._drain)
         types = self._counted_types(config, deadline)
         if types:
             with contextlib.suppress(SchedulerError):
                 self._reach_slurmd(deadline)
         drains = config.slurm_on_unhealthy in (None, DRAIN) and bool(types) and _has_gpus()
-        return Demand(job, _need(types, config), execution, drain if drains else None)
+        return Demand(job, _need(types, config), execution, self._drain if drains else None)
+
+    def _is_confined(self) -> bool:
+        """A count-only GRES has no device files for Slurm to deny."""
+        with contextlib.suppress(SchedulerError):
+            return not self._config.slurm_gres and self._conf.constrains_devices
+        return False
 
     def _grants_whole_nodes(self, deadline: Deadline) -> bool:
         """Whether this is a GPU node under select/linear, which grants no job any device."""
         with contextlib.suppress(SchedulerError):
             if self._conf.select_type in ("", "select/linear") and self._conf.offers("gpu"):
                 is_linear = self._conf.select_type or self._controller.version(deadline) < (23, 11)
-                return bool(is_linear) and devices.has_nvidia_files()
+                return bool(is_linear) and device_files.has_nvidia_files()
         return False
 
     def _counted_types(self, config: Config, deadline: Deadline) -> list[str]:
@@ -151,6 +159,25 @@ class SlurmAdapter(Adapter):
         ours = [claim for claim in claims if claim.scheduler == self.job.scheduler]
         return self._controller.ended(ours, deadline)
 
+    def client_variables(self) -> dict[str, str]:
+        return self._controller.variables
+
+    def has_failed(self) -> bool | None:
+        status = self._variables.get("SLURM_JOB_EXIT_CODE")  # Older releases do not tell.
+        return None if status is None else status != "0"
+
+    def drain_for_fault(self, reason: str, deadline: Deadline) -> bool:
+        if not self._granted or self._config.slurm_on_unhealthy not in (None, DRAIN):
+            return False
+        return self._drain(reason, deadline)
+
+    def _drain(self, reason: str, deadline: Deadline) -> bool:
+        """An admin's own reason stays, since a drain of gpuclaim's may be lifted again."""
+        earlier = self._controller.why_out_of_service(self.node, deadline)
+        if is_free := not earlier or earlier.startswith(REASON_PREFIX):
+            self._controller.drain(self.node, reason, deadline)
+        return is_free
+
     def _still_runs(self, claim: JobClaim) -> bool:
         return claim.scheduler == self.job.scheduler and bool(SlurmLiveness().find_daemon(claim))
 
@@ -203,7 +230,7 @@ class SlurmAdapter(Adapter):
 
 def _has_gpus() -> bool:
     """Whether the node has any. slurm.conf may give a count-only GRES to one that has none."""
-    if devices.has_nvidia_files():
+    if device_files.has_nvidia_files():
         return True
     from gpuclaim.node.presence import has_gpu_on_bus
 

@@ -28,22 +28,27 @@ class Controller:
         """Returns one for a command that a person runs, which has a PATH."""
         return Controller(conf_path, os.environ.get("PATH", os.defpath))
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment in which `on_path` gives this controller."""
+        return {**self._environment, "PATH": self._search_path}
+
     def granted(self, job: str, node: str, deadline: Deadline) -> list[Gres]:
-        return read_grant(self._describe(job, deadline), node)
+        return read_grant(self.describe(job, deadline), node)
 
     def requested(self, job: str, deadline: Deadline) -> list[Gres]:
         """Returns what the job has asked for on each node."""
-        listed = self._run(deadline, "squeue", "-ah", f"--jobs={job}", "--format=%b")
+        listed = self.run(deadline, "squeue", "-ah", f"--jobs={job}", "--format=%b")
         return gres.parse(listed.partition("\n")[0])
 
     def version(self, deadline: Deadline) -> tuple[int, ...]:
         """Returns the release of Slurm. This asks no daemon."""
-        return read_version(self._run(deadline, "scontrol", "--version"))
+        return read_version(self.run(deadline, "scontrol", "--version"))
 
     def names(self, jobs: Iterable[str], deadline: Deadline) -> dict[str, str]:
         """Returns what squeue calls each job that has started, such as "22_3" or "7+1"."""
         which = f"--jobs={comma_list(jobs)}"
-        listed = self._run(deadline, "squeue", "-ah", which, "--format=%A %T %i")
+        listed = self.run(deadline, "squeue", "-ah", which, "--format=%A %T %i")
         return dict(re.findall(r"(?m)^([0-9]+) (?!PENDING)\S+ (\S+)$", listed))
 
     def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
@@ -52,7 +57,7 @@ class Controller:
         try:
             for node in {claim.details.node for claim in claims}:
                 where = [f"--nodelist={node}"] if node else []
-                jobs = self._run(deadline, "squeue", "-ah", *where, "--format=%A").split()
+                jobs = self.run(deadline, "squeue", "-ah", *where, "--format=%A").split()
                 ended += [c for c in claims if c.details.node == node and c.job not in jobs]
         except SchedulerError:
             return []
@@ -64,10 +69,10 @@ class Controller:
         name = self._name(job, deadline)
         target = name if "_" in name else job
         comment = f"AdminComment={REASON_PREFIX}{reason}"
-        self._run(deadline, "scontrol", "update", f"JobId={target}", comment)
-        self._run(deadline, "scontrol", "requeue", target)
+        self.run(deadline, "scontrol", "update", f"JobId={target}", comment)
+        self.run(deadline, "scontrol", "requeue", target)
         with contextlib.suppress(SchedulerError):
-            self._run(deadline, "scontrol", "update", f"JobId={target}", f"StartTime=now+{delay}")
+            self.run(deadline, "scontrol", "update", f"JobId={target}", f"StartTime=now+{delay}")
 
     def offered(self, node: str, name: str, deadline: Deadline) -> int:
         """Returns how much of the GRES the node offers."""
@@ -84,30 +89,30 @@ class Controller:
 
     def drain(self, node: str, reason: str, deadline: Deadline) -> None:
         change = (f"NodeName={node}", "State=DRAIN", f"Reason={REASON_PREFIX}{reason}")
-        self._run(deadline, "scontrol", "update", *change)
+        self.run(deadline, "scontrol", "update", *change)
 
     def undrain(self, node: str, deadline: Deadline) -> None:
         """Lifts a drain. Unlike RESUME, this leaves a node that is down as it is."""
-        self._run(deadline, "scontrol", "update", f"NodeName={node}", "State=UNDRAIN")
+        self.run(deadline, "scontrol", "update", f"NodeName={node}", "State=UNDRAIN")
 
     def slurmd_pid(self, deadline: Deadline) -> int:
         """Returns the pid of this host's slurmd."""
-        shown = self._run(deadline, "scontrol", "show", "slurmd")
+        shown = self.run(deadline, "scontrol", "show", "slurmd")
         if not (match := re.search(r"Slurmd PID\s*= ([0-9]+)", shown)):
             raise SchedulerError("no slurmd answers on this host")
         return int(match[1])
 
     def _of_node(self, node: str, deadline: Deadline) -> dict[str, str]:
         """Returns each line that scontrol shows of the node, by its first key."""
-        shown = self._run(deadline, "scontrol", "-a", "show", "node", node)
+        shown = self.run(deadline, "scontrol", "-a", "show", "node", node)
         return dict(re.findall(r"(?m)^ +(\w+)=(.*?) *$", shown))
 
-    def _describe(self, job: str, deadline: Deadline) -> str:
+    def describe(self, job: str, deadline: Deadline) -> str:
         """Returns what `scontrol -d show job` prints for just this job."""
-        description = self._run(deadline, "scontrol", "-d", "show", "job", job)
+        description = self.run(deadline, "scontrol", "-d", "show", "job", job)
         # The id that an array or a heterogeneous job goes by shows all of its parts.
         if re.match(rf"JobId=[0-9]+ (Array|Het)JobId={job} ", description):
-            return self._run(deadline, "scontrol", "-d", "show", "job", self._name(job, deadline))
+            return self.run(deadline, "scontrol", "-d", "show", "job", self._name(job, deadline))
         return description
 
     def _name(self, job: str, deadline: Deadline) -> str:
@@ -115,7 +120,7 @@ class Controller:
             raise SchedulerError("slurmctld no longer knows the job")
         return name
 
-    def _run(self, deadline: Deadline, program: str, *arguments: str) -> str:
+    def run(self, deadline: Deadline, program: str, *arguments: str) -> str:
         """Returns what one of Slurm's programs prints, or raises SchedulerError."""
         # Most hooks never ask the controller, and these two take long to import.
         import shutil

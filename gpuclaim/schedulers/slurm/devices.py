@@ -90,8 +90,3 @@ def unoffered(devices: Iterable[Device], node: Sequence[Gpu]) -> list[Gpu]:
     """Returns the GPUs that are in no device. Slurm keeps no job from opening those."""
     offered = {minor for device in devices for minor in device.minors}
     return [gpu for gpu in node if gpu.minor not in offered]
-
-
-def has_nvidia_files() -> bool:
-    """Whether the node may have NVIDIA GPUs. This asks neither Slurm nor the driver."""
-    return any(name.startswith("nvidia") for name in os.listdir("/dev"))

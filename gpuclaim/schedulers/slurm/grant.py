@@ -7,6 +7,7 @@ from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, NotEnoughGpusError, SchedulerError
 from gpuclaim.base.text import comma_list
+from gpuclaim.node import device_files
 from gpuclaim.node.gpus import Gpu, cards
 from gpuclaim.schedulers.slurm import devices, numbering, task_files
 from gpuclaim.schedulers.slurm.conf import SlurmConf
@@ -39,7 +40,7 @@ class Grant:
         with contextlib.suppress(GpuClaimError):
             _, granted = self._devices(deadline.within(_FIRST_TRY), is_last_try=False)
             return any(device.is_ours for device in granted)
-        return devices.has_nvidia_files()
+        return device_files.has_nvidia_files()
 
     def select(self, node: Sequence[Gpu], deadline: Deadline) -> list[Gpu]:
         """Returns the GPUs that the job's CUDA will open, in the order that it will see them."""

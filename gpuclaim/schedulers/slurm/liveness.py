@@ -12,6 +12,7 @@ from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.liveness import JobLiveness, SignOfLife, daemons, is_daemon
+from gpuclaim.schedulers.slurm import task_files
 from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 from gpuclaim.schedulers.slurm.controller import Controller
 
@@ -86,6 +87,13 @@ class SlurmLiveness(JobLiveness):
             names = Controller.on_path(usual_path()).names((c.job for c in claims), deadline)
             return {job: name for job, name in names.items() if name != job}
         return {}
+
+    def has_jobs(self) -> bool:
+        return bool(self._steps)
+
+    def was_given_no_gpu(self, job: str) -> bool:
+        """It may instead be older than the hooks, or have been started despite a fault."""
+        return "\nexport CUDA_VISIBLE_DEVICES=\n" in (task_files.read(task_files.of_job(job)) or "")
 
     def job_of(self, process: Process) -> str | None:
         owner = _cgroups_owner(process)

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import NotEnoughGpusError, SchedulerError
+from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.base.processes import Process
-from gpuclaim.claims.paths import RUNTIME_FOLDER
+from gpuclaim.confinement.cgroups import VERSION_2, folders_of
 from gpuclaim.schedulers.liveness import daemons, is_daemon
 from gpuclaim.schedulers.slurm import devices
 from gpuclaim.schedulers.slurm.conf import SlurmConf
@@ -123,18 +124,15 @@ class Slurmd:
                 )
 
 
-_VERSION_2 = ""
-
-
 def _join_cgroups(slurmd: Process) -> None:
     """Moves this process and its children into the daemon's cgroups."""
-    _move_to(set(_folders(slurmd).values()) - set(_folders(processes.current()).values()))
+    _move_to(set(folders_of(slurmd).values()) - set(folders_of(processes.current()).values()))
 
 
 def leave_memory_limit(slurmd: Process) -> None:
     """Moves this process and its children beside the cgroup that has slurmd's memory limit."""
-    folders = _folders(slurmd)
-    if limited := folders.get("memory") or folders.get(_VERSION_2):
+    folders = folders_of(slurmd)
+    if limited := folders.get("memory") or folders.get(VERSION_2):
         beside = f"{os.path.dirname(limited)}/gpuclaim.holders"
         with contextlib.suppress(OSError):
             os.mkdir(beside)
@@ -148,7 +146,7 @@ def apart_from(slurmd: Process) -> Iterator[list[str]]:
     Under cgroup v2, each slurmd lifts the limits of the cgroup that it settles in. All that were
     started by hand pick the same one, but one that has systemd's INVOCATION_ID stays where it is.
     """
-    scope, name = os.path.split(_folders(slurmd).get(_VERSION_2, ""))
+    scope, name = os.path.split(folders_of(slurmd).get(VERSION_2, ""))
     if name != "slurmd" or not scope.endswith(".scope"):
         yield []
         return
@@ -161,15 +159,6 @@ def apart_from(slurmd: Process) -> Iterator[list[str]]:
         for folder, _, _ in os.walk(own, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
-
-
-def _folders(process: Process) -> dict[str, str]:
-    """Returns the folder of each of the process's cgroups, by its controllers."""
-    lines = (line.split(":", 2) for line in process.read("cgroup").splitlines())
-    return {
-        controllers: os.path.normpath(f"/sys/fs/cgroup/{controllers.removeprefix('name=')}{path}")
-        for _, controllers, path in lines
-    }
 
 
 def _move_to(folders: Iterable[str]) -> None:

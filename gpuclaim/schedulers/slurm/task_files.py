@@ -9,8 +9,8 @@ import os
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import StateError
+from gpuclaim.base.paths import PERSISTENT_FOLDER, RUNTIME_FOLDER
 from gpuclaim.claims.folder import explained, make_protected
-from gpuclaim.claims.paths import PERSISTENT_FOLDER, RUNTIME_FOLDER
 
 
 def of_job(job: str) -> str:

@@ -148,7 +148,8 @@ class SlurmWatch(Watch):
     def _ask_result(self, known: dict[str, JobResult]) -> JobResult | None:
         for task, own in known.items():
             # Only Slurm knows of a lack of memory or a failed node, and only the job of its clock.
-            if self._endings.get(task, own) in (own, own._replace(reason="")):
+            slurms = self._endings.get(task, own)
+            if slurms in (own, own._replace(reason="")) or watch.is_about_gpus(own):
                 self._endings[task] = own
         unlisted = (self._tasks or {""}) - self._endings.keys()
         if self._tasks and self._blind_time and self._blind_time >= self._min_job_age():

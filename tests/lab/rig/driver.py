@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tests.lab.rig.build import CACHE
 PROHIBITED, EXCLUSIVE_PROCESS = 2, 3
 NOT_SUPPORTED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN_ERROR = 3, 15, 18, 999
 FABRIC_NOT_STARTED, FABRIC_IN_PROGRESS, FABRIC_COMPLETED = 1, 2, 3
+RESET, REBOOT = 1, 2  # Recovery actions.
 NVSWITCH = "FFFFFFFF:FF:FF.0"
 
 
@@ -52,6 +54,11 @@ class SimulatedGpu:
     call_error: int = NOT_SUPPORTED
     hangs: bool = False
     ecc_errors: int = 0  # negative: not supported
+    ecc_contained: bool = False  # otherwise those errors make the recovery action a reset
+    recovery_action: int = 0
+    no_context: bool = False  # CUDA makes none, although NVML finds nothing wrong
+    no_events: bool = False
+    burst_time: int = 0  # when it last worked between two readings, in microseconds
     remap_failed: bool = False
     remap_pending: bool = False
     retirement_pending: bool = False
@@ -119,6 +126,7 @@ class Driver:
         for part in ("gpus", "contexts", "limits", "dev", "lib"):
             machine.remove(folder / part)
             (folder / part).mkdir(parents=True)
+        (folder / "events").write_text("")
         for index, gpu in enumerate(self.gpus):
             self._allow_contexts(gpu)
             (folder / "dev" / f"nvidia{gpu.minor}").touch(0o644)
@@ -162,6 +170,16 @@ class Driver:
         lines = [f"{k} {v if isinstance(v, str) else int(v)}\n" for k, v in fields.items() if v]
         number = self._in_nvml_order.index(gpu)
         machine.write_atomically(self.folder / "gpus" / str(number), "".join(lines))
+
+    def xid(self, index, number, instance=None):
+        """Raises an Xid on the GPU, or on one of its instances."""
+        gpu = self._in_nvml_order.index(self.gpus[index])
+        with (self.folder / "events").open("a") as events:
+            events.write(f"{gpu} {number} {instance.gpu_instance if instance else 0xFFFFFFFF}\n")
+
+    def burst(self, index):
+        """Has the GPU work for so short a time that no reading of its utilisation shows it."""
+        self.change(index, burst_time=time.time_ns() // 1000)
 
     def split(self, index, *profiles):
         """Puts the GPU in MIG mode with just these instances, and returns them.

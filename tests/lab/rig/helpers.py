@@ -72,7 +72,7 @@ def next_job_gets(scheduler, driver, count):
 
 
 def assert_no_claim_or_holder(state=machine.STATE):
-    claims, holders = machine.claim_files(state), machine.holders()
+    claims, holders = machine.claim_files(state), machine.holders() + machine.monitors()
     assert not claims, f"claims are left: {claims}"
     assert not holders, f"holders are left: {holders}"
 
@@ -80,4 +80,4 @@ def assert_no_claim_or_holder(state=machine.STATE):
 def assert_all_free(cell, driver):
     assert next_job_gets(cell, driver, len(driver.gpus)) == list(range(len(driver.gpus)))
     assert list(machine.STATE.glob("claims/*")) == []
-    machine.wait_for(lambda: not machine.holders())
+    machine.wait_for(lambda: not machine.holders() and not machine.monitors())

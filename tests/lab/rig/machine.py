@@ -185,6 +185,15 @@ def holders():
     return find_processes("gpuclaim.holders ")
 
 
+def monitors():
+    """Those of jobs."""
+    return find_processes("gpuclaim.monitor ")
+
+
+def node_monitors(name=""):
+    return find_processes(f"gpuclaim.monitor.{name}")
+
+
 def warm_ups():
     return find_processes("gpuclaim.node.nvml.awake")
 
@@ -258,6 +267,7 @@ def restore_files(saved):
 def reset():
     """Back to a machine that has never run gpuclaim."""
     kill(*find_processes("gpuclaim.lifecycle.late_epilog "))
+    kill(*monitors(), *node_monitors())
     kill(*holders(), *warm_ups(), *find_processes(f"{LAB}/workload.py"))
     kill(*find_processes(f"{WORK}/"))
     for path in (
@@ -272,6 +282,8 @@ def reset():
         Path("/var/lib/gpuclaim"),
         *LAB.glob("home/*/.local/state/gpuclaim/jobs"),  # Job ids may start again.
         LAB / "state/gpuclaim/jobs",
+        *LAB.glob("home/*/.local/state/gpuclaim/withheld"),
+        LAB / "state/gpuclaim/withheld",
     ):
         remove(path)
     for path in installed_files():

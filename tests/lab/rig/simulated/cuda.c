@@ -275,6 +275,7 @@ static CUresult attach(Device *device) {
     if (!read_gpu(device->gpu.number, &device->gpu)) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     usleep(device->gpu.context_ms * 1000);
     if (device->gpu.error) return CUDA_ERROR_UNKNOWN;
+    if (device->gpu.no_context) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     if (device->gpu.retirement_pending && device->gpu.double_bit_pages)
         return CUDA_ERROR_ECC_UNCORRECTABLE;
     /* One process at a time, so that exclusive mode admits exactly one. */

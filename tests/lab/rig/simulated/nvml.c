@@ -211,7 +211,87 @@ nvmlReturn_t nvmlDeviceGetPersistenceMode(nvmlDevice_t handle, nvmlEnableState_t
     return NVML_SUCCESS;
 }
 
+/* Drivers before 565 have no recovery action. Each field has a status of its own. */
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t handle, int count, nvmlFieldValue_t *fields) {
+    LOOK_UP_WHOLE(handle, gpu);
+    bool is_uncontained = gpu.ecc_errors > 0 && !gpu.ecc_contained;
+    for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
+        bool is_known = field->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION && has_version(565);
+        field->nvmlReturn = is_known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+        /* The value of a field that has failed is undefined. */
+        field->value.uiVal = !is_known ? 0xDEAD : gpu.recovery_action ?: is_uncontained;
+    }
+    return NVML_SUCCESS;
+}
+
+/* Events. Only Xids are simulated. */
+
+struct nvmlEventSet_st {
+    FILE *events;
+    long since[MAX_GPUS]; /* By GPU: one more than the file's length at its registration. */
+};
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) {
+    if (!starts) return NVML_ERROR_UNINITIALIZED;
+    *set = calloc(1, sizeof **set);
+    return ((*set)->events = fopen(NODE "/events", "re")) ? NVML_SUCCESS : NVML_ERROR_UNKNOWN;
+}
+
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
+    fclose(set->events);
+    free(set);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t handle, unsigned long long *types) {
+    LOOK_UP_WHOLE(handle, gpu);
+    *types = gpu.no_events ? nvmlEventTypeNone : nvmlEventTypeXidCriticalError;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t handle, unsigned long long types,
+                                      nvmlEventSet_t set) {
+    LOOK_UP_WHOLE(handle, gpu);
+    if (gpu.no_events || types != nvmlEventTypeXidCriticalError) return NVML_ERROR_NOT_SUPPORTED;
+    struct stat file;
+    fstat(fileno(set->events), &file);
+    set->since[gpu.number] = file.st_size + 1;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned ms) {
+    for (unsigned waited = 0;; waited += 10, usleep(10000)) {
+        unsigned number, xid, instance;
+        clearerr(set->events);
+        while (fscanf(set->events, "%u %u %u", &number, &xid, &instance) == 3) {
+            if (!set->since[number] || ftell(set->events) < set->since[number]) continue;
+            if (instance != ~0u && geteuid()) continue; /* Only root hears of an instance's. */
+            *event = (nvmlEventData_t){(nvmlDevice_t)(number + 1L), nvmlEventTypeXidCriticalError,
+                                       xid, instance, ~0u};
+            return NVML_SUCCESS;
+        }
+        Gpu gpu;
+        for (number = 0; number < MAX_GPUS; number++)
+            if (set->since[number] && read_gpu(number, &gpu) && gpu.error) return gpu.error;
+        if (waited >= ms) return NVML_ERROR_TIMEOUT;
+    }
+}
+
 /* Load */
+
+/* The driver's buffer of utilisation has one sample here: the last burst of work. */
+nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t handle, nvmlSamplingType_t type,
+                                  unsigned long long last_seen, nvmlValueType_t *value_type,
+                                  unsigned *count, nvmlSample_t *samples) {
+    LOOK_UP_WHOLE(handle, gpu);
+    if (gpu.mig || type != NVML_GPU_UTILIZATION_SAMPLES) return NVML_ERROR_NOT_SUPPORTED;
+    if ((unsigned long long)gpu.burst_time <= last_seen) return NVML_ERROR_NOT_FOUND;
+    *value_type = NVML_VALUE_TYPE_UNSIGNED_INT;
+    *count = 1;
+    if (samples) samples[0] = (nvmlSample_t){gpu.burst_time, {.uiVal = 50}};
+    return NVML_SUCCESS;
+}
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t handle, nvmlUtilization_t *rates) {
     LOOK_UP(handle, gpu);

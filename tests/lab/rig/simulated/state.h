@@ -5,6 +5,7 @@
  *   /run/lab/node/gpus/N.P           the same for its MIG instance at place P
  *   /run/lab/node/contexts/UUID/PID  the bytes that process PID uses on that GPU or instance
  *   /run/lab/node/limits/UUID        lines of "BYTES CGROUP": the memory that a cgroup may use there
+ *   /run/lab/node/events             lines of "N XID GPU_INSTANCE": every Xid so far
  *   /run/lab/node/dev/nvidiaMINOR    open in each process that NVML or CUDA has attached to it
  *
  * Files are read on every call, so a test can inject a fault at any time. A context file counts
@@ -46,6 +47,7 @@ typedef struct {
     long call_error, no_persistence, wake_ms, mig_change_pending, remap_pending;
     long retirement_pending, double_bit_pages, fabric_state, fabric_status, pid_offset;
     long gpu_instance, compute_instance, no_totals, celsius, capability;
+    long recovery_action, ecc_contained, no_events, no_context, burst_time;
     char profile[32];
     int number;
 } Gpu;
@@ -101,6 +103,8 @@ static bool read_gpu(int number, Gpu *gpu) {
         NUMBER(no_persistence); NUMBER(wake_ms); NUMBER(mig_change_pending); NUMBER(remap_pending);
         NUMBER(retirement_pending); NUMBER(double_bit_pages); NUMBER(fabric_state);
         NUMBER(fabric_status); NUMBER(pid_offset); NUMBER(no_totals);
+        NUMBER(recovery_action); NUMBER(ecc_contained); NUMBER(no_events); NUMBER(no_context);
+        NUMBER(burst_time);
         TEXT(profile); NUMBER(gpu_instance); NUMBER(compute_instance);
     }
     fclose(file);

@@ -4,6 +4,7 @@ import time
 
 from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.processes import ProcessId
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 
@@ -22,6 +23,8 @@ def wait_for_job(ledger: Ledger[JobClaim], claim: JobClaim) -> None:
         if sign := liveness.find(claim):
             saw_lasting_sign = saw_lasting_sign or sign.lasts_the_job
             pause = _INTERVAL
+            if isinstance(sign.proof, ProcessId):
+                sign.proof.sleep_until_gone()
             while sign.proof.alive():
                 time.sleep(_INTERVAL)
         elif (

@@ -11,13 +11,16 @@ from gpuclaim.node.nvml.monitor import Load, WatchedGpu, watching
 Readers = Mapping[str, Callable[[], Load]]
 """What takes one reading of each thing that is sampled, by name."""
 _SHORTEST_INTERVAL = 0.5
+# After a longer silence of the driver's, nobody knows what the GPU has done meanwhile.
+_LONGEST_GAP = 60.0
 
 
 class Meter:
     """Sums up one GPU's readings: mean utilisation, peak memory, energy and idle time."""
 
     def __init__(self, now: float) -> None:
-        self._began = self._last = self._last_active = now
+        self._began = self._last = now
+        self._idle_since: float | None = None
         self._busy = self._weight = 0.0
         self._peak: int | None = None
         self._first_energy: int | None = None
@@ -28,8 +31,10 @@ class Meter:
         if load.utilization is not None:
             self._busy += load.utilization * weight
             self._weight += weight
-        if load.utilization != 0:
-            self._last_active = now
+        if load.utilization != 0 or load.is_excused:
+            self._idle_since = None
+        elif self._idle_since is None or weight > _LONGEST_GAP:
+            self._idle_since = now
         if load.memory_used is not None:
             self._peak = max(self._peak or 0, load.memory_used // MIB)
         if self._first_energy is None:
@@ -38,20 +43,22 @@ class Meter:
         if load.millijoules is not None and self._first_energy is not None:
             energy = (load.millijoules - self._first_energy) / 1000
         mean = min(100, self._busy / self._weight) if self._weight else None
-        idle = None if mean is None else now - self._last_active
+        idle = None if mean is None else now - (self._idle_since or now)
         return Usage(now - self._began, mean, self._peak, energy, idle)
 
 
 def samples(
-    readers: Readers, longest_interval: float = _SHORTEST_INTERVAL
+    readers: Readers,
+    longest_interval: float = _SHORTEST_INTERVAL,
+    pause: Callable[[float], None] = time.sleep,
 ) -> Iterator[dict[str, Usage]]:
     """Yields the totals so far, for ever. It samples often at first, so short jobs have figures."""
     began = time.monotonic()
     meters = {name: Meter(began) for name in readers}
     while True:
-        now = time.monotonic()
-        yield {name: meters[name].add(read(), now) for name, read in readers.items()}
-        time.sleep(min(_SHORTEST_INTERVAL + (now - began) / 5, longest_interval))
+        loads, now = {name: read() for name, read in readers.items()}, time.monotonic()
+        yield {name: meters[name].add(load, now) for name, load in loads.items()}
+        pause(min(_SHORTEST_INTERVAL + (now - began) / 5, longest_interval))
 
 
 def keep_sampling(

@@ -1,13 +1,16 @@
-"""Tells a broken GPU, for which a node is drained, from all else that keeps a job off a GPU."""
+"""Tells a broken GPU from all else that keeps a job off a GPU."""
 
 import contextlib
+import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gpuclaim.base import files
-from gpuclaim.base.errors import DriverStartingError, GpuClaimError, ProbeError
-from gpuclaim.node.gpus import NO_FABRIC, UNREADABLE, Gpu
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import DriverStartingError, GpuClaimError, ProbeError, Problem
+from gpuclaim.node import withheld
+from gpuclaim.node.gpus import DENIED, LOST, NO_FABRIC, PROHIBITED, UNREADABLE, Gpu, with_uuids
 from gpuclaim.node.probe import is_still_waking
 
 _KERNELS_GPUS = "/proc/driver/nvidia/gpus"
@@ -19,6 +22,34 @@ def is_broken(gpu: Gpu) -> bool:
     if gpu.mig or may_pass(gpu):
         return False
     return bool(gpu.fault) or (gpu.processes is None and gpu.memory_used is None)
+
+
+def after_work(
+    uuids: Collection[str], node: Sequence[Gpu], suspects: Collection[str], deadline: Deadline
+) -> dict[str, Problem]:
+    """Returns the fault of each of these GPUs that is broken. `suspects` must give a context."""
+    faults = {uuid: fault for uuid in uuids if (fault := _fault_of(uuid, node))}
+    if doubtful := [gpu for gpu in with_uuids(node, suspects) if not gpu.fault]:
+        from gpuclaim.node import context_check
+
+        errors = context_check.errors(doubtful, deadline)
+        faults.update({uuid: withheld.fault(error) for uuid, error in errors.items() if error})
+    return faults
+
+
+def _fault_of(uuid: str, node: Sequence[Gpu]) -> Problem | None:
+    # A GPU that is lost no longer tells its UUID.
+    candidates = with_uuids(node, [uuid]) or [gpu for gpu in node if not gpu.uuid]
+    if not candidates:
+        return LOST if uuid.startswith("GPU-") and has_lost_a_gpu(node) else None
+    if all(is_broken(gpu) and gpu.fault not in (PROHIBITED, DENIED) for gpu in candidates):
+        return candidates[0].fault
+    return None
+
+
+def has_lost_a_gpu(node: Sequence[Gpu]) -> bool:
+    """Whether the driver leaves out a GPU that is not merely hidden from this process."""
+    return any(os.access(path, os.R_OK) for path in lost_files(node))
 
 
 def may_pass(gpu: Gpu) -> bool:

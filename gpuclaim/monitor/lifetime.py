@@ -1,0 +1,49 @@
+"""How long a monitor of the whole node runs. `launch.start_for_node` has started it."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from gpuclaim.base import children, file_locks
+from gpuclaim.base.errors import GpuClaimError
+
+_LOCK = 0
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _LONGEST_LOOK = 5.0, 300.0, 180
+# A look that has to wake the GPUs takes seconds, and must not keep the driver busy.
+_QUICK_LOOK, _PAUSE_PER_SECOND = 1.0, 10
+
+
+def keep_looking(look: Callable[[], bool]) -> None:
+    """Calls `look` every few seconds, until it returns False and nobody has wanted it since."""
+    children.close_other_descriptors()
+    os.chdir("/")
+    pause = _SHORTEST_PAUSE
+    while os.fstat(_LOCK).st_nlink:  # Once the file is deleted, the next hook starts another.
+        wanted = os.fstat(_LOCK).st_mtime_ns
+        time.sleep(pause)
+        began = time.monotonic()
+        signal.alarm(_LONGEST_LOOK)  # This ends the process even while the driver hangs.
+        try:
+            goes_on = look()
+        except (GpuClaimError, OSError):
+            goes_on = True
+        signal.alarm(0)
+        if not goes_on and not _was_wanted_since(wanted):
+            return
+        took = time.monotonic() - began
+        pause = min(
+            _SHORTEST_PAUSE + _PAUSE_PER_SECOND * max(0, took - _QUICK_LOOK), _LONGEST_PAUSE
+        )
+
+
+def _was_wanted_since(touched: int) -> bool:
+    """The lock is let go first, so a hook either starts a new monitor or is noticed here."""
+    file_locks.drop(_LOCK)
+    if os.fstat(_LOCK).st_mtime_ns == touched:
+        return False
+    try:
+        file_locks.take(_LOCK, exclusive=True)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,54 @@
+"""Puts a node back in service once its GPUs are sound, after a hook has drained it for one.
+
+usage: recovery SCHEDULER NODE [UUID...]    with any GPUs that have to be there again
+"""
+
+import sys
+from collections.abc import Collection
+
+from gpuclaim import config, schedulers
+from gpuclaim.base import processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.claims import drains, log
+from gpuclaim.claims.record import JobClaim, SchedulerDetails
+from gpuclaim.monitor import lifetime
+from gpuclaim.node import hardware_faults
+from gpuclaim.node.names import is_named
+from gpuclaim.node.probe import take_snapshot
+from gpuclaim.node.withheld import Withheld
+from gpuclaim.schedulers.control import JobControl
+
+
+def _is_sound(awaited: Collection[str]) -> bool:
+    settings = config.load()
+    node = take_snapshot(settings.driver_wait)
+    if Withheld.by_root().retry(node, Deadline(settings.driver_wait)):
+        node = take_snapshot(settings.driver_wait)
+    offered, drained = [g for g in node if not is_named(g, settings.exclude)], drains.read()
+    return not (
+        any(hardware_faults.is_broken(gpu) or hardware_faults.may_pass(gpu) for gpu in offered)
+        or any(gpu.card_uuid in drained for gpu in offered)
+        or hardware_faults.lost_files(node)
+        or set(awaited) - {gpu.uuid for gpu in node}
+    )
+
+
+def _look(control: JobControl, awaited: Collection[str]) -> bool:
+    """Returns whether there is still something to wait for."""
+    if not (reason := control.drain_reason()):
+        return False
+    # An admin may have drained the node meanwhile.
+    if not _is_sound(awaited) or control.drain_reason() != reason:
+        return True
+    control.undrain()
+    log.write_line(f"put the node back in service, since its GPUs are sound. It had {reason}")
+    return False
+
+
+def main(scheduler: str, node: str, *awaited: str) -> None:
+    nobody = JobClaim(scheduler, "", processes.current().id, details=SchedulerDetails(node=node))
+    lifetime.keep_looking(lambda: _look(schedulers.control_for(nobody), awaited))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,52 @@
+"""Looks for jobs on GPUs that nobody has claimed, while a node runs jobs that are not confined.
+
+Each job's own monitor sees those on its GPUs. This one keeps no GPU open, so any can be reset.
+
+usage: strays SCHEDULER
+"""
+
+import contextlib
+import sys
+
+from gpuclaim import config, schedulers
+from gpuclaim.base.errors import DriverError
+from gpuclaim.claims import log
+from gpuclaim.monitor import lifetime
+from gpuclaim.monitor.intruders import IntrudingJobs
+from gpuclaim.schedulers import intruders
+
+
+class _Strays:
+    def __init__(self, scheduler: str) -> None:
+        self._scheduler, self._jobs = scheduler, IntrudingJobs(scheduler)
+        self._seen: set[tuple[str, int]] = set()
+
+    def look(self) -> bool:
+        """Reports each new stray. Returns whether the node still has jobs."""
+        if not schedulers.liveness_for(self._scheduler).has_jobs():
+            return False
+        with contextlib.suppress(DriverError):
+            self._report_new()
+        return True
+
+    def _report_new(self) -> None:
+        from gpuclaim.node.nvml.monitor import processes_of_node
+
+        ledger, ignored = schedulers.job_ledger(), config.load_leniently()[0].ignore_processes
+        # A claim may begin or end during the look.
+        claims, listed, present = ledger.read(), processes_of_node(), set()
+        claims += ledger.read()
+        jobs, liveness = {claim.job for claim in claims}, schedulers.liveness_for(self._scheduler)
+        for uuid in listed.keys() - {uuid for claim in claims for uuid in claim.uuids}:
+            for each in intruders.among(listed[uuid], [], ignored, claims):
+                if not each.job or not (each.job in jobs or liveness.was_given_no_gpu(each.job)):
+                    continue
+                present.add((uuid, each.pid))
+                if (uuid, each.pid) not in self._seen:
+                    log.write_line(f"intruder on {uuid}, which is free: {each.on(uuid).describe()}")
+                    self._jobs.tell(each, uuid)
+        self._seen = present
+
+
+if __name__ == "__main__":
+    lifetime.keep_looking(_Strays(sys.argv[1]).look)

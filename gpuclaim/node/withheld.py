@@ -1,0 +1,99 @@
+"""GPUs that are out of service because CUDA has made no context on them: a file each, by UUID.
+
+Root's word holds for the node. Without hooks a user keeps a list too, for their own claims alone.
+A GPU returns as soon as a context can be made again, and a reboot voids the list.
+"""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Sequence
+
+from gpuclaim.base import files, processes
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import Problem
+from gpuclaim.base.paths import RUNTIME_FOLDER
+from gpuclaim.node.gpus import NO_CONTEXT, RESET, Gpu
+
+VERSION = 1
+# A try may leave a process stuck in the driver, so they come ever less often.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
+
+
+def fault(error: str) -> Problem:
+    return Problem(f"{NO_CONTEXT} ({error})", RESET)
+
+
+class Withheld:
+    """The list in one folder. A file's modification time is that of its last try."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    @staticmethod
+    def by_root() -> "Withheld":
+        return Withheld(f"{RUNTIME_FOLDER}/withheld")
+
+    @staticmethod
+    def by_user() -> "Withheld":
+        return Withheld(files.state_folder("withheld"))
+
+    def add(self, uuid: str, problem: Problem) -> None:
+        """Withholds the GPU, or raises OSError."""
+        if not self._folder.startswith(f"{RUNTIME_FOLDER}/"):
+            files.make_private_folder(self._folder)
+        files.make_folder(self._folder)
+        record = {"version": VERSION, "boot": processes.boot_id(), "time": time.time()}
+        files.replace(f"{self._folder}/{uuid}", json.dumps({**record, "cause": problem.cause}))
+
+    def applied_to(self, node: Sequence[Gpu]) -> tuple[Gpu, ...]:
+        """Returns the GPUs, with a fault for each that is withheld and has no other."""
+        causes = {uuid: cause for uuid, (cause, _) in self._read().items()}
+        return tuple(
+            gpu._replace(fault=gpu.fault or Problem(causes[gpu.uuid], RESET))
+            if gpu.uuid in causes
+            else gpu
+            for gpu in node
+        )
+
+    def retry(self, node: Sequence[Gpu], deadline: Deadline, at_once: bool = False) -> list[Gpu]:
+        """Tries the withheld GPUs whose turn has come, and returns those that are back."""
+        listed = self._read()
+        due = [
+            gpu
+            for gpu in node
+            if gpu.uuid in listed
+            and str(gpu.fault).startswith(NO_CONTEXT)
+            and all(process.graphics for process in gpu.processes or ())
+            and self._take_turn(gpu.uuid, listed[gpu.uuid][1], at_once)
+        ]
+        if not due:
+            return []
+        from gpuclaim.node import context_check
+
+        errors = context_check.errors(due, deadline)
+        sound = [gpu for gpu in due if errors.get(gpu.uuid) == ""]
+        for gpu in sound:
+            files.remove(f"{self._folder}/{gpu.uuid}")
+        return sound
+
+    def _take_turn(self, uuid: str, since: float, at_once: bool) -> bool:
+        pause = min(_SHORTEST_PAUSE + abs(time.time() - since) / 10, _LONGEST_PAUSE)
+        with contextlib.suppress(OSError):
+            if at_once or abs(time.time() - os.stat(f"{self._folder}/{uuid}").st_mtime) > pause:
+                os.utime(f"{self._folder}/{uuid}")
+                return True
+        return False
+
+    def _read(self) -> dict[str, tuple[str, float]]:
+        """Returns why and since when each GPU is withheld."""
+        found, names = {}, []
+        with contextlib.suppress(OSError):
+            names = os.listdir(self._folder)
+        for name in names:
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                stored = json.loads(files.read_bytes(f"{self._folder}/{name}"))
+                if (stored["version"], stored["boot"]) == (VERSION, processes.boot_id()):
+                    found[name] = (str(stored["cause"]), float(stored["time"]))
+        return found

@@ -1,0 +1,64 @@
+"""A monitor's dealings with qmaster. Hosts leave their notes in the job's context."""
+
+import os
+import re
+
+from gpuclaim.base import commands
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.text import short_host
+from gpuclaim.claims.record import JobClaim
+from gpuclaim.schedulers.control import ANSWER_TIME, NOTE, JobControl, JobFacts
+
+
+class SgeControl(JobControl):
+    """It needs a submit host, as the installer makes each GPU host, and a manager such as root."""
+
+    def __init__(self, claim: JobClaim) -> None:
+        super().__init__(claim)
+        self._number, _, self._task = claim.job.partition(".")
+
+    def facts(self) -> JobFacts:
+        if not (rows := self._rows()):
+            raise SchedulerError("qstat does not list the job")
+        return JobFacts(
+            is_suspended=any(re.search("[sST]", row.get("state", "")) for row in rows),
+            queues={row["queue_name"].partition("@")[0] for row in rows},
+            project=rows[0].get("JB_project", ""),
+            is_first_host=not self.claim.details.job_folder,
+            notes=self._notes(),
+        )
+
+    def leave_note(self, note: str) -> None:
+        host = self.claim.details.node or os.uname().nodename
+        _run("qalter", "-ac", f"{self._name_for(host)}={note}", self._number)
+
+    def end(self) -> None:
+        _run("qdel", self._number, *([] if self.claim.shown_as else ["-t", self._task]))
+
+    def _rows(self) -> list[dict[str, str]]:
+        """Returns the job's row for each of its queues. A job's name may be no valid XML."""
+        listing = _run("qstat", "-xml", "-ext", "-g", "t", "-s", "a", "-u", self.claim.user or "*")
+        rows = (dict(re.findall(r"<(\w+)>([^<]*)<", row)) for row in listing.split("<job_list"))
+        return [
+            row
+            for row in rows
+            if (row.get("JB_job_number"), row.get("tasks", "1")) == (self._number, self._task)
+            and row.get("queue_name")
+        ]
+
+    def _notes(self) -> dict[str, str]:
+        if not (others := self.claim.details.other_hosts):
+            return {}
+        record = _run("qstat", "-xml", "-j", self._number)
+        context = record.partition("<JB_context>")[2].partition("</JB_context>")[0]
+        pairs = dict(re.findall(r"<VA_variable>([^<]*)<[^<]*<VA_value>([^<]*)<", context))
+        return {host: pairs.get(self._name_for(host), "") for host in others.split(",")}
+
+    def _name_for(self, host: str) -> str:
+        """An array has one context for all its tasks."""
+        return f"{NOTE}.{self._task}.{short_host(host)}"
+
+
+def _run(*command: str) -> str:
+    return commands.output(*command, deadline=Deadline(ANSWER_TIME))
