@@ -92,8 +92,8 @@ def _names(value: object) -> tuple[str, ...]:
     if not isinstance(value, list):
         raise ValueError(f'{value!r} is not a list such as ["first", "second"]')
     for name in value:
-        if not isinstance(name, str) or not re.fullmatch(r"[^\s,*]+", name.strip()):
-            raise ValueError(f"{name!r} is not one whole name; put each in quotes of its own")
+        if not isinstance(name, str) or not re.fullmatch(r"[^\s,*@%][^\s,*]*", name.strip()):
+            raise ValueError(f"{name!r} is not one whole name; list each, with no pattern or group")
     return tuple(name.strip() for name in value)
 
 

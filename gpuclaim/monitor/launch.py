@@ -67,10 +67,14 @@ def start_for_node(name: str, arguments: Sequence[str], variables: Mapping[str, 
 
     Its standard input is a file that it keeps locked, and that is touched whenever it is wanted.
     """
-    path = f"{make_protected(RUNTIME_FOLDER, 'monitors')}/{name}"
-    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as lock:
+    make_protected(RUNTIME_FOLDER, "monitors")
+    with open(os.open(lock_path(name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) as lock:
         os.utime(lock.fileno())
         with contextlib.suppress(BlockingIOError):
             file_locks.take(lock.fileno(), exclusive=True)
             command = children.module_command(f"{MONITOR_MODULE}.{name}", *arguments)
             children.spawn(command, {**os.environ, **variables}, (lock.fileno(), None, None))
+
+
+def lock_path(name: str) -> str:
+    return f"{RUNTIME_FOLDER}/monitors/{name}"

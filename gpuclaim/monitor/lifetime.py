@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from gpuclaim.base import children, file_locks
 from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.monitor import launch
 
 _LOCK = 0
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _LONGEST_LOOK = 5.0, 300.0, 180
@@ -14,12 +15,13 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE, _LONGEST_LOOK = 5.0, 300.0, 180
 _QUICK_LOOK, _PAUSE_PER_SECOND = 1.0, 10
 
 
-def keep_looking(look: Callable[[], bool]) -> None:
+def keep_looking(name: str, look: Callable[[], bool]) -> None:
     """Calls `look` every few seconds, until it returns False and nobody has wanted it since."""
     children.close_other_descriptors()
     os.chdir("/")
     pause = _SHORTEST_PAUSE
-    while os.fstat(_LOCK).st_nlink:  # Once the file is deleted, the next hook starts another.
+    # If the file is deleted, the next hook starts another monitor with a new one.
+    while os.fstat(_LOCK).st_nlink or not os.path.exists(launch.lock_path(name)):
         wanted = os.fstat(_LOCK).st_mtime_ns
         time.sleep(pause)
         began = time.monotonic()
@@ -35,6 +37,10 @@ def keep_looking(look: Callable[[], bool]) -> None:
         pause = min(
             _SHORTEST_PAUSE + _PAUSE_PER_SECOND * max(0, took - _QUICK_LOOK), _LONGEST_PAUSE
         )
+
+
+def seconds_since_wanted() -> float:
+    return time.time() - os.fstat(_LOCK).st_mtime
 
 
 def _was_wanted_since(touched: int) -> bool:

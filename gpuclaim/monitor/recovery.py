@@ -11,7 +11,7 @@ from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.claims import drains, log
 from gpuclaim.claims.record import JobClaim, SchedulerDetails
-from gpuclaim.monitor import lifetime
+from gpuclaim.monitor import launch, lifetime
 from gpuclaim.node import hardware_faults
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
@@ -47,7 +47,7 @@ def _look(control: JobControl, awaited: Collection[str]) -> bool:
 
 def main(scheduler: str, node: str, *awaited: str) -> None:
     nobody = JobClaim(scheduler, "", processes.current().id, details=SchedulerDetails(node=node))
-    lifetime.keep_looking(lambda: _look(schedulers.control_for(nobody), awaited))
+    lifetime.keep_looking(launch.RECOVERY, lambda: _look(schedulers.control_for(nobody), awaited))
 
 
 if __name__ == "__main__":

@@ -11,9 +11,12 @@ import sys
 from gpuclaim import config, schedulers
 from gpuclaim.base.errors import DriverError
 from gpuclaim.claims import log
-from gpuclaim.monitor import lifetime
+from gpuclaim.monitor import launch, lifetime
 from gpuclaim.monitor.intruders import IntrudingJobs
 from gpuclaim.schedulers import intruders
+
+# A job may start this long after its prolog has asked for the monitor.
+_TIME_TO_START = 60.0
 
 
 class _Strays:
@@ -22,8 +25,9 @@ class _Strays:
         self._seen: set[tuple[str, int]] = set()
 
     def look(self) -> bool:
-        """Reports each new stray. Returns whether the node still has jobs."""
-        if not schedulers.liveness_for(self._scheduler).has_jobs():
+        """Reports each new stray. Returns whether a job that asked for this may still run."""
+        ages = [each.age for each in schedulers.liveness_for(self._scheduler).job_daemons()]
+        if not ages or max(ages) < lifetime.seconds_since_wanted() - _TIME_TO_START:
             return False
         with contextlib.suppress(DriverError):
             self._report_new()
@@ -49,4 +53,4 @@ class _Strays:
 
 
 if __name__ == "__main__":
-    lifetime.keep_looking(_Strays(sys.argv[1]).look)
+    lifetime.keep_looking(launch.STRAYS, _Strays(sys.argv[1]).look)

@@ -108,9 +108,9 @@ class JobLiveness:
         """Returns what users call the claims' jobs, by id, where that differs from the id."""
         return {}
 
-    def has_jobs(self) -> bool:
-        """Whether the scheduler is running anything on this node."""
-        return False
+    def job_daemons(self) -> list[Process]:
+        """Returns the scheduler's own processes for the jobs that it runs on this node."""
+        return []
 
     def was_given_no_gpu(self, job: str) -> bool:
         """For a job without a claim: whether that is because a prolog has given it no GPU."""

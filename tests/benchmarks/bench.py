@@ -8,7 +8,8 @@ import platform
 from tests.lab.rig import machine
 
 BENCHMARKS = (
-    "hooks shepherd_hook busy_node idle_time tasks claims waiting sweeps usage installer".split()
+    *("hooks", "shepherd_hook", "busy_node", "idle_time", "idle_limit", "tasks"),
+    *("claims", "waiting", "sweeps", "usage", "installer"),
 )
 
 

@@ -1,11 +1,13 @@
-"""make soak [ARGS="NAME... --scale 0.1 --without-lock --unconfined"]
+"""make soak [ARGS="NAME... --scale 0.1 --idle-limit --without-lock --unconfined"]
 
 Runs many jobs on 8 GPUs with random kills and accidents, and judges by what the jobs' own CUDA saw.
 """
 
 import argparse
 import contextlib
+import json
 import random
+import re
 import signal
 import sys
 import time
@@ -21,10 +23,13 @@ from tests.lab.rig.runs import Workload, overlaps
 SIZES = [0, 1, 1, 1, 1, 1, 2, 2, 4]
 IN_FLIGHT = 24
 ARRAY_SIZE = 6
+# With --idle-limit, some jobs are abandoned, and some work for longer than the limit.
+IDLE_LIMIT = "15s"
+LONG_JOBS = {"abandoned": ["open", "work=1", "seconds=120"], "working": ["open", "work=25"]}
 NO_LOCK = "import fcntl; fcntl.lockf = lambda *arguments: None\n"
 
 
-def run_jobs(system, total, accidents):
+def run_jobs(system, total, accidents, with_long_jobs):
     """Returns the jobs, the logins, how many jobs met each fate, and when each killed one ended."""
     logins = []
     jobs, doomed, struck, ended_at, submitted = [], {}, Counter(), {}, 0
@@ -36,12 +41,16 @@ def run_jobs(system, total, accidents):
             options = [f"seconds={seconds}", *random.choice([[], ["open"]])]
             size, user = random.choice(SIZES), random.choice([ALICE, BOB, CAROL])
             is_array = system.environment and not fate and random.random() < 0.05
+            kind = None
+            if with_long_jobs and size == 1 and not (fate or is_array) and random.random() < 0.12:
+                kind = random.choice(list(LONG_JOBS))
+                options = LONG_JOBS[kind]
             tasks = min(ARRAY_SIZE if is_array else 1, total - submitted)
             if not tasks:
                 break
             jobs.append(system.submit(size, user, options, tasks))
             jobs[-1].size, jobs[-1].tasks, jobs[-1].fate = size, tasks, fate
-            jobs[-1].user = user
+            jobs[-1].user, jobs[-1].kind = user, kind
             logins += filter(None, [system.log_in() if random.random() < 0.3 else None])
             submitted += tasks
             if fate:
@@ -85,7 +94,26 @@ def trespasses(login, runs):
     return False
 
 
-def soak(name, system_class, scale, unconfined):
+def lockouts(job):
+    """The GPU and the time of each run that got no context."""
+    return [json.loads(path.read_text()) for path in job.folder.glob("*.locked")]
+
+
+def victims(outage, jobs):
+    return [
+        job
+        for job in jobs
+        for bus_id, when in lockouts(job)
+        if bus_id == outage.bus_id and outage.began <= when <= outage.ended + 1
+    ]
+
+
+def ended_as_idle(jobs):
+    ended = re.findall(r"job=(\d+)\S* user=\S+ idle end", machine.text_of(machine.LOG))
+    return [job for job in jobs if job.id in ended]
+
+
+def soak(name, system_class, scale, unconfined, idle_limit):
     machine.reset()
     driver = Driver(uniform_node(GPUS))
     if unconfined:
@@ -93,8 +121,14 @@ def soak(name, system_class, scale, unconfined):
     strays = Workload()
     strays.folder = strays.folder.rename(machine.WORK / "strays")
     system, began = system_class(), time.monotonic()
-    accidents = Accidents(system, driver)
-    jobs, logins, struck, ended_at = run_jobs(system, round(system.total * scale), accidents)
+    if idle_limit and system.environment:
+        machine.CONFIG.parent.mkdir(exist_ok=True)
+        with machine.CONFIG.open("a") as settings:
+            settings.write(f'idle_limit = "{IDLE_LIMIT}"\n')
+    accidents, total = Accidents(system, driver), round(system.total * scale)
+    jobs, logins, struck, ended_at = run_jobs(
+        system, total, accidents, idle_limit and system.environment
+    )
     wait_for(lambda: not machine.find_processes(f"{machine.LAB}/workload.py"))
     # A dead claim's files stay until someone needs the GPUs.
     last = system.take_every_gpu()
@@ -102,7 +136,7 @@ def soak(name, system_class, scale, unconfined):
     all_served = all(len(report.bus_ids) == GPUS for report in last.reports())
     wait_for(lambda: not system.unfinished())
     with contextlib.suppress(TimeoutError):
-        wait_for(lambda: not machine.holders(), timeout=5)
+        wait_for(lambda: not machine.holders() + machine.monitors(), timeout=5)
 
     runs = [
         (job, report._replace(ended=report.ended or ended_at.get(job, report.began)))
@@ -111,7 +145,7 @@ def soak(name, system_class, scale, unconfined):
     ]
     # Fates that strike a hook or a holder pick any, and so excuse nobody.
     spared = [job for job in jobs if job.fate in (None, "hook", "holder")]
-    wronged = [job for job in spared if job.id in system.failed]
+    wronged = [job for job in spared if job.id in system.failed and not lockouts(job)]
     for job in wronged:
         print(f"Job {job.id} was not struck, but failed:\n{job.output}")
     survivors = [report for report in strays.reports() if report.uuids]
@@ -119,6 +153,11 @@ def soak(name, system_class, scale, unconfined):
         number = report.environment["JOB_ID"]
         print(f"A stray of job {number} opened GPUs on {report.host}:")
         print(run("grep", rf"job={number}\b", machine.LOG, check=False).stdout)
+    failed_by = {outage: victims(outage, jobs) for outage in accidents.outages}
+    for outage, failed in failed_by.items():
+        if len(failed) > 1:
+            print(f"{outage} failed jobs {[(job.id, job.fate) for job in failed]}")
+    idle = ended_as_idle(jobs)
     results = {
         "double bookings": len(overlaps([report for _, report in runs])),
         "logins on another's GPU": sum(trespasses(login, runs) for login in logins),
@@ -126,7 +165,9 @@ def soak(name, system_class, scale, unconfined):
         "wrong counts": sum(len(r.bus_ids) != job.size for job, r in runs) + (not all_served),
         "claims left": sum(len(gpu["claims"]) for gpu in machine.status())
         + sum(len(machine.claim_files(state)) for state in system.states),
-        "holders left": len(machine.holders()),
+        "holders or monitors left": len(machine.holders() + machine.monitors()),
+        "faulty GPUs that failed several jobs": sum(len(each) > 1 for each in failed_by.values()),
+        "working jobs ended as idle": sum(job.kind != "abandoned" for job in idle),
         "queue errors or needless drains": system.faults(),
         "jobs in error that were not struck": len(wronged),
         **system.own_results(),
@@ -144,6 +185,12 @@ def soak(name, system_class, scale, unconfined):
         print(f"  {len(logins)} logins, of which {joined} opened GPUs")
     print(f"  {struck.total()} kills: " + ", ".join(f"{n} {fate}" for fate, n in struck.items()))
     print("  accidents: " + ", ".join(f"{n} {name}" for name, n in accidents.count.items()))
+    print(f"  {len(failed_by)} faulty GPUs failed {sum(map(len, failed_by.values()))} jobs")
+    if kinds := Counter(job.kind for job in jobs if job.kind and job.reports()):
+        print(
+            f"  {len(idle)} of {kinds['abandoned']} abandoned jobs were ended; "
+            f"{kinds['working']} worked for longer than the limit"
+        )
     print("  " + ", ".join(f"{number} {what}" for what, number in results.items()), flush=True)
     return not any(results.values())
 
@@ -153,6 +200,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(SYSTEMS)} (default: all)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of jobs")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--idle-limit", action="store_true", help="sets one, and adds idle jobs")
     parser.add_argument("--without-lock", action="store_true", help="to see the soak fail")
     parser.add_argument("--unconfined", action="store_true", help="likewise")
     options = parser.parse_args()
@@ -165,7 +213,7 @@ def main():
         run("mount", *overlay, "lab", packages, cwd="/")
     print("Simulated GPUs")
     passed = [
-        soak(name, SYSTEMS[name], options.scale, options.unconfined)
+        soak(name, SYSTEMS[name], options.scale, options.unconfined, options.idle_limit)
         for name in options.names or SYSTEMS
     ]
     sys.exit(not all(passed))

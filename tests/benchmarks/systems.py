@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from subprocess import DEVNULL
 
+from tests.benchmarks.accidents import OUTAGES
 from tests.lab.rig import cgroups, machine, upgrades
 from tests.lab.rig.cell import HOSTS, Cell, qconf, shepherds
 from tests.lab.rig.cluster import DEFAULTS, Cluster
@@ -20,7 +21,12 @@ from tests.lab.rig.runs import Workload
 GPUS = 8
 # qmaster sends a job again after five minutes.
 _LONGEST_TRANSFER = 400
-_HARDWARE_FAULT = re.compile("ECC|Unknown Error")
+_ADMINS_DELAY = 5
+_HARDWARE_FAULT = re.compile("ECC|Unknown Error|off the bus|wants it reset|no context|not show")
+ON_A_CLUSTER = (
+    *("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "unhealthy GPU"),
+    *("Xids", *OUTAGES),
+)
 # A stray waits until its job is over, and then tries for the GPUs that it had. A task's spool
 # folder lies in its job's.
 _LEAVE_A_STRAY = f"""
@@ -58,7 +64,7 @@ class System:
 
 class GridEngine(System):
     total = 2000
-    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "unhealthy GPU")
+    accidents = ON_A_CLUSTER
     fates = ("qdel", "qdel -f", "shepherd", "shepherd and job", "holder", "hook")
     version = 2
 
@@ -180,7 +186,8 @@ class TwoHosts(GridEngine):
         if tasks > 1 or (size < GPUS and random.random() < 0.5):
             return super().submit(size, user, options, tasks)
         # A qrsh may wait for ever if its task's execd was killed.
-        request = ["-pe", "one-each", "2", "-l", f"gpu={size},h_rt=60"]
+        request = ["-pe", "one-each", "2", "-l", f"gpu={size},h_rt=150"]
+        options = [*options, f"on={random.choice(HOSTS)}"]  # A long job works on only one.
         work, habit = self._work(size)
         job = self.cell.submit(*request, user=user, extra=options, script=self._SCRIPT.format(work))
         job.habit = habit
@@ -205,12 +212,13 @@ class OnVersion1(TwoHosts):
 
 class Slurm(System):
     total = 500
-    accidents = ("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "unhealthy GPU")
+    accidents = ON_A_CLUSTER
     fates = ("scancel", "slurmstepd", "holder", "hook")
     gres, gres_conf = "gpu", f"Name=gpu File=/dev/nvidia[0-{GPUS - 1}]"
 
     def __init__(self):
         self.environment, self.failed, self.drains = upgrades.Environment(), set(), Counter()
+        self._reason, self._admin_comes, self.resumed = "", 0, 0
         # A job that is requeued waits this long, and not two minutes.
         self.cluster = Cluster().start(
             gres=f"{self.gres}:{GPUS}",
@@ -239,10 +247,16 @@ class Slurm(System):
         return sum(state in ("PENDING", "RUNNING", "COMPLETING") for _, state in rows)
 
     def _resume_node(self):
-        """Plays the admin, who notes why the node was drained and puts it back."""
-        if reason := run("sinfo", "-h", "-t", "drain", "-o", "%E").stdout.strip():
+        """Notes why the node is drained. An admin puts it back if nothing else will."""
+        reason = run("sinfo", "-h", "-t", "drain", "-o", "%E").stdout.strip()
+        if reason and reason != self._reason:
             self.drains[reason] += 1
-            run("scontrol", "update", "NodeName=node1", "State=UNDRAIN")
+        self._reason = reason
+        if not reason or machine.node_monitors("recovery"):
+            self._admin_comes = time.monotonic() + _ADMINS_DELAY
+        elif time.monotonic() > self._admin_comes:
+            self.resumed += 1
+            run("scontrol", "update", "NodeName=node1", "State=UNDRAIN", check=False)
 
     def faults(self):
         """Only a fault of the hardware may drain the node."""
@@ -251,6 +265,7 @@ class Slurm(System):
     def stop(self):
         for reason, number in self.drains.items():
             print(f"{number} drains: {reason}")
+        print(f"{self.resumed} of those needed an admin")
         self.cluster.stop()
 
 
@@ -264,7 +279,7 @@ class CountOnlySlurm(Slurm):
 
 class Workstation(System):
     total = 1000
-    accidents = ("tidy-up", "unhealthy GPU")
+    accidents = ("tidy-up", "unhealthy GPU", "Xids", "lost GPU", "GPU that needs a reset")
     fates = ("kill -9", "holder", "any claimant")
 
     def __init__(self):

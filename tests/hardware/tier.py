@@ -71,7 +71,7 @@ def run_tests(folder, options):
     pytest = [folder / "bin/python", "-m", "pytest", "-q", "-s", "-m", "gpu", *options]
     claimed = [gpuclaim, "run", "--gpus", str(free), "--wait", "1m", "--holder", "none", "--"]
     commands = [
-        [*pytest, "tests/hardware/test_gpu.py"],
+        [*pytest, "tests/hardware/test_gpu.py", "tests/hardware/test_monitor.py"],
         [*claimed, *pytest, "tests/hardware/test_pool.py"],
     ]
     return max([subprocess.run(command, cwd=CHECKOUT).returncode != 0 for command in commands])

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.lab.rig import cgroups, machine
+from tests.lab.rig.batch import Batch
 from tests.lab.rig.build import LATEST_RELEASE, RELEASES
 from tests.lab.rig.cell import BARE, ENVIRONMENT, INSTALLED, NO_SENSOR, Cell, kill_grid_engine
 from tests.lab.rig.cluster import Cluster
@@ -124,6 +125,13 @@ def system(request, driver):
     elif request.param == "slurm":
         request.getfixturevalue("cluster").start()
     return request.param
+
+
+@pytest.fixture(params=["sge", "slurm"])
+def batch(request, driver):
+    """Each scheduler, started."""
+    scheduler = request.getfixturevalue(TwoNodes.FIXTURES[request.param])
+    return Batch(request.param, scheduler if request.param == "sge" else scheduler.start())
 
 
 @pytest.fixture(params=["sge", "slurm"])

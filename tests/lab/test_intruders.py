@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.batch import HISTORY, Batch
 from tests.lab.rig.machine import (
     ALICE,
     BOB,
@@ -23,7 +24,6 @@ from tests.lab.rig.programs import gpuclaim_run, holding
 from tests.lab.rig.runs import Workload, outsider
 
 pytestmark = pytest.mark.root
-HISTORY = Path("/var/lib/gpuclaim/history.jsonl")
 
 
 def start_job(request, scheduler, **options):
@@ -73,6 +73,50 @@ def test_an_intruder_from_another_job_is_named_by_that_job(cell):
     victim.wait_for(lambda: named in victim.output)
     victim.finish()
     assert f"job {victim.id} was disturbed by {named}" in victim.output
+
+
+@pytest.mark.parametrize("scheduler", ["cell", "cluster"])
+def test_both_jobs_and_the_log_are_told_while_they_run(request, driver, scheduler):
+    configure(confine=False)
+    victim = start_job(request, scheduler)
+    victim.started()
+    script = f'CUDA_VISIBLE_DEVICES={driver.uuids(0)} "$@" 2>/dev/null; true'
+    stray = request.getfixturevalue(scheduler).submit(script=script, hold=True, open=True, user=BOB)
+    pid = stray.started().pid
+    stray.wait_for(lambda: f"pid {pid} of this job is using {driver.uuids(0)}" in stray.output)
+    stray.wait_for(lambda: f"intruder on {driver.uuids(0)}: pid {pid} (" in text_of(LOG))
+    wait_for_next_samples()
+    assert stray.output.count("gpuclaim:") == 1
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_job_on_a_free_gpu_is_logged_and_told(batch, driver, gpus):
+    configure(confine=False)
+    stray = batch.running(gpus, script=f'CUDA_VISIBLE_DEVICES={driver.uuids(3)} "$@"; true')
+    named = f"intruder on {driver.uuids(3)}, which is free: pid {stray.started().pid} (python"
+    stray.wait_for(lambda: named in text_of(LOG) and "which the job was not given" in stray.output)
+    (monitor,) = machine.node_monitors("strays")
+    wait_for(lambda: driver.opened_by(monitor) == [])
+    stray.finish()
+    wait_for(lambda: not machine.node_monitors())
+    assert text_of(LOG).count("intruder") == 1
+
+
+def test_confined_jobs_need_no_monitor_for_the_node(cell, confining):
+    cell.submit(hold=True).started()
+    assert machine.node_monitors() == []
+
+
+def test_a_slurm_job_that_gpuclaim_has_not_seen_is_not_accused(cluster, driver):
+    batch = Batch("slurm", cluster.start())
+    older = batch.running()
+    machine.kill(*machine.holders(), *machine.monitors())
+    for pattern in ("run/gpuclaim/*/*slurm-{}*", "var/lib/gpuclaim/*/*slurm-{}*"):
+        for path in Path("/").glob(pattern.format(older.id)):
+            path.unlink()
+    stray = batch.running(0, script=f'CUDA_VISIBLE_DEVICES={driver.uuids(3)} "$@"; true')
+    stray.wait_for(lambda: "was not given" in stray.output)
+    assert (older.output, text_of(LOG).count("intruder")) == ("", 1)
 
 
 def test_an_intruder_that_hidepid_hides_is_still_recorded(cell, driver):

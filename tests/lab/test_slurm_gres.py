@@ -49,7 +49,7 @@ def test_claim_and_holder_are_where_the_jobs_cuda_really_goes(cluster, driver, c
     for job in jobs:
         job.finish()
         assert job.output == ""
-    assert list(machine.STATE.glob("*/*")) == []
+    assert [*machine.STATE.glob("claims/*"), *machine.STATE.glob("jobs/*")] == []
     assert machine.holders() == []
 
 

@@ -78,8 +78,8 @@ class SgeLiveness(JobLiveness):
         # Under hidepid, a user cannot see the orphans of another's job.
         return not processes.others_are_hidden() or claim.user == processes.user_name(os.geteuid())
 
-    def has_jobs(self) -> bool:
-        return bool(daemons("sge_shepherd"))
+    def job_daemons(self) -> list[Process]:
+        return daemons("sge_shepherd")
 
     def job_of(self, process: Process) -> str | None:
         return next((group.job for group in map(job_files.read, process.groups) if group), None)

@@ -88,8 +88,8 @@ class SlurmLiveness(JobLiveness):
             return {job: name for job, name in names.items() if name != job}
         return {}
 
-    def has_jobs(self) -> bool:
-        return bool(self._steps)
+    def job_daemons(self) -> list[Process]:
+        return list(filter(_step_title, daemons("slurmstepd")))
 
     def was_given_no_gpu(self, job: str) -> bool:
         """It may instead be older than the hooks, or have been started despite a fault."""

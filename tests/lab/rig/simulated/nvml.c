@@ -297,6 +297,9 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t handle, nvmlUtilization_
     LOOK_UP(handle, gpu);
     if (gpu.mig) return NVML_ERROR_NOT_SUPPORTED;
     *rates = (nvmlUtilization_t){.gpu = gpu.utilization};
+    Process processes[MAX_PROCESSES];
+    for (int i = list_processes(&gpu, processes); i--;)
+        if (processes[i].works) rates->gpu = 100;
     return NVML_SUCCESS;
 }
 

@@ -9,7 +9,8 @@
  *   /run/lab/node/dev/nvidiaMINOR    open in each process that NVML or CUDA has attached to it
  *
  * Files are read on every call, so a test can inject a fault at any time. A context file counts
- * while it is locked: the kernel ends it with its process, whatever the signal.
+ * while it is locked: the kernel ends it with its process, whatever the signal. While it is
+ * executable, its process is taken to be running kernels.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -60,6 +61,7 @@ typedef struct {
     unsigned pid;
     unsigned long long bytes;
     unsigned gpu_instance, compute_instance;
+    bool works;
 } Process;
 
 static bool read_driver(Driver *driver) {
@@ -163,6 +165,8 @@ static int add_processes(const Gpu *gpu, Process *processes, int count) {
         if (fd < 0) continue;
         if (is_locked(fd)) {
             Process *process = &processes[count++];
+            struct stat file;
+            process->works = !fstat(fd, &file) && file.st_mode & S_IXUSR;
             process->pid = atol(entry->d_name);
             process->gpu_instance = is_instance(gpu) ? gpu->gpu_instance : ~0u;
             process->compute_instance = is_instance(gpu) ? gpu->compute_instance : ~0u;
