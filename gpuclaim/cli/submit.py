@@ -48,7 +48,10 @@ _job_options = together(
     click.option("--log", metavar="FILE", help="The output file. It may hold {job} and {task}."),
     click.option("--after", multiple=True, metavar="ID", help="Run only if that job succeeds."),
     click.option(
-        "--requeue", type=int, metavar="N", help="At the time limit, run again, up to N times."
+        "--requeue",
+        type=int,
+        metavar="N",
+        help="Run again after the time limit or a GPU's fault, up to N times.",
     ),
     click.option(
         "--grace",

@@ -13,7 +13,7 @@ from gpuclaim import schedulers
 @click.option("--after", multiple=True, metavar="FOLDER", help="The record of an earlier job.")
 @click.option("--time", type=int, metavar="SECONDS", help="The time limit.")
 @click.option("--grace", type=int, metavar="SECONDS", help="The time in which to save.")
-@click.option("--requeue", default=0, help="How often to run again after the limit.")
+@click.option("--requeue", default=0, help="How often to run again after the limit or a fault.")
 @click.option("--requeue-on-fault", default=0, help="How often after a GPU's fault, if more.")
 @click.option("--nodes", default=1, help="How many nodes the job has.")
 @click.option("--awaits-gpus", is_flag=True, help="The time counts from `run --notify`.")

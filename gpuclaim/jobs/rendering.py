@@ -99,7 +99,7 @@ class Renderer:
             ignored.append("summary")
         if save_once.cache_info().currsize and quoting.word(save_once()) not in text:
             ignored.append("the block `variables`")
-        if needs_supervisor and not re.search(r"(?s) supervise .*--(after|time)=", text):
+        if needs_supervisor and not re.search(r"(?s) supervise .*--(after|time|requeue)=", text):
             ignored.append("`after`, `requeue` and `grace`")
         if ignored:
             raise ConfigError(
@@ -145,9 +145,8 @@ class Renderer:
 
 
 def _check_limit(job: JobSpec, client: Client) -> None:
-    for option in sorted(job.asked & {"requeue", "grace"}):
-        if not job.limit:
-            raise RequestError(f"{option}: it is for a job that has a time limit, so give one")
+    if "grace" in job.asked and not job.limit:
+        raise RequestError("grace: it is for a job that has a time limit, so give one")
     if isinstance(client, BatchClient) and job.grace and job.grace >= (job.limit or 0):
         raise RequestError("grace: it comes out of the time limit, and must be less than that")
 

@@ -140,4 +140,5 @@ class Admission:
             from gpuclaim.lifecycle import late_epilog
 
             with contextlib.suppress(OSError):
-                late_epilog.start(job, is_only_epilog=self._execution.epilog == "none")
+                is_only_epilog = self._execution.epilog == "none"
+                late_epilog.start(job, is_only_epilog, self._adapter.client_variables())

@@ -37,6 +37,7 @@ def run(
             for claim, ending in zip(claims, endings, strict=True):
                 _tell_owner(claim, ending, config)
     else:
+        os.environ.update(adapter.client_variables())
         tell_of_faults(claims, endings)
 
 

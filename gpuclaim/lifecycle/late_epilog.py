@@ -5,6 +5,7 @@ If this process is lost, the claim is still dropped by whoever next finds it dea
 
 import os
 import sys
+from collections.abc import Mapping
 
 from gpuclaim import config, schedulers
 from gpuclaim.base import children
@@ -17,9 +18,9 @@ from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.job_end import wait_for_job
 
 
-def start(claim: JobClaim, is_only_epilog: bool) -> None:
+def start(claim: JobClaim, is_only_epilog: bool, variables: Mapping[str, str]) -> None:
     command = children.module_command(__name__, claim.id, "only" if is_only_epilog else "spare")
-    pid = children.spawn(command, os.environ, (None, None, None))
+    pid = children.spawn(command, {**os.environ, **variables}, (None, None, None))
     if claim.details.cgroup:
         # This keeps the cgroup in use between tasks. systemd may remove one that is empty.
         Cgroup(claim.details.cgroup).add(pid)

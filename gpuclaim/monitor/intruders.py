@@ -38,8 +38,8 @@ class IntrudingJobs:
             job = JobClaim(self._scheduler, intruder.job, first.id, user=intruder.user)
             owner = Owner(job, None, first)
             owner.tell(
-                f"pid {intruder.pid} of this job is using {uuid} on {os.uname().nodename}, which "
-                "the job was not given. Ask for the GPUs that it needs, and leave "
+                f"pid {intruder.pid} of this job is using {uuid} on {os.uname().nodename}, "
+                "which the job was not given. Ask for the GPUs that it needs, and leave "
                 "CUDA_VISIBLE_DEVICES as it is."
             )
             owner.deliver()

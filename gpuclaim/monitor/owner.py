@@ -79,13 +79,21 @@ class Owner:
     def _write(self, text: str) -> bool:
         if self._append(self._output, text):
             return True
-        if (first := self.first_process()) and self._append(f"/proc/{first.id.pid}/fd/2", text):
+        if self._append(self._standard_error(), text):
             return True
         if isinstance(self._claim, JobClaim):
             control = schedulers.control_for(self._claim)
             with contextlib.suppress(SchedulerError):
                 return self._append(control.output_file(), text) or control.notify(text.strip())
         return False
+
+    def _standard_error(self) -> str | None:
+        """A shell's own may be /dev/null, while it runs a command that has been silenced."""
+        if first := self.first_process():
+            with contextlib.suppress(OSError):
+                is_silenced = os.readlink(path := f"/proc/{first.id.pid}/fd/2") == os.devnull
+                return None if is_silenced else path
+        return None
 
     def _append(self, path: str | None, text: str) -> bool:
         """Adds to a file that exists. The user has chosen it, so that is done with their rights."""

@@ -64,7 +64,7 @@ def test_requeue_runs_the_job_again_on_another_gpu(system, driver, fault):
     work = Workload("open")
     gate = "touch began; until [ -e go ]; do sleep 0.1; done"
     command = ["sh", "-c", f'{gate}; exec "$@"', "sh", *work.command]
-    job = submitted(system, "--requeue", "1", "--time", "1h", "--", *command)
+    job = submitted(system, "--requeue", "1", "--", *command)
     wait_for((WORK / "began").exists)
     driver.change(0, no_context=True, **fault)
     (WORK / "go").touch()

@@ -173,7 +173,7 @@ def test_a_driver_without_events_still_has_its_lost_gpu_told(cell, driver):
 def test_a_slice_hears_of_its_own_xids_and_its_gpus_only(bare):
     driver = Driver(uniform_node(1, **A100))
     first, _ = driver.split(0, "3g.20gb", "3g.20gb")
-    install(bare)
+    install()
     jobs = []
     for _ in range(2):
         jobs.append(bare.submit("-l", "gpu_3g.20gb=1", hold=True))

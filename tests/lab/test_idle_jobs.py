@@ -3,7 +3,9 @@
 A job is shown to be spared by another, which began later and has been ended meanwhile.
 """
 
+import os
 import re
+import signal
 
 import pytest
 
@@ -201,10 +203,10 @@ def test_no_job_is_ended_while_the_configuration_has_a_mistake(cell):
 
 def test_a_job_outlasts_its_schedulers_absence_and_is_warned_first(cluster):
     job = Batch("slurm", cluster.start()).running()
-    cluster.stop_daemon("slurmctld")
+    os.kill(cluster.pid("slurmctld"), signal.SIGSTOP)
     configure(idle_limit="4s")
     job.wait_for(lambda: logged(job, "cannot apply idle_limit"))
-    cluster.start_controller()
+    os.kill(cluster.pid("slurmctld"), signal.SIGCONT)
     job.wait_until_gone()
     assert re.findall(r"idle (\w+):", "".join(logged(job))) == ["last_warning", "end"]
 

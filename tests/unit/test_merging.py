@@ -76,8 +76,9 @@ def test_nothing_is_written_that_was_not_asked_for():
 
 
 def test_the_limit_may_come_from_a_directive_or_a_default(monkeypatch, tmp_path):
-    with pytest.raises(gpuclaim.RequestError, match="requeue: it is for a job that has a time"):
-        render("slurm", requeue=1)
+    with pytest.raises(gpuclaim.RequestError, match="grace: it is for a job that has a time"):
+        render("slurm", grace="1m")
+    assert " --requeue=1" in render("slurm", requeue=1)
     monkeypatch.setenv("SBATCH_TIMELIMIT", "30")
     assert " --time=1800 " in render("slurm", requeue=1)
     assert " --time=600 " in render("slurm", "-t10", requeue=1)

@@ -36,7 +36,6 @@ from gpuclaim.schedulers.adapter import (
 )
 from gpuclaim.schedulers.sge import job_files, request
 from gpuclaim.schedulers.sge.request import (
-    OUTPUT_VARIABLE,
     QUEUES_VARIABLE,
     Granted,
     HostShare,
@@ -280,16 +279,11 @@ class TaskAdapter(SgeAdapter):
             job_folder=self._spool.job_folder,
             job_file=job_file if os.path.exists(job_file) else None,
             node=self._spool.own_queue.host,
-            output=self._jobs_output(),
+            output=job_files.output_in(self._spool.variable(job_files.OUTPUT_VARIABLE)),
         )
         job = self.job._replace(user=requested.owner, details=details)
         share = HostShare(sum(self._slots_by_queue().values()), is_master=False)
         return Demand(job, self._gpus(requested, share), self._execution()._replace(epilog="none"))
-
-    def _jobs_output(self) -> str | None:
-        with contextlib.suppress(ValueError):
-            return os.fsdecode(bytes.fromhex(self._spool.variable(OUTPUT_VARIABLE) or "")) or None
-        return None
 
     def _slots_by_queue(self) -> dict[str, int]:
         """Returns the job's slots on this host. Of several queues, execd knows only the first."""

@@ -9,6 +9,7 @@ from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.text import short_host
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.control import ANSWER_TIME, NOTE, JobControl, JobFacts
+from gpuclaim.schedulers.sge import job_files
 
 
 class SgeControl(JobControl):
@@ -35,6 +36,10 @@ class SgeControl(JobControl):
 
     def end(self) -> None:
         _run("qdel", self._number, *([] if self.claim.shown_as else ["-t", self._task]))
+
+    def output_file(self) -> str | None:
+        own = (group.output for group in job_files.read_all() if group.job == self.claim.job)
+        return next(filter(None, own), None)
 
     def _rows(self) -> list[dict[str, str]]:
         """Returns the job's row for each of its queues. A job's name may be no valid XML."""

@@ -27,6 +27,7 @@ from gpuclaim.schedulers.adapter import Limits
 _FOLDER, _PREFIX = f"{RUNTIME_FOLDER}/jobs", "sge-group-"
 # Grid Engine's own variable, as it is in a job that is no array.
 _NO_ARRAY = "SGE_TASK_ID=undefined"
+OUTPUT_VARIABLE = "GPUCLAIM_OUTPUT"
 
 
 class Group(NamedTuple):
@@ -37,12 +38,25 @@ class Group(NamedTuple):
     job: str
     claim_id: str | None
     shown_as: str | None
+    output: str | None
+
+
+def output_variable(path: str) -> str:
+    """Returns the setting that names the job's error file. In hex, any path is one plain word."""
+    return f"{OUTPUT_VARIABLE}={os.fsencode(path).hex()}"
+
+
+def output_in(value: str | None) -> str | None:
+    with contextlib.suppress(ValueError):
+        return os.fsdecode(bytes.fromhex(value or "")) or None
+    return None
 
 
 def write(job: JobClaim, variables: Mapping[str, str]) -> None:
     """Writes the job's file if it can. The job can run without it."""
     lines = [f"{job.owner.pid} {job.job}", *(f"{k}={v}" for k, v in variables.items())]
     lines += [_NO_ARRAY] if job.shown_as else []
+    lines += [output_variable(output)] if (output := files.path_of_errors()) else []
     if number := job.details.group_id:
         with contextlib.suppress(GpuClaimError, OSError):
             make_protected(RUNTIME_FOLDER, "jobs")
@@ -66,9 +80,10 @@ def read(number: int) -> Group | None:
     with contextlib.suppress(OSError, ValueError):
         text = files.read_text(_path(number))
         shepherd, job = text.partition("\n")[0].split()
-        claim = re.search(r"(?m)^GPUCLAIM_CLAIM=(.+)", text)
+        variables = dict(line.partition("=")[::2] for line in text.splitlines())
+        claim, output = variables.get("GPUCLAIM_CLAIM"), output_in(variables.get(OUTPUT_VARIABLE))
         shown_as = job.partition(".")[0] if _NO_ARRAY in text.splitlines() else None
-        return Group(number, int(shepherd), job, claim[1] if claim else None, shown_as)
+        return Group(number, int(shepherd), job, claim or None, shown_as, output)
     return None
 
 

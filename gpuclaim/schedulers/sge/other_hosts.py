@@ -15,8 +15,9 @@ from gpuclaim.base.errors import (
     SetUpError,
 )
 from gpuclaim.claims.record import JobClaim
+from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.sge.programs import Programs
-from gpuclaim.schedulers.sge.request import OUTPUT_VARIABLE, QUEUES_VARIABLE, Granted
+from gpuclaim.schedulers.sge.request import QUEUES_VARIABLE, Granted
 
 _MOST_AT_ONCE, _MOST_NAMED = 128, 3
 _SHOW_CLAIM = 'echo "gpuclaim-claim=$GPUCLAIM_CLAIM fault=$GPUCLAIM_FAULT"'
@@ -70,7 +71,7 @@ def _run_first_task(
     queues = "/".join(f"{row.queue}:{row.slots}" for row in granted if row.host == host)
     qrsh = ["qrsh", "-inherit", "-nostdin", "-noshell", "-cwd", "-v", f"{QUEUES_VARIABLE}={queues}"]
     if (output := job.details.output) and not output.startswith("/dev/"):
-        qrsh += ["-v", f"{OUTPUT_VARIABLE}={os.fsencode(output).hex()}"]
+        qrsh += ["-v", job_files.output_variable(output)]
     qrsh += [host, "/bin/sh", "-c", _SHOW_CLAIM]
     try:
         done = programs.run(qrsh, deadline, prefix)

@@ -11,8 +11,6 @@ PER_SLOT, PER_JOB, PER_HOST = "slot", "job", "host"
 KINDS = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
 # Open Cluster Scheduler lets a parallel job ask differently for its master task and the others.
 ALL_TASKS, MASTER_TASK, OTHER_TASKS = "0", "1", "2"
-OUTPUT_VARIABLE = "GPUCLAIM_OUTPUT"
-"""By this the prolog tells other hosts the job's error file. It is in hex, for qrsh -v."""
 QUEUES_VARIABLE = "GPUCLAIM_QUEUES"
 """Tells a job's first task on a host of its slots there, as in "all.q.v100:1/all.q.a100:2"."""
 

@@ -59,9 +59,11 @@ class SlurmControl(JobControl):
 
     def output_file(self) -> str | None:
         shown = self._controller().describe(self.claim.job, Deadline(ANSWER_TIME))
-        paths = re.findall(r"(?m)^   StdErr=(/.*)$", shown)
-        paths += re.findall(r"(?m)^   StdOut=(/.*)$", shown)
-        return next(iter(paths), None)
+        fields = dict(re.findall(r"(?m)^   (StdErr|StdOut|BatchHost)=(.+)$", shown))
+        # scontrol fills in the rest of the pattern.
+        path = fields.get("StdErr") or fields.get("StdOut", "")
+        path = re.sub("%[nt]", "0", path.replace("%N", fields.get("BatchHost", "")))
+        return path if path.startswith("/") else None
 
     def notify(self, text: str) -> bool:
         self._run("scontrol", "notify", self.claim.job, text)
