@@ -19,7 +19,6 @@ from gpuclaim.claims.record import AnyClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.config import Config
 from gpuclaim.holders import backends, contexts, launch
-from gpuclaim.node import cuda
 from gpuclaim.node.gpus import Gpu, GpuProcess, cards, with_uuids
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers import environment
@@ -161,7 +160,7 @@ def examine_backend(node: Sequence[Gpu], settings: Config) -> Finding:
 def _spare_gpu(node: Sequence[Gpu], settings: Config) -> Gpu | None:
     """Returns the free GPU that the next job is least likely to get, if a holder could use one."""
     # Within a job or a claim, the free GPUs are not this process's to open.
-    if "CUDA_VISIBLE_DEVICES" in os.environ or cuda.mps_is_running():
+    if "CUDA_VISIBLE_DEVICES" in os.environ or contexts.mps_is_running():
         return None
     # Slurm may grant the GPU meanwhile, and its Prolog would take our context for a stranger's.
     if settings.slurm_on_busy in (REFUSE, DRAIN):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -57,9 +58,9 @@ class Fault(NamedTuple):
         return Fault(uuid, label, kind, problem.cause, xids.HARDWARE, time.time())
 
     @property
-    def key(self) -> tuple[str, str, int | None]:
-        """It is the same for each repeat."""
-        return self.uuid, self.kind, self.xid
+    def key(self) -> tuple[str, str]:
+        """It is the same for each repeat, whatever count or detail is in the brackets."""
+        return self.uuid, re.sub(r" \(.*\)", "", self.cause)
 
     def describe(self) -> str:
         """Returns text such as "GPU 2 of node1: it has fallen off the bus"."""

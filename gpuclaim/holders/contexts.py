@@ -9,7 +9,7 @@ from gpuclaim.base.errors import DriverError
 from gpuclaim.base.text import comma_list
 from gpuclaim.holders import holder_log
 from gpuclaim.holders.backends import BACKENDS, Context
-from gpuclaim.holders.launch import NO_CONTEXT, Orders
+from gpuclaim.holders.launch import FAILURE_MESSAGE, Orders
 from gpuclaim.node import cuda
 from gpuclaim.node.gpus import Identity, ignored_processes
 
@@ -17,8 +17,14 @@ if TYPE_CHECKING:
     from gpuclaim.node.nvml.monitor import WatchedGpu
 
 MPS_MESSAGE = "took no context, because MPS is running"
+_MPS_SOCKET = "/tmp/nvidia-mps/control"
 # Often at first: a site's own prolog may change the compute mode just before the job starts.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 1.0
+
+
+def mps_is_running() -> bool:
+    """Whether a context would go through MPS, whose server then keeps other users waiting."""
+    return os.path.exists(_MPS_SOCKET)
 
 
 class Contexts:
@@ -33,7 +39,7 @@ class Contexts:
     def make(self) -> None:
         """Makes the contexts. A GPU on which that fails is noted, and passed over."""
         orders = self._orders
-        if orders.held and cuda.mps_is_running():
+        if orders.held and mps_is_running():
             holder_log.write(MPS_MESSAGE)
             return
         os.environ["CUDA_VISIBLE_DEVICES"] = comma_list(orders.held)
@@ -46,7 +52,7 @@ class Contexts:
                     raise DriverError("its compute mode has changed")
                 self._made[ordinal] = BACKENDS[orders.backend](ordinal)
             except Exception as error:  # Each back end has errors of its own.
-                holder_log.write(f"{orders.backend} {NO_CONTEXT} on {bus_id or uuid}: {error}")
+                holder_log.write(f"{orders.backend} {FAILURE_MESSAGE} on {bus_id or uuid}: {error}")
 
     def guard(self, gpus: Mapping[str, "WatchedGpu"]) -> None:
         """Drops each context that comes to be in the way. Returns once all have been dropped.

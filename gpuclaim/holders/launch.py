@@ -16,7 +16,7 @@ from gpuclaim.config import Config
 from gpuclaim.monitor.launch import orders_for
 from gpuclaim.node.gpus import Gpu
 
-NO_CONTEXT = "made no context"
+FAILURE_MESSAGE = "made no context"
 """It is in the holder's log if that has failed on a GPU."""
 
 

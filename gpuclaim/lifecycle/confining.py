@@ -154,7 +154,9 @@ def _clear(job: JobClaim, cgroup: Cgroup, left: Sequence[Process], deadline: Dea
     for process in left:
         if process.uid == 0 and job.user != "root":
             with contextlib.suppress(OSError):
-                cgroup.parent.add(process.id.pid)
+                # An sshd may have yet to start its user's session, which must then open no GPU.
+                is_login = process.name.startswith("sshd")
+                (Cgroup(_NO_GPU_LINK) if is_login else cgroup.parent).add(process.id.pid)
         else:
             doomed.append(process.id)
     if killed := list(processes.kill_and_describe(doomed, deadline).values()):

@@ -103,7 +103,8 @@ def tell_of_faults(claims: Sequence[JobClaim], endings: Sequence[ClaimEnd]) -> N
             owner = Owner(claim, claim.details.output)
             for message in untold:
                 owner.tell(message)
-            owner.deliver()
+            with contextlib.suppress(KeyError):  # Its user may have no name just now.
+                owner.deliver()
 
 
 def _untold_faults(claim: JobClaim, ending: ClaimEnd) -> list[str]:

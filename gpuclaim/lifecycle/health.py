@@ -10,7 +10,7 @@ from gpuclaim.claims import log
 from gpuclaim.claims.faults import CONTEXT, Fault
 from gpuclaim.claims.ledger import ClaimEnd
 from gpuclaim.claims.record import JobClaim, is_shared
-from gpuclaim.holders.launch import NO_CONTEXT
+from gpuclaim.holders.launch import FAILURE_MESSAGE
 from gpuclaim.monitor import launch as monitors
 from gpuclaim.node import hardware_faults, xids
 from gpuclaim.node.gpus import Gpu, with_uuids
@@ -49,7 +49,7 @@ def _is_suspect(uuid: str, seen: ClaimEnd, has_failed: bool | None) -> bool:
     has_had_context = (seen.usage[uuid].peak_memory_mib or 0) >= _SMALLEST_CONTEXT_MIB
     return (
         (not has_had_context if has_failed is None else has_failed)
-        or NO_CONTEXT in seen.holder_log
+        or FAILURE_MESSAGE in seen.holder_log
         or any(fault.uuid == uuid and fault.blame != xids.PROGRAM for fault in seen.faults)
     )
 

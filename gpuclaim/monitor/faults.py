@@ -10,7 +10,7 @@ from gpuclaim.claims.usage import MOST_FAULTS
 from gpuclaim.monitor.launch import Orders
 from gpuclaim.monitor.owner import Owner
 from gpuclaim.node import xids
-from gpuclaim.node.gpus import ECC_ERRORS
+from gpuclaim.node.nvml import health
 from gpuclaim.node.nvml.monitor import WatchedGpu
 
 
@@ -46,8 +46,8 @@ class FaultWatch:
         is_new = problem and problem != self._problems.get(uuid)
         if errors and errors > self._ecc_errors[uuid]:
             self._ecc_errors[uuid] = errors
-            if not problem:  # The driver has contained them.
-                yield Fault.of_problem(uuid, label, Problem(f"{ECC_ERRORS} ({errors})"))
+            if not problem:
+                yield Fault.of_problem(uuid, label, health.contained(errors))
         if problem and is_new:
             self._problems[uuid] = problem
             yield Fault.of_problem(uuid, label, problem)

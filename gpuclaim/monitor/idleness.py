@@ -1,6 +1,7 @@
 """Warns the owner of idle GPUs, and ends a job whose GPUs have all been idle for too long."""
 
 import os
+import random
 import signal
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -31,10 +32,12 @@ class IdleWarnings:
     def __init__(self, claim: AnyClaim, labels: Mapping[str, str], owner: Owner) -> None:
         self._claim, self._labels, self._owner = claim, labels, owner
         self._warned: set[str] = set()
-        self.is_suspended = False
-        """The scheduler has said so, the last time that it was asked."""
         self.ended_after: int | None = None
         """For how many seconds the job had been idle, once it is being ended for that."""
+
+    def is_suspended(self) -> bool:
+        """Whether the time that passes now is not to count as idle."""
+        return bool(self._owner.seems_suspended())
 
     def look(self, idle: Mapping[str, float], settings: Config) -> None:
         """Does what is due. `idle` has the seconds for which each GPU has done nothing."""
@@ -87,6 +90,15 @@ class IdleJob(IdleWarnings):
         self._last_warning: float | None = None
         self._saving: tuple[ProcessId, Deadline] | None = None
         self._complaint = ""
+        self._seems_suspended: bool | None = False
+        self._said_suspended: bool | None = None
+        """The scheduler's last answer. It decides, since a job can stop its own processes."""
+
+    def is_suspended(self) -> bool:
+        self._seems_suspended = self._owner.seems_suspended()
+        if self._seems_suspended is False and not self._said_suspended:
+            self._said_suspended = None
+        return bool(self._seems_suspended if self._said_suspended is None else self._said_suspended)
 
     def look(self, idle: Mapping[str, float], settings: Config) -> None:
         now = time.time()
@@ -96,10 +108,11 @@ class IdleJob(IdleWarnings):
                 self._end_once_saved()
                 return
             if self._has_question(here, settings) or self._unwarned(idle, settings):
-                self._next_question = Deadline(_pause(settings))
-                self.is_suspended = False
+                # A job's hosts should not all write their notes at once.
+                self._next_question = Deadline(_pause(settings) * random.uniform(0.5, 1))
+                self._said_suspended = None
                 facts = self._control.facts()
-                self.is_suspended = facts.is_suspended
+                self._said_suspended = facts.is_suspended
                 self._apply_limit(here, facts, settings)
         except SchedulerError as error:
             # The job goes on. Should it stay idle, it gets a new warning.
@@ -109,16 +122,16 @@ class IdleJob(IdleWarnings):
             if settings.idle_limit and str(error) != self._complaint:
                 self._complaint = str(error)
                 log.write(self._job, f"cannot apply idle_limit for now: {error}")
-        if not self.is_suspended:
+        if not self._said_suspended:
             super().look(idle, settings)
 
     def _has_question(self, here: Spell, settings: Config) -> bool:
         if self._next_question.left:
             return False
         limit = _limit(settings)
-        may_be_suspended = here.seconds >= _pause(settings) and self._owner.is_suspended() is None
+        is_in_doubt = self._seems_suspended is None and here.seconds >= _pause(settings)
         is_near_limit = bool(limit and here.seconds >= limit.warns_after)
-        return self.is_suspended or may_be_suspended or is_near_limit
+        return bool(self._said_suspended or self._seems_suspended) or is_in_doubt or is_near_limit
 
     def _apply_limit(self, here: Spell, facts: JobFacts, settings: Config) -> None:
         limit = _limit(settings)

@@ -1,12 +1,12 @@
 """Looks out for others' processes on a claim's GPUs, and tells both sides."""
 
 import contextlib
-import itertools
 import os
 import time
 from collections.abc import Collection, Mapping
 
 from gpuclaim import schedulers
+from gpuclaim.base import processes
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.claims import log
@@ -29,13 +29,18 @@ class IntrudingJobs:
     def tell(self, intruder: Intruder, uuid: str) -> None:
         if not intruder.job or not (process := Process.find(intruder.pid)):
             return
-        uid = process.uid
-        *_, first = process, *itertools.takewhile(lambda p: p.uid == uid, process.ancestors())
+        # A job may have processes of root's, as under sudo. It is never told with root's rights.
+        family = (each for each in (process, *process.ancestors()) if each.uid)
+        if not (own := [each for each in family if schedulers.job_of(each) == intruder.job]):
+            return
+        first = own[-1]
         if (first.id, uuid) in self._told:
             return
         self._told = {each for each in self._told if each[0].alive()} | {(first.id, uuid)}
         with contextlib.suppress(KeyError):  # Its user may have no name.
-            job = JobClaim(self._scheduler, intruder.job, first.id, user=intruder.user)
+            job = JobClaim(
+                self._scheduler, intruder.job, first.id, user=processes.owner_name(first)
+            )
             owner = Owner(job, None, first)
             owner.tell(
                 f"pid {intruder.pid} of this job is using {uuid} on {os.uname().nodename}, "

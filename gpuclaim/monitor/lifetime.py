@@ -1,7 +1,7 @@
 """How long a monitor of the whole node runs. `launch.start_for_node` has started it."""
 
+import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable
 
@@ -10,33 +10,28 @@ from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.monitor import launch
 
 _LOCK = 0
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _LONGEST_LOOK = 5.0, 300.0, 180
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 # A look that has to wake the GPUs takes seconds, and must not keep the driver busy.
 _QUICK_LOOK, _PAUSE_PER_SECOND = 1.0, 10
 
 
-def keep_looking(name: str, look: Callable[[], bool]) -> None:
-    """Calls `look` every few seconds, until it returns False and nobody has wanted it since."""
+def keep_looking(name: str, look: Callable[[], bool], usual_pause: float = _SHORTEST_PAUSE) -> None:
+    """Calls `look` until it returns False, and nobody has wanted it since."""
     children.close_other_descriptors()
     os.chdir("/")
-    pause = _SHORTEST_PAUSE
+    pause, started = _SHORTEST_PAUSE, time.monotonic()
     # If the file is deleted, the next hook starts another monitor with a new one.
     while os.fstat(_LOCK).st_nlink or not os.path.exists(launch.lock_path(name)):
         wanted = os.fstat(_LOCK).st_mtime_ns
         time.sleep(pause)
-        began = time.monotonic()
-        signal.alarm(_LONGEST_LOOK)  # This ends the process even while the driver hangs.
-        try:
+        began, goes_on = time.monotonic(), True
+        with contextlib.suppress(GpuClaimError, OSError):
             goes_on = look()
-        except (GpuClaimError, OSError):
-            goes_on = True
-        signal.alarm(0)
         if not goes_on and not _was_wanted_since(wanted):
             return
-        took = time.monotonic() - began
-        pause = min(
-            _SHORTEST_PAUSE + _PAUSE_PER_SECOND * max(0, took - _QUICK_LOOK), _LONGEST_PAUSE
-        )
+        usual = min(_SHORTEST_PAUSE + (began - started) / 20, usual_pause)
+        slowness = max(0, time.monotonic() - began - _QUICK_LOOK)
+        pause = min(usual + _PAUSE_PER_SECOND * slowness, _LONGEST_PAUSE)
 
 
 def seconds_since_wanted() -> float:

@@ -5,11 +5,12 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpuclaim import config
 from gpuclaim.base import files
-from gpuclaim.claims import usage
+from gpuclaim.base.text import describe_exception
+from gpuclaim.claims import log, usage
 from gpuclaim.claims.folder import RecordFolder
 from gpuclaim.claims.record import AnyClaim, JobClaim, UserClaim
 from gpuclaim.claims.usage import Usage
@@ -82,6 +83,7 @@ class Monitor:
             else IdleWarnings(claim, orders.labels, owner)
         )
         self._settings = _Settings()
+        self._errors: set[type] = set()
         self._totals: dict[str, Usage] = {}
         self._is_suspended, self._length = False, 0
 
@@ -89,14 +91,16 @@ class Monitor:
         """Samples until the claim `is_over`, and then takes a last look."""
 
         def pause(seconds: float) -> None:
-            is_over.wait(seconds)
-            self._is_suspended = not is_over.is_set() and self._seems_suspended()
+            if not is_over.wait(seconds):
+                with self._outlasting_errors():
+                    self._is_suspended = self._idleness.is_suspended()
 
         readers = {uuid: functools.partial(self._load, uuid) for uuid in self._gpus}
         interval = _LONGEST_WHEN_SHARED if self._shared else _LONGEST_INTERVAL
         for self._totals in samples(readers, interval, pause):
             is_last = is_over.is_set()
-            self._faults.look()
+            with self._outlasting_errors():
+                self._faults.look()
             if is_last:
                 break
             self._act(self._settings.read())
@@ -105,22 +109,35 @@ class Monitor:
             self._owner.deliver()
 
     def _act(self, settings: Config) -> None:
-        self._intruders.look(settings.ignore_processes)
+        with self._outlasting_errors():
+            self._intruders.look(settings.ignore_processes)
         self._save()
         if self._owner.untold:
-            self._owner.deliver()
+            with self._outlasting_errors():
+                self._owner.deliver()
             self._save()
         # A GPU that has never answered has no figure, and so is not idle.
         idle = {uuid: self._totals.get(uuid, Usage()).idle_seconds for uuid in self._claim.uuids}
-        self._idleness.look({uuid: seconds or 0 for uuid, seconds in idle.items()}, settings)
+        with self._outlasting_errors():
+            self._idleness.look({uuid: seconds or 0 for uuid, seconds in idle.items()}, settings)
         for use in self._shared.values():
-            use.act_on_overrun(settings.kill_over_share)
+            with self._outlasting_errors():
+                use.act_on_overrun(settings.kill_over_share)
 
-    def _seems_suspended(self) -> bool:
-        return self._idleness.is_suspended or bool(self._owner.is_suspended())
+    @contextlib.contextmanager
+    def _outlasting_errors(self) -> Iterator[None]:
+        """A job runs for days, so one failure must not end its watch. Each kind is logged once."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(self._claim, JobClaim) and type(error) not in self._errors:
+                log.write(self._claim, f"monitor: goes on after {describe_exception(error)}")
+            self._errors.add(type(error))
 
     def _load(self, uuid: str) -> Load:
-        load = (self._shared.get(uuid) or self._gpus[uuid]).load()
+        load = Load()
+        with self._outlasting_errors():
+            load = (self._shared.get(uuid) or self._gpus[uuid]).load()
         return load._replace(is_excused=True) if self._is_suspended else load
 
     def _save(self) -> None:

@@ -1,8 +1,10 @@
 """Reaches a claim's owner, through the job's own output."""
 
 import contextlib
+import functools
 import os
 import pwd
+import re
 import subprocess
 import time
 from typing import Any
@@ -27,13 +29,19 @@ class Owner:
         self._began = time.monotonic()
         self._next_search = self._next_delivery = Deadline(0)
         self.untold: list[str] = []
-        self.uid = os.getuid()
-        self._identity: dict[str, Any] = {}
-        if isinstance(claim, JobClaim) and os.geteuid() == 0:
-            user = pwd.getpwnam(claim.user or "")
-            groups = os.getgrouplist(user.pw_name, user.pw_gid)
-            self.uid = user.pw_uid
-            self._identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
+
+    @property
+    def uid(self) -> int:
+        return int(self._identity.get("user", os.getuid()))
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        """What makes a program of root's run as the job's user. Raises KeyError without one."""
+        if not isinstance(self._claim, JobClaim) or os.geteuid():
+            return {}
+        user = pwd.getpwnam(self._claim.user or "")
+        groups = os.getgrouplist(user.pw_name, user.pw_gid)
+        return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
 
     def tell(self, message: str) -> None:
         if len(self.untold) < _MOST_UNTOLD:
@@ -57,7 +65,7 @@ class Owner:
             self._first, self._next_search = self._search(), self._pause()
         return self._first
 
-    def is_suspended(self) -> bool | None:
+    def seems_suspended(self) -> bool | None:
         """Returns None if this host cannot tell. Grid Engine stops only the master's processes."""
         is_master = not (isinstance(self._claim, JobClaim) and self._claim.details.job_folder)
         if not (is_master and (first := self.first_process())):
@@ -77,27 +85,33 @@ class Owner:
         return min(users, key=lambda process: (process.id.start, process.id.pid), default=None)
 
     def _write(self, text: str) -> bool:
+        """Tries the job's own error file, then its first process, and then its scheduler."""
+        claim = self._claim
+        control = schedulers.control_for(claim) if isinstance(claim, JobClaim) else None
         if self._append(self._output, text):
             return True
+        with contextlib.suppress(SchedulerError):
+            if control and self._append(control.output_file(), text):
+                return True
         if self._append(self._standard_error(), text):
             return True
-        if isinstance(self._claim, JobClaim):
-            control = schedulers.control_for(self._claim)
-            with contextlib.suppress(SchedulerError):
-                return self._append(control.output_file(), text) or control.notify(text.strip())
+        with contextlib.suppress(SchedulerError):
+            return bool(control and control.notify(text.strip()))
         return False
 
     def _standard_error(self) -> str | None:
-        """A shell's own may be /dev/null, while it runs a command that has been silenced."""
+        """Returns its path, unless a message there would be discarded or written over."""
         if first := self.first_process():
-            with contextlib.suppress(OSError):
-                is_silenced = os.readlink(path := f"/proc/{first.id.pid}/fd/2") == os.devnull
-                return None if is_silenced else path
+            with contextlib.suppress(OSError, IndexError):
+                path = f"/proc/{first.id.pid}/fd/2"
+                flags = int(re.findall(r"flags:\s*([0-7]+)", first.read("fdinfo/2"))[0], 8)
+                is_kept = flags & os.O_APPEND or not os.path.isfile(path)
+                return path if is_kept and os.readlink(path) != os.devnull else None
         return None
 
     def _append(self, path: str | None, text: str) -> bool:
         """Adds to a file that exists. The user has chosen it, so that is done with their rights."""
-        if not path:
+        if not path or path == os.devnull:
             return False
         command = ["dd", f"of={path}", "oflag=append,nonblock,noctty", "conv=notrunc,nocreat"]
         with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):

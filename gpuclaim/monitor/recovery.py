@@ -18,6 +18,9 @@ from gpuclaim.node.probe import take_snapshot
 from gpuclaim.node.withheld import Withheld
 from gpuclaim.schedulers.control import JobControl
 
+# Each look opens the GPU that an admin may be trying to reset.
+_USUAL_PAUSE = 60.0
+
 
 def _is_sound(awaited: Collection[str]) -> bool:
     settings = config.load()
@@ -47,7 +50,9 @@ def _look(control: JobControl, awaited: Collection[str]) -> bool:
 
 def main(scheduler: str, node: str, *awaited: str) -> None:
     nobody = JobClaim(scheduler, "", processes.current().id, details=SchedulerDetails(node=node))
-    lifetime.keep_looking(launch.RECOVERY, lambda: _look(schedulers.control_for(nobody), awaited))
+    lifetime.keep_looking(
+        launch.RECOVERY, lambda: _look(schedulers.control_for(nobody), awaited), _USUAL_PAUSE
+    )
 
 
 if __name__ == "__main__":

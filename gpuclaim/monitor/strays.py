@@ -1,15 +1,14 @@
 """Looks for jobs on GPUs that nobody has claimed, while a node runs jobs that are not confined.
 
-Each job's own monitor sees those on its GPUs. This one keeps no GPU open, so any can be reset.
+Each job's own monitor sees those on its GPUs. This one keeps no GPU open between looks.
 
 usage: strays SCHEDULER
 """
 
-import contextlib
+import signal
 import sys
 
 from gpuclaim import config, schedulers
-from gpuclaim.base.errors import DriverError
 from gpuclaim.claims import log
 from gpuclaim.monitor import launch, lifetime
 from gpuclaim.monitor.intruders import IntrudingJobs
@@ -17,6 +16,7 @@ from gpuclaim.schedulers import intruders
 
 # A job may start this long after its prolog has asked for the monitor.
 _TIME_TO_START = 60.0
+_LONGEST_LOOK = 180
 
 
 class _Strays:
@@ -29,8 +29,11 @@ class _Strays:
         ages = [each.age for each in schedulers.liveness_for(self._scheduler).job_daemons()]
         if not ages or max(ages) < lifetime.seconds_since_wanted() - _TIME_TO_START:
             return False
-        with contextlib.suppress(DriverError):
+        signal.alarm(_LONGEST_LOOK)  # If the driver hangs, the next prolog starts another.
+        try:
             self._report_new()
+        finally:
+            signal.alarm(0)
         return True
 
     def _report_new(self) -> None:

@@ -26,16 +26,17 @@ def errors(gpus: Sequence[Gpu], deadline: Deadline) -> dict[str, str]:
     found: dict[str, str] = {}
 
     def check(place: int) -> None:
-        variables = {**os.environ, "CUDA_VISIBLE_DEVICES": gpus[place].uuid}
+        variables = {name: v for name, v in os.environ.items() if not name.startswith("CUDA_")}
+        # With no such folder, CUDA goes round any MPS server.
+        variables.update(CUDA_VISIBLE_DEVICES=gpus[place].uuid, CUDA_MPS_PIPE_DIRECTORY=os.devnull)
         with contextlib.suppress(DriverError):
             command = children.module_command(_MODULE)
             done = commands.run(command, variables, deadline, failure=DriverError)
             if not done.returncode:
                 found[gpus[place].uuid] = done.stdout.strip()
 
-    if not cuda.mps_is_running():
-        places = [n for n, gpu in enumerate(gpus) if not (gpu.exclusive and gpu.processes != ())]
-        children.run_threads(check, places)
+    places = [n for n, gpu in enumerate(gpus) if not (gpu.exclusive and gpu.processes != ())]
+    children.run_threads(check, places)
     return found
 
 

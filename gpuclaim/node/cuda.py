@@ -12,26 +12,20 @@ from gpuclaim.node.gpus import Identity, format_bus_id, parse_bus_id
 
 _LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE, _INVALID_DEVICE = 2, 3, 100, 101
+# Also a stub library, one that does not suit the driver, and a sandbox.
+_CALLERS_FAULTS = (_NO_DEVICE, _INVALID_DEVICE, 34, 35, 803, 804, 304)
 _COMPUTE_MODE = 20
-_MPS_SOCKET = "/tmp/nvidia-mps/control"
 
 
 class CudaError(DriverError):
-    """A call of the CUDA driver has failed with this `status`."""
+    """A call of the CUDA driver has failed."""
 
-    def __init__(self, cause: str, status: int) -> None:
+    def __init__(self, cause: str, call: str, status: int) -> None:
         super().__init__(cause)
-        self.status = status
-
-    @property
-    def may_be_callers_fault(self) -> bool:
-        """Whether a sound GPU gives this error too, when it is full or out of reach."""
-        return self.status in (_OUT_OF_MEMORY, _NO_DEVICE, _INVALID_DEVICE)
-
-
-def mps_is_running() -> bool:
-    """Whether a context would go through MPS, whose server then keeps other users waiting."""
-    return os.path.exists(_MPS_SOCKET)
+        self.may_be_callers_fault = status == _OUT_OF_MEMORY or (
+            call in ("cuInit", "cuDeviceGet") and status in _CALLERS_FAULTS
+        )
+        """A sound GPU gives this error too, if it is full or out of the caller's reach."""
 
 
 @functools.cache
@@ -53,7 +47,9 @@ def _call(name: str, *arguments: object) -> None:
             )
         text = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(text))
-        raise CudaError(f"{name} failed: {(text.value or b'error').decode()} ({status})", status)
+        raise CudaError(
+            f"{name} failed: {(text.value or b'error').decode()} ({status})", name, status
+        )
 
 
 def _device(ordinal: int) -> ctypes.c_int:

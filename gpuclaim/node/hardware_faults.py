@@ -11,7 +11,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverStartingError, GpuClaimError, ProbeError, Problem
 from gpuclaim.node import withheld
 from gpuclaim.node.gpus import DENIED, LOST, NO_FABRIC, PROHIBITED, UNREADABLE, Gpu, with_uuids
-from gpuclaim.node.probe import is_still_waking
+from gpuclaim.node.probe import is_silent, is_still_waking
 
 _KERNELS_GPUS = "/proc/driver/nvidia/gpus"
 _SECONDS_FOR_FABRIC = 600
@@ -42,7 +42,11 @@ def _fault_of(uuid: str, node: Sequence[Gpu]) -> Problem | None:
     candidates = with_uuids(node, [uuid]) or [gpu for gpu in node if not gpu.uuid]
     if not candidates:
         return LOST if uuid.startswith("GPU-") and has_lost_a_gpu(node) else None
-    if all(is_broken(gpu) and gpu.fault not in (PROHIBITED, DENIED) for gpu in candidates):
+    # A driver may be silent for a while as it clears away a large job.
+    if all(
+        is_broken(gpu) and not is_silent(gpu) and gpu.fault not in (PROHIBITED, DENIED)
+        for gpu in candidates
+    ):
         return candidates[0].fault
     return None
 

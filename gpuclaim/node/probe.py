@@ -217,6 +217,11 @@ def is_still_waking(node: Collection[Gpu]) -> bool:
     return any(gpu.fault == _WAKING for gpu in node)
 
 
+def is_silent(gpu: Gpu) -> bool:
+    """Whether it has only failed to answer in time."""
+    return gpu.fault in (_HUNG, _WAKING)
+
+
 def _includes(gpus: Collection[Gpu], uuids: Collection[str]) -> bool:
     """Whether there are any `uuids`, and all are among the GPUs."""
     return bool(uuids) and {gpu.uuid for gpu in gpus}.issuperset(uuids)

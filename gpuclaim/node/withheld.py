@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
@@ -57,23 +57,23 @@ class Withheld:
             for gpu in node
         )
 
-    def retry(self, node: Sequence[Gpu], deadline: Deadline, at_once: bool = False) -> list[Gpu]:
+    def retry(
+        self,
+        node: Sequence[Gpu],
+        deadline: Deadline,
+        at_once: bool = False,
+        may_try: Callable[[Gpu], bool] = lambda gpu: True,
+    ) -> list[Gpu]:
         """Tries the withheld GPUs whose turn has come, and returns those that are back."""
-        listed = self._read()
-        due = [
-            gpu
-            for gpu in node
-            if gpu.uuid in listed
-            and str(gpu.fault).startswith(NO_CONTEXT)
-            and all(process.graphics for process in gpu.processes or ())
-            and self._take_turn(gpu.uuid, listed[gpu.uuid][1], at_once)
-        ]
-        if not due:
-            return []
-        from gpuclaim.node import context_check
+        since = {uuid: when for uuid, (_, when) in self._read().items()}
+        listed = [g for g in node if g.uuid in since and str(g.fault).startswith(NO_CONTEXT)]
+        sound = [gpu for gpu in listed if _has_given_context(gpu, since[gpu.uuid])]
+        untried = (gpu for gpu in listed if gpu not in sound and may_try(gpu))
+        if due := [gpu for gpu in untried if self._take_turn(gpu.uuid, since[gpu.uuid], at_once)]:
+            from gpuclaim.node import context_check
 
-        errors = context_check.errors(due, deadline)
-        sound = [gpu for gpu in due if errors.get(gpu.uuid) == ""]
+            errors = context_check.errors(due, deadline)
+            sound += [gpu for gpu in due if errors.get(gpu.uuid) == ""]
         for gpu in sound:
             files.remove(f"{self._folder}/{gpu.uuid}")
         return sound
@@ -97,3 +97,9 @@ class Withheld:
                 if (stored["version"], stored["boot"]) == (VERSION, processes.boot_id()):
                     found[name] = (str(stored["cause"]), float(stored["time"]))
         return found
+
+
+def _has_given_context(gpu: Gpu, since: float) -> bool:
+    """Whether it lists a process that has started since then."""
+    found = processes.among(process.pid for process in gpu.processes or ())
+    return any(time.time() - process.age > since for process in found)

@@ -285,7 +285,12 @@ class Claimant:
     def _snapshot(self, is_first: bool = False) -> Sequence[Gpu]:
         """Returns the GPUs, with a fault for each that has given this user no context."""
         node, withheld = self.probe.snapshot(self._driver_wait()), Withheld.by_user()
-        withheld.retry(withheld.applied_to(node), self._driver_wait(), at_once=is_first)
+        rules = availability.Rules.within_claim(self.config)
+
+        def is_unused(gpu: Gpu) -> bool:
+            return not GpuStatus(gpu, (), rules).blockers
+
+        withheld.retry(withheld.applied_to(node), self._driver_wait(), is_first, is_unused)
         return withheld.applied_to(node)
 
     def _driver_wait(self) -> Deadline:

@@ -94,7 +94,7 @@ class Accidents:
 
     def _outage(self, name, undo):
         (settings, xid), began = OUTAGES[name], time.monotonic()
-        index = random.randrange(len(self._driver.gpus))
+        index = random.randrange(3)  # The first GPUs get the most jobs.
         gpu = self._driver.gpus[index]
         undo.callback(
             lambda: self.outages.append(Outage(name, gpu.bus_id, began, time.monotonic()))

@@ -1,4 +1,4 @@
-"""make soak [ARGS="NAME... --scale 0.1 --idle-limit --without-lock --unconfined"]
+"""make soak [ARGS="NAME... --scale 0.1 --idle-limit"]
 
 Runs many jobs on 8 GPUs with random kills and accidents, and judges by what the jobs' own CUDA saw.
 """
@@ -27,6 +27,7 @@ ARRAY_SIZE = 6
 IDLE_LIMIT = "15s"
 LONG_JOBS = {"abandoned": ["open", "work=1", "seconds=120"], "working": ["open", "work=25"]}
 NO_LOCK = "import fcntl; fcntl.lockf = lambda *arguments: None\n"
+NO_CHECK = "import os, sys; sys.orig_argv[-1].endswith('context_check') and os._exit(1)\n"
 
 
 def run_jobs(system, total, accidents, with_long_jobs):
@@ -202,13 +203,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--idle-limit", action="store_true", help="sets one, and adds idle jobs")
     parser.add_argument("--without-lock", action="store_true", help="to see the soak fail")
+    parser.add_argument("--without-context-check", action="store_true", help="likewise")
     parser.add_argument("--unconfined", action="store_true", help="likewise")
     options = parser.parse_args()
     random.seed(options.seed)
-    if options.without_lock:
+    if sabotage := NO_LOCK * options.without_lock + NO_CHECK * options.without_context_check:
         (packages,) = BIN.parent.glob("lib/*/site-packages")
-        (layer := machine.LAB / "no-lock").mkdir()
-        (layer / "no_lock.pth").write_text(NO_LOCK)
+        (layer := machine.LAB / "sabotage").mkdir()
+        (layer / "sabotage.pth").write_text(sabotage)
         overlay = ["-t", "overlay", "-o", f"ro,lowerdir={layer}:{packages}"]
         run("mount", *overlay, "lab", packages, cwd="/")
     print("Simulated GPUs")

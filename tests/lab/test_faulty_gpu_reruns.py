@@ -8,7 +8,14 @@ from tests.lab.rig import machine
 from tests.lab.rig.driver import GPU_IS_LOST, RESET, Driver, uniform_node
 from tests.lab.rig.hosts import second_host
 from tests.lab.rig.machine import ALICE, LAB, WORK, run, wait_for
-from tests.lab.rig.researcher import comes_to, gpuclaim, listed, skip_slurms_delay, submitted
+from tests.lab.rig.researcher import (
+    UNTIL_TOLD,
+    comes_to,
+    gpuclaim,
+    listed,
+    skip_slurms_delay,
+    submitted,
+)
 from tests.lab.rig.runs import Workload
 
 pytestmark = pytest.mark.root
@@ -71,6 +78,25 @@ def test_requeue_runs_the_job_again_on_another_gpu(system, driver, fault):
     assert comes_to("succeeded", job)["run"] == 2
     assert [driver.indices(report.bus_ids) for report in work.reports()] == [[1]]
     assert "requeued after a GPU's fault (1 of 1)" in gpuclaim("logs", job).stdout
+
+
+def test_a_gpu_that_is_mended_serves_that_users_later_jobs(cell, driver):
+    driver.change(0, no_context=True)
+    comes_to("failed", submitted("sge", "--", *Workload("open").command))
+    driver.change(0, no_context=False)
+    wait_for(lambda: machine.states()[0] == "free")
+    job = submitted("sge", "--", "sh", "-c", f"{UNTIL_TOLD}; gpuclaim run true")
+    wait_for(lambda: driver.pids(0))
+    (WORK / "go").touch()
+    assert comes_to("succeeded", job)["run"] == 1
+
+
+def test_a_stub_of_the_cuda_library_is_not_blamed_on_the_gpu(driver):
+    (WORK / "stub.c").write_text("int cuInit() { return 34; } int cuGetErrorString() { return 0; }")
+    run("gcc", "-shared", "-o", "libcuda.so.1", "stub.c")
+    job = submitted("local", "--requeue", "1", "false", env={"LD_LIBRARY_PATH": str(WORK)})
+    entry = comes_to("failed", job)
+    assert (entry["reason"], entry["run"]) == ("exited with status 1", 1)
 
 
 def test_under_slurm_it_runs_again_on_another_node(cluster, driver):

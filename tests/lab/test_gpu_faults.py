@@ -1,6 +1,7 @@
 """What goes wrong on a GPU while a job has it, and what becomes of that GPU."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.lab.rig.helpers import without_package
 from tests.lab.rig.kinds import A100, install
 from tests.lab.rig.machine import ALICE, BOB, LOG, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.programs import gpuclaim_run
+from tests.lab.rig.runs import outsider
 
 pytestmark = pytest.mark.root
 HARDWARE, PROGRAM = "not of your program", "a bug in your program"
@@ -161,6 +163,28 @@ def test_a_contained_error_is_told_only_to_the_job_that_met_it(cell, driver):
     assert second.output == ""
 
 
+def test_an_error_that_gets_worse_is_told_again(cell, driver):
+    job = Batch("sge", cell).running()
+    driver.change(0, ecc_errors=1, ecc_contained=True)
+    job.wait_for(lambda: "(1), which the driver has contained" in job.output)
+    driver.change(0, ecc_errors=2, ecc_contained=False)
+    job.wait_for(lambda: "ECC errors (2). " in job.output)
+
+
+def test_a_driver_that_is_silent_at_a_jobs_end_is_not_blamed(cluster, driver):
+    batch = Batch("slurm", cluster.start())
+    job = batch.running()
+    driver.change(0, hangs=True)
+    job.finish()
+    assert (job.output, faults_in_history(job), batch.drain_reason()) == ("", [], "")
+
+
+def test_a_job_that_sends_its_errors_elsewhere_is_told_in_its_own_file(batch, driver):
+    job = batch.running(script='exec "$@" >own.log 2>&1')
+    driver.xid(0, 13)
+    job.wait_for(lambda: "Xid 13" in job.output)
+
+
 def test_a_driver_without_events_still_has_its_lost_gpu_told(cell, driver):
     driver.change(0, no_events=True)
     job = Batch("sge", cell).running()
@@ -226,6 +250,21 @@ def test_without_a_sensor_a_prolog_that_needs_the_gpu_puts_it_back(cell, driver)
     assert "GPU 0 is back in service" in text_of(LOG)
 
 
+def test_neither_a_sites_daemon_nor_a_stale_mps_socket_hides_the_state(cell, driver):
+    configure(ignore_processes=["python"])
+    outsider(driver, 0)
+    (mps := Path("/tmp/nvidia-mps")).mkdir()
+    try:
+        (mps / "control").touch()
+        driver.change(0, no_context=True)
+        cell.submit("-l", "gpu=1", open=True).wait_until_gone()
+        assert machine.states()[0] == "unavailable"
+        driver.change(0, no_context=False)
+        wait_for(lambda: machine.states()[0] == "free")
+    finally:
+        machine.remove(mps)
+
+
 def test_the_holders_word_alone_withholds_nothing(cell):
     configure(holder="torch")
     with without_package("torch"):
@@ -269,9 +308,11 @@ def test_a_node_that_an_admin_takes_over_does_not_return_by_itself(cluster, driv
 def test_a_message_is_written_only_where_the_jobs_user_may_write(cluster, driver):
     (secret := WORK / "roots").write_text("")
     secret.chmod(0o644)
-    job = Batch("slurm", cluster.start()).running(script=f'exec "$@" 2<{secret}')
+    job = Batch("slurm", cluster.start()).running()
+    (log := job.folder / f"{job.id}.out").rename(job.folder / "moved.out")
+    log.symlink_to(secret)
     driver.xid(0, 13)
-    job.wait_for(lambda: "Xid 13" in job.output)
+    job.wait_for(lambda: "Xid 13" in text_of(job.folder / "moved.out"))
     assert secret.read_text() == ""
 
 

@@ -14,7 +14,7 @@ from tests.lab.rig.batch import Batch, alive, history, logged, samples, wait_for
 from tests.lab.rig.cell import added_queue, qconf
 from tests.lab.rig.machine import ALICE, BOB, LOG, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.programs import gpuclaim_run
-from tests.lab.rig.researcher import comes_to, diary, listed, trainer_behind_a_script
+from tests.lab.rig.researcher import comes_to, diary, listed, submitted, trainer_behind_a_script
 
 pytestmark = pytest.mark.root
 LIMIT = "6s"
@@ -71,6 +71,21 @@ def test_a_job_cannot_escape_by_killing_what_it_can(batch):
     assert logged(job, "idle end")
 
 
+def test_nor_by_stopping_its_own_script(batch):
+    configure(idle_limit=LIMIT)
+    job = batch.submit(hold=True, script='"$@" & kill -STOP $$; wait')
+    job.wait_for(lambda: logged(job, "idle end"))
+
+
+def test_a_submitted_job_cannot_have_itself_run_again(cell):
+    command = ["sh", "-c", 'trap "exit 99" TERM; echo run >>diary; sleep 600 & wait']
+    job = submitted("sge", "--", *command)
+    wait_for(diary)
+    configure(idle_limit=LIMIT)
+    assert "were idle" in comes_to("failed", job)["reason"]
+    assert (diary(), cell.has_jobs()) == (["run"], False)
+
+
 def test_jobs_that_work_or_have_no_figure_are_spared(batch, driver):
     driver.change(1, utilization=1)
     driver.change(2, failing_call="GetUtilizationRates")
@@ -79,12 +94,13 @@ def test_jobs_that_work_or_have_no_figure_are_spared(batch, driver):
     assert outlives_an_idle_job(batch, half, unknown, plain)
 
 
-def test_work_between_two_samples_counts(cell, driver):
+def test_work_between_two_samples_counts_and_so_does_video(cell, driver):
     batch = Batch("sge", cell)
-    bursty, idle = batch.running(), batch.running()
+    driver.change(1, video=30)
+    bursty, coding, idle = batch.running(), batch.running(), batch.running()
     configure(idle_limit="20s")
     idle.wait_for(lambda: driver.burst(0) or not alive(idle))
-    assert (alive(bursty), bursty.output) == (True, "")
+    assert [(alive(job), job.output) for job in (bursty, coding)] == [(True, "")] * 2
 
 
 def test_work_after_the_last_warning_saves_the_job(cell, driver):

@@ -21,6 +21,7 @@ from tests.lab.rig.machine import (
     LOG,
     PAM,
     STOCK_PAM,
+    WORK,
     configure,
     run,
     text_of,
@@ -78,6 +79,20 @@ def test_it_is_no_intruder_and_ends_with_the_job(cell, driver):
     job.finish()
     assert not machine.alive(pid)
     assert machine.finish(login).returncode
+
+
+def test_a_login_whose_job_ends_before_it_has_begun_opens_no_gpu(cell, driver):
+    """Until then it is only root's sshd, which the epilog does not kill."""
+    gate = machine.script(f"touch {WORK}/in; until [ -e {WORK}/on ]; do sleep 0.05; done")
+    PAM.write_text(f"{PAM.read_text()}session optional pam_exec.so type=open_session {gate}\n")
+    job, workload = cell.submit("-l", "gpu=1", hold=True), Workload()
+    job.started()
+    login = machine.start(*ssh("env", "-i", *workload.command))
+    wait_for((WORK / "in").exists)
+    job.finish()
+    (WORK / "on").touch()
+    assert machine.finish(login).returncode == 0
+    assert workload.started().bus_ids == []
 
 
 @on_version_2

@@ -9,9 +9,11 @@ from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
 from gpuclaim.claims.faults import CONTEXT, Fault
+from gpuclaim.claims.ledger import HOLDER_MODULE
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.node import hardware_faults
+from gpuclaim.node.gpus import Gpu, with_uuids
 from gpuclaim.node.probe import Probe
 from gpuclaim.node.withheld import Withheld
 from gpuclaim.schedulers import watch
@@ -53,7 +55,8 @@ def find_fault(uuids: Collection[str]) -> str:
         return ""
     with contextlib.suppress(GpuClaimError), Probe() as probe:
         node = probe.snapshot(Deadline(_DRIVER_TIME), uuids)
-        problems = hardware_faults.after_work(uuids, node, uuids, Deadline(_DRIVER_TIME))
+        suspects = [gpu.uuid for gpu in with_uuids(node, uuids) if not _has_other_work(gpu)]
+        problems = hardware_faults.after_work(uuids, node, suspects, Deadline(_DRIVER_TIME))
         claim = _own_claim()  # A job that is confined numbers its GPUs anew.
         labels = {gpu.uuid: gpu.label for gpu in node} | dict(claim.labels if claim else {})
         faults = [Fault.of_problem(uuid, labels.get(uuid, uuid), p) for uuid, p in problems.items()]
@@ -79,6 +82,12 @@ def take_fault(path: str) -> str:
         os.unlink(path)
         return fault
     return ""
+
+
+def _has_other_work(gpu: Gpu) -> bool:
+    """A context there would take the memory of those who share the GPU."""
+    found = processes.among(each.pid for each in gpu.processes or () if not each.graphics)
+    return any(f"\0{HOLDER_MODULE}\0" not in process.read("cmdline") for process in found)
 
 
 def _own_claim() -> JobClaim | None:

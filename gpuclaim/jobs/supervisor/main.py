@@ -135,7 +135,7 @@ class _Supervisor:
 
     def _run_once(self, words: Sequence[str], signals: Signals) -> int | None:
         """Returns the status with which to end, or None to run the job again here."""
-        orders, most = self._orders, self._orders.requeue
+        orders = self._orders
         clock = Clock(self._job, grace=self._grace())
         plan = Plan(
             clock,
@@ -150,25 +150,30 @@ class _Supervisor:
             variables["GPUCLAIM_REQUEUE"] = str(orders.requeue)
         if not orders.awaits_gpus:
             self._begin(clock)
-        if self._run.requeues < most and not self._job.kills_at_limit:
+        if self._run.requeues < orders.requeue and not self._job.kills_at_limit:
             _keep_script()
         if orders.has_parts:
             variables |= clock.variables()
             variables |= {gpus.FAULT_FILE: self._fault_path} if self._fault_path else {}
         status = command.run(words, variables)
         if command.stopped:
-            return self._end(command.stopped, status or 1)
+            # To Grid Engine, the command's own status may mean "run me again".
+            is_idle = watch.is_about_gpus(command.stopped)
+            return self._end(command.stopped, 1 if is_idle else status or 1)
         if command.is_out_of_time:
-            result, status, why = OUT_OF_TIME, OUT_OF_TIME.status or 1, "at its time limit"
-        else:
-            status = self._job.safe_status(status)
-            result, why = watch.of_process(status), "after a GPU's fault"
-            if not (fault := self._find_fault(command, result)):
-                # With no sound GPU left, a local job does not get to run again.
-                return self._end(result if self._run.host else self._fault or result, status)
-            self._fault = result = watch.on_faulty_gpu(result.status, fault)
-            say(f"the job {result.reason}")
+            status = OUT_OF_TIME.status or 1
+            return self._requeue_or_end(OUT_OF_TIME, status, "at its time limit", orders.requeue)
+        status = self._job.safe_status(status)
+        result = watch.of_process(status)
+        if fault := self._find_fault(command, result):
+            self._fault = watch.on_faulty_gpu(result.status, fault)
+            say(f"the job {self._fault.reason}")
             most = max(orders.requeue, orders.requeue_on_fault)
+            return self._requeue_or_end(self._fault, status, "after a GPU's fault", most)
+        # With no sound GPU left, a local job does not get to run again.
+        return self._end(result if self._run.host else self._fault or result, status)
+
+    def _requeue_or_end(self, result: JobResult, status: int, why: str, most: int) -> int | None:
         if self._run.requeues < most:
             try:
                 return self._requeue(why, most)

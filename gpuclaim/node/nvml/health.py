@@ -85,11 +85,14 @@ def errors_and_fault(reader: Reader) -> tuple[int | None, Problem | None]:
         unknown = Problem(f"the driver wants recovery action {action}", "see `nvidia-smi -q`")
         wanted = _RECOVERY_ACTIONS.get(action, unknown)
     if errors and action == 0:
-        contained = f"{ECC_ERRORS} ({errors}), which the driver has contained"
-        reader.warnings.append(Problem(contained, _RESET_WHEN_IDLE))
+        reader.warnings.append(contained(errors))
     elif errors:
         return errors, Problem(f"{ECC_ERRORS} ({errors})", wanted.remedy if wanted else RESET)
     return errors, wanted
+
+
+def contained(errors: int) -> Problem:
+    return Problem(f"{ECC_ERRORS} ({errors}), which the driver has contained", _RESET_WHEN_IDLE)
 
 
 def _recovery_action(handle: Any) -> int | None:

@@ -44,11 +44,14 @@ class WatchedGpu:
         rates = self._read(pynvml.nvmlDeviceGetUtilizationRates)
         memory = self._read(figures.memory)
         energy = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
-        has_worked = bool(rates) and not rates.gpu and self._has_worked()
+        has_worked = bool(rates) and not rates.gpu and bool(rates.memory or self._has_worked())
         return Load(rates.gpu if rates else None, memory and memory.used, energy, has_worked)
 
     def _has_worked(self) -> bool:
-        """Whether the driver's own samples show work. A reading covers a second at most."""
+        """Whether it codes video, or has run a kernel between two readings."""
+        video = (pynvml.nvmlDeviceGetEncoderUtilization, pynvml.nvmlDeviceGetDecoderUtilization)
+        if any(percent for percent, _ in filter(None, map(self._read, video))):
+            return True
         kind, since = pynvml.NVML_GPU_UTILIZATION_SAMPLES, self._last_sample
         _, samples = self._read(pynvml.nvmlDeviceGetSamples, kind, since) or (None, ())
         new = [sample for sample in samples if sample.timeStamp > since]

@@ -37,6 +37,7 @@ class SimulatedGpu:
     context_ms: int = 0
     compute_mode: int = 0
     utilization: int = 0
+    video: int = 0  # the utilisation of its encoder and decoder
     watts: int = 200  # 0: no power reading, and no energy counter
     celsius: int = 40  # 0: no sensor
     display: bool = False

@@ -303,6 +303,17 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t handle, nvmlUtilization_
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetEncoderUtilization(nvmlDevice_t handle, unsigned *percent, unsigned *us) {
+    LOOK_UP_WHOLE(handle, gpu);
+    *percent = gpu.video;
+    *us = 167000;
+    return gpu.mig ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetDecoderUtilization(nvmlDevice_t handle, unsigned *percent, unsigned *us) {
+    return nvmlDeviceGetEncoderUtilization(handle, percent, us);
+}
+
 nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t handle, unsigned long long *energy) {
     LOOK_UP_WHOLE(handle, gpu);
     struct timespec now;

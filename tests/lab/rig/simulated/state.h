@@ -48,7 +48,7 @@ typedef struct {
     long call_error, no_persistence, wake_ms, mig_change_pending, remap_pending;
     long retirement_pending, double_bit_pages, fabric_state, fabric_status, pid_offset;
     long gpu_instance, compute_instance, no_totals, celsius, capability;
-    long recovery_action, ecc_contained, no_events, no_context, burst_time;
+    long recovery_action, ecc_contained, no_events, no_context, burst_time, video;
     char profile[32];
     int number;
 } Gpu;
@@ -106,7 +106,7 @@ static bool read_gpu(int number, Gpu *gpu) {
         NUMBER(retirement_pending); NUMBER(double_bit_pages); NUMBER(fabric_state);
         NUMBER(fabric_status); NUMBER(pid_offset); NUMBER(no_totals);
         NUMBER(recovery_action); NUMBER(ecc_contained); NUMBER(no_events); NUMBER(no_context);
-        NUMBER(burst_time);
+        NUMBER(burst_time); NUMBER(video);
         TEXT(profile); NUMBER(gpu_instance); NUMBER(compute_instance);
     }
     fclose(file);
