@@ -23,6 +23,7 @@ from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.holders import holder_log
 from gpuclaim.holders.contexts import Contexts
 from gpuclaim.holders.launch import Orders
+from gpuclaim.node import withheld
 from gpuclaim.schedulers.job_end import wait_for_job
 
 if TYPE_CHECKING:
@@ -54,10 +55,13 @@ def _in_background(activity: str, task: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def _hold(contexts: Contexts) -> None:
+def _hold(contexts: Contexts, claim: AnyClaim, is_done: threading.Event) -> None:
     """Makes the contexts, says so by closing standard output, and keeps them."""
     contexts.make()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if contexts.refused and not isinstance(claim, JobClaim):  # For a job, the epilog checks.
+        withheld.Withheld.by_user().add_if_broken(contexts.refused)
+    is_done.set()
     threading.Event().wait()  # A back end may tie its contexts to this thread.
 
 
@@ -78,8 +82,8 @@ def _watch(
 
             outputs = loop.create_files(ledger.folder, claim)
             loop.Monitor(claim, launch.Orders(*orders.monitor), watched, outputs).run(is_over)
-            os._exit(0)
-        threading.Event().wait()
+        else:
+            threading.Event().wait()
 
 
 def main() -> None:
@@ -102,7 +106,8 @@ def main() -> None:
     threading.stack_size(8 << 20)
     contexts = Contexts(orders)
     gpus: dict[str, WatchedGpu] = {}
-    _in_background("making contexts", lambda: _hold(contexts))
+    has_tried = threading.Event()
+    _in_background("making contexts", lambda: _hold(contexts, claim, has_tried))
     _in_background("guarding its contexts", lambda: contexts.guard(gpus))
     _in_background("limiting its log", holder_log.keep_short)
     is_over, watcher = threading.Event(), None
@@ -117,6 +122,8 @@ def main() -> None:
     is_over.set()
     if watcher and orders.monitor and gpus:
         watcher.join(_LAST_LOOK_TIME)
+    if contexts.refused:
+        has_tried.wait(withheld.CHECK_TIME)
 
 
 if __name__ == "__main__":

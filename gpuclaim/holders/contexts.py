@@ -35,6 +35,8 @@ class Contexts:
         self._made: dict[int, Context] = {}
         """By CUDA's number for the GPU, which is its place in the orders' `held`."""
         self._dropped: set[int] = set()
+        self.refused: list[str] = []
+        """The UUIDs of the GPUs on which the back end has failed."""
 
     def make(self) -> None:
         """Makes the contexts. A GPU on which that fails is noted, and passed over."""
@@ -50,9 +52,17 @@ class Contexts:
                 cuda.check_identity(ordinal, Identity(uuid, bus_id))
                 if cuda.is_exclusive(ordinal):
                     raise DriverError("its compute mode has changed")
-                self._made[ordinal] = BACKENDS[orders.backend](ordinal)
+                self._made[ordinal] = self._make_one(ordinal)
             except Exception as error:  # Each back end has errors of its own.
                 holder_log.write(f"{orders.backend} {FAILURE_MESSAGE} on {bus_id or uuid}: {error}")
+
+    def _make_one(self, ordinal: int) -> Context:
+        try:
+            return BACKENDS[self._orders.backend](ordinal)
+        except Exception:
+            if not cuda.is_exclusive(ordinal):
+                self.refused.append(self._orders.held[ordinal])
+            raise
 
     def guard(self, gpus: Mapping[str, "WatchedGpu"]) -> None:
         """Drops each context that comes to be in the way. Returns once all have been dropped.

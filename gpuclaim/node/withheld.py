@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
@@ -17,6 +17,7 @@ from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.node.gpus import NO_CONTEXT, RESET, Gpu
 
 VERSION = 1
+CHECK_TIME = 15.0
 # A try may leave a process stuck in the driver, so they come ever less often.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 5.0, 300.0
 
@@ -46,6 +47,18 @@ class Withheld:
         files.make_folder(self._folder)
         record = {"version": VERSION, "boot": processes.boot_id(), "time": time.time()}
         files.replace(f"{self._folder}/{uuid}", json.dumps({**record, "cause": problem.cause}))
+
+    def add_if_broken(self, uuids: Iterable[str]) -> None:
+        """Tries GPUs on which a placeholder has failed, and withholds those that fail again.
+
+        None may be in exclusive mode, where a sound GPU refuses a second context.
+        """
+        from gpuclaim.node import context_check
+
+        errors = context_check.errors([Gpu(0, uuid) for uuid in uuids], Deadline(CHECK_TIME))
+        for uuid in filter(errors.get, errors):
+            with contextlib.suppress(OSError):
+                self.add(uuid, fault(errors[uuid]))
 
     def applied_to(self, node: Sequence[Gpu]) -> tuple[Gpu, ...]:
         """Returns the GPUs, with a fault for each that is withheld and has no other."""

@@ -18,6 +18,7 @@ from gpuclaim.claims.record import UserClaim
 from gpuclaim.holders.backends import BACKENDS
 from gpuclaim.node import cuda
 from gpuclaim.node.gpus import Gpu
+from gpuclaim.node.withheld import Withheld
 from gpuclaim.user_claims.ranks import Rank
 
 Placeholder = str | Callable[[int], object] | None
@@ -99,6 +100,8 @@ def _make_one(
     try:
         context = BACKENDS[str(placeholder)](ordinal)
     except Exception as error:  # Each back end has errors of its own.
+        if not gpu.exclusive:
+            Withheld.by_user().add_if_broken([gpu.uuid])
         cause = f"the {placeholder} placeholder failed on {gpu.bus_id or gpu.uuid}: {error}"
         raise DriverError(cause, remedy) from error
     contexts.add(gpu, context.release)

@@ -97,7 +97,12 @@ def trespasses(login, runs):
 
 def lockouts(job):
     """The GPU and the time of each run that got no context."""
-    return [json.loads(path.read_text()) for path in job.folder.glob("*.locked")]
+    found = [json.loads(path.read_text()) for path in job.folder.glob("*.locked")]
+    # claim() fails before the workload begins.
+    if failed := re.search(r"placeholder failed on (\S+): ", job.output):
+        age = time.time() - (job.folder / "errors.out").stat().st_mtime
+        found.append([failed[1], time.monotonic() - age])
+    return found
 
 
 def victims(outage, jobs):

@@ -294,9 +294,10 @@ class Workstation(System):
         job = Workload(*options)
         under_run = ["gpuclaim", "run", "--wait", "forever", "-n"]
         command = [*random.choice([under_run, self.in_python]), str(size), *job.command]
-        job.process = machine.start(
-            *command, user=user, stdout=DEVNULL, stderr=DEVNULL, umask=0o077
-        )
+        with (job.folder / "errors.out").open("w") as errors:
+            job.process = machine.start(
+                *command, user=user, stdout=DEVNULL, stderr=errors, umask=0o077
+            )
         job.id = job.process.pid
         self.processes.append(job.process)
         return job

@@ -146,6 +146,17 @@ def test_a_sweep_loses_no_trial_to_a_gpu_that_gives_no_context(driver):
     assert list(LAB.glob("home/*/.local/state/gpuclaim/withheld/*")) == []
 
 
+def test_after_one_failure_a_users_claims_avoid_the_gpu(driver):
+    driver.change(0, no_context=True)
+    program = ["python", "-c", "import gpuclaim; print(gpuclaim.claim().indices)"]
+    assert [run(*program, user=ALICE, check=False).stdout for _ in range(2)] == ["", "(1,)\n"]
+
+    driver.change(1, no_context=True)
+    machine.start("gpuclaim", "run", *Workload("hold").command, user=ALICE)
+    wait_for(lambda: len(list(LAB.glob("home/*/.local/state/gpuclaim/withheld/GPU-*"))) == 2)
+    assert "no context" in gpuclaim("run", "--include", "1", "true").stderr
+
+
 def test_a_trial_that_breaks_every_gpu_it_gets_is_given_up(driver):
     work = Workload("open", "hold")
     running = sweep(work, "-p", "n=1")
