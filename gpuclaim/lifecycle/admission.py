@@ -75,17 +75,17 @@ class Admission:
         log.write(claim, f"claimed gpus={numbers} uuids={comma_list(claim.uuids)}")
         if warning:
             log.write(claim, f"warning: {warning}")
+        try:
+            if orders := monitors.orders_for(claim, gpus, config):
+                monitors.start(self._ledger, claim, orders, self._adapter.client_variables())
+        except (GpuClaimError, OSError) as error:
+            log.write(claim, f"monitor: not started: {error}")
         # A context would take its memory out of a share, or tie up MPS.
         backend = "none" if claim.shared else config.holder
         try:
             launch.start(self._ledger, claim, gpus, config._replace(holder=backend))
         except (GpuClaimError, OSError) as error:
             log.write(claim, f"holder: not started: {error}")
-        try:
-            if orders := monitors.orders_for(claim, gpus, config):
-                monitors.start(self._ledger, claim, orders, self._adapter.client_variables())
-        except (GpuClaimError, OSError) as error:
-            log.write(claim, f"monitor: not started: {error}")
         self._watch_if_unconfined(claim, limits)
         self._arrange_epilog(claim)
 
