@@ -152,8 +152,11 @@ def test_after_one_failure_a_users_claims_avoid_the_gpu(driver):
     assert [run(*program, user=ALICE, check=False).stdout for _ in range(2)] == ["", "(1,)\n"]
 
     driver.change(1, no_context=True)
-    machine.start("gpuclaim", "run", *Workload("hold").command, user=ALICE)
+    work = Workload("hold")
+    command = machine.start("gpuclaim", "run", *work.command, user=ALICE)
     wait_for(lambda: len(list(LAB.glob("home/*/.local/state/gpuclaim/withheld/GPU-*"))) == 2)
+    work.let_go()
+    machine.finish(command)
     assert "no context" in gpuclaim("run", "--include", "1", "true").stderr
 
 
@@ -162,12 +165,13 @@ def test_a_trial_that_breaks_every_gpu_it_gets_is_given_up(driver):
     running = sweep(work, "-p", "n=1")
     for number in (1, 2, 3):
         report = work.started(number)
-        driver.change(driver.indices(report.bus_ids)[0], recovery_action=RESET)
+        (index,) = driver.indices(report.bus_ids)
+        driver.change(index, recovery_action=RESET)
         machine.kill(report.pid)
     assert machine.finish(running).returncode == 1
     (trial,) = trials()
     assert trial["status"] == "failed"
-    assert trial["cause"].startswith("it failed on a faulty GPU: GPU 2 of node1")
+    assert trial["cause"].startswith(f"it failed on a faulty GPU: GPU {index} of node1")
 
 
 def test_an_array_sweep_runs_the_trial_again_elsewhere(cell, driver):
