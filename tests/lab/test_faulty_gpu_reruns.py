@@ -160,6 +160,20 @@ def test_after_one_failure_a_users_claims_avoid_the_gpu(driver):
     assert "no context" in gpuclaim("run", "--include", "1", "true").stderr
 
 
+def test_the_faulty_gpu_has_its_own_index_though_another_is_slow_to_answer(driver):
+    work = Workload("open", "hold")
+    running = sweep(work, "-p", "n=1", "--include", "2")
+    pid = work.started().pid
+    driver.change(2, recovery_action=RESET)
+    for other in (0, 1, 3):
+        driver.change(other, no_persistence=True, wake_ms=500)
+    machine.kill(pid)
+    cause = wait_for(lambda: trials()[0].get("cause"))
+    running.terminate()
+    machine.finish(running)
+    assert cause.startswith("it failed on a faulty GPU: GPU 2 of node1")
+
+
 def test_a_trial_that_breaks_every_gpu_it_gets_is_given_up(driver):
     work = Workload("open", "hold")
     running = sweep(work, "-p", "n=1")

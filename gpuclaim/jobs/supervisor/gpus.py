@@ -54,7 +54,7 @@ def find_fault(uuids: Collection[str]) -> str:
     if not uuids:
         return ""
     with contextlib.suppress(GpuClaimError), Probe() as probe:
-        node = probe.snapshot(Deadline(_DRIVER_TIME), uuids)
+        node = probe.snapshot(Deadline(_DRIVER_TIME))  # Only all of them give the right indices.
         suspects = [gpu.uuid for gpu in with_uuids(node, uuids) if not _has_other_work(gpu)]
         problems = hardware_faults.after_work(uuids, node, suspects, Deadline(_DRIVER_TIME))
         claim = _own_claim()  # A job that is confined numbers its GPUs anew.
