@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import Problem, StateError
@@ -16,6 +16,9 @@ from gpuclaim.claims.folder import make_protected
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.node import xids
 from gpuclaim.node.gpus import ECC_ERRORS, LOST, NO_CONTEXT
+
+if TYPE_CHECKING:
+    from gpuclaim.claims.history_schema import FaultSummary
 
 VERSION = 1
 XID, ECC, GPU_LOST, CONTEXT, UNHEALTHY = KINDS = "xid", "ecc", "lost", "no_context", "unhealthy"
@@ -70,6 +73,15 @@ class Fault(NamedTuple):
         """The driver does not say which of a GPU's programs an Xid is from."""
         is_in_doubt = is_shared and self.blame == xids.PROGRAM
         return f"{self.describe()}. {_ANY_PROGRAM if is_in_doubt else VERDICTS[self.blame]}."
+
+    def summary(self) -> "FaultSummary":
+        return {
+            "kind": self.kind,
+            "xid": self.xid,
+            "cause": self.cause,
+            "blame": self.blame,
+            "count": self.times,
+        }
 
     def for_log(self) -> str:
         return f"fault on gpu={self.label} uuid={self.uuid} blame={self.blame}: {self.cause}"

@@ -12,7 +12,7 @@ from gpuclaim.claims.ledger import FOUND_DEAD, TAKEN_BACK, ClaimEnd
 from gpuclaim.claims.record import JobClaim
 
 if TYPE_CHECKING:
-    from gpuclaim.claims.history_schema import FaultEntry, GpuUse, Line
+    from gpuclaim.claims.history_schema import GpuUse, Line
 
 PATH = f"{PERSISTENT_FOLDER}/history.jsonl"
 VERSION = 1
@@ -72,7 +72,7 @@ def _describe_use(claim: JobClaim, uuid: str, ending: ClaimEnd) -> "GpuUse":
     if intruders := [each._asdict() for each in ending.intruders if each.uuid == uuid]:
         use["intruders"] = [{k: v for k, v in each.items() if k != "uuid"} for each in intruders]
     if own := [each for each in ending.faults if each.uuid == uuid]:
-        use["faults"] = list(map(_describe_fault, own))
+        use["faults"] = [{**each.summary(), "time": round(each.time, 2)} for each in own]
     for part in (part for part in claim.parts if part.uuid == uuid):
         use["fraction"] = round(part.fraction, 6)
         if part.profile:
@@ -81,14 +81,3 @@ def _describe_use(claim: JobClaim, uuid: str, ending: ClaimEnd) -> "GpuUse":
             use["share_mib"] = part.memory and part.memory // MIB
             use["over_share"] = shares.is_over(part, usage.peak_memory_mib)
     return use
-
-
-def _describe_fault(fault: faults.Fault) -> "FaultEntry":
-    return {
-        "kind": fault.kind,
-        "xid": fault.xid,
-        "cause": fault.cause,
-        "blame": fault.blame,
-        "count": fault.times,
-        "time": round(fault.time, 2),
-    }

@@ -8,14 +8,19 @@ from typing import Any
 from typing_extensions import NotRequired, Required, TypedDict
 
 
-class FaultEntry(TypedDict):
-    """One kind of fault on one GPU, with how often it came, and when it last did."""
+class FaultSummary(TypedDict):
+    """One kind of fault on one GPU, and how often it came. `status` has these fields too."""
 
     kind: str
     xid: int | None
     cause: str
     blame: str
     count: int
+
+
+class FaultEntry(FaultSummary):
+    """A fault, with when it last came."""
+
     time: float
 
 

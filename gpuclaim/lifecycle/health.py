@@ -7,7 +7,7 @@ from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError, SchedulerError
 from gpuclaim.base.text import printable
 from gpuclaim.claims import log
-from gpuclaim.claims.faults import CONTEXT, Fault
+from gpuclaim.claims.faults import Fault
 from gpuclaim.claims.ledger import ClaimEnd
 from gpuclaim.claims.record import JobClaim, is_shared
 from gpuclaim.holders.launch import FAILURE_MESSAGE
@@ -35,13 +35,9 @@ def check(
         if _is_suspect(gpu.uuid, seen, has_failed)
         and not (is_shared(claim, gpu.uuid) and gpu.processes)
     ]
-    faults = []
-    for uuid, problem in hardware_faults.after_work(claim.uuids, node, suspects, deadline).items():
-        faults.append(fault := Fault.of_problem(uuid, claim.labels.get(uuid, uuid), problem))
-        if fault.kind == CONTEXT:
-            with contextlib.suppress(OSError):
-                Withheld.by_root().add(uuid, problem)
-    return faults
+    problems = hardware_faults.after_work(claim.uuids, node, suspects, deadline)
+    Withheld.by_root().add_those_without_context(problems)
+    return [Fault.of_problem(uuid, claim.labels.get(uuid, uuid), p) for uuid, p in problems.items()]
 
 
 def _is_suspect(uuid: str, seen: ClaimEnd, has_failed: bool | None) -> bool:

@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
@@ -48,6 +48,13 @@ class Withheld:
         record = {"version": VERSION, "boot": processes.boot_id(), "time": time.time()}
         files.replace(f"{self._folder}/{uuid}", json.dumps({**record, "cause": problem.cause}))
 
+    def add_those_without_context(self, problems: Mapping[str, Problem]) -> None:
+        """Withholds those of the GPUs, by UUID, whose fault the driver itself would not show."""
+        for uuid, problem in problems.items():
+            if problem.cause.startswith(NO_CONTEXT):
+                with contextlib.suppress(OSError):
+                    self.add(uuid, problem)
+
     def add_if_broken(self, uuids: Iterable[str]) -> None:
         """Tries GPUs on which a placeholder has failed, and withholds those that fail again.
 
@@ -56,9 +63,7 @@ class Withheld:
         from gpuclaim.node import context_check
 
         errors = context_check.errors([Gpu(0, uuid) for uuid in uuids], Deadline(CHECK_TIME))
-        for uuid in filter(errors.get, errors):
-            with contextlib.suppress(OSError):
-                self.add(uuid, fault(errors[uuid]))
+        self.add_those_without_context({uuid: fault(why) for uuid, why in errors.items() if why})
 
     def applied_to(self, node: Sequence[Gpu]) -> tuple[Gpu, ...]:
         """Returns the GPUs, with a fault for each that is withheld and has no other."""

@@ -55,15 +55,12 @@ def with_lost_gpus(
 def describe(past: PastFault) -> FaultEntry:
     fault = past.fault
     entry: FaultEntry = {
-        "kind": fault.kind,
-        "xid": fault.xid,
-        "cause": fault.cause,
-        "blame": fault.blame,
-        "count": fault.times,
+        **fault.summary(),
         "age_seconds": max(0, int(time.time() - fault.time)),
         "job": past.job,
         "user": past.user,
+        "shown_as": past.shown_as or "",
     }
-    if past.shown_as:
-        entry["shown_as"] = past.shown_as
+    if not past.shown_as:
+        del entry["shown_as"]
     return entry

@@ -5,6 +5,8 @@ Users' programs read it, so no field may go. Other hosts' answers are checked ag
 
 from typing_extensions import NotRequired, TypedDict
 
+from gpuclaim.claims.history_schema import FaultSummary
+
 
 class ClaimEntry(TypedDict):
     """A job's claim, which has a `job`, or a user's, which has a `pid`."""
@@ -52,14 +54,9 @@ class IntruderEntry(TypedDict):
     shown_as: NotRequired[str]
 
 
-class FaultEntry(TypedDict):
+class FaultEntry(FaultSummary):
     """One kind of fault that a claim has met on a GPU. A job's is kept for a day after its end."""
 
-    kind: str
-    xid: int | None
-    cause: str
-    blame: str
-    count: int
     age_seconds: int
     job: str | None
     user: str | None

@@ -8,7 +8,7 @@ from gpuclaim import schedulers
 from gpuclaim.base import files, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import GpuClaimError
-from gpuclaim.claims.faults import CONTEXT, Fault
+from gpuclaim.claims.faults import Fault
 from gpuclaim.claims.ledger import HOLDER_MODULE
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.claims.user_ledger import UserLedger
@@ -60,9 +60,8 @@ def find_fault(uuids: Collection[str]) -> str:
         claim = _own_claim()  # A job that is confined numbers its GPUs anew.
         labels = {gpu.uuid: gpu.label for gpu in node} | dict(claim.labels if claim else {})
         faults = [Fault.of_problem(uuid, labels.get(uuid, uuid), p) for uuid, p in problems.items()]
-        for uuid in (fault.uuid for fault in faults if fault.kind == CONTEXT):
-            with contextlib.suppress(OSError):
-                Withheld.by_user().add(uuid, problems[uuid])
+        if faults:
+            Withheld.by_user().add_those_without_context(problems)
         return faults[0].describe() if faults else ""
     return ""
 

@@ -92,7 +92,7 @@ class SgeAdapter(Adapter):
         )
         job = self.job._replace(user=requested.owner, details=details)
         must_confine = bool(self._config.confine) and execution.can_be_confined
-        elsewhere = self._plan_other_hosts(job, others, requested, must_confine)
+        elsewhere = self._plan_other_hosts(job, list(others), with_gpus, requested, must_confine)
         return Demand(job, self._gpus(requested, here), execution, claim_on_other_hosts=elsewhere)
 
     def _execution(self) -> Execution:
@@ -136,17 +136,22 @@ class SgeAdapter(Adapter):
         return [host for host in shares if needs.has_gpus(requested, shares[host], self._config)]
 
     def _plan_other_hosts(
-        self, job: JobClaim, shares: dict[str, HostShare], requested: JobRequest, must_confine: bool
+        self,
+        job: JobClaim,
+        others: list[str],
+        with_gpus: list[str],
+        requested: JobRequest,
+        must_confine: bool,
     ) -> Callable[[Deadline], None] | None:
         """Returns what has the other hosts claim their GPUs and confine the job, if any must.
 
         Raises RequestError if the job has GPUs there that it cannot be given.
         """
-        if not shares:
+        if not others:
             return None
         from gpuclaim.schedulers.sge import other_hosts
 
-        config, with_gpus = self._config, self._hosts_with_gpus(shares, requested)
+        config = self._config
         required = [] if config.allow_multi_host else with_gpus
         controls_slaves = not requested.parallel or requested.parallel.control_slaves
         if required and not controls_slaves:
@@ -156,7 +161,7 @@ class SgeAdapter(Adapter):
             )
         if required and not self._spool.has_shepherd_hook:
             raise other_hosts.NoShepherdHookError(self.node)
-        hosts = list(shares) if must_confine else with_gpus
+        hosts = others if must_confine else with_gpus
         if not (hosts and controls_slaves and self._spool.has_shepherd_hook):
             return None
         optional = [host for host in hosts if host not in required]
