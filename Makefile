@@ -15,7 +15,7 @@ SUBMIT_TESTS := $(addprefix tests/lab/test_,job_endings.py recipes.py submit.py 
 	sweep_faults.py my_jobs.py ranks.py time_limits.py what_was_asked.py)
 
 .PHONY: test test-wide test-slurm test-guest lint unit browser-tests lab lab-tests demo \
-	soak soak-kinds bench wheels hardware clean
+	soak soak-kinds soak-site bench wheels hardware clean
 
 test: lint unit browser-tests lab-tests
 
@@ -85,6 +85,9 @@ soak: lab
 
 soak-kinds: lab
 	tests/lab/python -m tests.benchmarks.mixed_soak $(ARGS)
+
+soak-site: lab
+	tests/lab/python -m tests.benchmarks.site_soak $(ARGS)
 
 bench: lab
 	tests/lab/python -m tests.benchmarks.bench $(ARGS)

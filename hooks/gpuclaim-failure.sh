@@ -100,15 +100,22 @@ requeue_slurm_job() {
     timeout 3 scontrol update "JobId=$name" "StartTime=now+$((${expiry:-120} + 10))" || :
 }
 
-# gpuclaim/schedulers/sge/other_hosts.py explains why the status is not enough for a parallel job.
+# sge PROGRAM ARG...: the shepherd has execd's own variables. The hook script's are the submitter's.
+sge() {
+    program=$(readlink "/proc/$daemon/exe") && program=${program%/*}/$1 && shift
+    grep -zE '^(SGE_ROOT|SGE_CELL|SGE_QMASTER_PORT|LD_LIBRARY_PATH)=' "/proc/$daemon/environ" |
+        { cat && printf '%s\0' "$program" "$@"; } | timeout 3 xargs -0 env -i 2>/dev/null
+}
+
+# It does what SgeAdapter.requeue does. gpuclaim/schedulers/sge/qmaster.py explains the pattern.
 requeue_sge_job() {
     result=99
+    ! grep -qax RESTARTED=0 "$spool/environment" ||
+        sge qalter -ac "gpuclaim_never_ran.${job#*.}=yes" "${job%.*}" >/dev/null
     [ "$(wc -l 2>/dev/null <"$spool/pe_hostfile")" -gt 1 ] 2>/dev/null || return 0
-    program=$(readlink "/proc/$daemon/exe")
-    # The shepherd has execd's own variables. The hook script's are the submitter's.
-    grep -zE '^(SGE_ROOT|SGE_CELL|SGE_QMASTER_PORT|LD_LIBRARY_PATH)=' "/proc/$daemon/environ" |
-        { cat && printf '%s\0' "${program%/*}/qmod" -f -rj "$job"; } |
-        timeout 5 xargs -0 env -i >/dev/null 2>&1 || :
+    request=$(sge qstat -j "${job%.*}" | sed -n 's/^parallel environment: *\([^][*? ]\)\([^][*? ]*\) range: /[\1]\2 /p')
+    [ -z "$request" ] || sge qalter -pe "${request% *}" "${request#* }" "${job%.*}" >/dev/null ||
+        sge qmod -f -rj "$job" >/dev/null || :
 }
 
 requeue() {

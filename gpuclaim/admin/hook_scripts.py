@@ -31,6 +31,7 @@ _SCRIPTS = (
     "gpuclaim-prolog",
     "gpuclaim-chain",
     "gpuclaim-refuse-task",
+    "gpuclaim-task-epilog",
     "gpuclaim-shepherd",
     "gpuclaim-login",
 )

@@ -20,17 +20,18 @@ from gpuclaim.admin import execd_unit, hook_scripts, login_setup
 from gpuclaim.admin.hook_scripts import BIN
 from gpuclaim.base import files, toml
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import GpuClaimError, Problem, RequestError
+from gpuclaim.base.errors import DriverError, GpuClaimError, Problem, RequestError
 from gpuclaim.base.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
+from gpuclaim.base.text import comma_list
 from gpuclaim.claims import log
 from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.confinement import systemd
-from gpuclaim.lifecycle import confining, shell_settings
+from gpuclaim.lifecycle import confining, node_faults, shell_settings
 from gpuclaim.node import presence
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import take_snapshot
 from gpuclaim.schedulers.liveness import daemons
-from gpuclaim.schedulers.sge import host_resources, resources
+from gpuclaim.schedulers.sge import earlier_jobs, host_resources, resources
 from gpuclaim.schedulers.sge.host_resources import HostResources
 from gpuclaim.schedulers.sge.resources import Offer
 
@@ -210,11 +211,31 @@ def apply(changes: NodeChanges) -> str:
         login_setup.install()
     elif changes.logins is not None:
         login_setup.uninstall()
-    for field, text in changes.installed.items():
-        host_resources.write(field, text)
+    if changes.installed:
+        host_resources.write(changes.installed)
+    is_first_install = bool(changes.next_shepherd) and not hook_scripts.next_shepherd()
     if changes.next_shepherd is not None:
         hook_scripts.set_next_shepherd(changes.next_shepherd)
+    if is_first_install:
+        return _spare_running_jobs()
     return uninstall() if changes.files is False else ""
+
+
+def _spare_running_jobs() -> str:
+    """Keeps new jobs off the GPUs of those that are running. Returns which have any."""
+    ledger, settings = schedulers.job_ledger(), config.load_leniently()[0]
+    for spool in _spools():
+        earlier_jobs.keep_hook_off_tasks(spool)
+    ledger.folder.prepare()
+    node_faults.note(ledger.folder.root, node_faults.HAS_EARLIER_JOBS)
+    with contextlib.suppress(DriverError):  # The sensor and the first prolog try again.
+        node, deadline = take_snapshot(settings.driver_wait), Deadline(settings.driver_wait)
+        kept = earlier_jobs.adopt(ledger, node, settings, deadline)
+        return " ".join(
+            f"The running {claim.describe()} keeps GPU {comma_list(claim.labels.values())}."
+            for claim in kept
+        )
+    return ""
 
 
 def _config_text() -> str:
@@ -235,12 +256,17 @@ def _set_config_key(key: str, value: str | None) -> None:
 
 def read_only_spool() -> str | None:
     """Returns execd's spool folder if root cannot write there, as on an export with root_squash."""
-    for execd in daemons("sge_execd") if os.geteuid() == 0 else ():
+    spools = _spools() if os.geteuid() == 0 else []
+    return next((spool for spool in spools if not os.access(spool, os.W_OK)), None)
+
+
+def _spools() -> list[str]:
+    """Returns the spool folder of each execd on this host."""
+    found = []
+    for execd in daemons("sge_execd"):
         with contextlib.suppress(OSError):
-            spool = os.readlink(f"/proc/{execd.id.pid}/cwd")
-            if os.path.isdir(spool) and not os.access(spool, os.W_OK):
-                return spool
-    return None
+            found.append(os.readlink(f"/proc/{execd.id.pid}/cwd"))
+    return list(filter(os.path.isdir, found))
 
 
 def read_only_folder() -> str | None:

@@ -70,3 +70,7 @@ class UnknownEndingError(SchedulerError):
 
 class OtherHostError(NotEnoughGpusError):
     """Another of a job's hosts could not claim its GPUs. The message names that host."""
+
+
+class OverQuotaError(NotEnoughGpusError):
+    """The job has to wait until some of its user's other jobs have ended."""

@@ -1,7 +1,7 @@
 """The one chooser, for prologs, `claim()`, `gpuclaim run` and sweeps."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.text import counted, printable
@@ -41,6 +41,13 @@ class Choice(NamedTuple):
     def candidates(self) -> list[Gpu]:
         """The GPUs that would do if nobody were using them."""
         return [status.gpu for status in self.matching if not status.unavailable_reason]
+
+    @property
+    def taken(self) -> list[GpuStatus]:
+        """The GPUs that would do if their claims ended."""
+        wanted = self.need.counted_models
+        held = (s for s, why in zip(self.statuses, self.blockers, strict=True) if why == _TAKEN)
+        return [s for s in held if s.state == CLAIMED and (not wanted or s.model in wanted)]
 
     @property
     def is_too_small(self) -> bool:
@@ -130,8 +137,33 @@ def _pick(need: Need, usable: Sequence[GpuStatus], policy: Policy) -> list[Gpu]:
         # Whoever names every GPU also means their order.
         return sorted(free, key=lambda gpu: [is_named(gpu, [name]) for name in names].index(True))
     if len(free) >= count:
-        return policy.pick(free, count)
+        return _of_one_model(free, count, policy)
     loaded = [status for status in usable if status.state != FREE]
     # Shares go by their bookings, since a new job has yet to take its memory.
     loaded.sort(key=lambda s: (-s.free_capacity, -(s.gpu.memory_free or 0), len(s.claims)))
     return [*free, *(status.gpu for status in loaded)][:count]
+
+
+def _of_one_model(free: Sequence[Gpu], count: int, policy: Policy) -> list[Gpu]:
+    """Mixes models only if none has enough, since a job on several GPUs runs at the slowest."""
+    picked = policy.pick(free, count)
+    if len({gpu.model for gpu in picked}) > 1:
+        for model in dict.fromkeys(gpu.model for gpu in (*picked, *free)):
+            if len(alike := [gpu for gpu in free if gpu.model == model]) >= count:
+                return policy.pick(alike, count)
+    return picked
+
+
+def fewest_to_free(held: Mapping[str, int], lacking: int) -> list[str] | None:
+    """Returns the fewest claims that have so many GPUs in all, or None if all have too few.
+
+    `held` has each one's number of GPUs. Of those that would do, the earliest is taken.
+    """
+    if sum(held.values()) < lacking:
+        return None
+    rest, chosen = dict(held), []
+    while lacking > 0:
+        enough = [claim for claim, count in rest.items() if count >= lacking]
+        chosen.append(enough[0] if enough else max(rest, key=rest.__getitem__))
+        lacking -= rest.pop(chosen[-1])
+    return chosen

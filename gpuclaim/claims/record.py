@@ -55,6 +55,12 @@ class SchedulerDetails(NamedTuple):
     """The file or terminal that has its standard error, if the prolog knows that."""
     other_hosts: str | None = None
     """On a Grid Engine job's master: the others on which it has GPUs, with commas between."""
+    queue: str | None = None
+    """Its Grid Engine queue on this host."""
+    gives_way: bool = False
+    """The prolog of a job in a queue above its own may displace it."""
+    is_uncounted: bool = False
+    """It started before the hooks, and has GPUs that the scheduler does not know of."""
 
 
 class JobClaim(NamedTuple):
@@ -90,6 +96,11 @@ class JobClaim(NamedTuple):
     @property
     def name(self) -> str:
         return self.shown_as or self.job
+
+    @property
+    def gives_way_on_other_hosts(self) -> bool:
+        """Whether its monitor has to pass on their wishes to displace it."""
+        return self.details.gives_way and bool(self.details.other_hosts)
 
     def predates_boot(self) -> bool:
         return self.boot not in (None, processes.boot_id())
@@ -217,7 +228,8 @@ def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Job
     fields.update(_of_type(stored, shown_as=str, models=dict, labels=dict), parts=_parts(stored))
     details = _of_type(stored, cgroup=str, group_id=int, job_folder=str, job_file=str)
     details.update(_of_type(stored, node=str, contained=bool, sluid=str))
-    details.update(_of_type(stored, output=str, other_hosts=str))
+    details.update(_of_type(stored, output=str, other_hosts=str, queue=str))
+    details.update(_of_type(stored, gives_way=bool, is_uncounted=bool))
     return JobClaim(
         match[1], match[2], _owner(match), details=SchedulerDetails(**details), **fields
     )

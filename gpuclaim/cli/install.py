@@ -42,6 +42,11 @@ def uninstall() -> None:
     help="On a host with several models, make a queue for each, so that jobs can ask for one.",
 )
 @click.option(
+    "--preempt/--no-preempt",
+    default=None,
+    help="Whether a job requeues those of subordinate queues to get their GPUs, or waits for them.",
+)
+@click.option(
     "--complex",
     "complex_name",
     metavar="NAME",

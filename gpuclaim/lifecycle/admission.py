@@ -26,6 +26,18 @@ class Admission:
     ) -> None:
         self._adapter, self._execution = adapter, execution
         self._ledger, self._config = ledger, config
+        self._passed_on: tuple[Mapping[str, str], Limits] = NO_GPUS, Limits()
+
+    @property
+    def names_by_uuid(self) -> bool:
+        return "-" in self._passed_on[0]["CUDA_VISIBLE_DEVICES"]
+
+    def name_by_uuid(self) -> None:
+        """Turns the indices of a job that has been admitted into UUIDs."""
+        variables, limits = self._passed_on
+        if not self.names_by_uuid:
+            uuids = variables["GPUCLAIM_UUIDS"]
+            self._pass_on({**variables, "CUDA_VISIBLE_DEVICES": uuids}, "", limits)
 
     def plan(self, job: JobClaim) -> JobClaim:
         """Returns the job, with the cgroup that it is to get. Its claim will name that too."""
@@ -112,6 +124,7 @@ class Admission:
                 monitors.start_for_node(monitors.STRAYS, [job.scheduler], variables)
 
     def _pass_on(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
+        self._passed_on = variables, limits
         self._adapter.admit(variables, printable(warning), limits)
 
     def _confine(self, job: JobClaim, gpus: Sequence[Gpu]) -> Limits:

@@ -11,6 +11,8 @@ from gpuclaim.claims.folder import make_protected
 OVERBOOKED = "overbooked"
 """The scheduler has sent a job for more GPUs than this sound node has left."""
 CANNOT_CONFINE = "unconfined"
+HAS_EARLIER_JOBS = "earlier-jobs"
+"""The installer notes this one: jobs may have started without the hooks since it last looked."""
 
 
 def note(root: str, fault: str) -> None:

@@ -13,6 +13,7 @@ from gpuclaim.base.errors import (
     GpuClaimError,
     NotEnoughGpusError,
     OtherHostError,
+    OverQuotaError,
     RequestError,
     SchedulerError,
     SetUpError,
@@ -44,6 +45,8 @@ from gpuclaim.schedulers.adapter import (
 )
 
 _RETRY_INTERVAL, _SCHEDULER_RETRY_INTERVAL = 0.25, 1.0
+# A job that is over a quota would otherwise be sent again at once, and keep others from its GPUs.
+_QUOTA_PAUSE, _LONGEST_QUOTA_PAUSE = 5, 120
 _NOT_OURS = "was granted no NVIDIA GPU"
 # The rest is kept for saying what went wrong.
 _SHARE_FOR_WORK = 0.8
@@ -90,10 +93,10 @@ class _Budget:
         most = _STEP_SHARE_OF_WHOLE * self._config.deadline
         return self.work.within(min(most, _STEP_SHARE_OF_REST * self.work.left))
 
-    def retries(self) -> Deadline:
-        """Returns until when it is worth trying again."""
+    def retries(self, seconds: float | None = None) -> Deadline:
+        """Returns until when it is worth trying again: by default, for as long as `wait` says."""
         last_try = _SHARE_FOR_LAST_TRY * self._config.deadline
-        return Deadline(min(self._config.wait, self.work.left - last_try))
+        return Deadline(min(seconds or self._config.wait, self.work.left - last_try))
 
 
 class Prolog:
@@ -120,6 +123,7 @@ class Prolog:
         try:
             demand = self._ask_scheduler()
             self._serve(demand, mistake)
+            self._adapter.start(self._budget.work)
         except GpuClaimError as error:
             return self._requeue_or_fail(demand, mistake or error)
         attempts.forget(self._ledger.folder.root, demand.job)
@@ -149,13 +153,29 @@ class Prolog:
             self._adopt(demand._replace(job=job._replace(shared=gpus.shared)), gpus, admission)
         else:
             self._choose(demand._replace(job=job._replace(shared=gpus.share)), gpus, admission)
-        if demand.claim_on_other_hosts:
-            demand.claim_on_other_hosts(self._budget.work)
+        if demand.claim_on_other_hosts and demand.claim_on_other_hosts(
+            admission.names_by_uuid, self._budget.work
+        ):
+            admission.name_by_uuid()
+
+    def _await_quota(self, check: Callable[[Deadline], None]) -> None:
+        """Jobs that start together are over it together, so each gives up at another moment."""
+        import random
+
+        retries = Deadline(random.uniform(0, self._budget.retries().left))
+        while True:
+            try:
+                return check(self._budget.step())
+            except OverQuotaError:
+                if not retries.pause(2 * _RETRY_INTERVAL):
+                    raise
 
     def _choose(self, demand: Demand, need: Need, admission: Admission) -> None:
         """Admits the job on GPUs of gpuclaim's choosing, or raises if there are too few."""
+        if demand.check_quota:
+            self._await_quota(demand.check_quota)
         try:
-            shortage = self._claim_free(demand.job, need, admission)
+            shortage = self._claim_free(demand, need, admission)
         except DriverError as error:
             if not hardware_faults.error_may_pass(error):
                 self._drain(demand, str(error), is_broken=True)
@@ -177,14 +197,14 @@ class Prolog:
             raise _WorthWaitingError(shortage.explain())
         raise NotEnoughGpusError(shortage.explain())
 
-    def _claim_free(self, job: JobClaim, need: Need, admission: Admission) -> Choice | None:
+    def _claim_free(self, demand: Demand, need: Need, admission: Admission) -> Choice | None:
         """Admits the job once enough GPUs are free. If they never are, returns the last choice."""
 
         def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> Choice:
             statuses = assess(node, others, rules)
             return choose(need.as_meant_on(statuses), statuses, policy)
 
-        rules = self._prepare()
+        job, rules = demand.job, self._prepare()
         policy = Policy.named(self._config.policy, self._probe, self._budget.step())
         retries, outside_lock = self._budget.retries(), policy.choose_outside_lock
         known_alive: set[str] = set()  # Knowing that takes a search, so it is done only once.
@@ -193,6 +213,8 @@ class Prolog:
             known_alive.update(c.id for c in tried.others if c not in in_doubt)
             if in_doubt and self._drop(self._adapter.ended(in_doubt, self._budget.step())):
                 continue
+            if demand.make_room and demand.make_room(tried.decision, self._budget.step()):
+                retries = self._budget.retries(float("inf"))
             if not self._puts_gpu_back(tried.node) and not retries.pause(_RETRY_INTERVAL):
                 return tried.decision
         admission.admit(tried.claim, tried)
@@ -259,6 +281,9 @@ class Prolog:
         """Gets the ledger ready, and returns the site's rules."""
         self._ledger.folder.prepare()
         self._take_back()  # A prolog may be run twice for one job.
+        if node_faults.was_noted(root := self._ledger.folder.root, node_faults.HAS_EARLIER_JOBS):
+            self._adapter.adopt_earlier_jobs(self._ledger, self._snapshot(), self._budget.work)
+            node_faults.forget(root, node_faults.HAS_EARLIER_JOBS)  # Later ones have the hooks.
         return Rules.of_site(self._config)
 
     def _snapshot(self) -> Sequence[Gpu]:
@@ -321,7 +346,7 @@ class Prolog:
         if isinstance(error, ConfinementError):
             node_faults.note(root, node_faults.CANNOT_CONFINE)
         reason = printable(str(error))
-        if not isinstance(error, RequestError | OtherHostError):
+        if not isinstance(error, RequestError | OtherHostError | OverQuotaError):
             reason = f"on {self._adapter.node}, {reason}"
         if self._adapter.can_requeue and not isinstance(error, RequestError):
             numbering, is_last = self._count_attempt(error)
@@ -346,8 +371,11 @@ class Prolog:
     def _count_attempt(self, error: GpuClaimError) -> tuple[str, bool]:
         """Returns the attempt's number in words, and whether the job is now to fail."""
         root, job, limit = self._ledger.folder.root, self._adapter.job, self._config.max_rounds
+        end = self._budget.end
         try:
             number = attempts.count_one(root, job)
+            if isinstance(error, OverQuotaError):
+                self._adapter.postpone(min(_QUOTA_PAUSE * number, _LONGEST_QUOTA_PAUSE), end)
             if number >= limit and (
                 self._keeps_waiting(error) or not attempts.count_failure(root, job)
             ):
@@ -359,6 +387,5 @@ class Prolog:
 
     def _keeps_waiting(self, error: GpuClaimError) -> bool:
         """Whether `max_rounds` does not apply. An array's next task would only meet the same."""
-        return isinstance(error, _WorthWaitingError) or self._adapter.is_array_task(
-            self._budget.end
-        )
+        may_pass = isinstance(error, _WorthWaitingError | OtherHostError | OverQuotaError)
+        return may_pass or self._adapter.is_array_task(self._budget.end)

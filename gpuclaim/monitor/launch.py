@@ -36,8 +36,8 @@ class Orders(NamedTuple):
 def orders_for(claim: AnyClaim, gpus: Sequence[Gpu], config: Config) -> Orders | None:
     """Returns None if a monitor would have nothing to do."""
     shared = [share.uuid for share in shares.of(claim)]
-    is_job = isinstance(claim, JobClaim)
-    if not (config.record_usage or shared or (is_job and config.idle_limit)):
+    may_end = isinstance(claim, JobClaim) and (config.idle_limit or claim.gives_way_on_other_hosts)
+    if not (config.record_usage or shared or may_end):
         return None
     return Orders(
         {gpu.uuid: gpu.bus_id for gpu in gpus},

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpuclaim import config
+from gpuclaim import config, schedulers
 from gpuclaim.base import files
 from gpuclaim.base.text import describe_exception
 from gpuclaim.claims import log, usage
@@ -82,6 +82,11 @@ class Monitor:
             if isinstance(claim, JobClaim)
             else IdleWarnings(claim, orders.labels, owner)
         )
+        self._control = (
+            schedulers.control_for(claim)
+            if isinstance(claim, JobClaim) and claim.gives_way_on_other_hosts
+            else None
+        )
         self._settings = _Settings()
         self._errors: set[type] = set()
         self._totals: dict[str, Usage] = {}
@@ -109,6 +114,9 @@ class Monitor:
             self._owner.deliver()
 
     def _act(self, settings: Config) -> None:
+        if self._control:
+            with self._outlasting_errors():
+                self._control.give_way_if_asked()
         with self._outlasting_errors():
             self._intruders.look(settings.ignore_processes)
         self._save()

@@ -128,6 +128,11 @@ def job_of(process: Process) -> str | None:
     return next(filter(None, (liveness_for(name).job_of(process) for name in NAMES)), None)
 
 
+def started_without_hooks(process: Process) -> bool:
+    """Whether a scheduler runs the process, in a job of which gpuclaim has not been told."""
+    return not job_of(process) and any(liveness_for(n).is_supervised(process) for n in NAMES)
+
+
 def job_shown_as(process: Process) -> str | None:
     """Returns what users call that job, if it is known to differ from the id."""
     return next(filter(None, (liveness_for(name).job_shown_as(process) for name in NAMES)), None)

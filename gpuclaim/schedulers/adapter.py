@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.claims.choice import Choice
+from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.node.gpus import Gpu
@@ -61,8 +63,15 @@ class Demand(NamedTuple):
     execution: Execution = Execution()
     drain: Callable[[str, Deadline], bool] | None = None
     """Takes the node out of service, unless an admin has. None if this job must never do so."""
-    claim_on_other_hosts: Callable[[Deadline], None] | None = None
-    """None unless the job needs hosts on which the scheduler runs no prolog."""
+    claim_on_other_hosts: Callable[[bool, Deadline], bool] | None = None
+    """None unless the job needs hosts on which the scheduler runs no prolog.
+
+    It is told whether this host names the GPUs by UUID, and returns whether all hosts now do.
+    """
+    check_quota: Callable[[Deadline], None] | None = None
+    """Raises OverQuotaError if the job exceeds a quota in a way that the scheduler cannot see."""
+    make_room: Callable[[Choice, Deadline], bool] | None = None
+    """Displaces jobs that must give way to this one. Returns whether that will end the shortage."""
 
 
 class Limits(NamedTuple):
@@ -80,7 +89,7 @@ class CannotRequeueError(SchedulerError):
 class Adapter(ABC):
     """One run of one job on this node. It does not change, so calls may come in any order.
 
-    The prolog calls `demand`, and then one of `admit`, `requeue` and `fail`.
+    The prolog calls `demand`, and then `admit` and `start`, or else `requeue` or `fail`.
     The epilog calls `owns` and `clean_up`, and `drain_for_fault` if a GPU has broken.
     """
 
@@ -119,6 +128,20 @@ class Adapter(ABC):
     @abstractmethod
     def clean_up(self) -> None:
         """Removes what `admit` and `fail` left."""
+
+    def start(self, deadline: Deadline) -> None:
+        """Notes that nothing more will keep the job from starting. May raise SchedulerError."""
+        return
+
+    def postpone(self, seconds: float, deadline: Deadline) -> None:
+        """Has a job that is about to be requeued wait that long, if the scheduler allows."""
+        return
+
+    def adopt_earlier_jobs(
+        self, ledger: Ledger[JobClaim], node: Sequence[Gpu], deadline: Deadline
+    ) -> None:
+        """Makes claims for the jobs that started on this node before it had the hooks."""
+        return
 
     def client_variables(self) -> dict[str, str]:
         """Returns an environment in which the scheduler's programs work, for a monitor."""

@@ -47,6 +47,9 @@ class JobControl:
     def end(self) -> None:
         """Ends the job on all its hosts, so that it does not run again."""
 
+    def give_way_if_asked(self) -> None:
+        """Has the job displaced if a job on one of its other hosts has asked for its GPUs."""
+
     def output_file(self) -> str | None:
         """Returns the path of the job's standard error, as its owner has chosen it."""
         return None

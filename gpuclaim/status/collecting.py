@@ -199,6 +199,8 @@ def _advice(status: GpuStatus) -> str | None:
         return "it has a job or a claim that cannot be seen from this container"
     if not found:
         return "as root, `fuser -v /dev/nvidia*` shows what has it open"
+    if any(map(schedulers.started_without_hooks, found)):
+        return "a job that started before gpuclaim's hooks has it, until that job ends"
     users = " and ".join(dict.fromkeys(processes.owner_name(each) or "its user" for each in found))
     pids = " ".join(str(process.id.pid) for process in found)
     age = format_duration(max(process.age for process in found))

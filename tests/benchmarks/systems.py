@@ -11,7 +11,7 @@ from subprocess import DEVNULL
 
 from tests.benchmarks.accidents import OUTAGES
 from tests.lab.rig import cgroups, machine, upgrades
-from tests.lab.rig.cell import HOSTS, Cell, qconf, shepherds
+from tests.lab.rig.cell import HOSTS, Cell, shepherds
 from tests.lab.rig.cluster import DEFAULTS, Cluster
 from tests.lab.rig.driver import uniform_node
 from tests.lab.rig.machine import ALICE, BOB, CAROL, run
@@ -154,7 +154,6 @@ class TwoHosts(GridEngine):
     def __init__(self):
         super().__init__()
         self.states = (machine.STATE, self.cell.add_node2().reset(uniform_node(GPUS)).state)
-        qconf("-ah", "node2")
         self.cell.define_consumables(capacity=GPUS, gpu="YES")
         self.cell.offer_parallel_environment("one-each", "1")
         self.crashes, self.stuck, self._sent = 0, 0, {}

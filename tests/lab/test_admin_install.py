@@ -191,7 +191,7 @@ def test_jobs_go_on_starting_through_an_install_and_an_uninstall(bare):
 def test_a_new_complex_may_be_counted_per_slot(bare):
     start_ssh()
     bare.add_node2()
-    assert "qconf -ah node2" in run(*INSTALL, "--consumable", "slot").stdout
+    assert "admin host" not in run(*INSTALL, "--consumable", "slot").stdout
     job = bare.submit("-pe", "mpi", "2", "-masterq", "all.q@node1", "-l", "gpu=2", script=ON_NODE2)
     assert len(job.finish().bus_ids) == 2
     assert "not counted per job" in run(*INSTALL, "--consumable", "job", check=False).stderr

@@ -55,11 +55,6 @@ def amiss(**options):
     return [f"{each['level']}: {each['message']}" for each in findings if each["level"] != "ok"]
 
 
-def test_a_host_in_several_queues_gets_copies_of_only_one(bare):
-    with added("q", "gpu.q", edited(qconf("-sq", "all.q"), qname="gpu.q")):
-        assert "would count its GPUs twice" in refusal("--queue", "gpu.q", "--queue-per-model")
-
-
 @pytest.mark.slow
 def test_a_host_group_picks_hosts_and_keeps_its_own_hook(bare, node2):
     own = machine.script(f"touch {WORK}/ran")

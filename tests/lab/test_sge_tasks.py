@@ -16,6 +16,7 @@ from tests.lab.rig.runs import Workload, outsider
 pytestmark = pytest.mark.root
 SPREAD = ["-pe", "mpi", "4", "-masterq", "all.q@node1"]
 WITH_GPUS = [*SPREAD, "-l", "gpu=1"]
+FROM_NODE2 = ["-pe", "mpi", "4", "-masterq", "all.q@node2", "-l", "gpu=1"]
 ON_NODE2 = 'qrsh -inherit -V node2 "$@"'
 ON_BOTH = f'qrsh -inherit -V node1 "$@" & {ON_NODE2}; wait'
 
@@ -197,12 +198,67 @@ def test_a_job_waits_out_an_upgrade_on_both_hosts(cell, driver, node2):
 
 
 @pytest.mark.no_sensor
-def test_a_master_that_may_not_put_the_job_off_names_the_remedy(cell, driver, node2):
-    configure(wait=0)
-    outsider(driver, 0, 1, 2)
-    job = cell.submit("-pe", "mpi", "4", "-masterq", "all.q@node2", "-l", "gpu=1")
-    assert "qconf -ah node2" in job.wait_until_refused()
+@pytest.mark.parametrize("short", ["the other host", "the master"])
+def test_a_job_waits_out_a_shortage_although_its_master_is_no_admin_host(
+    cell, driver, node2, short
+):
+    configure(wait=2, max_rounds=1 if short == "the other host" else 99)
+    broken = driver if short == "the other host" else node2.driver
+    for index in (0, 1, 2):
+        broken.change(index, ecc_errors=1)
+    job = cell.submit(*FROM_NODE2, script=ON_BOTH)
+    job.wait_for(lambda: job.output.count("goes back to the queue") > 1)
+    broken.change(0, ecc_errors=0)
+    job.finish()
+    assert [report.environment["RESTARTED"] for report in job.reports()] == ["0", "0"]
     wait_until_all_is_released(node2)
+
+
+@pytest.mark.no_sensor
+@pytest.mark.parametrize("slow", ["task", pytest.param("execd", marks=pytest.mark.slow)])
+def test_a_job_waits_out_a_slow_host(cell, driver, node2, slow):
+    configure(deadline=5)
+    flag = machine.WORK / "slow"
+    flag.touch()
+    stop = "kill -STOP $PPID" if slow == "execd" else ":"
+    wait = f"while [[ -e {flag} ]]; do sleep 0.1; done"
+    pause = f"if [[ $PWD == *.node1 && -e {flag} ]]; then {stop}; {wait}; fi"
+    hook = machine.script(f"{pause}; exec {machine.BIN}/gpuclaim-shepherd", "/bin/bash")
+    cell.configure_host("node1", shepherd_cmd=hook)
+    job = cell.submit(*FROM_NODE2, script=ON_BOTH)
+    job.wait_for(lambda: "goes back to the queue" in job.output)
+    if slow == "execd":  # qmaster gives up on the host after a while.
+        job.wait_for(lambda: f"rescheduling job {job.id}.1" in text_of(SPOOL / "qmaster/messages"))
+    flag.unlink()
+    os.kill(int(text_of(SPOOL / "execd/node1/execd.pid")), signal.SIGCONT)
+    job.finish()
+    assert seen(job, driver, node2) == [("node1", [0, 1]), ("node2", [0, 1])]
+    wait_until_all_is_released(node2)
+
+
+@pytest.mark.no_sensor
+@pytest.mark.slow
+def test_a_jsv_that_keeps_a_job_from_being_requeued_is_named(cell, driver, node2):
+    configure(wait=0)
+    answers = 'START) echo STARTED ;; BEGIN) echo "RESULT STATE ACCEPT" ;; QUIT) exit ;;'
+    accept = f"while read -r word _; do case $word in {answers} esac; done"
+    cell.reconfigure(jsv_url=machine.script(accept))
+    outsider(driver, 0, 1, 2)
+    job = cell.submit(*FROM_NODE2)
+    assert "add pe to jsv_allowed_mod, or run `qconf -ah node2`" in job.wait_until_refused()
+    wait_until_all_is_released(node2)
+
+
+@pytest.mark.parametrize("split", [None, "node1", "node2"])
+def test_every_host_names_its_gpus_in_the_same_way(cell, driver, node2, split):
+    configure(confine=split is None)
+    if split:
+        {"node1": driver, "node2": node2.driver}[split].split(3, "3g.20gb")
+    job = cell.submit(*WITH_GPUS, script=f'"$@"; {ON_BOTH}')
+    job.finish()
+    names = [report.environment["CUDA_VISIBLE_DEVICES"] for report in job.reports()]
+    assert [each[:3] for each in names] == 3 * ["GPU" if split else "0,1"]
+    assert seen(job, driver, node2) == [*2 * [("node1", [0, 1])], ("node2", [0, 1])]
 
 
 @pytest.mark.no_sensor

@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from gpuclaim.admin.node_setup import NodeChanges, NodeFacts
-from gpuclaim.admin.sge import exec_hosts
+from gpuclaim.admin.sge import exec_hosts, quota_sets
+from gpuclaim.admin.sge.quota_sets import QuotaSet
 from gpuclaim.base import commands
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qconf, queues
@@ -56,6 +57,10 @@ class Cell:
         shown = qconf.show_each("qname", "-sq", "*").items()
         parsed = {name: {key: _by_host(text) for key, text in q.items()} for name, q in shown}
         return self._remember("queues", parsed)
+
+    @cached_property
+    def quotas(self) -> dict[str, QuotaSet]:
+        return self._remember("quotas", quota_sets.read_all())
 
     @cached_property
     def submit_hosts(self) -> dict[str, str]:
@@ -102,9 +107,11 @@ class Cell:
 
     def queue_value(self, queue: str, host: str, key: str) -> str:
         """Returns the queue's setting for the host, for a group of the host's, or for all hosts."""
+        return self.queues[queue][key].get(host) or self.inherited_value(queue, host, key)
+
+    def inherited_value(self, queue: str, host: str, key: str) -> str:
+        """Returns what the queue's setting is if the host has none of its own."""
         values = self.queues[queue][key]
-        if host in values:
-            return values[host]
         groups = (name for name in values if name.startswith("@") and host in self._group(name))
         return values[next(groups, ALL_HOSTS)]
 
@@ -114,7 +121,7 @@ class Cell:
 
     def read_anew(self) -> None:
         """Forgets the tables that are written back whole, which someone may have edited by now."""
-        for name in ("complex_rows", "configurations", "queues"):
+        for name in ("complex_rows", "configurations", "queues", "quotas"):
             self.__dict__.pop(name, None)
             self._as_read.pop(name, None)
 
@@ -122,6 +129,8 @@ class Cell:
         """Makes the edits real. Returns what any host has to say of its changes."""
         if any(self._edits("complex_rows")):
             qconf.load("-Mc", self.complex_rows.values())
+        for name, old, new in self._edits("quotas"):
+            _write_quota(name, old, new)
         for host, old, new in self._edits("host_values"):
             _write_host_values(host, old, new)
         for name, old, new in self._edits("queues"):
@@ -179,6 +188,15 @@ def _write_host_values(host: str, old: dict[str, str], new: dict[str, str]) -> N
     for action, values in (("-dattr", removed), ("-mattr", changed)):
         if values:
             commands.output("qconf", action, "exechost", "complex_values", pairs_text(values), host)
+
+
+def _write_quota(name: str, old: QuotaSet | None, new: QuotaSet | None) -> None:
+    if not new:
+        commands.output("qconf", "-drqs", name)
+    elif old:  # Without the name, this would replace all of the cell's sets.
+        qconf.load("-Mrqs", new.lines(name), arguments=[name])
+    else:
+        qconf.load("-Arqs", new.lines(name))
 
 
 def _write_queue(name: str, old: Queue | None, new: Queue | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from gpuclaim.admin import hook_scripts, login_setup, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.admin.sge import confinement_check, gpu_complex, kinds_check, site_hooks
+from gpuclaim.admin.sge import confinement_check, gpu_complex, kinds_check, policy_check, site_hooks
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Journal
 from gpuclaim.admin.sge.settings import Capacity, QueueHook, other_sensors
@@ -34,6 +34,7 @@ def examine(node: tuple[Gpu, ...], settings: Config) -> Iterator[Finding]:
     yield (reach := _qstat(host))
     if reach.level != OK:
         return
+    yield from policy_check.of_queue_states(host)
     if spool := node_setup.read_only_spool():
         yield Finding("spool", FAULT, *site_hooks.read_only_spool(spool))
     cell = None if qconf.is_denied() else Cell()
@@ -82,9 +83,9 @@ def examine_host(host: str, settings: Config, cell: Cell) -> Iterator[Finding]:
     yield from _hidden_hooks(host, cell, journal)
     yield from confinement_check.of_cell(host, settings, cell)
     entry = cell.complexes.get(settings.complex)
-    if entry and entry.counted_per in ("slot", "host") and host not in cell.admin_hosts:
-        message = "a job on several hosts that starts here goes into error if it has to wait"
-        yield Finding("admin host", WARNING, message, f"qconf -ah {host}")
+    may_span_hosts = entry and entry.counted_per in ("slot", "host")
+    if may_span_hosts and (problem := site_hooks.cannot_requeue(host, cell)):
+        yield Finding("parallel jobs", WARNING, *problem)
 
 
 def _qstat(host: str) -> Finding:

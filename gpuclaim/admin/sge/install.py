@@ -1,5 +1,6 @@
 """gpuclaim install sge. It plans all first, so that a dry run fails where a real one would."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
@@ -10,20 +11,21 @@ from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.gpu_complex import GpuComplex
 from gpuclaim.admin.sge.journal import Change, Editor, Journal
 from gpuclaim.admin.sge.kinds import Kinds
+from gpuclaim.admin.sge.model_queues import Wanted, original_of
 from gpuclaim.admin.sge.settings import (
-    Capacity,
     ConfigKey,
+    HostNote,
     LoadSensors,
     LoginHook,
     NodeFiles,
     QueueHook,
-    Setting,
     ShepherdCommand,
     SubmitHost,
     host_of,
 )
+from gpuclaim.admin.sge.site_quotas import SiteQuotas
 from gpuclaim.base.errors import RequestError
-from gpuclaim.base.text import comma_list, short_host
+from gpuclaim.base.text import short_host
 from gpuclaim.hosts import names
 from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE
 from gpuclaim.schedulers.sge import queues
@@ -42,6 +44,7 @@ def install(
     queue_per_model: bool = False,
     complex_name: str | None = None,
     no_confine_logins: bool = False,
+    preempt: bool | None = None,
 ) -> None:
     """Sets up the hosts that are picked, or all of the cell's. `say` hears of each change."""
     cell, journal = Cell(), Journal.load()
@@ -49,12 +52,13 @@ def install(
     down = _survey(cell, hosts, may_be_down=not wanted_hosts)
     served = {h: node for h in hosts if (node := cell.nodes.get(h)) and node.devices}
     gpu = GpuComplex(complex_name, consumable, served, cell, journal)
-    kinds = Kinds(served, cell, gpu.config, journal, wanted_queues, queue_per_model)
+    to_copy = wanted_queues if queue_per_model else None
+    kinds = Kinds(served, cell, gpu.config, journal, to_copy, preempt)
     plan = Plan(served, cell, journal, gpu, kinds, no_confine_logins)
 
     others = [host for host in hosts if host not in served and host not in down]
     remarks, doubtful = _left_out(others, cell, gpu)
-    warnings = [*_warnings({**served, **doubtful}), *gpu.warnings()]
+    warnings = [*_warnings({**served, **doubtful}), *gpu.warnings(), *plan.obstacles]
     errors = [*journal.missing_rights(), *_errors(served)]
     stops = bool(errors or (warnings and not force))
     if stops and not dry_run:
@@ -121,34 +125,44 @@ class Plan:
         self._logins: list[Change] = []
         self._shepherd_commands: list[Change] = []
         self._old_hooks = [s for s in journal.entries if type(s) is QueueHook and s.host in nodes]
-        set_up: dict[Setting, str | None] = {}
-        capacities: dict[Setting, str | None] = {}
+        devices = [device for node in nodes.values() for device in node.devices]
+        models = (each for copies in kinds.copies.values() for each in copies.models.items())
+        originals = {copy: original_of(copy, model) for copy, model in models}
+        self._quotas = functools.partial(SiteQuotas, devices, originals, cell, gpu.config, journal)
+        quotas = self._quotas()
+        set_up, policies, capacities = Wanted(), Wanted(), Wanted()
         for host, node in nodes.items():
             files = Change(NodeFiles(host), None if node.missing else "present", "present")
-            self._prerequisites += [files, *kinds.installed(host)]
+            notes = {**kinds.notes(host), HostNote(host, "quotas"): quotas.summed()}
+            self._prerequisites += [files, *self._changes(notes)]
             self._logins += _login_changes(host, cell, no_confine_logins)
             for change in site_hooks.shepherd_changes(host, cell, journal):
                 is_command = isinstance(change.setting, ShepherdCommand)
                 (self._shepherd_commands if is_command else self._prerequisites).append(change)
             set_up.update(kinds.queue_settings(host))
+            policies.update(kinds.policies(host))
             if host not in cell.admin_hosts:
                 set_up[SubmitHost(host)] = "yes"
             if gpu.config.complex_type == "count":
                 sensors = site_hooks.sites_sensors(host, cell, journal)
                 capacities[LoadSensors(host)] = ",".join([*sensors, f"{node.bin}/gpuclaim-sensor"])
-                capacities[Capacity(gpu.entry.name, host)] = str(node.gpus)
             capacities.update(kinds.capacities(host))
-        self._set_up, self._capacities = (
-            [Change(setting, setting.read(cell), value) for setting, value in wanted.items()]
-            for wanted in (set_up, capacities)
+        self._set_up, self._policies, self._capacities = map(
+            self._changes, (set_up, policies, capacities)
         )
+        self.obstacles = [*kinds.obstacles(), *(f"{each}." for each in quotas.obstacles())]
+        """The site's policies that cannot be kept."""
         self.notes = [
             *self._note_on_queues(gpu),
             *self._notes_on_logins(),
             *gpu.explain(),
             *kinds.explain(),
+            *(f"Warning: {each}." for each in dict.fromkeys(quotas.unsummed())),
         ]
         """What the admin should know."""
+
+    def _changes(self, wanted: Wanted) -> list[Change]:
+        return [Change(each, each.read(self._cell), value) for each, value in wanted.items()]
 
     def carry_out(self, editor: Editor) -> None:
         editor.make(self._prerequisites)
@@ -160,9 +174,11 @@ class Plan:
         # From here on, every new job has the hooks. A running one has its own copy of its epilog.
         editor.undo(self._old_hooks)
         editor.make([*self._set_up, *self._logins])
+        # The site's quotas are planned anew, since someone may have edited them during the wait.
+        editor.make([*self._policies, *self._quotas().changes()])
         editor.make(self._capacities)  # These draw jobs.
-        if not editor.dry_run:
-            self._kinds.disable_like_originals(self._capacities, editor.say)
+        for copies in () if editor.dry_run else self._kinds.copies.values():
+            copies.disable_like_originals(self._capacities, editor.say)
 
     def _note_on_queues(self, gpu: GpuComplex) -> Iterator[str]:
         """Names the queues whose jobs are to meet the hooks for the first time."""
@@ -181,14 +197,9 @@ class Plan:
                 f"Note: jobs in {', '.join(sorted(unhooked))} could open every GPU. After the "
                 f"install, a new one sees only those that it asks for, with -l {gpu.entry.name}=N."
             )
-        without_rights = sorted(self._nodes.keys() - cell.admin_hosts)
-        if len(self._nodes) > 1 and gpu.entry.consumable != "JOB" and without_rights:
-            # That is left to the admin, since root on an admin host can change the whole cell.
-            yield (
-                "Note: if a job that spans nodes cannot have its GPUs, only an admin host can "
-                "requeue it. Elsewhere it goes into error. To prevent that: "
-                f"qconf -ah {comma_list(without_rights)}"
-            )
+        problems = filter(None, (site_hooks.cannot_requeue(host, cell) for host in self._nodes))
+        if len(self._nodes) > 1 and gpu.entry.consumable != "JOB":
+            yield from (f"Warning: {problem}." for problem in dict.fromkeys(problems))
 
     def _notes_on_logins(self) -> Iterator[str]:
         if any(isinstance(c.setting, LoginHook) and c.new and not c.old for c in self._logins):

@@ -10,7 +10,7 @@ import msgspec
 
 from gpuclaim.admin.sge import settings
 from gpuclaim.admin.sge.cell_state import Cell
-from gpuclaim.admin.sge.settings import LoadSensors, QueueValue, Setting, ShepherdCommand
+from gpuclaim.admin.sge.settings import LoadSensors, QueueValue, Setting, ShepherdCommand, SiteQuota
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import StateError
 from gpuclaim.schedulers.sge import qconf
@@ -97,7 +97,9 @@ class Journal:
         setting = change.setting
         if entry := self.entries.get(setting):
             # What the site has put there since the last install is now the value to restore.
-            may_be_edited = isinstance(setting, LoadSensors | QueueValue | ShepherdCommand)
+            may_be_edited = isinstance(
+                setting, LoadSensors | QueueValue | ShepherdCommand | SiteQuota
+            )
             if may_be_edited and change.old != entry.ours:
                 entry.before = setting.without_ours(cell, entry.ours, entry.before)
             entry.ours = change.new
@@ -114,6 +116,10 @@ class Journal:
         if now in (entry.ours, entry.before):
             return Change(setting, now, entry.before)
         return Change(setting, now, setting.without_ours(cell, entry.ours, entry.before))
+
+    def sites_value(self, setting: Setting, cell: Cell) -> str | None:
+        """Returns what the setting would be without gpuclaim."""
+        return self.reversal(setting, cell).new if setting in self.entries else setting.read(cell)
 
     def missing_rights(self) -> Iterator[str]:
         """Yields a sentence for each right that this user lacks, to change the cell or this."""

@@ -1,46 +1,33 @@
-"""The installer's part for models, memory, capabilities, MIG slices and shares.
+"""The installer's part for what hosts offer: GPUs, slices and shares, and what those are like."""
 
-A host with several models may get a queue for each. Only so does Grid Engine count them exactly.
-"""
-
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpuclaim.admin.node_setup import NodeFacts
+from gpuclaim.admin.sge import model_queues
 from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.counting import PREEMPT, Counting
 from gpuclaim.admin.sge.journal import Change, Journal
+from gpuclaim.admin.sge.model_queues import ModelQueues, Wanted
 from gpuclaim.admin.sge.settings import (
     Capacity,
     ComplexEntry,
     HostNote,
     HostValue,
-    ModelQueue,
     QueueMember,
-    QueueValue,
     Setting,
 )
-from gpuclaim.base import commands
 from gpuclaim.base.errors import Problem, RequestError
-from gpuclaim.claims.availability import WHOLE
+from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
-from gpuclaim.node import models
 from gpuclaim.schedulers.sge import resources
-from gpuclaim.schedulers.sge.host_resources import HostResources
-from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
-from gpuclaim.schedulers.sge.queues import instances
 from gpuclaim.schedulers.sge.resources import Consumable, HostAttribute, Offer
 
-Wanted = dict[Setting, str | None]
 # ECC takes up to an eighth of a GPU's memory.
 _SIZES_DIFFER = 1.2
-_COST = (
-    "A job then gets GPUs of one model, so none can have all of that host's. Only a parallel job "
-    "that counts GPUs per slot can span the queues. Jobs that name their queue need -q '{queue}*' "
-    "to get GPUs there, and so does `qmod -d`. Quotas that name it do not cover the new queues."
-)
 
 
 class Kinds:
-    """What the hosts are to offer besides a number of GPUs."""
+    """What the hosts are to offer, and how that is counted."""
 
     def __init__(
         self,
@@ -48,22 +35,31 @@ class Kinds:
         cell: Cell,
         config: Config,
         journal: Journal,
-        wanted_queues: Sequence[str],
-        queue_per_model: bool,
+        queues_to_copy: Sequence[str] | None,
+        preempt: bool | None,
     ) -> None:
-        self._nodes, self._cell, self._config, self._journal = nodes, cell, config, journal
+        """`queues_to_copy` is empty for all of them, and None if no new copies are wanted."""
+        self._nodes, self._cell, self._config = nodes, cell, config
         self._defined = cell.complexes
         self._attributes = [
             each
             for each in resources.ATTRIBUTES.values()
             if not is_sites_own(each.name, cell, journal)
         ]
-        self._originals = {
-            host: queue
-            for host in nodes
-            if (queue := self._queue_to_copy(host, wanted_queues, queue_per_model))
-        }
-        """For each host that is to have a queue for each model, the queue that those copy."""
+        self.copies: dict[str, ModelQueues] = {}
+        self._counting: dict[str, Counting] = {}
+        for host, node in nodes.items():
+            self.copies[host] = copies = ModelQueues(host, node.devices, cell, config, journal)
+            if queues_to_copy is not None:
+                copies.add(queues_to_copy, resources.MODEL in self._attributes)
+            self._counting[host] = Counting(node.devices, copies, cell, config, journal, preempt)
+        if preempt and config.complex_type != "count":
+            raise RequestError(f"{PREEMPT}: with an RSMAP, Grid Engine gives no GPU to two jobs")
+        if preempt and not any(each.preemption for each in self._counting.values()):
+            raise RequestError(
+                f"{PREEMPT}: no GPU queue on these hosts is subordinate to another",
+                "make one so with `qconf -mattr queue subordinate_list LOW.q=1 HIGH.q`",
+            )
         self._earlier: dict[str, list[Setting]] = {}
         """By host, the values that earlier installs have set."""
         for setting in journal.entries:
@@ -74,10 +70,9 @@ class Kinds:
         """Returns the changes that define the resources."""
         wanted: list[Consumable | HostAttribute] = [*self._attributes] if self._nodes else []
         for host in self._nodes:
-            wanted += [
-                *self._consumables(host),
-                *map(resources.for_model, self._queues(host).values()),
-            ]
+            limits = [Consumable(pool.load_value) for pool in self._counting[host].pools]
+            closing = map(resources.for_model, self.copies[host].models.values())
+            wanted += [*self._consumables(host), *(limits or closing)]
         changes = []
         for name, columns in {each.name: each.columns for each in wanted}.items():
             self._check_usable(name, is_consumable="JOB" in columns)
@@ -85,92 +80,54 @@ class Kinds:
             changes.append(Change(ComplexEntry(name), old, old or f"{name} {name} {columns}"))
         return changes
 
-    def installed(self, host: str) -> list[Change]:
-        """Returns the changes that tell the host's hooks of its resources. They must come first."""
+    def notes(self, host: str) -> Wanted:
+        """Returns what tells the host's hooks of its resources. It must come first."""
         ours: list[Consumable | HostAttribute] = [*self._attributes, *self._consumables(host)]
-        wanted = {HostNote(host, "resources"): " ".join(each.name for each in ours)}
-        if queues := self._queues(host):
+        wanted: Wanted = {HostNote(host, "resources"): " ".join(each.name for each in ours) or None}
+        if queues := self.copies[host].models:
             wanted[HostNote(host, "queues")] = " ".join(map("=".join, queues.items()))
-        return [Change(note, note.read(self._cell), text or None) for note, text in wanted.items()]
+        return {**wanted, **self._counting[host].notes()}
 
     def queue_settings(self, host: str) -> Wanted:
-        """Returns the settings that move the host's GPUs from a queue to a copy for each model."""
-        if not (original := self._originals.get(host)):
-            return {}
-        cell, config, devices = self._cell, self._config, self._nodes[host].devices
-        queues, ours = self._queues(host), [each.name for each in self._attributes]
-        sites_own = {
-            name: value
-            for name, value in offered_by(original, host, cell).items()
-            if name not in ours and not resources.consumable(name, config)
-        }
-        # Each copy would otherwise add as many slots as the original has.
-        others = (queue for queue in cell.queues_by_host[host] if queue not in queues)
-        slots = sum(int(cell.queue_value(queue, host, "slots")) for queue in others)
-        no_gpus = pairs_text(sites_own, queue_values(None, devices, config, ours))
-        wanted: Wanted = {
-            Capacity("slots", host): Capacity("slots", host).read(cell) or str(slots),
-            QueueValue(original, host, "complex_values"): no_gpus,
-        }
-        thresholds = pairs(cell.queue_value(original, host, "load_thresholds"))
-        first = int(cell.queue_value(original, host, "seq_no")) + 1
-        for rank, (name, model) in enumerate(queues.items(), start=first):
-            # The site's own resources that are tied to other models are 0 there.
-            tied = (
-                n for n, fit in config.model_resources.items() if not models.matches(fit, model)
-            )
-            zeros = {each: "0" for each in tied if each in self._defined}
-            wanted[ModelQueue(name, original)] = "present"
-            wanted[QueueValue(name, host, "complex_values")] = pairs_text(
-                sites_own, zeros, queue_values(model, devices, config, ours)
-            )
-            wanted[QueueValue(name, host, "load_thresholds")] = pairs_text(
-                thresholds, {resources.for_model(model).name: "0"}
-            )
-            wanted[QueueValue(name, host, "seq_no")] = str(rank)
-        return wanted
+        ours = [each.name for each in self._attributes]
+        return self.copies[host].settings(ours, bool(self._counting[host].pools))
+
+    def policies(self, host: str) -> Wanted:
+        """Returns the limits that must be in place before jobs come."""
+        return {**self.copies[host].policies(), **self._counting[host].rules()}
 
     def capacities(self, host: str) -> Wanted:
         """Returns the settings that draw jobs to the host, and unsets those that no longer hold."""
-        devices = self._nodes[host].devices
-        wanted: Wanted = dict.fromkeys(self._earlier.get(host, ()))
+        devices, copies, kept = self._nodes[host].devices, self.copies[host], self.policies(host)
+        wanted: Wanted = {each: None for each in self._earlier.get(host, ()) if each not in kept}
+        wanted.update(self._counting[host].capacities())
         # On a host that has a queue for each model, the queues say what their GPUs are like.
-        for each in [] if host in self._originals else self._attributes:
+        for each in [] if copies.originals else self._attributes:
             wanted[HostValue(each.name, host)] = each.value(devices)
-        wanted.update({Capacity(c.name, host): c.value(devices) for c in self._consumables(host)})
-        wanted.update({QueueMember(queue, host): "yes" for queue in self._queues(host)})
+        wanted.update({QueueMember(queue, host): "yes" for queue in copies.models})
         return wanted
 
-    def disable_like_originals(self, made: Iterable[Change], say: Callable[[str], None]) -> None:
-        """Keeps a host that is closed for maintenance from getting jobs through a new queue."""
-        new = [
-            c.setting for c in made if isinstance(c.setting, QueueMember) and c.new and not c.old
-        ]
-        disabled = instances("*", "-qs", "d") if new else []
-        for member in new:
-            if (original := self._originals[member.host], member.host) in disabled:
-                commands.output("qmod", "-d", f"{member.queue}@{member.host}")
-                say(f"Note: {member.queue}@{member.host} is disabled, as {original} is there.")
+    def obstacles(self) -> Iterator[str]:
+        """Yields a sentence for each policy of the site's that cannot be kept."""
+        return _by_host(
+            {h: [*self._counting[h].obstacles(), *self.copies[h].obstacles()] for h in self._nodes}
+        )
 
     def explain(self) -> Iterator[str]:
-        """Yields lines on what is not offered, and what the queues cost."""
+        """Yields lines on what is not offered, on preemption, and on what the queues cost."""
         for name in sorted(resources.ATTRIBUTES.keys() - {each.name for each in self._attributes}):
             yield f"Note: the complex {name} is the site's own, so its values are left to you."
         for host, node in self._nodes.items():
             yield from (f"Note: {host} {remark}." for remark in remarks(node.devices))
-            if queues := self._queues(host):
+            if queues := (copies := self.copies[host]).models:
                 yield f"Note: {host} has a queue for each model: {', '.join(queues)}."
-                counted = [*queues, self._originals[host]]
-                problems = uncounted_queues(host, counted, self._cell, self._config)
-                yield from (f"Warning: {problem}." for problem in problems)
-            elif self._is_mixed(host):
+                yield from (f"Warning: {problem}." for problem in copies.uncounted())
+            elif copies.is_mixed:
                 yield f"Note: {host} offers no model, since it has several. See --queue-per-model."
-        yield from (_COST.format(queue=queue) for queue in dict.fromkeys(self._originals.values()))
-
-    def _queues(self, host: str) -> dict[str, str]:
-        """Returns the model of each copy that the host is to have."""
-        original = self._originals.get(host)
-        return _copies(original, self._nodes[host].devices) if original else {}
+        about = {host: [each.about_preemption()] for host, each in self._counting.items()}
+        yield from (f"Note: {line}" for line in _by_host(about))
+        originals = (queue for copies in self.copies.values() for queue in copies.originals)
+        yield from (model_queues.COST.format(queue=queue) for queue in sorted(set(originals))[:1])
 
     def _consumables(self, host: str) -> list[Consumable]:
         """Returns the consumables for slices and shares. A resource map has its own ways."""
@@ -196,75 +153,19 @@ class Kinds:
             return is_part and bool(resources.consumable(setting.name, self._config))
         return True
 
-    def _is_mixed(self, host: str) -> bool:
-        return len({device.model for device in self._nodes[host].devices} - {None}) > 1
 
-    def _queue_to_copy(self, host: str, wanted: Sequence[str], is_asked: bool) -> str | None:
-        """Returns the queue that gets a copy for each model. A host that has copies keeps them."""
-        noted = self._journal.our_value(HostNote(host, "queues"))
-        installed = HostResources(queues=noted) if noted else self._nodes[host].installed
-        if copies := installed.queue_models:
-            original = original_of(*next(iter(copies.items())))
-            if is_asked and wanted and original not in wanted:
-                raise RequestError(
-                    f"--queue-per-model: {host} has {' and '.join(copies)} already, "
-                    "and a second set of queues would count each GPU twice"
-                )
-            return original
-        here = [queue for queue in self._cell.queues_by_host[host] if queue in wanted or not wanted]
-        if not (is_asked and here and self._is_mixed(host)):
-            return None
-        if len(here) > 1:
-            raise RequestError(
-                f"--queue-per-model: {host} is in {' and '.join(here)}, and a set of copies for "
-                "each would count its GPUs twice; pick one with --queue"
-            )
-        if self._config.complex_type != "count":
-            raise RequestError("--queue-per-model: with an RSMAP, Grid Engine chooses the GPUs")
-        if resources.MODEL not in self._attributes:
-            raise RequestError(
-                f"--queue-per-model: the site has its own {resources.MODEL.name}; "
-                "rename or remove that with `qconf -mc`"
-            )
-        for name in _copies(here[0], self._nodes[host].devices):
-            if name in self._cell.queues and ModelQueue(name, here[0]) not in self._journal.entries:
-                raise RequestError(f"--queue-per-model: the site has a queue {name} of its own")
-        return here[0]
+def _by_host(problems: Mapping[str, Sequence[Problem | None]]) -> Iterator[str]:
+    """Yields a sentence for each different one, with the hosts on which it holds."""
+    hosts: dict[Problem, list[str]] = {}
+    for host, found in problems.items():
+        for problem in filter(None, found):
+            hosts.setdefault(problem, []).append(host)
+    return (f"on {comma_list(names)}, {problem}." for problem, names in hosts.items())
 
 
 def is_sites_own(name: str, cell: Cell, journal: Journal) -> bool:
     """Whether the cell has a complex of this name or shortcut that no install has made."""
     return bool(cell.find_complex(name)) and ComplexEntry(name) not in journal.entries
-
-
-def _copies(queue: str, devices: Sequence[Offer]) -> dict[str, str]:
-    """Returns the model of each copy of the queue. The one with the least memory comes first."""
-    by_size = sorted(devices, key=lambda device: (device.allocation_type != WHOLE, device.mib or 0))
-    return {f"{queue}.{device.model}": device.model for device in by_size if device.model}
-
-
-def original_of(copy: str, model: str) -> str:
-    return copy.removesuffix(f".{model}")
-
-
-def queue_values(
-    model: str | None, devices: Sequence[Offer], config: Config, ours: Collection[str]
-) -> dict[str, str]:
-    """Returns what a model's queue offers. The queue that was copied has no model, and no GPU.
-
-    A consumable that a queue does not name would be unlimited there, so each is named. Of the
-    attributes, only `ours` get a value.
-    """
-    own = [device for device in devices if model and device.model == model]
-    offered = {each.name: each.value(own) for each in resources.consumables(devices, config)}
-    attributes = (
-        (name, each.value(own)) for name, each in resources.ATTRIBUTES.items() if name in ours
-    )
-    return {**offered, **{name: value for name, value in attributes if value}}
-
-
-def offered_by(queue: str, host: str, cell: Cell) -> dict[str, str]:
-    return pairs(cell.queue_value(queue, host, "complex_values"))
 
 
 def remarks(devices: Sequence[Offer]) -> Iterator[Problem]:
@@ -283,16 +184,4 @@ def remarks(devices: Sequence[Offer]) -> Iterator[Problem]:
             yield Problem(
                 f"has {model} in several sizes, and offers the smallest",
                 "give each a name of its own in model_names",
-            )
-
-
-def uncounted_queues(
-    host: str, ours: Sequence[str], cell: Cell, config: Config
-) -> Iterator[Problem]:
-    """Names the host's other queues that give out GPUs. Their jobs count against no model."""
-    for queue in cell.queues_by_host[host]:
-        if queue not in ours and offered_by(queue, host, cell).get(config.complex) != "0":
-            yield Problem(
-                f"jobs in {queue}@{host} take GPUs that the models' queues do not count",
-                f"set {config.complex}=0 in its complex_values",
             )

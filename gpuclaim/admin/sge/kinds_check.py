@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import gpu_complex, kinds
+from gpuclaim.admin.sge import gpu_complex, host_queues, kinds, model_queues, policy_check
 from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.counting import Counting
 from gpuclaim.admin.sge.journal import Journal
+from gpuclaim.admin.sge.model_queues import ModelQueues
+from gpuclaim.admin.sge.quota_sets import POOLS
 from gpuclaim.admin.sge.settings import Capacity, HostNote
 from gpuclaim.admin.sge.site_hooks import INSTALL
 from gpuclaim.base.errors import GpuClaimError
@@ -29,8 +32,10 @@ def examine(host: str, config: Config, cell: Cell, journal: Journal) -> Iterator
                 "models", FAULT, f"the hooks' list of this host's {field} is lost", INSTALL
             )
             return
+    copies = ModelQueues(host, devices, cell, config, journal)
+    counting = Counting(devices, copies, cell, config, journal)
     if config.complex_type == "count":
-        yield from _capacities(host, devices, config, cell)
+        yield from _capacities(counting, devices, config, cell)
     queues, known = installed.queue_models, resources.identified(devices)
     ours = installed.resources.split()
     yield from _not_yet_offered(ours, cell, journal)
@@ -38,8 +43,11 @@ def examine(host: str, config: Config, cell: Cell, journal: Journal) -> Iterator
         message = "not checked, since a GPU's model cannot be read"
         yield Finding("models", WARNING, message, "mend that GPU first")
     else:
+        yield from policy_check.of_counting(counting, copies, cell, journal)
+        yield from policy_check.of_quotas(host, devices, config, cell, journal)
         if queues:
             yield from _model_queues(host, queues, devices, ours, config, cell)
+            yield from (Finding("models", WARNING, *problem) for problem in copies.uncounted())
         else:
             yield _host_attributes(host, devices, ours, cell)
         for message, remedy in kinds.remarks(devices):
@@ -83,9 +91,10 @@ def of_resource_map(host: str, config: Config, cell: Cell) -> Finding:
 
 
 def _capacities(
-    host: str, devices: Sequence[Offer], config: Config, cell: Cell
+    counting: Counting, devices: Sequence[Offer], config: Config, cell: Cell
 ) -> Iterator[Finding]:
     """Checks each consumable that the node needs, or that Grid Engine thinks it has."""
+    host, planned = counting.host, counting.capacities()
     stated = cell.host_values[host]
     offered = filter(None, (resources.consumable(name, config) for name in stated))
     for resource in dict.fromkeys([*resources.consumables(devices, config), *offered]):
@@ -94,7 +103,15 @@ def _capacities(
         amount = stated.get(resource.name, None if is_whole else "0")
         subject = f"{amount or 'no limit'}{'' if is_whole else f' of {resource.name}'}"
         message = f"Grid Engine offers {subject}, and the node has {real} to give"
-        if amount and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", amount):
+        if counting.pools and (capacity := Capacity(resource.name, host)) in planned:
+            # The quota does the counting, so a capacity only has to leave room for it.
+            if amount and float(planned[capacity] or 0) > host_queues.amount(amount):
+                message = f"the host's {resource.name}={amount} leaves no room to preempt"
+                yield Finding("capacity", FAULT, message, INSTALL)
+            else:
+                message = f"the quota {POOLS} counts the node's {real} of {resource.name}"
+                yield Finding("capacity", OK, message)
+        elif amount and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", amount):
             yield Finding("capacity", FAULT, f"{resource.name}={amount} is not a number", INSTALL)
         elif amount and float(amount) == real:
             yield Finding("capacity", OK, message)
@@ -139,8 +156,8 @@ def _model_queues(
 ) -> Iterator[Finding]:
     here = cell.queues_by_host[host]
     for queue, model in queues.items():
-        real = kinds.queue_values(model, devices, config, ours)
-        offered = kinds.offered_by(queue, host, cell) if queue in here else {}
+        real = model_queues.queue_values(model, devices, config, ours)
+        offered = model_queues.offered_by(queue, host, cell) if queue in here else {}
         stated = {name: offered.get(name) for name in {*real, *ATTRIBUTES.keys() & ours}}
         if stated == {name: real.get(name) for name in stated}:
             yield Finding("models", OK, f"{queue} offers {_words(real)}")
@@ -149,8 +166,6 @@ def _model_queues(
             yield Finding("models", FAULT, message, INSTALL)
     for model in sorted({d.model for d in devices if d.model} - set(queues.values())):
         yield Finding("models", WARNING, f"no queue offers this host's {model}", INSTALL)
-    for problem in kinds.uncounted_queues(host, list(queues), cell, config):
-        yield Finding("models", WARNING, *problem)
 
 
 def _words(values: Mapping[str, str | None]) -> str:

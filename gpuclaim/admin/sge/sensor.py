@@ -3,13 +3,15 @@
 The scheduler takes the lower of its own count and the sensor's. Its own is exact and prompt, while
 the sensor's is a load interval or two old. So the sensor reports all the GPUs unless the
 scheduler's count is wrong, and only then those that are really free.
+
+Where quotas count the host's GPUs, it reports each pool's limit instead.
 """
 
 import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from gpuclaim import config, schedulers
 from gpuclaim.admin import hook_scripts
@@ -17,12 +19,13 @@ from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, StateError
 from gpuclaim.claims import log, whole_node
-from gpuclaim.claims.availability import BUSY, WHOLE, GpuStatus, Rules, assess
+from gpuclaim.claims.availability import BUSY, CLAIMED, WHOLE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.lifecycle import confining, health, node_faults, shell_settings
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.sge import host_resources, resources
+from gpuclaim.schedulers.sge import earlier_jobs, host_resources, resources
 from gpuclaim.schedulers.sge.cell import host_name
+from gpuclaim.schedulers.sge.host_resources import SITE, HostResources, Pool
 from gpuclaim.schedulers.sge.resources import Consumable
 
 # Each look at a GPU that hangs inside the kernel leaves a process that nothing can kill.
@@ -44,9 +47,30 @@ def amount_to_report(
     return sum(status.capacity for status in own if not status.unavailable_reason)
 
 
+def limit_of(
+    pool: Pool,
+    statuses: Sequence[GpuStatus],
+    uncounted: Collection[str],
+    installed: HostResources,
+    settings: config.Config,
+) -> int:
+    """Returns what the pool's jobs have, what is free, and what they can take from others."""
+    below, limit = installed.below(pool.queues[0]), 0
+    for status in filter(resources.of_pool(pool, settings).counts, statuses):
+        limit += status.free_capacity
+        for claim in status.claims:
+            if isinstance(claim, JobClaim) and claim.id not in uncounted:
+                queue, gives_way = claim.details.queue, claim.details.gives_way
+                can_take = queue in below and (gives_way or installed.requeuer == SITE)
+                limit += queue in pool.queues or (can_take and status.state == CLAIMED)
+    return limit
+
+
 def _consumables(settings: config.Config) -> list[Consumable]:
     """Returns what to report. Without a capacity, a load value would let in any number of jobs."""
     installed = host_resources.read()
+    if installed.pools:
+        return [Consumable(pool.load_value) for pool in installed.all_pools]
     named = (resources.consumable(name, settings) for name in installed.resources.split())
     return [
         resources.for_allocation_type(WHOLE, settings),
@@ -73,16 +97,25 @@ def _look(
     if health.put_back_sound(node, deadline):
         node = probe.snapshot(Deadline(settings.driver_wait))
     whole_node.store(node)
-    if settings.confine and node_faults.was_noted(ledger.folder.root, node_faults.CANNOT_CONFINE):
+    root = ledger.folder.root
+    if settings.confine and node_faults.was_noted(root, node_faults.CANNOT_CONFINE):
         confining.try_out(processes.current(), node)
-        node_faults.forget(ledger.folder.root, node_faults.CANNOT_CONFINE)
+        node_faults.forget(root, node_faults.CANNOT_CONFINE)
+    if node_faults.was_noted(root, node_faults.HAS_EARLIER_JOBS):
+        earlier_jobs.adopt(ledger, node, settings, Deadline(settings.driver_wait))
     after = ledger.drop_dead(Deadline(settings.driver_wait))
     # The snapshot may show the work of a job that has begun or ended meanwhile.
     claims = {claim.id: claim for claim in (*before, *after)}
     statuses = assess(node, list(claims.values()), Rules.of_site(settings))
-    orphaned = any(_is_uncounted(claim) for claim in after if claim in before)
-    is_wrong = orphaned or node_faults.was_noted(
-        ledger.folder.root, node_faults.OVERBOOKED, _OVERBOOKED_FOR
+    uncounted = {claim.id for claim in after if claim in before and _is_uncounted(claim)}
+    uncounted.update(claim.id for claim in after if claim.details.is_uncounted)
+    if (installed := host_resources.read()).pools:
+        return {
+            pool.load_value: limit_of(pool, statuses, uncounted, installed, settings)
+            for pool in installed.all_pools
+        }
+    is_wrong = bool(uncounted) or node_faults.was_noted(
+        root, node_faults.OVERBOOKED, _OVERBOOKED_FOR
     )
     return {
         each.name: amount_to_report(each, statuses, is_wrong) for each in _consumables(settings)

@@ -5,13 +5,16 @@ The install journal stores each class's name and its fields in order, so neither
 
 import copy
 import json
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 from gpuclaim import config
 from gpuclaim.admin import login_setup, node_setup, pam
+from gpuclaim.admin.sge import quota_sets
 from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
+from gpuclaim.admin.sge.quota_sets import QuotaSet, Rule
 from gpuclaim.base.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
 
@@ -214,6 +217,76 @@ class QueueMember(Setting):
 
 
 @dataclass(frozen=True)
+class HostRules(Setting):
+    """A host's rules in one of the installer's own quota sets. Hosts share the rules that agree."""
+
+    quota: str
+    host: str
+
+    def __str__(self) -> str:
+        return f"{self.host}: rules in the quota {self.quota}"
+
+    def read(self, cell: Cell) -> str | None:
+        own = (text for text, hosts in self._hosts_by_rule(cell).items() if self.host in hosts)
+        return "; ".join(sorted(own)) or None
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        by_rule = {text: hosts - {self.host} for text, hosts in self._hosts_by_rule(cell).items()}
+        for rule in quota_sets.from_text(value):
+            by_rule.setdefault(str(rule), set()).add(self.host)
+        rules = [
+            Rule.parse(text).with_names("hosts", sorted(hosts), for_each=True)
+            for text, hosts in by_rule.items()
+            if hosts
+        ]
+        cell.quotas[self.quota] = QuotaSet(f'"{quota_sets.OURS[self.quota]}"', "TRUE", rules)
+        if not rules:
+            del cell.quotas[self.quota]
+
+    def _hosts_by_rule(self, cell: Cell) -> dict[str, set[str]]:
+        by_rule = {}
+        for rule in cell.quotas[self.quota].rules if self.quota in cell.quotas else ():
+            others = {key: names for key, names in rule.filters.items() if key != "hosts"}
+            by_rule[str(rule._replace(filters=others))] = set(rule.names("hosts"))
+        return by_rule
+
+
+@dataclass(frozen=True)
+class SiteQuota(Setting):
+    """The rules of one of the site's quota sets."""
+
+    name: str
+    ADDED: ClassVar[str] = "gpuclaim_"
+    """Begins the name of a rule that the installer has put in."""
+
+    def __str__(self) -> str:
+        return f"quota {self.name}"
+
+    def read(self, cell: Cell) -> str | None:
+        return (
+            quota_sets.as_text(cell.quotas[self.name].rules) if self.name in cell.quotas else None
+        )
+
+    def write(self, cell: Cell, value: str | None) -> None:
+        cell.quotas[self.name] = cell.quotas[self.name]._replace(rules=quota_sets.from_text(value))
+
+    def without_ours(self, cell: Cell, ours: str | None, before: str | None) -> str | None:
+        added, kept = self.words(ours) - self.words(before), []
+        for rule in quota_sets.from_text(self.read(cell)):
+            limits = {name: n for name, n in rule.limits.items() if f"{name}={n}" not in added}
+            if queues := [name for name in rule.names("queues") if name not in added]:
+                rule = rule.with_names("queues", queues, rule.is_for_each("queues"))
+            if not rule.filters.get("name", "").startswith(self.ADDED):
+                kept.append(rule._replace(limits=limits or rule.limits))
+        return quota_sets.as_text(kept)
+
+    @staticmethod
+    def words(text: str | None) -> set[str]:
+        """Returns the limits and the names in these rules."""
+        return set(re.split(r"[ ,;{}]+", text or ""))
+
+
+@dataclass(frozen=True)
 class NodeSetting(Setting):
     """A setting that lies in a host's own files."""
 
@@ -298,5 +371,5 @@ class ConfigKey(NodeSetting):
 KINDS: list[type[Setting]] = [
     *(ComplexEntry, Capacity, HostValue, SubmitHost, LoadSensors, ShepherdCommand),
     *(QueueValue, QueueHook, ModelQueue, QueueMember, NodeFiles, NextShepherd, HostNote, ConfigKey),
-    LoginHook,
+    *(LoginHook, HostRules, SiteQuota),
 ]

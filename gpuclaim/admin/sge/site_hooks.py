@@ -75,6 +75,18 @@ def read_only_spool(folder: str) -> Problem:
     )
 
 
+def cannot_requeue(host: str, cell: Cell) -> Problem | None:
+    """Says why the host could not requeue a job that spans hosts. That takes `qalter -pe`."""
+    allowed = (cell.configured("global", "jsv_allowed_mod") or "").split(",")
+    if not cell.configured("global", "jsv_url") or "pe" in allowed or host in cell.admin_hosts:
+        return None
+    return Problem(
+        "the cell's JSV forbids `qalter -pe`, so a job on several hosts cannot be requeued, and "
+        "goes into error if it has to wait",
+        "add pe to jsv_allowed_mod with `qconf -mconf`, or make the GPU hosts admin hosts",
+    )
+
+
 def wait_for_execds(editor: Editor) -> None:
     """An execd learns of a new configuration with its next load report, and never confirms it."""
     if editor.dry_run:

@@ -6,16 +6,18 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from gpuclaim import config
-from gpuclaim.admin.sge import exec_hosts, site_hooks
+from gpuclaim.admin.sge import exec_hosts, quota_sets, site_hooks
 from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
+from gpuclaim.admin.sge.host_queues import SUBORDINATES
 from gpuclaim.admin.sge.install import pick_hosts
 from gpuclaim.admin.sge.journal import Change, DamagedJournalError, Editor, Journal
-from gpuclaim.admin.sge.kinds import original_of
+from gpuclaim.admin.sge.model_queues import original_of
 from gpuclaim.admin.sge.settings import (
     Capacity,
     ComplexEntry,
     ConfigKey,
     HostNote,
+    HostRules,
     HostValue,
     LoadSensors,
     ModelQueue,
@@ -27,6 +29,7 @@ from gpuclaim.admin.sge.settings import (
     QueueValue,
     Setting,
     ShepherdCommand,
+    SiteQuota,
     SubmitHost,
     host_of,
 )
@@ -97,7 +100,9 @@ def _undo_hosts(editor: Editor, hosts: set[str], failures: dict[str, str]) -> It
         s for s in reversed(editor.journal.entries) if host_of(s) in hosts and s not in own_keys
     ]
     # No new job comes for GPUs, and only then do the hooks go.
-    editor.undo(s for s in wanted if isinstance(s, Capacity | LoadSensors | QueueMember))
+    editor.undo(
+        s for s in wanted if isinstance(s, Capacity | LoadSensors | QueueMember | HostRules)
+    )
     editor.undo(s for s in wanted if isinstance(s, QueueValue | ShepherdCommand | SubmitHost))
     # A hook that is called but missing would put the queue in error.
     free = set()
@@ -122,7 +127,9 @@ def _undo_cell(editor: Editor) -> Iterator[str]:
     """Removes what no host needs any longer. Yields a sentence for each complex that is in use."""
     cell, entries = editor.cell, editor.journal.entries
     in_use = {s.queue for s in entries if isinstance(s, QueueMember)}
-    for setting in [s for s in entries if isinstance(s, ModelQueue) and s.queue not in in_use]:
+    # A later copy may name earlier ones as its subordinates.
+    copies = [s for s in reversed(entries) if isinstance(s, ModelQueue)]
+    for setting in (each for each in copies if each.queue not in in_use):
         if editor.dry_run and queues.states_of_jobs(queue=setting.queue):
             raise SchedulerError(
                 f"{setting.queue} has running jobs, so a real run would stop there"
@@ -130,6 +137,7 @@ def _undo_cell(editor: Editor) -> Iterator[str]:
         editor.undo([setting])
     if any(host_of(s) and not isinstance(s, NodeSetting) for s in entries):
         return
+    editor.undo(s for s in list(entries) if isinstance(s, SiteQuota))
     editor.undo(_own_config_keys(editor.journal))
     for each in [s for s in reversed(entries) if isinstance(s, ComplexEntry)]:
         if not editor.journal.reversal(each, cell).is_needed:
@@ -165,9 +173,8 @@ def _users(name: str, cell: Cell) -> Iterator[str]:
     for queue, values in cell.queues.items():
         if any(name in qconf.pairs(text) for key in _QUEUE_KEYS for text in values[key].values()):
             yield f"the queue {queue} (`qconf -mq {queue}`)"
-    for quota in qconf.lines("-srqsl"):
-        limits = (line.partition(" to ")[2] for line in qconf.lines("-srqs", quota))
-        if any(map(named, limits)):
+    for quota, (*_, rules) in cell.quotas.items():
+        if any(named(pairs_text(rule.limits)) for rule in rules):
             yield f"the quota {quota} (`qconf -mrqs {quota}`)"
     scheduler = qconf.show("-ssconf")
     if any(named(scheduler.get(key, "")) for key in ("load_formula", "job_load_adjustments")):
@@ -282,6 +289,10 @@ def _from_node(host: str, cell: Cell) -> Traces:
     for name in names:
         kind = HostValue if name in resources.ATTRIBUTES else Capacity
         ours += [ComplexEntry(name), kind(name, host)]
+    for pool in node.installed.all_pools:
+        ours += [ComplexEntry(pool.load_value), HostValue(pool.load_value, host)]
+    ours += [HostRules(quota, host) for quota in quota_sets.OURS]
+    yield from _subordinate_lists(host, node.installed.queue_models, cell)
     for queue, model in node.installed.queue_models.items():
         ours += [ComplexEntry(resources.for_model(model).name), QueueMember(queue, host)]
         ours.append(ModelQueue(queue, original_of(queue, model)))
@@ -293,3 +304,12 @@ def _from_node(host: str, cell: Cell) -> Traces:
             shared = pairs(cell.queues[limits.queue][limits.key][ALL_HOSTS])
             yield limits, None if kept.items() <= shared.items() else pairs_text(kept)
     yield from ((setting, None) for setting in ours)
+
+
+def _subordinate_lists(host: str, copies: Collection[str], cell: Cell) -> Traces:
+    for queue in cell.queues_by_host[host]:
+        setting = QueueValue(queue, host, SUBORDINATES)
+        entries = (setting.read(cell) or "").replace(",", " ").split()
+        if len(kept := [e for e in entries if e.partition("=")[0] not in copies]) < len(entries):
+            shared = cell.inherited_value(queue, host, SUBORDINATES).replace(",", " ").split()
+            yield setting, None if kept == shared else ",".join(kept)

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuclaim.base import files
@@ -14,12 +14,14 @@ from gpuclaim.base.errors import (
     GpuClaimError,
     NotEnoughGpusError,
     RequestError,
-    SchedulerError,
     SetUpError,
+    StateError,
 )
 from gpuclaim.base.processes import Process
-from gpuclaim.base.text import comma_list
+from gpuclaim.base.text import comma_list, printable
 from gpuclaim.claims.availability import WHOLE, Rules, assess
+from gpuclaim.claims.choice import Choice
+from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.need import Need
 from gpuclaim.claims.record import JobClaim, SchedulerDetails
 from gpuclaim.config import Config
@@ -34,9 +36,15 @@ from gpuclaim.schedulers.adapter import (
     Limits,
     SchedulerChoice,
 )
-from gpuclaim.schedulers.sge import job_files, request
+from gpuclaim.schedulers.sge import host_resources, job_files, request
+from gpuclaim.schedulers.sge.host_resources import HostResources
 from gpuclaim.schedulers.sge.request import (
+    BY_UUID,
+    FACTS_VARIABLE,
+    FIRST_RUN,
+    GIVES_WAY,
     QUEUES_VARIABLE,
+    RERUNS,
     Granted,
     HostShare,
     JobRequest,
@@ -45,9 +53,11 @@ from gpuclaim.schedulers.sge.spool import Spool
 
 if TYPE_CHECKING:
     from gpuclaim.schedulers.sge.programs import Programs
+    from gpuclaim.schedulers.sge.qmaster import RemoteJob
 
 # Any other status from a hook, 0 apart, puts the whole queue in error.
 _RESCHEDULE, JOB_ERROR = 99, 100
+_LAST_WORDS_TIME = 0.4
 
 
 class SgeAdapter(Adapter):
@@ -59,15 +69,12 @@ class SgeAdapter(Adapter):
         self._shepherd, self._script, self._config = shepherd, script, config
         self.job, self.node = JobClaim("sge", "0", shepherd.id), os.uname().nodename
         self._has_slaves = False
+        self._facts: list[str] = []
+        """Those of FIRST_RUN, GIVES_WAY and RERUNS that `demand` has found to hold."""
         # The epilog needs only the shepherd. The prolog meets the error again in `demand`.
         with contextlib.suppress(GpuClaimError, OSError):
             spool = self._spool
-            self.job = self.job._replace(
-                job=spool.job_and_task,
-                user=spool.owner,
-                details=SchedulerDetails(group_id=spool.group_id),
-                shown_as=None if spool.is_array_task else spool.job_and_task.partition(".")[0],
-            )
+            self.job = spool.job(SchedulerDetails(group_id=spool.group_id))
             self._has_slaves = len(spool.granted) > 1
 
     @functools.cached_property
@@ -80,20 +87,76 @@ class SgeAdapter(Adapter):
 
         return Programs(self._shepherd, self._spool)
 
+    @functools.cached_property
+    def _installed(self) -> HostResources:
+        """A job without GPUs must start even if that file is damaged. Others read it again."""
+        with contextlib.suppress(StateError):
+            return host_resources.read()
+        return HostResources()
+
+    def _remote(self, deadline: Deadline) -> "RemoteJob":
+        from gpuclaim.schedulers.sge.qmaster import RemoteJob
+
+        return RemoteJob(self.job.job, deadline, self._programs.variables())
+
     def demand(self, deadline: Deadline) -> Demand:
         requested, execution = self._request(deadline), self._execution()
+        queue = self._own_queue(requested)
+        if self._installed.is_cpu_queue(queue):
+            self._config = self._config._replace(complex_default=0)
         granted = self._spool.granted or [Granted(self.node, 1, "")]
         (_, here), *rest = request.shares(granted).items()
-        others = dict(rest)
+        others, gpus = dict(rest), self._gpus(requested, here)
         with_gpus = self._hosts_with_gpus(others, requested)
+        has_gpus = not isinstance(gpus, Need) or bool(gpus.gpu_count)
+        self._facts = list(self._find_facts(requested, queue, has_gpus))
         # A hook's standard error is the job's.
         details = self.job.details._replace(
-            output=files.path_of_errors(), other_hosts=comma_list(with_gpus)
+            output=files.path_of_errors(),
+            other_hosts=comma_list(with_gpus),
+            queue=queue,
+            gives_way=GIVES_WAY in self._facts,
         )
         job = self.job._replace(user=requested.owner, details=details)
         must_confine = bool(self._config.confine) and execution.can_be_confined
         elsewhere = self._plan_other_hosts(job, list(others), with_gpus, requested, must_confine)
-        return Demand(job, self._gpus(requested, here), execution, claim_on_other_hosts=elsewhere)
+        return Demand(
+            job,
+            gpus,
+            execution,
+            claim_on_other_hosts=elsewhere,
+            check_quota=self._quota_check(requested.owner),
+            make_room=self._displacer(job) if has_gpus else None,
+        )
+
+    def _own_queue(self, requested: JobRequest) -> str:
+        if granted := requested.granted or self._spool.granted:
+            return granted[0].queue
+        return self._spool.own_queue.queue
+
+    def _find_facts(self, requested: JobRequest, queue: str, has_gpus: bool) -> Iterator[str]:
+        if request.never_ran_key(self.job.job) in requested.context:
+            yield FIRST_RUN
+        if has_gpus and self._installed.gives_way(queue):
+            yield GIVES_WAY
+            if requested.may_rerun and not self._spool.is_interactive:
+                yield RERUNS
+
+    def _quota_check(self, user: str) -> Callable[[Deadline], None] | None:
+        def check(deadline: Deadline) -> None:
+            from gpuclaim.schedulers.sge import quota_sums
+
+            variables = self.client_variables()
+            quota_sums.check(self._spool, user, quotas, self._config, variables, deadline)
+
+        return check if (quotas := self._installed.quotas.split()) else None
+
+    def _displacer(self, job: JobClaim) -> Callable[[Choice, Deadline], bool] | None:
+        if not (below := self._installed.below(job.details.queue or "")):
+            return None
+        from gpuclaim.schedulers.sge.preemption import Displacer
+
+        return Displacer(job, self.node, below, self.client_variables()).make_room
 
     def _execution(self) -> Execution:
         spool = self._spool
@@ -142,7 +205,7 @@ class SgeAdapter(Adapter):
         with_gpus: list[str],
         requested: JobRequest,
         must_confine: bool,
-    ) -> Callable[[Deadline], None] | None:
+    ) -> Callable[[bool, Deadline], bool] | None:
         """Returns what has the other hosts claim their GPUs and confine the job, if any must.
 
         Raises RequestError if the job has GPUs there that it cannot be given.
@@ -161,13 +224,21 @@ class SgeAdapter(Adapter):
             )
         if required and not self._spool.has_shepherd_hook:
             raise other_hosts.NoShepherdHookError(self.node)
-        hosts = others if must_confine else with_gpus
+        hosts = others if must_confine or RERUNS in self._facts else with_gpus
         if not (hosts and controls_slaves and self._spool.has_shepherd_hook):
             return None
-        optional = [host for host in hosts if host not in required]
-        return lambda deadline: other_hosts.claim(
-            job, hosts, self._spool.granted, self._programs, deadline, optional
-        )
+
+        def claim(by_uuid: bool, deadline: Deadline) -> bool:
+            tasks = other_hosts.OtherHosts(job, self._spool.granted, self._programs, deadline)
+            optional = [host for host in hosts if host not in required]
+            devices = tasks.claim(hosts, optional, [*self._facts, *[BY_UUID] * by_uuid])
+            if len(devices) < len(hosts):
+                # Grid Engine deletes a job whose task is killed on a host that has no hook.
+                self._facts = [fact for fact in self._facts if fact != RERUNS]
+                files.remove(f"{self._spool.job_folder}/{job_files.RERUNS}")
+            return any("-" in names for names in devices.values())
+
+        return claim
 
     def _read_rsmap(self, config: Config, need: Need) -> SchedulerChoice:
         """Returns the GPUs whose ids Grid Engine has granted from a resource map."""
@@ -198,6 +269,8 @@ class SgeAdapter(Adapter):
         return {}
 
     def has_failed(self) -> bool | None:
+        if self._why_displaced():
+            return False
         status = self._script.environment().get("SGE_JOBEXIT_STAT", "")
         return int(status) != 0 if status.isdecimal() and len(status) < 4 else None
 
@@ -205,7 +278,7 @@ class SgeAdapter(Adapter):
         return name in self._spool.variables()
 
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
-        variables = self._for_containers(variables, limits)
+        variables = self._completed(variables, limits)
         self._spool.set_variables(variables)
         job_files.write(self.job, variables)
         if self._spool.is_parallel:
@@ -214,11 +287,34 @@ class SgeAdapter(Adapter):
         if warning:
             _tell_owner(f"warning: {warning}")
 
-    def _for_containers(self, variables: Mapping[str, str], limits: Limits) -> Mapping[str, str]:
-        """Returns the variables, with those that get a container the same GPUs."""
+    def _completed(self, variables: Mapping[str, str], limits: Limits) -> Mapping[str, str]:
+        """Returns the variables, with those for containers. It also notes what tasks must know."""
         everything = containers.within(self._spool.variables(), variables, bool(limits.cgroup))
-        # With a session bus, Apptainer and podman would move to the user's systemd, and lose them.
-        return {**everything, "DBUS_SESSION_BUS_ADDRESS": ""} if limits.cgroup else everything
+        if limits.cgroup:
+            # With a session bus, Apptainer and podman would move to the user's systemd.
+            everything["DBUS_SESSION_BUS_ADDRESS"] = ""
+        if FIRST_RUN in self._facts:
+            everything["RESTARTED"] = "0"
+        if RERUNS in self._facts:
+            with files.explained("write in", self._spool.job_folder):
+                files.replace(f"{self._spool.job_folder}/{job_files.RERUNS}", "")
+        return everything
+
+    def start(self, deadline: Deadline) -> None:
+        # If the mark stayed, a later run would take itself for the first, and not resume.
+        if FIRST_RUN in self._facts:
+            self._remote(deadline).set_context(request.never_ran_key(self.job.job), None)
+
+    def postpone(self, seconds: float, deadline: Deadline) -> None:
+        with contextlib.suppress(GpuClaimError, OSError):
+            self._remote(deadline).postpone(seconds)
+
+    def adopt_earlier_jobs(
+        self, ledger: Ledger[JobClaim], node: Sequence[Gpu], deadline: Deadline
+    ) -> None:
+        from gpuclaim.schedulers.sge import earlier_jobs
+
+        earlier_jobs.adopt(ledger, node, self._config, deadline)
 
     def is_array_task(self, deadline: Deadline) -> bool:
         with contextlib.suppress(GpuClaimError, OSError):
@@ -226,17 +322,28 @@ class SgeAdapter(Adapter):
         return False
 
     def requeue(self, reason: str, needs_other_hosts: bool, deadline: Deadline) -> int:
-        forbidden = ""
-        if self._has_slaves:
-            from gpuclaim.schedulers.sge import other_hosts
-
-            with contextlib.suppress(RequestError, SchedulerError):
-                forbidden = other_hosts.reschedule(self.job, self._programs, deadline)
         # Such a job may have no other hosts to go to, and would then wait for ever.
-        if forbidden and needs_other_hosts:
-            raise CannotRequeueError(forbidden)
+        if (obstacle := self._prepare_return(deadline)) and needs_other_hosts:
+            raise CannotRequeueError(obstacle)
         _tell_owner(f"{reason}. The job goes back to the queue.")
         return _RESCHEDULE
+
+    def _prepare_return(self, deadline: Deadline) -> str:
+        """Sees that the job can come back as if it had not been here. Returns what forbids that."""
+        from gpuclaim.schedulers.sge.qmaster import ForbiddenError
+
+        try:
+            remote = self._remote(deadline)
+            if self._has_slaves:
+                remote.allow_return_to_hosts()
+        except ForbiddenError as error:
+            return str(error)
+        except (GpuClaimError, OSError):
+            return ""
+        with contextlib.suppress(GpuClaimError, OSError):
+            if self._spool.variables().get("RESTARTED") == "0":
+                remote.set_context(request.never_ran_key(self.job.job), "yes")
+        return ""
 
     def fail(self, reason: str, request_is_at_fault: bool) -> int:
         name = self.job.name
@@ -244,7 +351,7 @@ class SgeAdapter(Adapter):
             remedy = (
                 f"another try would fail too, so `qdel {name}`, and submit it once that is fixed"
             )
-        elif self._has_slaves:  # Grid Engine may keep it off its other hosts from now on.
+        elif self._has_slaves and self._prepare_return(Deadline(_LAST_WORDS_TIME)):
             remedy = f"`qdel {name}`, and submit it again"
         else:
             remedy = f"the request is not at fault, so once that is fixed, run `qmod -cj {name}`"
@@ -260,6 +367,13 @@ class SgeAdapter(Adapter):
 
     def clean_up(self) -> None:
         job_files.remove(self.job)
+        if reason := self._why_displaced():
+            _tell_owner(printable(reason))
+
+    def _why_displaced(self) -> str:
+        with contextlib.suppress(GpuClaimError, OSError):
+            return files.read_text(f"{self._spool.folder}/{job_files.DISPLACED}")
+        return ""
 
 
 def _tell_owner(message: str) -> None:
@@ -280,7 +394,13 @@ class TaskAdapter(SgeAdapter):
         from gpuclaim.schedulers.sge import spooled_job
 
         requested, job_file = self._request(deadline), spooled_job.path_of(self._spool)
+        queue = self._spool.own_queue.queue
+        if self._installed.is_cpu_queue(queue):
+            self._config = self._config._replace(complex_default=0)
+        self._facts = (self._spool.variable(FACTS_VARIABLE) or "").split("/")
         details = SchedulerDetails(
+            queue=queue,
+            gives_way=GIVES_WAY in self._facts and self._installed.gives_way(queue),
             job_folder=self._spool.job_folder,
             job_file=job_file if os.path.exists(job_file) else None,
             node=self._spool.own_queue.host,
@@ -288,7 +408,11 @@ class TaskAdapter(SgeAdapter):
         )
         job = self.job._replace(user=requested.owner, details=details)
         share = HostShare(sum(self._slots_by_queue().values()), is_master=False)
-        return Demand(job, self._gpus(requested, share), self._execution()._replace(epilog="none"))
+        execution = self._execution()._replace(epilog="none")
+        return Demand(job, self._gpus(requested, share), execution, make_room=self._displacer(job))
+
+    def start(self, deadline: Deadline) -> None:
+        """The master host does all that is needed."""
 
     def _slots_by_queue(self) -> dict[str, int]:
         """Returns the job's slots on this host. Of several queues, execd knows only the first."""
@@ -302,7 +426,7 @@ class TaskAdapter(SgeAdapter):
     def admit(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         job_files.remove_stale()
         job_files.write_for_tasks(
-            self.job, self._spool.job_folder, self._for_containers(variables, limits), limits
+            self.job, self._spool.job_folder, self._completed(variables, limits), limits
         )
 
     def fail(self, reason: str, request_is_at_fault: bool) -> int:

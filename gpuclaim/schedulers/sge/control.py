@@ -9,7 +9,8 @@ from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.text import short_host
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.control import ANSWER_TIME, NOTE, JobControl, JobFacts
-from gpuclaim.schedulers.sge import job_files
+from gpuclaim.schedulers.sge import job_files, preemption
+from gpuclaim.schedulers.sge.qmaster import RemoteJob
 
 
 class SgeControl(JobControl):
@@ -18,6 +19,7 @@ class SgeControl(JobControl):
     def __init__(self, claim: JobClaim) -> None:
         super().__init__(claim)
         self._number, _, self._task = claim.job.partition(".")
+        self._old_request: str | None = None
 
     def facts(self) -> JobFacts:
         if not (rows := self._rows()):
@@ -32,7 +34,14 @@ class SgeControl(JobControl):
 
     def leave_note(self, note: str) -> None:
         host = self.claim.details.node or os.uname().nodename
-        _run("qalter", "-ac", f"{self._name_for(host)}={note}", self._number)
+        self._remote().set_context(self._name_for(host), note)
+
+    def give_way_if_asked(self) -> None:
+        request = self._remote().context().get(preemption.request_key(self.claim.job), "")
+        # The first that is seen may have been meant for an earlier run.
+        if self._old_request not in (None, request) and request:
+            preemption.displace(self.claim, preemption.cause_in(request), Deadline(ANSWER_TIME))
+        self._old_request = request
 
     def end(self) -> None:
         _run("qdel", self._number, *([] if self.claim.shown_as else ["-t", self._task]))
@@ -55,10 +64,11 @@ class SgeControl(JobControl):
     def _notes(self) -> dict[str, str]:
         if not (others := self.claim.details.other_hosts):
             return {}
-        record = _run("qstat", "-xml", "-j", self._number)
-        context = record.partition("<JB_context>")[2].partition("</JB_context>")[0]
-        pairs = dict(re.findall(r"<VA_variable>([^<]*)<[^<]*<VA_value>([^<]*)<", context))
+        pairs = self._remote().context()
         return {host: pairs.get(self._name_for(host), "") for host in others.split(",")}
+
+    def _remote(self) -> RemoteJob:
+        return RemoteJob(self.claim.job, Deadline(ANSWER_TIME))
 
     def _name_for(self, host: str) -> str:
         """An array has one context for all its tasks."""

@@ -11,6 +11,24 @@ from gpuclaim.base.paths import SCRIPTS_FOLDER
 VERSION = 1
 STEM = f"{SCRIPTS_FOLDER}/gpuclaim-notes"
 _PATH = f"{STEM}.{os.uname().nodename}"  # Hosts may share their /etc.
+GPUCLAIM, SITE, NOBODY = "gpuclaim", "site", "nobody"
+"""Who requeues the GPU jobs of subordinate queues."""
+
+
+class Pool(NamedTuple):
+    """Queues that a quota counts together, in place of the host's capacity.
+
+    The quota's limit is a load value, so the sensor can give each pool another number.
+    """
+
+    load_value: str
+    resource: str
+    model: str
+    """Empty if their jobs may get any."""
+    queues: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.load_value}:{self.resource}:{self.model}:{','.join(self.queues)}"
 
 
 class HostResources(NamedTuple):
@@ -20,16 +38,47 @@ class HostResources(NamedTuple):
     """Those that mean what `resources.py` says. A site may have its own of the same names."""
     queues: str = ""
     """QUEUE=MODEL, for each queue that counts one model of this host's."""
+    pools: str = ""
+    subordinates: str = ""
+    """QUEUE=LOW,LOWER, for each queue whose jobs take GPUs from those of others."""
+    requeuer: str = ""
+    """GPUCLAIM, SITE or NOBODY."""
+    quotas: str = ""
+    """The site's quota sets in which GPUs, slices and shares add up."""
 
     @property
     def queue_models(self) -> dict[str, str]:
-        return {word.partition("=")[0]: word.partition("=")[2] for word in self.queues.split()}
+        return _pairs(self.queues)
+
+    @property
+    def all_pools(self) -> list[Pool]:
+        parts = (word.split(":") for word in self.pools.split())
+        return [Pool(name, what, model, tuple(qs.split(","))) for name, what, model, qs in parts]
+
+    def below(self, queue: str) -> list[str]:
+        """Returns the queues whose jobs give way to this one's."""
+        return list(filter(None, _pairs(self.subordinates).get(queue, "").split(",")))
+
+    def gives_way(self, queue: str) -> bool:
+        """Whether gpuclaim may requeue this queue's jobs."""
+        lower = (names.split(",") for names in _pairs(self.subordinates).values())
+        return self.requeuer == GPUCLAIM and any(queue in names for names in lower)
+
+    def is_cpu_queue(self, queue: str) -> bool:
+        """Whether Grid Engine counts no GPU for a job there, not even by default."""
+        return bool(self.pools) and all(queue not in pool.queues for pool in self.all_pools)
+
+
+def _pairs(text: str) -> dict[str, str]:
+    return {word.partition("=")[0]: word.partition("=")[2] for word in text.split()}
 
 
 def read() -> HostResources:
     try:
         stored = json.loads(files.read_bytes(_PATH))
-        return HostResources(str(stored["resources"]), str(stored["queues"]))
+        later = (str(stored.get(field, "")) for field in HostResources._fields[2:])
+        installed = HostResources(str(stored["resources"]), str(stored["queues"]), *later)
+        return installed._replace(pools=" ".join(map(str, installed.all_pools)))
     except FileNotFoundError:
         return HostResources()
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -38,8 +87,8 @@ def read() -> HostResources:
         ) from None
 
 
-def write(field: str, text: str) -> None:
-    """Sets one field. The file goes once all are empty."""
-    installed = read()._replace(**{field: text})
+def write(fields: dict[str, str]) -> None:
+    """Sets these fields in one step. The file goes once all are empty."""
+    installed = read()._replace(**fields)
     content = json.dumps({"version": VERSION, **installed._asdict()})
     files.store(_PATH, f"{content}\n" if any(installed) else None)

@@ -28,6 +28,8 @@ _FOLDER, _PREFIX = f"{RUNTIME_FOLDER}/jobs", "sge-group-"
 # Grid Engine's own variable, as it is in a job that is no array.
 _NO_ARRAY = "SGE_TASK_ID=undefined"
 OUTPUT_VARIABLE = "GPUCLAIM_OUTPUT"
+RERUNS, DISPLACED = "gpuclaim.reruns", "gpuclaim.displaced"
+"""In a spool folder: the job is requeued if it is displaced, and why that has happened."""
 
 
 class Group(NamedTuple):

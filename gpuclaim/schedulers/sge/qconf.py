@@ -62,11 +62,13 @@ def configurations() -> dict[str, dict[str, str]]:
     return {host: _settings(text.splitlines()) for host, text in texts.items()}
 
 
-def load(option: str, shown: Iterable[str], name: str = "object") -> None:
+def load(
+    option: str, shown: Iterable[str], name: str = "object", arguments: Iterable[str] = ()
+) -> None:
     """Gives the lines to an option that reads a file. -Mconf takes its `name` for the host's."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text("".join(f"{line}\n" for line in shown))
-        commands.output("qconf", option, f"{folder}/{name}")
+        commands.output("qconf", option, f"{folder}/{name}", *arguments)
 
 
 def unless_none(value: str | None) -> str | None:

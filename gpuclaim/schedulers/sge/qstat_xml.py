@@ -11,6 +11,7 @@ from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge.programs import Programs
 from gpuclaim.schedulers.sge.request import (
     ALL_TASKS,
+    NO_RERUN,
     OTHER_TASKS,
     HardRequest,
     JobRequest,
@@ -20,7 +21,16 @@ from gpuclaim.schedulers.sge.spool import Spool
 
 
 def decode(document: str) -> JobRequest:
-    return JobRequest(_owner(document), _hard_requests(document))
+    owner, may_rerun = _owner(document), f"<JB_restart>{NO_RERUN}<" not in document
+    requests = _hard_requests(document)
+    return JobRequest(owner, requests, may_rerun=may_rerun, context=context(document))
+
+
+def context(document: str) -> dict[str, str]:
+    """Returns what `-ac` has set."""
+    listed = document.partition("<JB_context>")[2].partition("</JB_context>")[0]
+    pattern = r"<VA_variable>([^<]*)</VA_variable>\s*(?:<VA_value>([^<]*))?"
+    return dict(re.findall(pattern, listed))
 
 
 def _owner(document: str) -> str:

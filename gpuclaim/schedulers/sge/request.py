@@ -1,7 +1,8 @@
 """What a job requested, and what Grid Engine counted for that."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from gpuclaim.base.errors import RequestError, SchedulerError, SetUpError
@@ -13,6 +14,11 @@ KINDS = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
 ALL_TASKS, MASTER_TASK, OTHER_TASKS = "0", "1", "2"
 QUEUES_VARIABLE = "GPUCLAIM_QUEUES"
 """Tells a job's first task on a host of its slots there, as in "all.q.v100:1/all.q.a100:2"."""
+FACTS_VARIABLE = "GPUCLAIM_FACTS"
+"""Tells that task which of these hold, with slashes between. The shepherd hook reads it too."""
+FIRST_RUN, GIVES_WAY, RERUNS, BY_UUID = "first-run", "gives-way", "reruns", "by-uuid"
+NO_RERUN = 2
+"""A job's JB_restart after `-r n`."""
 
 
 class ComplexRequest(NamedTuple):
@@ -67,6 +73,10 @@ class JobRequest(NamedTuple):
     """None if the job has none, or its settings are not known."""
     granted: Sequence[Granted] = ()
     """Where it runs, the master's queue first. Only execd's file of the job tells that."""
+    may_rerun: bool = True
+    """False after `-r n`."""
+    context: Mapping[str, str] = MappingProxyType({})
+    """What `-ac` has set."""
 
     def requests_for(self, name: str) -> list[ComplexRequest]:
         """Returns the requests for the complex with exactly this name."""
@@ -78,6 +88,11 @@ class JobRequest(NamedTuple):
         if len({request.scope for request in found}) < len(found):
             raise SchedulerError(f"qstat's answer has the request for {name} twice")
         return found
+
+
+def never_ran_key(job: str) -> str:
+    """Returns the name in a job's context which says that only its prolog has run so far."""
+    return f"gpuclaim_never_ran.{job.partition('.')[2]}"  # An array's tasks share one context.
 
 
 def shares(granted: Sequence[Granted]) -> dict[str, HostShare]:

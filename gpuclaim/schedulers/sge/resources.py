@@ -18,6 +18,7 @@ from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.node.names import PROFILE, parse_name
 from gpuclaim.schedulers.job_spec import JobSpec
+from gpuclaim.schedulers.sge.host_resources import Pool
 from gpuclaim.schedulers.sge.request import HardRequest
 
 
@@ -29,13 +30,14 @@ class Offer(NamedTuple):
     capacity: int
     mib: int | None
     capability: tuple[int, int] | None = None
+    fraction: float = 1
+    """The part of a GPU that one job gets."""
 
     @staticmethod
     def of(status: GpuStatus) -> "Offer":
-        mib = status.size and status.size // MIB
-        return Offer(
-            status.model, status.allocation_type, status.capacity, mib, status.gpu.capability
-        )
+        mib, kind = status.size and status.size // MIB, status.allocation_type
+        fraction = status.part.fraction if status.part else 1
+        return Offer(status.model, kind, status.capacity, mib, status.gpu.capability, fraction)
 
 
 def offers(statuses: Iterable[GpuStatus]) -> list[Offer]:
@@ -167,6 +169,12 @@ def for_allocation_type(kind: str, config: Config) -> Consumable:
 def for_model(model: str) -> Consumable:
     """Returns the load value that closes a model's queue while none of its GPUs can be had."""
     return Consumable(f"gpu_free_{model}", model=model)
+
+
+def of_pool(pool: Pool, config: Config) -> Consumable:
+    """Returns the load value that limits the pool, and counts the devices which it may use."""
+    kind = (consumable(pool.resource, config) or Consumable("", WHOLE)).allocation_type
+    return Consumable(pool.load_value, kind, pool.model or None)
 
 
 def consumable(name: str, config: Config) -> Consumable | None:

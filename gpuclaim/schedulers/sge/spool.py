@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from gpuclaim.base import files
 from gpuclaim.base.errors import RequestError, SchedulerError, SetUpError
 from gpuclaim.base.processes import Process
+from gpuclaim.claims.record import JobClaim, SchedulerDetails
 from gpuclaim.schedulers.sge.request import Granted
 
 LOGIN_DAEMONS = ("qlogin_daemon", "rlogin_daemon", "rsh_daemon")
@@ -34,6 +35,23 @@ class Spool:
             raise SchedulerError(f"{self.folder} is not the spool folder of a job")
         self.job_and_task = os.path.basename(self.job_folder)
         self._shepherd, self._config = shepherd, self._lines("config")
+
+    def job(self, details: SchedulerDetails) -> JobClaim:
+        """Returns the claim of this run, as yet without GPUs."""
+        number = None if self.is_array_task else self.job_and_task.partition(".")[0]
+        return JobClaim(
+            "sge",
+            self.job_and_task,
+            self._shepherd.id,
+            user=self.owner,
+            details=details,
+            shown_as=number,
+        )
+
+    @property
+    def is_task(self) -> bool:
+        """Whether `qrsh -inherit` has started this."""
+        return self.folder != self.job_folder
 
     @property
     def group_id(self) -> int | None:
@@ -61,6 +79,20 @@ class Spool:
         return bool(_values(self._config, "gpuclaim_task_hook"))
 
     @property
+    def has_hooks(self) -> bool:
+        """Whether gpuclaim has seen it start, by the shepherd hook or by a queue's prolog."""
+        return self.has_shepherd_hook or "gpuclaim-" in " ".join(_values(self._config, "prolog"))
+
+    @property
+    def is_interactive(self) -> bool:
+        return self._first("script_file") in ("INTERACTIVE", "QLOGIN", "QRLOGIN", "QRSH")
+
+    @property
+    def project(self) -> str:
+        """It is "none" for a job without one."""
+        return self._only("acct_project")
+
+    @property
     def isolates_devices(self) -> bool:
         """Whether Open Cluster Scheduler keeps the job to some devices."""
         return any(_values(self._config, "devices_allow"))
@@ -75,7 +107,7 @@ class Spool:
         if not keys:
             return False
         path = f"/proc/{self._shepherd.id.pid}/exe"
-        if self.folder != self.job_folder:  # The shepherd hook has yet to become the shepherd.
+        if self.is_task:  # The shepherd hook has yet to become the shepherd.
             execd = os.readlink(f"/proc/{self._shepherd.parent}/exe")
             path = f"{os.path.dirname(execd)}/sge_shepherd"
         with open(path, "rb") as program:

@@ -14,6 +14,7 @@ from typing import Any
 from gpuclaim.base import files
 from gpuclaim.schedulers.sge.request import (
     KINDS,
+    NO_RERUN,
     Granted,
     HardRequest,
     JobRequest,
@@ -47,8 +48,9 @@ _STANDS_ALONE = 1
 _MAX_DEPTH = 16
 # The type of each of a job's 85 fields, and the places of those that are needed.
 _JOB = "NTNllllllTTTTTTNTNNNTNTNTTNNNNNlNlllNTrNNlllNllllNlTllTTlllllllllT-llNNNNllRRRRRRNNNl"
-_JOB_NUMBER, _OWNER, _HARD_REQUESTS, _TASKS = 0, 20, 45, 64
-# The ids of fields in a request, a task, a granted queue and a parallel environment.
+_JOB_NUMBER, _OWNER, _CONTEXT, _RESTART, _HARD_REQUESTS, _TASKS = 0, 20, 34, 40, 45, 64
+# The ids of fields in a variable, a request, a task, a granted queue and a parallel environment.
+_VARIABLE, _VALUE = 1400, 1401
 _NAME, _TEXT, _AMOUNT, _CONSUMABLE = 900, 903, 904, 906
 _TASK_NUMBER, _GRANTED, _PARALLEL_ENVIRONMENT = 141150, 141157, 141178
 _QUEUE, _HOST, _SLOTS = 2100, 2102, 2103
@@ -144,7 +146,9 @@ def decode(content: bytes, job: int, task: int) -> JobRequest:
         raise ValueError("it has a request twice")
     parallel = _parallel(tasks[0].get(_PARALLEL_ENVIRONMENT))
     granted = [_granted(entry) for entry in tasks[0].get(_GRANTED) or ()]
-    return JobRequest(record[_OWNER], requests, parallel, granted)
+    context = {each.get(_VARIABLE): each.get(_VALUE) for each in record[_CONTEXT] or ()}
+    may_rerun = record[_RESTART] != NO_RERUN
+    return JobRequest(record[_OWNER], requests, parallel, granted, may_rerun, context)
 
 
 def _granted(entry: Record) -> Granted:

@@ -71,6 +71,32 @@ def added_queue(name):
         wait_for(lambda: run("qconf", "-dq", name, check=False).returncode == 0)
 
 
+def add_queue(name, **settings):
+    """A copy of all.q, until the next reset."""
+    load("-Aq", edited(qconf("-sq", "all.q"), qname=name, **settings))
+
+
+def add_quota(name, *rules):
+    lines = ["{", f"name {name}", "enabled TRUE", *(f"limit {rule}" for rule in rules), "}"]
+    load("-Arqs", "".join(f"{line}\n" for line in lines))
+
+
+def listed(option):
+    done = run("qconf", option, check=False)
+    return [] if done.returncode else done.stdout.split()
+
+
+def remove_policies():
+    """Removes all quotas, and all queues but all.q."""
+    if quotas := listed("-srqsl"):
+        qconf("-drqs", ",".join(quotas))
+    queues = [name for name in listed("-sql") if name != "all.q"]
+    for name in queues:
+        load("-Mq", edited(qconf("-sq", name), subordinate_list="NONE"))
+    if queues:
+        qconf("-dq", ",".join(queues))
+
+
 def configuration(host="global"):
     """The global configuration, or a host's own. That is empty if it has none."""
     return edited(run("qconf", "-sconf", host, check=False).stdout.partition("\n")[2])
@@ -133,6 +159,7 @@ class SetUp(NamedTuple):
 
     def restore(self):
         load("-Mq", self.queue)
+        remove_policies()
         for host, text in self.configurations.items():
             set_configuration(host, text)
         set_capacities("", *HOSTS)

@@ -1,0 +1,79 @@
+"""What the site's own queues on one host do with GPUs: which offer them, and which give way."""
+
+import re
+from collections.abc import Collection
+
+from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.journal import Journal
+from gpuclaim.admin.sge.settings import Capacity, QueueValue
+from gpuclaim.schedulers.sge import qconf
+from gpuclaim.schedulers.sge.qconf import pairs, unless_none
+
+SUBORDINATES = "subordinate_list"
+
+
+class HostQueues:
+    """It leaves out the `copies` that gpuclaim has made, and its changes to the others."""
+
+    def __init__(
+        self, host: str, gpu: str, copies: Collection[str], cell: Cell, journal: Journal
+    ) -> None:
+        self.host, self._cell, self._journal = host, cell, journal
+        self.names = [queue for queue in cell.queues_by_host[host] if queue not in copies]
+        self.capacity = Capacity(gpu, host).read(cell)
+        stated = {queue: self.offered(queue).get(gpu) for queue in self.names}
+        self.limits = {queue: amount(text) for queue, text in stated.items() if text}
+        """The number of GPUs in each queue that states one."""
+        is_for_all = self.capacity or Capacity(gpu, "global").read(cell)
+        self.counts_in_queues = not is_for_all and any(self.limits.values())
+        """Whether only the queues that state a number have any GPUs."""
+        unstated = not self.counts_in_queues
+        self.with_gpus = [q for q in self.names if self.limits.get(q, unstated)] or self.names
+
+    def setting(self, queue: str, key: str) -> str:
+        own = self._journal.sites_value(QueueValue(queue, self.host, key), self._cell)
+        return own or self._cell.inherited_value(queue, self.host, key)
+
+    def offered(self, queue: str) -> dict[str, str]:
+        return pairs(self.setting(queue, "complex_values"))
+
+    def subordinates(self, queue: str) -> dict[str, str]:
+        """Returns each queue that this one suspends, with the number of slots that takes, if any.
+
+        The setting is such as "low.q=1,other.q", or "slots=8(low.q:0:sr)" for one job at a time.
+        """
+        text = unless_none(self.setting(queue, SUBORDINATES)) or ""
+        if slot_wise := re.match(r"slots=[0-9]+\((.*)\)", text):
+            return {entry.partition(":")[0]: "" for entry in re.split(r"[\s,]+", slot_wise[1])}
+        return dict(re.findall(r"([^\s,=]+)=?([0-9]*)", text))
+
+    def preemption(self) -> dict[str, list[str]]:
+        """Returns, for each GPU queue that has any, the GPU queues below it.
+
+        Two that suspend each other only take turns, and neither is below the other.
+        """
+        reach = {queue: self._all_below(queue) for queue in self.with_gpus}
+        below = {
+            queue: [low for low in self.with_gpus if low in lower and queue not in reach[low]]
+            for queue, lower in reach.items()
+        }
+        return {queue: lower for queue, lower in below.items() if lower}
+
+    def frees_gpus_when_suspended(self, queue: str) -> bool:
+        """Whether the site has its own way to end or requeue the jobs that are suspended there."""
+        method = unless_none(self.setting(queue, "suspend_method")) or ""
+        environments = (unless_none(self.setting(queue, "ckpt_list")) or "").replace(",", " ")
+        return bool(re.search("/|KILL|TERM", method)) or any(
+            "x" in qconf.show("-sckpt", name)["when"] for name in environments.split()
+        )
+
+    def _all_below(self, queue: str) -> set[str]:
+        found = [queue]
+        for each in found:
+            found += (q for q in self.subordinates(each) if q in self.names and q not in found)
+        return set(found[1:])
+
+
+def amount(text: str | None) -> float:
+    """Reads a number of GPUs. What is no number counts as none."""
+    return float(text) if text and re.fullmatch(r"[0-9]+(\.[0-9]*)?", text) else 0

@@ -1,0 +1,131 @@
+"""Takes GPUs from the jobs of subordinate queues, for a job in a queue above them.
+
+Grid Engine suspends such jobs, but a suspended job keeps its GPUs. So the prolog displaces those
+whose GPUs it needs, and leaves the others as they are.
+"""
+
+import contextlib
+import os
+import signal
+from collections.abc import Collection, Mapping
+
+from gpuclaim.base import files
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.processes import Process
+from gpuclaim.claims import log
+from gpuclaim.claims.availability import BUSY
+from gpuclaim.claims.choice import Choice, fewest_to_free
+from gpuclaim.claims.record import JobClaim
+from gpuclaim.schedulers.sge.job_files import DISPLACED, RERUNS
+from gpuclaim.schedulers.sge.qmaster import RemoteJob
+from gpuclaim.schedulers.sge.spool import Spool
+
+# execd has a job rescheduled, however it has ended, if this is in its spool folder.
+_REQUEUE = "noresources"
+# execd sends this to a shepherd that is to kill its job.
+_KILL_JOB = signal.SIGTSTP
+
+
+class Displacer:
+    """Makes room for one job."""
+
+    def __init__(
+        self, job: JobClaim, host: str, below: Collection[str], environment: Mapping[str, str]
+    ) -> None:
+        self._job, self._below, self._environment = job, below, environment
+        self._cause = f"job {job.name} in {job.details.queue}@{host}"
+        self._displaced: dict[str, JobClaim] = {}
+        self._out_of_reach: set[str] = set()
+
+    def make_room(self, shortage: Choice, deadline: Deadline) -> bool:
+        """Displaces the fewest jobs that will do. Returns whether enough GPUs are on their way."""
+        # The driver may still show the work of a job that has only just gone.
+        vacated = {uuid for claim in self._displaced.values() for uuid in claim.uuids}
+        settling = sum(s.state == BUSY and s.gpu.uuid in vacated for s in shortage.statuses)
+        lacking = shortage.need.gpu_count - shortage.blockers.count(None) - settling
+        frees: dict[str, int] = {}
+        claims: dict[str, JobClaim] = {}
+        for claim in (claim for status in shortage.taken for claim in status.claims):
+            if isinstance(claim, JobClaim) and self._may_displace(claim):
+                claims[claim.id] = claim
+                frees[claim.id] = frees.get(claim.id, 0) + 1
+        for claim in filter(self._is_leaving, claims.values()):
+            self._displaced[claim.id] = claim
+            lacking -= frees.pop(claim.id)
+        # Of equals, a suspended job goes first, and then the one that loses the least work.
+        order = sorted(frees, key=lambda each: _loss(claims[each]))
+        chosen = fewest_to_free({each: frees[each] for each in order}, lacking)
+        for each in chosen or ():
+            self._displace(claims[each], deadline)
+        return chosen is not None
+
+    def _may_displace(self, claim: JobClaim) -> bool:
+        details = claim.details
+        is_reachable = claim.id not in self._out_of_reach
+        return details.gives_way and details.queue in self._below and is_reachable
+
+    def _is_leaving(self, claim: JobClaim) -> bool:
+        return claim.id in self._displaced or os.path.exists(f"{_folder(claim)}/{DISPLACED}")
+
+    def _displace(self, claim: JobClaim, deadline: Deadline) -> None:
+        try:
+            if claim.details.job_folder:
+                # Only its master host can end it. The pid makes each request a new one.
+                request = f"{self._cause} {os.getpid()}".replace(" ", ":")
+                remote = RemoteJob(claim.job, deadline, self._environment)
+                remote.set_context(request_key(claim.job), request)
+            else:
+                displace(claim, self._cause, deadline, self._environment)
+            self._displaced[claim.id] = claim
+        except (GpuClaimError, OSError) as error:
+            self._out_of_reach.add(claim.id)
+            log.write(self._job, f"cannot displace {claim.describe()}: {error}")
+
+
+def request_key(job: str) -> str:
+    """Returns the name in a job's context under which its other hosts ask for its GPUs."""
+    return f"gpuclaim_displace.{job.partition('.')[2]}"
+
+
+def cause_in(request: str) -> str:
+    return " ".join(request[:300].split(":")[:-1])
+
+
+def displace(
+    claim: JobClaim, cause: str, deadline: Deadline, environment: Mapping[str, str] | None = None
+) -> None:
+    """On a job's master host: kills it, and has it requeued unless it must not run twice."""
+    if not (shepherd := Process.find(claim.owner.pid)) or shepherd.id != claim.owner:
+        raise OSError("it has lost its shepherd")
+    spool = Spool(shepherd, shepherd)
+    reruns = os.path.exists(f"{spool.folder}/{RERUNS}")
+    if reruns and len(spool.granted) > 1:
+        RemoteJob(claim.job, deadline, environment).allow_return_to_hosts()
+    fate = "It goes back to the queue" if reruns else "It cannot be run again, so it was ended"
+    message = f"job {claim.name} was displaced, since {cause} needs its GPUs. {fate}."
+    marks = {DISPLACED: message, **({_REQUEUE: ""} if reruns else {})}
+    for name, text in marks.items():
+        files.replace(f"{spool.folder}/{name}", text)
+    if _state(claim) in ("Z", ""):  # It has just ended by itself, and must not run again.
+        for name in marks:
+            files.remove(f"{spool.folder}/{name}")
+        return
+    claim.owner.kill(_KILL_JOB)
+    log.write(claim, f"displaced by {cause}, and {'requeued' if reruns else 'ended'}")
+
+
+def _loss(claim: JobClaim) -> tuple[bool, float]:
+    return _state(claim) != "T", -(claim.created or 0)
+
+
+def _folder(claim: JobClaim) -> str:
+    return claim.details.job_folder or f"/proc/{claim.owner.pid}/cwd"
+
+
+def _state(claim: JobClaim) -> str | None:
+    """Returns the state of the job's first process: None before its start, and "" after its end."""
+    with contextlib.suppress(OSError, ValueError):
+        first = Process.find(int(files.read_text(f"{_folder(claim)}/job_pid")))
+        return first.state if first and first.parent == claim.owner.pid else ""
+    return None

@@ -1,0 +1,73 @@
+"""What a node may do to a running job. All of it works as root on a submit host."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+
+from gpuclaim.base import commands
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.errors import SchedulerError
+from gpuclaim.schedulers.sge import qstat_xml
+
+
+class RemoteJob:
+    """A job or an array's task, as qmaster has it. Any call may raise SchedulerError."""
+
+    def __init__(
+        self, job: str, deadline: Deadline, environment: Mapping[str, str] | None = None
+    ) -> None:
+        self._job, self._deadline, self._environment = job, deadline, environment
+        self._number = job.partition(".")[0]
+
+    def context(self) -> dict[str, str]:
+        return qstat_xml.context(self._record())
+
+    def set_context(self, name: str, value: str | None) -> None:
+        self._alter(*(["-ac", f"{name}={value}"] if value else ["-dc", name]))
+
+    def postpone(self, seconds: float) -> None:
+        """Keeps the job, once it is back in the queue, from starting for that long."""
+        self._alter("-a", time.strftime("%Y%m%d%H%M.%S", time.localtime(time.time() + seconds)))
+
+    def allow_return_to_hosts(self) -> None:
+        """Call this before a parallel job that has several queue instances is requeued.
+
+        qmaster would keep it off all but the first until they have reported its end, which they
+        have done already. It skips that if the job names its parallel environment by a pattern. So
+        "mpi" becomes "[m]pi".
+        """
+        record = self._record()
+        name = record.partition("<JB_pe>")[2].partition("<")[0]
+        if not name or re.search(r"[*?\[]", name):
+            return
+        listed = record.partition("<JB_pe_range>")[2].partition("</JB_pe_range>")[0]
+        spans = re.findall(r"<RN_min>([0-9]+)</RN_min>\s*<RN_max>([0-9]+)", listed)
+        try:
+            self._alter("-pe", f"[{name[0]}]{name[1:]}", ",".join(map("-".join, spans)))
+        except SchedulerError as error:
+            if "jsv" not in str(error).lower():
+                raise
+            self._reschedule()
+
+    def _reschedule(self) -> None:
+        """Requeues the job at once, which only an admin host may do."""
+        done = commands.run(["qmod", "-f", "-rj", self._job], self._environment, self._deadline)
+        if "admin host" in done.stdout + done.stderr:
+            raise ForbiddenError(
+                "the cell's JSV keeps this host from requeueing a job that spans hosts",
+                f"add pe to jsv_allowed_mod, or run `qconf -ah {os.uname().nodename}`",
+            )
+
+    def _record(self) -> str:
+        return self._run("qstat", "-xml", "-j", self._number)
+
+    def _alter(self, *options: str) -> None:
+        self._run("qalter", *options, self._number)
+
+    def _run(self, *command: str) -> str:
+        return commands.output(*command, environment=self._environment, deadline=self._deadline)
+
+
+class ForbiddenError(SchedulerError):
+    """The cell's settings do not let this host do that."""
