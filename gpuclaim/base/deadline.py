@@ -30,5 +30,7 @@ class Deadline:
     def not_counting(self) -> Iterator[None]:
         """Extends the deadline by the time that the block takes."""
         began = time.monotonic()
-        yield
-        self._end += time.monotonic() - began
+        try:
+            yield
+        finally:
+            self._end += time.monotonic() - began

@@ -39,6 +39,7 @@ def run(
     else:
         os.environ.update(adapter.client_variables())
         tell_of_faults(claims, endings)
+    adapter.finish(deadline)
 
 
 def end_job(

@@ -1,7 +1,8 @@
 """Gives a job its GPUs, or keeps it from starting."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import signal
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuclaim import schedulers
 from gpuclaim.base import processes
@@ -93,6 +94,16 @@ class _Budget:
         most = _STEP_SHARE_OF_WHOLE * self._config.deadline
         return self.work.within(min(most, _STEP_SHARE_OF_REST * self.work.left))
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops the clock, and the alarm that ends a late hook. The block keeps its own time."""
+        alarm, _ = signal.setitimer(signal.ITIMER_REAL, 0)
+        try:
+            with self.end.not_counting(), self.work.not_counting():
+                yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, alarm)
+
     def retries(self, seconds: float | None = None) -> Deadline:
         """Returns until when it is worth trying again: by default, for as long as `wait` says."""
         last_try = _SHARE_FOR_LAST_TRY * self._config.deadline
@@ -153,10 +164,11 @@ class Prolog:
             self._adopt(demand._replace(job=job._replace(shared=gpus.shared)), gpus, admission)
         else:
             self._choose(demand._replace(job=job._replace(shared=gpus.share)), gpus, admission)
-        if demand.claim_on_other_hosts and demand.claim_on_other_hosts(
-            admission.names_by_uuid, self._budget.work
-        ):
-            admission.name_by_uuid()
+        if demand.claim_on_other_hosts:
+            with self._budget.paused():
+                by_uuid = demand.claim_on_other_hosts(admission.names_by_uuid)
+            if by_uuid:
+                admission.name_by_uuid()
 
     def _await_quota(self, check: Callable[[Deadline], None]) -> None:
         """Jobs that start together are over it together, so each gives up at another moment."""

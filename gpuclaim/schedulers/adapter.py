@@ -63,7 +63,7 @@ class Demand(NamedTuple):
     execution: Execution = Execution()
     drain: Callable[[str, Deadline], bool] | None = None
     """Takes the node out of service, unless an admin has. None if this job must never do so."""
-    claim_on_other_hosts: Callable[[bool, Deadline], bool] | None = None
+    claim_on_other_hosts: Callable[[bool], bool] | None = None
     """None unless the job needs hosts on which the scheduler runs no prolog.
 
     It is told whether this host names the GPUs by UUID, and returns whether all hosts now do.
@@ -131,6 +131,10 @@ class Adapter(ABC):
 
     def start(self, deadline: Deadline) -> None:
         """Notes that nothing more will keep the job from starting. May raise SchedulerError."""
+        return
+
+    def finish(self, deadline: Deadline) -> None:
+        """Does what is left for an epilog once the job's GPUs are free."""
         return
 
     def postpone(self, seconds: float, deadline: Deadline) -> None:

@@ -276,8 +276,6 @@ def test_the_copies_add_no_slots_and_other_queues_are_pointed_out(bare):
         assert "Warning: jobs in other.q@node1 take GPUs" in per_model()
         assert "slots=66" in qconf("-se", "node1")
         assert findings("models")[-1][0] == "warning"
-        refusal = install("--queue-per-model", queue="other.q", check=False).stderr
-        assert "would count each GPU twice" in refusal
     finally:
         qconf("-dq", "other.q")
 

@@ -32,7 +32,7 @@ def parts(driver):
     """GPUs 0 and 1 are whole, GPU 2 has two slices, and GPU 3 two shares."""
     driver = Driver(uniform_node(4, **A100))
     driver.split(2, "3g.20gb", "3g.20gb")
-    configure(shared_gpus=[3], shares_per_gpu=2)
+    configure(shared_gpus=[3], shares_per_gpu=2, confine=False)
     return driver
 
 
@@ -193,8 +193,9 @@ def test_running_jobs_keep_their_gpus(bare):
     assert len(bare.submit("-l", "gpu=6").finish().bus_ids) == 6
 
 
-def test_nobody_is_advised_to_kill_an_earlier_job_that_opens_a_gpu_late(bare):
-    late = 'touch began; until [ -e open ]; do sleep 0.1; done; CUDA_VISIBLE_DEVICES=3 exec "$@"'
+def test_nobody_is_advised_to_kill_an_earlier_job_that_opens_a_gpu_late(bare, driver):
+    late = "touch began; until [ -e open ]; do sleep 0.1; done"
+    late += f'; CUDA_VISIBLE_DEVICES={driver.uuids(3)} exec "$@"'
     job = bare.submit(hold=True, open=True, script=late)
     job.wait_for((job.folder / "began").exists)
     install()

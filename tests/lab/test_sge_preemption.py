@@ -75,7 +75,7 @@ def test_no_job_is_requeued_while_a_gpu_is_free_or_for_a_job_without_gpus(shared
 
 
 def test_preemption_goes_on_while_a_gpu_is_drained_and_another_unhealthy(shared, driver):
-    run("gpuclaim", "drain", "0")
+    run("gpuclaim", "drain", "0", "--reason", "its fan")
     driver.change(3, ecc_errors=1)
     sites.comes_to_report("gpu_limit_1=2")
     low = scavenger(shared, "gpu=2")
@@ -137,8 +137,9 @@ def test_each_model_gives_way_by_itself(bare, driver):
 def test_submit_and_a_sweep_follow_their_displaced_jobs(shared):
     command = ["sh", "-c", f"echo run >>runs-$0; {UNTIL_TOLD}; exit $0"]
     low = ["--scheduler", "sge", "--queue", "low.q", "--wait"]
+    grid = ["-p", "n=0", "--out", "sweep"]
     waiting = machine.start("gpuclaim", "submit", *low, "--", *command, "3", user=ALICE)
-    sweep = machine.start("gpuclaim", "sweep", *low, "-p", "n=0", "--", *command, "{n}", user=ALICE)
+    sweep = machine.start("gpuclaim", "sweep", *low, *grid, "--", *command, "{n}", user=ALICE)
     runs = [WORK / "runs-3", WORK / "runs-0"]
     wait_for(lambda: all(map(text_of, runs)), explain=lambda: sweep.poll() and sweep.communicate())
     owner(shared, "gpu=4").finish()
@@ -206,6 +207,8 @@ def test_where_no_job_could_preempt_it_is_only_offered(bare):
     assert displaced(low) == [low]
     qconf("-mattr", "exechost", "complex_values", "gpu=4", "node1")
     assert any("no room to preempt" in finding for finding in amiss())
+    install()
+    assert amiss() == []
 
 
 def test_preempt_needs_a_subordinate_queue(bare):

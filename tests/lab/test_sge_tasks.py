@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuclaim.base.processes import Process
 from tests.lab.rig import machine, upgrades
 from tests.lab.rig.cell import SPOOL, shepherds
 from tests.lab.rig.helpers import assert_no_claim_or_holder
@@ -215,8 +216,9 @@ def test_a_job_waits_out_a_shortage_although_its_master_is_no_admin_host(
 
 
 @pytest.mark.no_sensor
-@pytest.mark.parametrize("slow", ["task", pytest.param("execd", marks=pytest.mark.slow)])
-def test_a_job_waits_out_a_slow_host(cell, driver, node2, slow):
+@pytest.mark.parametrize(("slow", "seconds"), [("execd", 6), ("task", 25), ("execd", 70)])
+@pytest.mark.variants
+def test_a_job_waits_out_a_slow_host(cell, driver, node2, slow, seconds):
     configure(deadline=5)
     flag = machine.WORK / "slow"
     flag.touch()
@@ -226,9 +228,9 @@ def test_a_job_waits_out_a_slow_host(cell, driver, node2, slow):
     hook = machine.script(f"{pause}; exec {machine.BIN}/gpuclaim-shepherd", "/bin/bash")
     cell.configure_host("node1", shepherd_cmd=hook)
     job = cell.submit(*FROM_NODE2, script=ON_BOTH)
-    job.wait_for(lambda: "goes back to the queue" in job.output)
-    if slow == "execd":  # qmaster gives up on the host after a while.
-        job.wait_for(lambda: f"rescheduling job {job.id}.1" in text_of(SPOOL / "qmaster/messages"))
+    prolog = Process.find(job.wait_for(lambda: machine.find_processes("lifecycle prolog"))[0])
+    # That is past the prolog's deadline, qmaster's patience with a host, or qrsh's.
+    wait_for(lambda: prolog.age > seconds, timeout=100)
     flag.unlink()
     os.kill(int(text_of(SPOOL / "execd/node1/execd.pid")), signal.SIGCONT)
     job.finish()

@@ -134,7 +134,7 @@ def test_a_fault_of_the_node_requeues_a_job_until_its_attempts_are_used_up(gpus)
 
 
 def test_a_claim_that_is_taken_back_is_in_no_history(root):
-    def fail(by_uuid, deadline):
+    def fail(by_uuid):
         raise OtherHostError("on node2, no GPU is free")
 
     adapter = Scripted()

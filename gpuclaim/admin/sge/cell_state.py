@@ -23,6 +23,7 @@ T = TypeVar("T")
 Queue = dict[str, dict[str, str]]
 """Each setting's values: for ALL_HOSTS, and for any host or @group that has its own."""
 ALL_HOSTS = ""
+SUBORDINATES = "subordinate_list"
 
 
 class Cell:
@@ -55,7 +56,7 @@ class Cell:
     @cached_property
     def queues(self) -> dict[str, Queue]:
         shown = qconf.show_each("qname", "-sq", "*").items()
-        parsed = {name: {key: _by_host(text) for key, text in q.items()} for name, q in shown}
+        parsed = {name: {key: _by_host(key, q[key]) for key in q} for name, q in shown}
         return self._remember("queues", parsed)
 
     @cached_property
@@ -172,8 +173,10 @@ class Cell:
         return self._groups[name]
 
 
-def _by_host(text: str) -> dict[str, str]:
+def _by_host(key: str, text: str) -> dict[str, str]:
     """Reads a queue's setting, such as 1,[node1=4],[@big=8]."""
+    if key == SUBORDINATES:  # Only here does qconf put a space after each comma.
+        text = text.replace(", ", ",")
     own = dict(re.findall(r",\s*\[([^=\]]+)=([^\]]*)\]", text))
     return {ALL_HOSTS: re.split(r",\s*\[", text)[0], **own}
 

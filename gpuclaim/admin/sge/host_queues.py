@@ -3,13 +3,11 @@
 import re
 from collections.abc import Collection
 
-from gpuclaim.admin.sge.cell_state import Cell
+from gpuclaim.admin.sge.cell_state import SUBORDINATES, Cell
 from gpuclaim.admin.sge.journal import Journal
 from gpuclaim.admin.sge.settings import Capacity, QueueValue
 from gpuclaim.schedulers.sge import qconf
 from gpuclaim.schedulers.sge.qconf import pairs, unless_none
-
-SUBORDINATES = "subordinate_list"
 
 
 class HostQueues:
@@ -19,7 +17,7 @@ class HostQueues:
         self, host: str, gpu: str, copies: Collection[str], cell: Cell, journal: Journal
     ) -> None:
         self.host, self._cell, self._journal = host, cell, journal
-        self.names = [queue for queue in cell.queues_by_host[host] if queue not in copies]
+        self.names = sorted(set(cell.queues_by_host[host]).difference(copies))
         self.capacity = Capacity(gpu, host).read(cell)
         stated = {queue: self.offered(queue).get(gpu) for queue in self.names}
         self.limits = {queue: amount(text) for queue, text in stated.items() if text}

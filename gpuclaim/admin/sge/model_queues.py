@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from gpuclaim.admin.sge import quota_sets
-from gpuclaim.admin.sge.cell_state import Cell
-from gpuclaim.admin.sge.host_queues import SUBORDINATES, HostQueues
+from gpuclaim.admin.sge.cell_state import SUBORDINATES, Cell
+from gpuclaim.admin.sge.host_queues import HostQueues
 from gpuclaim.admin.sge.journal import Change, Journal
 from gpuclaim.admin.sge.quota_sets import Rule
 from gpuclaim.admin.sge.settings import (
@@ -129,9 +129,10 @@ class ModelQueues:
                 sites_own, zeros, queue_values(model, devices, config, attributes)
             )
             # A pool has a limit of its own, which lets a job come to displace others.
-            closing = {} if has_pools else {resources.for_model(model).name: "0"}
+            closing = pairs_text(thresholds, {resources.for_model(model).name: "0"})
+            sites_thresholds = QueueValue(original, host, "load_thresholds").read(cell)
             wanted[QueueValue(name, host, "load_thresholds")] = (
-                pairs_text(thresholds, closing) or "NONE"
+                sites_thresholds if has_pools else closing
             )
             wanted[QueueValue(name, host, "seq_no")] = str(rank)
         return wanted

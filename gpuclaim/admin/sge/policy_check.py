@@ -1,5 +1,6 @@
 """The doctor's checks of a host's queues: their states, their preemption and their quotas."""
 
+import html
 import re
 from collections.abc import Iterator, Sequence
 
@@ -42,6 +43,7 @@ def of_queue_states(host: str) -> Iterator[Finding]:
 
 def _with_jobs_error(message: str) -> str:
     """qmaster names only the job that has put a queue in error. That job knows the cause."""
+    message = html.unescape(message)
     job = re.search(r"job ([0-9]+)'s failure", message)
     reasons = job_states.details(job[1], "error reason") if job else []
     return f"{message} ({' '.join(reasons[-1].split())})" if reasons else message

@@ -13,7 +13,7 @@ from typing import ClassVar
 from gpuclaim import config
 from gpuclaim.admin import login_setup, node_setup, pam
 from gpuclaim.admin.sge import quota_sets
-from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
+from gpuclaim.admin.sge.cell_state import ALL_HOSTS, SUBORDINATES, Cell
 from gpuclaim.admin.sge.quota_sets import QuotaSet, Rule
 from gpuclaim.base.paths import RUNTIME_FOLDER, SCRIPTS_FOLDER
 from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
@@ -158,8 +158,12 @@ class QueueValue(Setting):
         _put(cell.queues[self.queue][self.key], self.host, value)
 
     def without_ours(self, cell: Cell, ours: str | None, before: str | None) -> str | None:
-        if not (now := self.read(cell)) or self.key != "complex_values":
+        if not (now := self.read(cell)) or self.key not in ("complex_values", SUBORDINATES):
             return now
+        if self.key == SUBORDINATES:
+            sites = (before or cell.inherited_value(self.queue, self.host, self.key)).split(",")
+            added = set((ours or "").split(",")).difference(sites)
+            return ",".join(entry for entry in now.split(",") if entry not in added) or "NONE"
         earlier = pairs(before or cell.queues[self.queue][self.key][ALL_HOSTS])
         written = pairs(ours)
         kept = {
@@ -342,6 +346,8 @@ class HostNote(NodeSetting):
     field: str
 
     def __str__(self) -> str:
+        if self.field == "requeuer":
+            return f"{self.host}: who requeues the jobs of subordinate queues"
         return f"{self.host}: the hooks' list of its {self.field}"
 
     def read(self, cell: Cell) -> str | None:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from gpuclaim import config
 from gpuclaim.admin.sge import exec_hosts, quota_sets, site_hooks
-from gpuclaim.admin.sge.cell_state import ALL_HOSTS, Cell
-from gpuclaim.admin.sge.host_queues import SUBORDINATES
+from gpuclaim.admin.sge.cell_state import ALL_HOSTS, SUBORDINATES, Cell
 from gpuclaim.admin.sge.install import pick_hosts
 from gpuclaim.admin.sge.journal import Change, DamagedJournalError, Editor, Journal
 from gpuclaim.admin.sge.model_queues import original_of

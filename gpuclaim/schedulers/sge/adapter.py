@@ -205,7 +205,7 @@ class SgeAdapter(Adapter):
         with_gpus: list[str],
         requested: JobRequest,
         must_confine: bool,
-    ) -> Callable[[bool, Deadline], bool] | None:
+    ) -> Callable[[bool], bool] | None:
         """Returns what has the other hosts claim their GPUs and confine the job, if any must.
 
         Raises RequestError if the job has GPUs there that it cannot be given.
@@ -228,8 +228,8 @@ class SgeAdapter(Adapter):
         if not (hosts and controls_slaves and self._spool.has_shepherd_hook):
             return None
 
-        def claim(by_uuid: bool, deadline: Deadline) -> bool:
-            tasks = other_hosts.OtherHosts(job, self._spool.granted, self._programs, deadline)
+        def claim(by_uuid: bool) -> bool:
+            tasks = other_hosts.OtherHosts(job, self._spool.granted, self._programs)
             optional = [host for host in hosts if host not in required]
             devices = tasks.claim(hosts, optional, [*self._facts, *[BY_UUID] * by_uuid])
             if len(devices) < len(hosts):
@@ -369,6 +369,12 @@ class SgeAdapter(Adapter):
         job_files.remove(self.job)
         if reason := self._why_displaced():
             _tell_owner(printable(reason))
+
+    def finish(self, deadline: Deadline) -> None:
+        if self._why_displaced() and self._spool.is_parallel:
+            from gpuclaim.schedulers.sge import preemption
+
+            preemption.end_tasks(self._spool.folder, deadline)
 
     def _why_displaced(self) -> str:
         with contextlib.suppress(GpuClaimError, OSError):

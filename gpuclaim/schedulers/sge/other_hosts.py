@@ -20,6 +20,7 @@ from gpuclaim.schedulers.sge.programs import Programs
 from gpuclaim.schedulers.sge.request import BY_UUID, FACTS_VARIABLE, QUEUES_VARIABLE, Granted
 
 _MOST_AT_ONCE, _MOST_NAMED = 128, 3
+_LONGEST_WAIT, _QUICK_REFUSAL = 600, 30
 _NO_HOOK = "no hook"
 _SHOW_CLAIM = (
     'echo "gpuclaim-claim=$GPUCLAIM_CLAIM devices=$CUDA_VISIBLE_DEVICES'
@@ -39,12 +40,15 @@ class NoShepherdHookError(SetUpError):
 
 
 class OtherHosts:
-    """Runs a short task on each host, whose shepherd hook then claims the job's GPUs there."""
+    """Runs a short task on each host, whose shepherd hook then claims the job's GPUs there.
 
-    def __init__(
-        self, job: JobClaim, granted: Sequence[Granted], programs: Programs, deadline: Deadline
-    ) -> None:
-        self._job, self._granted, self._programs, self._deadline = job, granted, programs, deadline
+    A slow host is waited for. If the job were requeued while it had a task there, that execd would
+    never take the job again, and it would stay in state Rt.
+    """
+
+    def __init__(self, job: JobClaim, granted: Sequence[Granted], programs: Programs) -> None:
+        self._job, self._granted, self._programs = job, granted, programs
+        self._deadline = Deadline(_LONGEST_WAIT)
 
     def claim(
         self, hosts: Sequence[str], optional: Sequence[str], facts: Sequence[str]
@@ -91,11 +95,18 @@ class OtherHosts:
         if (output := job.details.output) and not output.startswith("/dev/"):
             qrsh += ["-v", job_files.output_variable(output)]
         qrsh += [host, "/bin/sh", "-c", _SHOW_CLAIM]
-        try:
-            done = self._programs.run(qrsh, self._deadline, prefix)
-        except SchedulerError as error:
-            raise SchedulerError(f"{host} started no task: {error}") from None
-        shown = re.search(r"(?m)^gpuclaim-claim=(\S*) devices=(\S*) fault=(.*)", done.stdout)
+        is_slow = False
+        while True:
+            quick = Deadline(_QUICK_REFUSAL)
+            try:
+                done = self._programs.run(qrsh, self._deadline, prefix)
+            except SchedulerError as error:
+                raise SchedulerError(f"{host} started no task: {error}") from None
+            shown = re.search(r"(?m)^gpuclaim-claim=(\S*) devices=(\S*) fault=(.*)", done.stdout)
+            # qrsh gives up after a minute. Its task may then still come, and take the only slot.
+            is_slow = not quick.left or (is_slow and "accept task" in done.stderr)
+            if shown or "gpuclaim: " in done.stderr or not (is_slow and self._deadline.pause(1)):
+                break
         if shown and shown[1].startswith(f"sge-{job.job}-"):
             return shown[2]
         if shown and may_lack_claim and not shown[3]:

@@ -5,6 +5,7 @@ whose GPUs it needs, and leaves the others as they are.
 """
 
 import contextlib
+import glob
 import os
 import signal
 from collections.abc import Collection, Mapping
@@ -17,6 +18,7 @@ from gpuclaim.claims import log
 from gpuclaim.claims.availability import BUSY
 from gpuclaim.claims.choice import Choice, fewest_to_free
 from gpuclaim.claims.record import JobClaim
+from gpuclaim.schedulers.liveness import daemons
 from gpuclaim.schedulers.sge.job_files import DISPLACED, RERUNS
 from gpuclaim.schedulers.sge.qmaster import RemoteJob
 from gpuclaim.schedulers.sge.spool import Spool
@@ -25,6 +27,7 @@ from gpuclaim.schedulers.sge.spool import Spool
 _REQUEUE = "noresources"
 # execd sends this to a shepherd that is to kill its job.
 _KILL_JOB = signal.SIGTSTP
+_TASKS_TIME = 10.0
 
 
 class Displacer:
@@ -113,6 +116,20 @@ def displace(
         return
     claim.owner.kill(_KILL_JOB)
     log.write(claim, f"displaced by {cause}, and {'requeued' if reruns else 'ended'}")
+
+
+def end_tasks(job_folder: str, deadline: Deadline) -> None:
+    """For a displaced job's epilog: ends its tasks on this host, and waits until execd knows that.
+
+    If the job ended first, execd would never take it again, and it would stay in state Rt.
+    """
+    deadline = deadline.within(_TASKS_TIME)
+    while glob.glob(f"{glob.escape(job_folder)}/*/config") and deadline.left:
+        for shepherd in daemons("sge_shepherd"):
+            with contextlib.suppress(OSError):
+                if os.path.dirname(os.readlink(f"/proc/{shepherd.id.pid}/cwd")) == job_folder:
+                    shepherd.id.kill(_KILL_JOB)
+        deadline.pause(0.1)
 
 
 def _loss(claim: JobClaim) -> tuple[bool, float]:

@@ -88,13 +88,13 @@ def listed(option):
 
 def remove_policies():
     """Removes all quotas, and all queues but all.q."""
-    if quotas := listed("-srqsl"):
-        qconf("-drqs", ",".join(quotas))
+    for name in listed("-srqsl"):
+        qconf("-drqs", name)
     queues = [name for name in listed("-sql") if name != "all.q"]
     for name in queues:
         load("-Mq", edited(qconf("-sq", name), subordinate_list="NONE"))
-    if queues:
-        qconf("-dq", ",".join(queues))
+    for name in queues:
+        qconf("-dq", name)
 
 
 def configuration(host="global"):
@@ -190,6 +190,10 @@ def kill_grid_engine():
 
 class Job(Workload):
     id = None
+
+    def explain(self):
+        said = machine.text_of(SPOOL / "qmaster/messages").splitlines()[-12:]
+        return "\n".join([super().explain(), "qmaster:", *said, run("qstat", "-u", "*").stdout])
 
     def states(self):
         listing = ElementTree.fromstring(run("qstat", "-xml", "-u", "*").stdout)
