@@ -15,7 +15,7 @@ from collections import Counter
 
 from tests.benchmarks.mixed_soak import most_at_once
 from tests.lab.rig import machine, sites
-from tests.lab.rig.cell import BARE, Cell, add_queue, add_quota, edited, load
+from tests.lab.rig.cell import BARE, SPOOL, Cell, add_queue, add_quota, edited, load
 from tests.lab.rig.driver import mixed_node
 from tests.lab.rig.hosts import start_ssh
 from tests.lab.rig.kinds import SHARES, varied_node
@@ -128,13 +128,17 @@ def count_faults(jobs, earlier, watcher, shared_uuid):
     prologs = Counter(text_of(WORK / "prologs").split())
     parts = {job: 2 if job.request == "two hosts" else 1 for job in (*earlier, *jobs)}
     finished = {job: sum(bool(each.ended) for each in job.reports()) for job in parts}
+    for job in (lost := [job for job in parts if finished[job] < parts[job]]):
+        messages = text_of(SPOOL / "qmaster/messages") + text_of(LOG)
+        about = re.findall(rf".*[ =]{job.id}\.1\b.*", messages)
+        print(f"Job {job.id} ({job.request}) was lost:", job.output, *about, sep="\n")
     return {
         "double bookings": len(overlaps([each for _, each in runs if each not in shares])),
         "shares over the count": max(0, most_at_once(shares) - SHARES["shares_per_gpu"]),
         "wrong devices": sum(len(r.uuids) != REQUESTS[job.request][1] for job, r in runs),
         "users over their quota": sum(most_gpus(own) > USERS_QUOTA + 1e-6 for own in by_user),
         "queues over their quota": int(most_gpus(scavenged) > SCAVENGERS_QUOTA + 1e-6),
-        "lost jobs": sum(finished[job] < parts[job] for job in parts),
+        "lost jobs": len(lost),
         "owners' or earlier jobs that ran twice": sum(
             len(job.reports()) > parts[job] for job in parts if job.is_owner or job in earlier
         ),
