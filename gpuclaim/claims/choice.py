@@ -137,7 +137,8 @@ def _pick(need: Need, usable: Sequence[GpuStatus], policy: Policy) -> list[Gpu]:
         # Whoever names every GPU also means their order.
         return sorted(free, key=lambda gpu: [is_named(gpu, [name]) for name in names].index(True))
     if len(free) >= count:
-        return _of_one_model(free, count, policy)
+        is_picky = need.prefers_one_model
+        return _of_one_model(free, count, policy) if is_picky else policy.pick(free, count)
     loaded = [status for status in usable if status.state != FREE]
     # Shares go by their bookings, since a new job has yet to take its memory.
     loaded.sort(key=lambda s: (-s.free_capacity, -(s.gpu.memory_free or 0), len(s.claims)))

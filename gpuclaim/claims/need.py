@@ -39,6 +39,7 @@ class Need(NamedTuple):
     """The least CUDA compute capability."""
     counted_models: tuple[str, ...] = ()
     """The model of each GPU that the scheduler has taken off its count, if it counts by model."""
+    prefers_one_model: bool = False
     guess: "Need | None" = None
     """A narrower need that the job probably means, by resources that are the site's own."""
 

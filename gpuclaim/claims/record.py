@@ -55,8 +55,8 @@ class SchedulerDetails(NamedTuple):
     """The file or terminal that has its standard error, if the prolog knows that."""
     other_hosts: str | None = None
     """On a Grid Engine job's master: the others on which it has GPUs, with commas between."""
-    queue: str | None = None
-    """Its Grid Engine queue on this host."""
+    queues: str | None = None
+    """Its Grid Engine queues on this host, with commas between."""
     gives_way: bool = False
     """The prolog of a job in a queue above its own may displace it."""
     is_uncounted: bool = False
@@ -228,7 +228,7 @@ def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Job
     fields.update(_of_type(stored, shown_as=str, models=dict, labels=dict), parts=_parts(stored))
     details = _of_type(stored, cgroup=str, group_id=int, job_folder=str, job_file=str)
     details.update(_of_type(stored, node=str, contained=bool, sluid=str))
-    details.update(_of_type(stored, output=str, other_hosts=str, queue=str))
+    details.update(_of_type(stored, output=str, other_hosts=str, queues=str))
     details.update(_of_type(stored, gives_way=bool, is_uncounted=bool))
     return JobClaim(
         match[1], match[2], _owner(match), details=SchedulerDetails(**details), **fields

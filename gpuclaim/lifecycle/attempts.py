@@ -11,17 +11,20 @@ from gpuclaim.claims.record import JobClaim
 # A job that was deleted, or that ran elsewhere, never comes back to clear its count.
 _KEEP_FOR = 86400
 _MOST_FAILURES_A_DAY = 3
-_FAILED = ".failed"
+_FAILED, _WAITS = ".failed", ".waits"
 
 
-def count_one(root: str, job: JobClaim) -> int:
-    """Adds an attempt, and returns the count. It is a sparse file's size, which needs no space."""
+def count_one(root: str, job: JobClaim, only_waits: bool) -> int:
+    """Adds an attempt, and returns the count. It is a sparse file's size, which needs no space.
+
+    Those at which the job `only_waits` are counted apart, so that they use up no others.
+    """
     folder = make_protected(root, "rounds")
     for name in files.list_folder(folder):
         with contextlib.suppress(FileNotFoundError):
             if os.stat(f"{folder}/{name}").st_mtime < time.time() - _KEEP_FOR:
                 files.remove(f"{folder}/{name}")
-    with open(_path(root, job), "ab") as counter:
+    with open(_path(root, job) + (_WAITS if only_waits else ""), "ab") as counter:
         return counter.truncate(counter.tell() + 1)
 
 
@@ -38,7 +41,8 @@ def count_failure(root: str, job: JobClaim) -> bool:
 
 
 def forget(root: str, job: JobClaim) -> None:
-    files.remove(_path(root, job))
+    for ending in ("", _WAITS):
+        files.remove(_path(root, job) + ending)
 
 
 def _path(root: str, job: JobClaim) -> str:

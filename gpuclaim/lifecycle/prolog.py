@@ -214,7 +214,13 @@ class Prolog:
 
         def decide(node: Sequence[Gpu], others: Sequence[JobClaim]) -> Choice:
             statuses = assess(node, others, rules)
-            return choose(need.as_meant_on(statuses), statuses, policy)
+            meant = need.as_meant_on(statuses)._replace(prefers_one_model=True)
+            choice = choose(meant, statuses, policy)
+            if choice.gpus or not (demand.make_room and meant.counted_models):
+                return choice
+            # Nobody is displaced while free GPUs of another model would do.
+            other = choose(meant._replace(counted_models=()), statuses, policy)
+            return other if other.gpus else choice
 
         job, rules = demand.job, self._prepare()
         policy = Policy.named(self._config.policy, self._probe, self._budget.step())
@@ -383,21 +389,21 @@ class Prolog:
     def _count_attempt(self, error: GpuClaimError) -> tuple[str, bool]:
         """Returns the attempt's number in words, and whether the job is now to fail."""
         root, job, limit = self._ledger.folder.root, self._adapter.job, self._config.max_rounds
-        end = self._budget.end
+        only_waits = isinstance(error, _WorthWaitingError | OtherHostError | OverQuotaError)
         try:
-            number = attempts.count_one(root, job)
+            number = attempts.count_one(root, job, only_waits)
             if isinstance(error, OverQuotaError):
-                self._adapter.postpone(min(_QUOTA_PAUSE * number, _LONGEST_QUOTA_PAUSE), end)
-            if number >= limit and (
-                self._keeps_waiting(error) or not attempts.count_failure(root, job)
+                pause = min(_QUOTA_PAUSE * number, _LONGEST_QUOTA_PAUSE)
+                self._adapter.postpone(pause, self._budget.end)
+            if only_waits or (
+                number >= limit and (self._is_array_task() or not attempts.count_failure(root, job))
             ):
                 return f" (attempt {number})", False
             return f" (attempt {number} of {limit})", number >= limit
         except (GpuClaimError, OSError):
             # A job whose attempts cannot be counted would be requeued for ever.
-            return "", not self._keeps_waiting(error)
+            return "", not (only_waits or self._is_array_task())
 
-    def _keeps_waiting(self, error: GpuClaimError) -> bool:
-        """Whether `max_rounds` does not apply. An array's next task would only meet the same."""
-        may_pass = isinstance(error, _WorthWaitingError | OtherHostError | OverQuotaError)
-        return may_pass or self._adapter.is_array_task(self._budget.end)
+    def _is_array_task(self) -> bool:
+        """`max_rounds` does not apply to one, since the array's next task would meet the same."""
+        return self._adapter.is_array_task(self._budget.end)

@@ -120,7 +120,7 @@ class Monitor:
         with self._outlasting_errors():
             self._intruders.look(settings.ignore_processes)
         self._save()
-        if self._owner.untold:
+        if self._owner.untold and self._owner.may_have_output():
             with self._outlasting_errors():
                 self._owner.deliver()
             self._save()

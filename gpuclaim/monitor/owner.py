@@ -16,7 +16,7 @@ from gpuclaim.base.processes import Process
 from gpuclaim.claims.record import AnyClaim, JobClaim
 from gpuclaim.confinement import cgroups
 
-_WRITE_TIME = 5.0
+_WRITE_TIME, _TIME_TO_START = 5.0, 10.0
 _LONGEST_PAUSE = 60.0
 _MOST_UNTOLD = 100
 
@@ -54,6 +54,11 @@ class Owner:
             if self._write("".join(f"gpuclaim: {message}\n" for message in self.untold)):
                 self.untold = []
             self._next_delivery = self._pause()
+
+    def may_have_output(self) -> bool:
+        """Slurm empties a job's output file as the job starts, so a message must come later."""
+        has_waited = time.monotonic() > self._began + _TIME_TO_START
+        return bool(self._output or has_waited or self.first_process())
 
     def first_process(self) -> Process | None:
         """Returns the oldest of the claim's processes that belong to its user, as it is now."""

@@ -63,6 +63,7 @@ def test_a_login_opens_the_gpus_of_its_users_newest_gpu_job_or_none(cell, driver
 @on_version_2
 @pytest.mark.parametrize(("user", "shell"), [(ALICE, "bash -l"), (CAROL, "tcsh -l")])
 def test_its_shell_has_the_jobs_variables(cell, driver, user, shell):
+    driver.break_up_pair()
     bobs_job(cell)
     cell.submit("-l", "gpu=2", hold=True, user=user).started()
     line = 'echo "<$CUDA_VISIBLE_DEVICES $GPUCLAIM_UUIDS>"\n'

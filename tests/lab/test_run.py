@@ -159,6 +159,7 @@ def test_claims_nest_in_a_run(driver):
 
 
 def test_claims_nest_in_a_grid_engine_job(cell, driver):
+    driver.break_up_pair()
     cell.submit("-l", "gpu=1", hold=True).started()
     inner, script = two_claimants_and_a_third()
     cell.submit("-l", "gpu=2", script=script)

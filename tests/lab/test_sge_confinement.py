@@ -52,6 +52,7 @@ def node2(cell, confining):
 
 
 def test_whatever_a_job_does_with_the_variable_it_opens_only_its_own(cell, driver):
+    driver.break_up_pair()
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     changes = ["", "CUDA_VISIBLE_DEVICES=0", "CUDA_VISIBLE_DEVICES=0,1,2,3"]
     changes += ["-u CUDA_VISIBLE_DEVICES", "-i"]
@@ -387,6 +388,7 @@ def on_both(command):
 
 
 def test_tasks_are_confined_on_every_host_also_after_a_pause(cell, driver, node2, confining):
+    node2.driver.break_up_pair()
     other = cell.submit("-q", "all.q@node2", "-l", "gpu=1", hold=True, user=BOB)
     other.started()
     pause = "touch paused; until [ -e resume ]; do sleep 0.1; done"

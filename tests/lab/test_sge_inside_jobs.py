@@ -35,6 +35,7 @@ SHELLS = pytest.mark.parametrize(("user", "prompt"), [(ALICE, "$ "), (CAROL, "> 
 
 def on_gpus_1_and_2(cell, driver, script, counts_all=False, count=2):
     """Runs a job on a node whose GPU 0 is excluded, and returns it."""
+    driver.break_up_pair()
     configure(exclude=[0])
     driver.load(counts_all=counts_all)
     job = cell.submit("-l", f"gpu={count}", script=script)

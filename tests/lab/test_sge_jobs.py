@@ -122,6 +122,7 @@ def test_eight_array_tasks_on_four_gpus_never_overlap(cell):
 
 
 def test_busy_gpus_are_skipped_but_a_desktop_is_not_busy(cell, driver):
+    driver.break_up_pair()
     outsider(driver, 0)
     driver.change(1, graphics_pid=1, graphics_mib=900, display=True)
     driver.change(2, unlisted_mib=2000)

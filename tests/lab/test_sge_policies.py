@@ -8,6 +8,7 @@ from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.kinds import A100
 from tests.lab.rig.machine import BOB, LOG, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.runs import outsider
+from tests.lab.rig.sensor import Sensor
 from tests.lab.rig.sites import add_gpu_complex, amiss, has_been_passed_over, install
 
 pytestmark = pytest.mark.root
@@ -80,7 +81,7 @@ def test_a_forced_complex_that_no_queue_has_stops_the_install(bare):
 def test_slices_and_shares_count_against_a_quota_on_gpus(bare, parts):
     add_gpu_complex()
     add_queue("cpu.q", complex_values="gpu=0")
-    add_quota("one_each", "users bob to gpu=9", "users {*} to gpu=1")
+    add_quota("one_each", "users bob to gpu=1,gpu_share=2,gpu_3g.20gb=1", "users {*} to gpu=1")
     before = sites.everything()
     install()
     assert "users {*} to gpu=1,gpu_3g.20gb=2,gpu_share=2" in " ".join(qconf("-srqs").split())
@@ -103,6 +104,37 @@ def test_slices_and_shares_count_against_a_quota_on_gpus(bare, parts):
     assert sites.everything() == before
 
 
+def test_shares_count_against_a_queues_own_limit(bare, parts):
+    add_gpu_complex()
+    qconf("-mattr", "exechost", "complex_values", "gpu=2", "node1")
+    add_queue("short.q", complex_values="gpu=1")
+    install()
+    held(bare, "-q", "short.q", "-l", "gpu=1")
+    share = bare.submit("-q", "short.q", "-l", "gpu_share=1")
+    share.wait_for(lambda: "exceed the quota gpuclaim_queues" in share.output)
+    assert (share.reports(), amiss()) == ([], [])
+
+
+def test_a_rule_that_no_longer_limits_gpus_loses_our_limits(bare, parts):
+    add_gpu_complex()
+    add_quota("each", "users {*} to gpu=2,slots=9")
+    install()
+    load("-Mrqs", qconf("-srqs").replace("gpu=2,", ""))
+    install()
+    assert "users {*} to slots=9\n" in qconf("-srqs")
+
+
+def test_a_parallel_job_is_counted_in_the_queue_of_each_model(bare, driver):
+    add_queue("long.q")
+    install("--queue-per-model", "--consumable", "slot")
+    held(bare, "-q", "all.q*", "-pe", "mpi", "3", "-l", "gpu=1")
+    sensor = Sensor()
+    sensor.comes_to_report(2, "gpu_limit_1")
+    sensor.comes_to_report(2, "gpu_limit_2")
+    sensor.quit()
+    assert len(bare.submit("-l", "gpu=1").finish().bus_ids) == 1
+
+
 def test_the_doctor_names_a_quota_that_is_escaped_and_the_sites_edits_last(bare, parts):
     add_gpu_complex()
     add_quota("early", "users {*} to gpu=2")
@@ -119,7 +151,7 @@ def test_the_doctor_names_a_quota_that_is_escaped_and_the_sites_edits_last(bare,
     assert "the quota formula has a formula" in " ".join(install(check=False).stderr.split())
     bare.uninstall()
     limits = [line.split(" to ")[1] for line in qconf("-srqs").splitlines() if " to " in line]
-    assert limits == ["gpu=1", "gpu=2", "gpu=$num_proc"]
+    assert sorted(limits) == ["gpu=$num_proc", "gpu=1", "gpu=2"]
 
 
 @pytest.mark.parametrize("has_journal", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -35,10 +35,13 @@ def displaced(*jobs):
     return [job for job in jobs if f"job={job.id}.1 user={BOB} displaced" in text_of(LOG)]
 
 
-def test_the_install_stops_where_it_would_end_preemption(bare):
+@pytest.mark.parametrize("whole_cell", ["NONE", "gpu=100"])
+def test_the_install_stops_where_it_would_end_preemption(bare, whole_cell):
     owners_and_scavengers(bare)
     before = sites.everything()
+    set_capacities(whole_cell, "global")
     done = install(check=False)
+    set_capacities("NONE", "global")
     assert done.returncode == 1
     assert "jobs in all.q suspend those in the subordinate low.q" in " ".join(done.stderr.split())
     assert "--preempt" in done.stderr
@@ -134,6 +137,36 @@ def test_each_model_gives_way_by_itself(bare, driver):
     assert sites.everything() == before
 
 
+def test_nobody_is_displaced_while_another_model_is_free_or_from_before_the_install(bare, driver):
+    owners_and_scavengers(bare)
+    earlier = bare.submit("-q", "low.q", "-l", "gpu=1", hold=True, user=BOB)
+    earlier.started()
+    assert (
+        f"job {earlier.id} ({BOB}) keeps GPU 0" in install("--preempt", "--queue-per-model").stdout
+    )
+    low = scavenger(bare, "gpu=1,gpu_model=v100")
+    assert driver.indices(owner(bare).started().bus_ids) == [2]
+    assert displaced(earlier, low) == []
+
+    qconf("-rattr", "queue", "subordinate_list", "NONE", "all.q")
+    assert any("out of date" in finding for finding in amiss())
+    install()
+    wait_for(lambda: earlier.states() + low.states() == ["r", "r"])
+    assert amiss() == []
+
+
+def test_a_queue_two_steps_down_is_not_subordinate(bare):
+    owners_and_scavengers(bare)
+    add_queue("mid.q")
+    bare.set_queue(subordinate_list="mid.q=1")
+    install("--preempt")
+    low = scavenger(bare, "gpu=4")
+    sites.comes_to_report("gpu_limit_1=0")
+    assert sites.has_been_passed_over(bare, owner(bare))
+    assert bare.submit("-q", "mid.q", "-l", "gpu=1").finish().bus_ids
+    assert displaced(low) == [low]
+
+
 def test_submit_and_a_sweep_follow_their_displaced_jobs(shared):
     command = ["sh", "-c", f"echo run >>runs-$0; {UNTIL_TOLD}; exit $0"]
     low = ["--scheduler", "sge", "--queue", "low.q", "--wait"]
@@ -182,6 +215,16 @@ def test_a_site_that_requeues_by_itself_goes_on_doing_so(bare):
     assert len(owner(bare, "gpu=2").finish().bus_ids) == 2
     low.started(2)
     assert (displaced(low), amiss()) == ([], [])
+
+
+def test_a_job_that_the_sites_method_only_suspends_is_left_in_peace(bare):
+    owners_and_scavengers(bare, suspend_method=machine.script("exit 0"))
+    install()
+    low, high = scavenger(bare, "gpu=4"), owner(bare)
+    sites.comes_to_report("gpu_limit_1=0")
+    high.wait_for(lambda: high.states() == ["Rq"])
+    low.finish()
+    assert high.finish().environment["RESTARTED"] == "0"
 
 
 def test_owners_wait_if_the_admin_says_so_and_the_wish_lasts(bare):

@@ -61,6 +61,7 @@ def test_a_task_on_the_master_host_shares_the_jobs_claim(cell, driver):
 
 @pytest.mark.no_sensor
 def test_each_host_has_one_claim_that_lasts_between_tasks(cell, driver, node2):
+    node2.driver.break_up_pair()
     cell.submit("-q", "all.q@node2", "-l", "gpu=1", hold=True, user=BOB).started()
     pause = "touch paused; until [ -e resume ]; do sleep 0.1; done"
     job = cell.submit(*WITH_GPUS, open=True, script=f"{ON_BOTH}; {pause}; {ON_BOTH}")
@@ -167,7 +168,7 @@ def test_a_job_starts_only_once_every_host_holds_its_gpus(cell, driver, node2):
     for index in (0, 1, 2):
         node2.driver.change(index, ecc_errors=1)
     job = cell.submit(*WITH_GPUS, script=f"touch began; {ON_BOTH}")
-    job.wait_for(lambda: "(attempt 2 of 99)" in text_of(LOG))
+    job.wait_for(lambda: "(attempt 2)" in text_of(LOG))
     assert "requeued: on node2, " in text_of(LOG)
     assert not (job.folder / "began").exists()
     node2.driver.change(1, ecc_errors=0)

@@ -38,6 +38,7 @@ def test_without_a_driver_only_gpu_jobs_are_refused(cell, driver, fault, message
 
 
 def test_an_old_driver_still_shows_busy_gpus(cell, driver):
+    driver.break_up_pair()
     driver.downgrade()
     driver.change(0, context_mib=10)
     outsider(driver, 0)

@@ -23,6 +23,7 @@ def _configured(driver):
 
 
 def test_jobs_get_the_first_free_gpus_in_pci_order(cluster, driver):
+    driver.break_up_pair()
     cluster.start(**COUNT_ONLY)
     outsider(driver, 0)
     brought = {"CUDA_VISIBLE_DEVICES": "0"}

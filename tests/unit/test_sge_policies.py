@@ -50,13 +50,13 @@ def test_the_queues_that_a_rule_covers(queues, covered):
     assert " ".join(filter(rule.covers_queue, ["a.q", "a.q.v100", "b.q"])) == covered
 
 
-def excess(*rows):
+def excess(*rows, summed=("q", "other/1")):
     document = "".join(
         f"<qquota_rule name='{rule}'>\n<users>alice</users>\n"
         f"<limit resource='{resource}' limit='{limit}' value='{used}'/>\n</qquota_rule>"
         for rule, resource, used, limit in rows
     )
-    return quota_sums.first_excess(list(quota_sums.parse(document)), Config())
+    return quota_sums.first_excess(list(quota_sums.parse(document)), summed, Config())
 
 
 def test_the_parts_of_one_rule_add_up():
@@ -69,6 +69,7 @@ def test_the_parts_of_one_rule_add_up():
 def test_only_the_first_rule_of_each_set_counts():
     over = [("q/2", "gpu", 2, 2), ("q/2", "gpu_share", 1, 6)]
     assert not excess(("q/1", "slots", 1, 9), *over)
+    assert not excess(*over, summed=["q/1"])
     assert "q/2" in excess(("other/1", "gpu", 1, 1), *over)
 
 

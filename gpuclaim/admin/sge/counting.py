@@ -163,7 +163,9 @@ class Counting:
     def _preempts_today(self) -> bool:
         """Whether Grid Engine sends a job here although a subordinate queue has all the GPUs."""
         gpus = int(self._consumables[0].value(self._devices))
-        return self.queues.counts_in_queues or amount(self.queues.capacity) > gpus
+        if not self.queues.capacity:
+            return any(self.queues.limits.values())
+        return amount(self.queues.capacity) > gpus
 
     def _make_pools(self) -> Iterator[Pool]:
         numbers = itertools.count(1)

@@ -83,9 +83,10 @@ def examine_host(host: str, settings: Config, cell: Cell) -> Iterator[Finding]:
     yield from _hidden_hooks(host, cell, journal)
     yield from confinement_check.of_cell(host, settings, cell)
     entry = cell.complexes.get(settings.complex)
-    may_span_hosts = entry and entry.counted_per in ("slot", "host")
-    if may_span_hosts and (problem := site_hooks.cannot_requeue(host, cell)):
-        yield Finding("parallel jobs", WARNING, *problem)
+    spans_hosts = bool(entry and entry.counted_per in ("slot", "host"))
+    has_sums = bool(cell.nodes[host].installed.quotas)
+    for problem in site_hooks.forbidden_by_jsv(host, spans_hosts, has_sums, cell):
+        yield Finding("jsv", WARNING, *problem)
 
 
 def _qstat(host: str) -> Finding:

@@ -1,7 +1,7 @@
 """What the site's own queues on one host do with GPUs: which offer them, and which give way."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from gpuclaim.admin.sge.cell_state import SUBORDINATES, Cell
 from gpuclaim.admin.sge.journal import Journal
@@ -11,10 +11,10 @@ from gpuclaim.schedulers.sge.qconf import pairs, unless_none
 
 
 class HostQueues:
-    """It leaves out the `copies` that gpuclaim has made, and its changes to the others."""
+    """It leaves out gpuclaim's changes, and its `copies`, which come with their originals."""
 
     def __init__(
-        self, host: str, gpu: str, copies: Collection[str], cell: Cell, journal: Journal
+        self, host: str, gpu: str, copies: Mapping[str, str], cell: Cell, journal: Journal
     ) -> None:
         self.host, self._cell, self._journal = host, cell, journal
         self.names = sorted(set(cell.queues_by_host[host]).difference(copies))
@@ -25,8 +25,9 @@ class HostQueues:
         is_for_all = self.capacity or Capacity(gpu, "global").read(cell)
         self.counts_in_queues = not is_for_all and any(self.limits.values())
         """Whether only the queues that state a number have any GPUs."""
-        unstated = not self.counts_in_queues
-        self.with_gpus = [q for q in self.names if self.limits.get(q, unstated)] or self.names
+        # Without the journal, a queue that was copied looks like one that never had GPUs.
+        offering = (q for q in self.names if self.limits.get(q, not self.counts_in_queues))
+        self.with_gpus = sorted({*offering, *copies.values()} & {*self.names}) or self.names
 
     def setting(self, queue: str, key: str) -> str:
         own = self._journal.sites_value(QueueValue(queue, self.host, key), self._cell)
@@ -44,6 +45,9 @@ class HostQueues:
         if slot_wise := re.match(r"slots=[0-9]+\((.*)\)", text):
             return {entry.partition(":")[0]: "" for entry in re.split(r"[\s,]+", slot_wise[1])}
         return dict(re.findall(r"([^\s,=]+)=?([0-9]*)", text))
+
+    def is_slot_wise(self, queue: str) -> bool:
+        return "(" in self.setting(queue, SUBORDINATES)
 
     def preemption(self) -> dict[str, list[str]]:
         """Returns, for each GPU queue that has any, the GPU queues below it.
@@ -66,8 +70,11 @@ class HostQueues:
         )
 
     def _all_below(self, queue: str) -> set[str]:
+        """Only slot-wise lists form a tree, in which a queue is above all its descendants."""
         found = [queue]
         for each in found:
+            if each != queue and not (self.is_slot_wise(queue) and self.is_slot_wise(each)):
+                continue
             found += (q for q in self.subordinates(each) if q in self.names and q not in found)
         return set(found[1:])
 

@@ -130,10 +130,12 @@ class Plan:
         originals = {copy: original_of(copy, model) for copy, model in models}
         self._quotas = functools.partial(SiteQuotas, devices, originals, cell, gpu.config, journal)
         quotas = self._quotas()
+        self._has_sums = bool(quotas.summed())
         set_up, policies, capacities = Wanted(), Wanted(), Wanted()
         for host, node in nodes.items():
             files = Change(NodeFiles(host), None if node.missing else "present", "present")
-            notes = {**kinds.notes(host), HostNote(host, "quotas"): quotas.summed()}
+            summed = " ".join([*quotas.summed(), *kinds.copies[host].summed()])
+            notes = {**kinds.notes(host), HostNote(host, "quotas"): summed or None}
             self._prerequisites += [files, *self._changes(notes)]
             self._logins += _login_changes(host, cell, no_confine_logins)
             for change in site_hooks.shepherd_changes(host, cell, journal):
@@ -197,9 +199,13 @@ class Plan:
                 f"Note: jobs in {', '.join(sorted(unhooked))} could open every GPU. After the "
                 f"install, a new one sees only those that it asks for, with -l {gpu.entry.name}=N."
             )
-        problems = filter(None, (site_hooks.cannot_requeue(host, cell) for host in self._nodes))
-        if len(self._nodes) > 1 and gpu.entry.consumable != "JOB":
-            yield from (f"Warning: {problem}." for problem in dict.fromkeys(problems))
+        spans_hosts = len(self._nodes) > 1 and gpu.entry.consumable != "JOB"
+        problems = (
+            problem
+            for host in self._nodes
+            for problem in site_hooks.forbidden_by_jsv(host, spans_hosts, self._has_sums, cell)
+        )
+        yield from (f"Warning: {problem}." for problem in dict.fromkeys(problems))
 
     def _notes_on_logins(self) -> Iterator[str]:
         if any(isinstance(c.setting, LoginHook) and c.new and not c.old for c in self._logins):

@@ -49,12 +49,10 @@ class ModelQueues:
         present = (
             HostResources(queues=noted) if noted else cell.nodes[host].installed
         ).queue_models
-        self.originals = list(dict.fromkeys(original_of(*each) for each in present.items()))
+        copies = {name: original_of(name, model) for name, model in present.items()}
+        self.originals = list(dict.fromkeys(copies.values()))
         """The queues that are copied."""
-        self.queues = HostQueues(host, config.complex, present, cell, journal)
-        # Without the journal, a queue that was copied looks like one that never had GPUs.
-        with_gpus = {*self.queues.with_gpus, *self.originals}
-        self.queues.with_gpus = [queue for queue in self.queues.names if queue in with_gpus]
+        self.queues = HostQueues(host, config.complex, copies, cell, journal)
 
     @property
     def is_mixed(self) -> bool:
@@ -138,46 +136,62 @@ class ModelQueues:
         return wanted
 
     def policies(self) -> Wanted:
-        """Returns the settings by which what held for a queue holds for its copies too."""
-        host, wanted = self._host, Wanted()
+        """Returns the settings by which what held for a queue holds for all that gpuclaim adds."""
+        wanted = Wanted()
         for queue in self.queues.names if self.originals else ():
-            lower = self.queues.subordinates(queue)
-            if self._is_slot_wise(queue) or not lower.keys() & self.originals:
-                continue
-            entries = (
-                f"{name}={slots}" if slots else name
-                for low, slots in lower.items()
-                for name in self.with_copies(low)
-            )
-            settings = (QueueValue(name, host, SUBORDINATES) for name in self.with_copies(queue))
-            wanted.update(dict.fromkeys(settings, ",".join(entries)))
+            wanted.update(self._subordinate_lists(queue))
         rules = (
             Rule({"queues": ",".join(self.with_copies(queue))}, limits)
-            for queue in self.originals
+            for queue in self.queues.with_gpus
             if (limits := self._own_limits(queue))
         )
-        wanted[HostRules(quota_sets.QUEUE_TOTALS, host)] = quota_sets.as_text(
-            sorted(rules, key=str)
-        )
+        text = quota_sets.as_text(sorted(rules, key=str))
+        return {**wanted, HostRules(quota_sets.QUEUE_TOTALS, self._host): text}
+
+    def _subordinate_lists(self, queue: str) -> Wanted:
+        """Has the queue and its copies suspend the same queues, and those queues' copies."""
+        own, lower = QueueValue(queue, self._host, SUBORDINATES), self.queues.subordinates(queue)
+        text = sites = self.queues.setting(queue, SUBORDINATES)
+        if lower.keys() & self.originals and not self.queues.is_slot_wise(queue):
+            names = (
+                (name, slots) for low, slots in lower.items() for name in self.with_copies(low)
+            )
+            text = ",".join(f"{name}={slots}" if slots else name for name, slots in names)
+        wanted: Wanted = {
+            own: self._journal.sites_value(own, self._cell) if text == sites else text
+        }
+        for name in self.of(queue):
+            exists = name in self._cell.queues
+            inherited = self._cell.inherited_value(name if exists else queue, self._host, own.key)
+            wanted[QueueValue(name, self._host, SUBORDINATES)] = None if text == inherited else text
         return wanted
 
-    def _own_limits(self, queue: str) -> dict[str, str]:
-        """Returns what the queue had in all, and each of its copies would otherwise have again."""
-        gpus = resources.for_allocation_type(WHOLE, self._config)
-        limits = {"slots": self.queues.setting(queue, "slots")} if self.queues.names[1:] else {}
-        for name, value in self.queues.offered(queue).items():
-            if name == gpus.name:
-                is_limit = 0 < self.queues.limits[queue] < int(gpus.value(self._devices))
-            else:
-                entry = self._cell.complexes[name]
-                is_ours = resources.consumable(name, self._config)
-                is_limit = bool(entry.counted_per) and entry.type in _AMOUNTS and not is_ours
-            if is_limit:
-                limits[name] = value
-        return limits
+    def summed(self) -> list[str]:
+        """Returns the name of our quota, if it has GPUs, slices and shares to add up."""
+        has_limit = any(map(self._gpu_limit, self.queues.with_gpus))
+        has_parts = resources.fractions(self._devices, self._config)
+        return [quota_sets.QUEUE_TOTALS] if has_limit and has_parts else []
 
-    def _is_slot_wise(self, queue: str) -> bool:
-        return "(" in self.queues.setting(queue, SUBORDINATES)
+    def _gpu_limit(self, queue: str) -> float:
+        """Returns how many GPUs the queue may have, or 0 if that is all of them."""
+        whole = int(resources.for_allocation_type(WHOLE, self._config).value(self._devices))
+        limit = self.queues.limits.get(queue, 0)
+        return limit if limit < whole and self._config.complex_type == "count" else 0
+
+    def _own_limits(self, queue: str) -> dict[str, str]:
+        """Returns the queue's limits that copies would multiply, or slices and shares escape."""
+        limits, is_copied = {}, queue in self.originals
+        if is_copied and self.queues.names[1:]:
+            limits["slots"] = self.queues.setting(queue, "slots")
+        for name, value in self.queues.offered(queue).items() if is_copied else ():
+            entry = self._cell.complexes[name]
+            is_ours = resources.consumable(name, self._config)
+            if entry.counted_per and entry.type in _AMOUNTS and not is_ours:
+                limits[name] = value
+        sizes = resources.fractions(self._devices, self._config)
+        if (gpus := self._gpu_limit(queue)) and (is_copied or sizes):
+            limits |= {self._config.complex: f"{gpus:g}", **resources.parts_within(gpus, sizes)}
+        return limits
 
     def obstacles(self) -> Iterator[Problem]:
         """Names the subordinate lists that cannot mean the same once there are copies."""
@@ -186,7 +200,7 @@ class ModelQueues:
         for queue in self.queues.names if new else ():
             lower = self.queues.subordinates(queue)
             counts_slots = queue in new and set(lower.values()) - {"1"}
-            if counts_slots or (self._is_slot_wise(queue) and lower.keys() & new):
+            if counts_slots or (self.queues.is_slot_wise(queue) and lower.keys() & new):
                 yield Problem(
                     f"the {SUBORDINATES} of {queue} counts slots, which would be "
                     "spread over each model's queue",

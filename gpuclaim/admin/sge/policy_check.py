@@ -88,7 +88,7 @@ def of_quotas(
     quotas = SiteQuotas(devices, {}, cell, config, journal)
     escapes = [problem._replace(remedy=INSTALL) for problem in quotas.escapes()]
     noted = (HostNote(host, "quotas").read(cell) or "").split()
-    unknown = [name for name in (quotas.summed() or "").split() if name not in noted]
+    unknown = [name for name in quotas.summed() if name not in noted]
     for problem in dict.fromkeys([*escapes, *quotas.obstacles(), *quotas.unsummed()]):
         yield Finding("quotas", WARNING, *problem)
     if unknown and not escapes:

@@ -11,7 +11,7 @@ from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
 POOLS, QUEUE_TOTALS = "gpuclaim_pools", "gpuclaim_queues"
 OURS = {
     POOLS: "Counts the GPUs of hosts whose queues differ. Written by gpuclaim install sge.",
-    QUEUE_TOTALS: "Counts a queue and its copies together. Written by gpuclaim install sge.",
+    QUEUE_TOTALS: "Keeps the limits of queues whole. Written by gpuclaim install sge.",
 }
 """The installer's own sets, with their descriptions."""
 _FILTERS = ("name", "users", "projects", "pes", "queues", "hosts")
@@ -31,6 +31,16 @@ class Rule(NamedTuple):
     def __str__(self) -> str:
         filters = (f"{key} {self.filters[key]}" for key in _FILTERS if key in self.filters)
         return " ".join([*filters, "to", pairs_text(self.limits)])
+
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        """Its filters, but for that of queues, which the installer may extend."""
+        return tuple(self.filters.get(key, "") for key in _FILTERS if key != "queues")
+
+    @property
+    def words(self) -> set[str]:
+        """Its limits, and the queues that it names."""
+        return {*pairs_text(self.limits).split(","), *self.names("queues")}
 
     def names(self, key: str) -> list[str]:
         """Returns a filter's entries. One that begins with "!" is an exception."""

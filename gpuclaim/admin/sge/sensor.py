@@ -23,9 +23,9 @@ from gpuclaim.claims.availability import BUSY, CLAIMED, WHOLE, GpuStatus, Rules,
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.lifecycle import confining, health, node_faults, shell_settings
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.sge import earlier_jobs, host_resources, resources
+from gpuclaim.schedulers.sge import earlier_jobs, host_resources, preemption, resources
 from gpuclaim.schedulers.sge.cell import host_name
-from gpuclaim.schedulers.sge.host_resources import SITE, HostResources, Pool
+from gpuclaim.schedulers.sge.host_resources import HostResources, Pool
 from gpuclaim.schedulers.sge.resources import Consumable
 
 # Each look at a GPU that hangs inside the kernel leaves a process that nothing can kill.
@@ -55,14 +55,19 @@ def limit_of(
     settings: config.Config,
 ) -> int:
     """Returns what the pool's jobs have, what is free, and what they can take from others."""
-    below, limit = installed.below(pool.queues[0]), 0
-    for status in filter(resources.of_pool(pool, settings).counts, statuses):
-        limit += status.free_capacity
+    resource, below = resources.of_pool(pool, settings), installed.below(pool.queues[0])
+    limit = sum(status.free_capacity for status in statuses if resource.counts(status))
+    for status in filter(resource._replace(model=None).counts, statuses):
         for claim in status.claims:
-            if isinstance(claim, JobClaim) and claim.id not in uncounted:
-                queue, gives_way = claim.details.queue, claim.details.gives_way
-                can_take = queue in below and (gives_way or installed.requeuer == SITE)
-                limit += queue in pool.queues or (can_take and status.state == CLAIMED)
+            if not isinstance(claim, JobClaim) or claim.id in uncounted:
+                continue
+            # A parallel job may be in the queue of each model that it has.
+            queues = preemption.queues_of(claim)
+            of_model = (q for q in queues if installed.queue_models.get(q) == status.model)
+            if next(of_model, queues[0]) in pool.queues:
+                limit += 1
+            elif queues[0] in below and status.state == CLAIMED and resource.counts(status):
+                limit += preemption.can_be_displaced(claim, installed.requeuer)
     return limit
 
 

@@ -5,7 +5,6 @@ The install journal stores each class's name and its fields in order, so neither
 
 import copy
 import json
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -275,19 +274,23 @@ class SiteQuota(Setting):
         cell.quotas[self.name] = cell.quotas[self.name]._replace(rules=quota_sets.from_text(value))
 
     def without_ours(self, cell: Cell, ours: str | None, before: str | None) -> str | None:
-        added, kept = self.words(ours) - self.words(before), []
-        for rule in quota_sets.from_text(self.read(cell)):
-            limits = {name: n for name, n in rule.limits.items() if f"{name}={n}" not in added}
-            if queues := [name for name in rule.names("queues") if name not in added]:
+        extended = (rule for rule in quota_sets.from_text(ours) if not self.is_added(rule))
+        added: dict[tuple[str, ...], set[str]] = {}
+        for new, old in zip(extended, quota_sets.from_text(before), strict=False):
+            added.setdefault(new.subjects, set()).update(new.words - old.words)
+        kept = []
+        for rule in (r for r in quota_sets.from_text(self.read(cell)) if not self.is_added(r)):
+            # A rule for others than before may have been any of them.
+            words = added.get(rule.subjects, set().union(*added.values()))
+            limits = {name: n for name, n in rule.limits.items() if f"{name}={n}" not in words}
+            if queues := [name for name in rule.names("queues") if name not in words]:
                 rule = rule.with_names("queues", queues, rule.is_for_each("queues"))
-            if not rule.filters.get("name", "").startswith(self.ADDED):
-                kept.append(rule._replace(limits=limits or rule.limits))
+            kept.append(rule._replace(limits=limits or rule.limits))
         return quota_sets.as_text(kept)
 
-    @staticmethod
-    def words(text: str | None) -> set[str]:
-        """Returns the limits and the names in these rules."""
-        return set(re.split(r"[ ,;{}]+", text or ""))
+    @classmethod
+    def is_added(cls, rule: Rule) -> bool:
+        return rule.filters.get("name", "").startswith(cls.ADDED)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A host's shepherd_cmd and load sensors: gpuclaim's, and the site's own that must still run."""
 
 import time
+from collections.abc import Iterator
 
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Change, Editor, Journal
@@ -75,16 +76,20 @@ def read_only_spool(folder: str) -> Problem:
     )
 
 
-def cannot_requeue(host: str, cell: Cell) -> Problem | None:
-    """Says why the host could not requeue a job that spans hosts. That takes `qalter -pe`."""
+def forbidden_by_jsv(host: str, spans_hosts: bool, has_sums: bool, cell: Cell) -> Iterator[Problem]:
+    """Names each option of qalter that the host's prolog needs, and a server-side JSV forbids."""
+    needs = {"ac": "a job that was only requeued starts with RESTARTED=1"}
+    if spans_hosts and host not in cell.admin_hosts:
+        needs["pe"] = "a job on several hosts goes into error if it has to wait"
+    if has_sums:
+        needs["a"] = "a job that is over a quota is sent again and again, with no pause"
     allowed = (cell.configured("global", "jsv_allowed_mod") or "").split(",")
-    if not cell.configured("global", "jsv_url") or "pe" in allowed or host in cell.admin_hosts:
-        return None
-    return Problem(
-        "the cell's JSV forbids `qalter -pe`, so a job on several hosts cannot be requeued, and "
-        "goes into error if it has to wait",
-        "add pe to jsv_allowed_mod with `qconf -mconf`, or make the GPU hosts admin hosts",
-    )
+    for option, harm in needs.items() if cell.configured("global", "jsv_url") else ():
+        if option not in allowed:
+            yield Problem(
+                f"the cell's JSV forbids `qalter -{option}`, so {harm}",
+                f"add {option} to jsv_allowed_mod with `qconf -mconf`",
+            )
 
 
 def wait_for_execds(editor: Editor) -> None:

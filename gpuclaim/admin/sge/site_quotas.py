@@ -14,7 +14,6 @@ from gpuclaim.admin.sge.journal import Change, Journal
 from gpuclaim.admin.sge.quota_sets import Rule
 from gpuclaim.admin.sge.settings import ModelQueue, SiteQuota
 from gpuclaim.base.errors import Problem
-from gpuclaim.claims.availability import WHOLE
 from gpuclaim.config import Config
 from gpuclaim.schedulers.sge import qconf, resources
 from gpuclaim.schedulers.sge.resources import Offer
@@ -32,12 +31,7 @@ class SiteQuotas:
         journal: Journal,
     ) -> None:
         self._cell, self._config, self._journal = cell, config, journal
-        self._fractions: dict[str, float] = {}
-        """How much of a GPU each kind of slice or share is, at the most."""
-        for device in devices if config.complex_type == "count" else ():
-            if device.allocation_type != WHOLE:
-                name = resources.for_allocation_type(device.allocation_type, config).name
-                self._fractions[name] = max(device.fraction, self._fractions.get(name, 0))
+        self._fractions = resources.fractions(devices, config)
         made = {s.queue: s.original for s in journal.entries if isinstance(s, ModelQueue)}
         self._copies: dict[str, list[str]] = {}
         for copy, original in {**made, **new_copies}.items():
@@ -49,15 +43,18 @@ class SiteQuotas:
         planned = self._planned.items()
         return [Change(s, s.read(self._cell), quota_sets.as_text(rules)) for s, rules in planned]
 
-    def summed(self) -> str | None:
-        """Returns the names of the sets that have limits of ours, which prologs must add up."""
+    def summed(self) -> list[str]:
+        """Returns SET/RULE for each rule that has limits of ours, which prologs must add up."""
         names = []
         for setting, rules in self._planned.items():
-            sites = SiteQuota.words(self._journal.sites_value(setting, self._cell))
-            limits = (f"{name}={n}" for rule in rules for name, n in rule.limits.items())
-            if not sites.issuperset(limits):
-                names.append(setting.name)
-        return " ".join(names) or None
+            sites = iter(quota_sets.from_text(self._journal.sites_value(setting, self._cell)))
+            own = next(sites, None)
+            for number, rule in enumerate(rules, 1):
+                if own and rule.limits != own.limits:
+                    names.append(f"{setting.name}/{rule.filters.get('name', number)}")
+                if not SiteQuota.is_added(rule):  # An added rule comes before the one it copies.
+                    own = next(sites, None)
+        return names
 
     def escapes(self) -> Iterator[Problem]:
         """Names the rules that, as they are now, users can get round."""
@@ -118,14 +115,14 @@ class SiteQuotas:
     def _extended(self, setting: SiteQuota) -> Iterator[Rule]:
         """Yields the site's rules as they are to be. Limits for kinds on other hosts stay."""
         now = quota_sets.from_text(setting.read(self._cell))
-        now = [r for r in now if not r.filters.get("name", "").startswith(SiteQuota.ADDED)]
+        now = [r for r in now if not SiteQuota.is_added(r)]
         sites = quota_sets.from_text(self._journal.sites_value(setting, self._cell))
         numbers = itertools.count(1)
         for present, rule in zip(now, sites, strict=True):
-            gpus, limits = self._gpu_limit(rule), dict(present.limits)
-            for name, fraction in self._fractions.items():
-                if gpus and "$" not in gpus and name not in rule.limits:
-                    limits[name] = str(int(amount(gpus) / fraction + 1e-3))
+            gpus, limits = self._gpu_limit(rule), dict(rule.limits)
+            if gpus and "$" not in gpus:
+                parts = {**present.limits, **resources.parts_within(amount(gpus), self._fractions)}
+                limits.update({name: n for name, n in parts.items() if name not in rule.limits})
             yield from self._with_copies(rule._replace(limits=limits), numbers)
 
     def _with_copies(self, rule: Rule, numbers: Iterator[int]) -> Iterator[Rule]:

@@ -14,11 +14,13 @@ from gpuclaim.base.errors import (
     GpuClaimError,
     NotEnoughGpusError,
     RequestError,
+    SchedulerError,
     SetUpError,
     StateError,
 )
 from gpuclaim.base.processes import Process
 from gpuclaim.base.text import comma_list, printable
+from gpuclaim.claims import log
 from gpuclaim.claims.availability import WHOLE, Rules, assess
 from gpuclaim.claims.choice import Choice
 from gpuclaim.claims.ledger import Ledger
@@ -101,7 +103,7 @@ class SgeAdapter(Adapter):
 
     def demand(self, deadline: Deadline) -> Demand:
         requested, execution = self._request(deadline), self._execution()
-        queue = self._own_queue(requested)
+        queue, *_ = queues = self._own_queues(requested)
         if self._installed.is_cpu_queue(queue):
             self._config = self._config._replace(complex_default=0)
         granted = self._spool.granted or [Granted(self.node, 1, "")]
@@ -114,7 +116,7 @@ class SgeAdapter(Adapter):
         details = self.job.details._replace(
             output=files.path_of_errors(),
             other_hosts=comma_list(with_gpus),
-            queue=queue,
+            queues=comma_list(queues),
             gives_way=GIVES_WAY in self._facts,
         )
         job = self.job._replace(user=requested.owner, details=details)
@@ -126,13 +128,13 @@ class SgeAdapter(Adapter):
             execution,
             claim_on_other_hosts=elsewhere,
             check_quota=self._quota_check(requested.owner),
-            make_room=self._displacer(job) if has_gpus else None,
+            make_room=self._displacer(job, queue) if has_gpus else None,
         )
 
-    def _own_queue(self, requested: JobRequest) -> str:
+    def _own_queues(self, requested: JobRequest) -> list[str]:
         if granted := requested.granted or self._spool.granted:
-            return granted[0].queue
-        return self._spool.own_queue.queue
+            return [row.queue for row in granted if row.host == granted[0].host]
+        return [self._spool.own_queue.queue]
 
     def _find_facts(self, requested: JobRequest, queue: str, has_gpus: bool) -> Iterator[str]:
         if request.never_ran_key(self.job.job) in requested.context:
@@ -147,15 +149,20 @@ class SgeAdapter(Adapter):
             from gpuclaim.schedulers.sge import quota_sums
 
             variables = self.client_variables()
-            quota_sums.check(self._spool, user, quotas, self._config, variables, deadline)
+            try:
+                quota_sums.check(self._spool, user, quotas, self._config, variables, deadline)
+            except SchedulerError as error:  # The job has at least kept to each single limit.
+                log.write(self.job, f"its quotas were not added up: {error}")
 
         return check if (quotas := self._installed.quotas.split()) else None
 
-    def _displacer(self, job: JobClaim) -> Callable[[Choice, Deadline], bool] | None:
-        if not (below := self._installed.below(job.details.queue or "")):
+    def _displacer(self, job: JobClaim, queue: str) -> Callable[[Choice, Deadline], bool] | None:
+        if not (below := self._installed.below(queue)):
             return None
-        from gpuclaim.schedulers.sge.preemption import Displacer
+        from gpuclaim.schedulers.sge.preemption import Displacer, SitesDisplacer
 
+        if self._installed.requeuer == host_resources.SITE:
+            return SitesDisplacer(below).make_room
         return Displacer(job, self.node, below, self.client_variables()).make_room
 
     def _execution(self) -> Execution:
@@ -405,7 +412,7 @@ class TaskAdapter(SgeAdapter):
             self._config = self._config._replace(complex_default=0)
         self._facts = (self._spool.variable(FACTS_VARIABLE) or "").split("/")
         details = SchedulerDetails(
-            queue=queue,
+            queues=comma_list(dict.fromkeys([queue, *self._slots_by_queue()])),
             gives_way=GIVES_WAY in self._facts and self._installed.gives_way(queue),
             job_folder=self._spool.job_folder,
             job_file=job_file if os.path.exists(job_file) else None,
@@ -415,7 +422,9 @@ class TaskAdapter(SgeAdapter):
         job = self.job._replace(user=requested.owner, details=details)
         share = HostShare(sum(self._slots_by_queue().values()), is_master=False)
         execution = self._execution()._replace(epilog="none")
-        return Demand(job, self._gpus(requested, share), execution, make_room=self._displacer(job))
+        return Demand(
+            job, self._gpus(requested, share), execution, make_room=self._displacer(job, queue)
+        )
 
     def start(self, deadline: Deadline) -> None:
         """The master host does all that is needed."""

@@ -70,7 +70,7 @@ def _jobs(liveness: SgeLiveness, config: Config) -> Iterator[tuple[JobClaim, Spo
     for shepherd in liveness.job_daemons():
         with contextlib.suppress(GpuClaimError, OSError):  # It may end at any moment.
             if not (spool := Spool(shepherd, shepherd)).has_hooks:
-                details = SchedulerDetails(group_id=spool.group_id, queue=spool.own_queue.queue)
+                details = SchedulerDetails(group_id=spool.group_id, queues=spool.own_queue.queue)
                 job = spool.job(details)._replace(boot=processes.boot_id())
                 yield job, spool, _asked(spool, config)
 
@@ -79,7 +79,7 @@ def _asked(spool: Spool, config: Config) -> int:
     if spool.is_task or not (requested := spooled_job.read(spool)):
         return 0
     if host_resources.read().is_cpu_queue(spool.own_queue.queue):
-        return 0
+        config = config._replace(complex_default=0)
     with contextlib.suppress(GpuClaimError):  # It may have asked for a fraction.
         return request.gpus(requested, HostShare(spool.slots_here, is_master=True), config)
     return 1

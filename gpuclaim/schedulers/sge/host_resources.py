@@ -44,7 +44,7 @@ class HostResources(NamedTuple):
     requeuer: str = ""
     """GPUCLAIM, SITE or NOBODY."""
     quotas: str = ""
-    """The site's quota sets in which GPUs, slices and shares add up."""
+    """SET/RULE, or a whole SET, for each quota in which GPUs, slices and shares add up."""
 
     @property
     def queue_models(self) -> dict[str, str]:
@@ -66,7 +66,9 @@ class HostResources(NamedTuple):
 
     def is_cpu_queue(self, queue: str) -> bool:
         """Whether Grid Engine counts no GPU for a job there, not even by default."""
-        return bool(self.pools) and all(queue not in pool.queues for pool in self.all_pools)
+        is_copied = any(copy == f"{queue}.{model}" for copy, model in self.queue_models.items())
+        is_counted = is_copied or any(queue in pool.queues for pool in self.all_pools)
+        return bool(self.pools) and not is_counted
 
 
 def _pairs(text: str) -> dict[str, str]:

@@ -30,6 +30,8 @@ _NO_ARRAY = "SGE_TASK_ID=undefined"
 OUTPUT_VARIABLE = "GPUCLAIM_OUTPUT"
 RERUNS, DISPLACED = "gpuclaim.reruns", "gpuclaim.displaced"
 """In a spool folder: the job is requeued if it is displaced, and why that has happened."""
+STAYS = "gpuclaim.stays"
+"""There too: the site's own set-up has failed to requeue it, so its GPUs are not to be offered."""
 
 
 class Group(NamedTuple):

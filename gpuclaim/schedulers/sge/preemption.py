@@ -19,7 +19,8 @@ from gpuclaim.claims.availability import BUSY
 from gpuclaim.claims.choice import Choice, fewest_to_free
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.liveness import daemons
-from gpuclaim.schedulers.sge.job_files import DISPLACED, RERUNS
+from gpuclaim.schedulers.sge.host_resources import SITE
+from gpuclaim.schedulers.sge.job_files import DISPLACED, RERUNS, STAYS
 from gpuclaim.schedulers.sge.qmaster import RemoteJob
 from gpuclaim.schedulers.sge.spool import Spool
 
@@ -27,7 +28,7 @@ from gpuclaim.schedulers.sge.spool import Spool
 _REQUEUE = "noresources"
 # execd sends this to a shepherd that is to kill its job.
 _KILL_JOB = signal.SIGTSTP
-_TASKS_TIME = 10.0
+_TASKS_TIME, _SITES_TIME = 10.0, 5.0
 
 
 class Displacer:
@@ -37,7 +38,7 @@ class Displacer:
         self, job: JobClaim, host: str, below: Collection[str], environment: Mapping[str, str]
     ) -> None:
         self._job, self._below, self._environment = job, below, environment
-        self._cause = f"job {job.name} in {job.details.queue}@{host}"
+        self._cause = f"job {job.name} in {queues_of(job)[0]}@{host}"
         self._displaced: dict[str, JobClaim] = {}
         self._out_of_reach: set[str] = set()
 
@@ -64,9 +65,8 @@ class Displacer:
         return chosen is not None
 
     def _may_displace(self, claim: JobClaim) -> bool:
-        details = claim.details
         is_reachable = claim.id not in self._out_of_reach
-        return details.gives_way and details.queue in self._below and is_reachable
+        return claim.details.gives_way and queues_of(claim)[0] in self._below and is_reachable
 
     def _is_leaving(self, claim: JobClaim) -> bool:
         return claim.id in self._displaced or os.path.exists(f"{_folder(claim)}/{DISPLACED}")
@@ -84,6 +84,40 @@ class Displacer:
         except (GpuClaimError, OSError) as error:
             self._out_of_reach.add(claim.id)
             log.write(self._job, f"cannot displace {claim.describe()}: {error}")
+
+
+class SitesDisplacer:
+    """Waits for the site's own set-up to requeue the jobs of subordinate queues."""
+
+    def __init__(self, below: Collection[str]) -> None:
+        self._below = below
+        self._patience: Deadline | None = None
+
+    def make_room(self, shortage: Choice, deadline: Deadline) -> bool:
+        """Marks those that stay. The job would otherwise be sent again and again, in vain."""
+        self._patience = self._patience or Deadline(_SITES_TIME)
+        claims = (claim for status in shortage.taken for claim in status.claims)
+        lower = [c for c in claims if isinstance(c, JobClaim) and queues_of(c)[0] in self._below]
+        for claim in () if self._patience.left else lower:
+            with contextlib.suppress(OSError):
+                files.replace(f"{_folder(claim)}/{STAYS}", "")
+        return bool(lower and self._patience.left)
+
+
+def can_be_displaced(claim: JobClaim, requeuer: str) -> bool:
+    if requeuer == SITE:
+        return not os.path.exists(f"{_folder(claim)}/{STAYS}")
+    return claim.details.gives_way
+
+
+def queues_of(claim: JobClaim) -> list[str]:
+    """Returns the job's queues on this host. A claim may not say, but its shepherd does."""
+    if claim.details.queues:
+        return claim.details.queues.split(",")
+    with contextlib.suppress(GpuClaimError, OSError):
+        if claim.owner.alive() and (shepherd := Process.find(claim.owner.pid)):
+            return [Spool(shepherd, shepherd).own_queue.queue]
+    return [""]
 
 
 def request_key(job: str) -> str:

@@ -4,14 +4,13 @@ The installer gives a rule that has gpu=1 the matching limits, such as gpu_share
 checks each alone. The prolog checks that the used parts of them all come to no more than one.
 """
 
-import contextlib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import OverQuotaError, SchedulerError
+from gpuclaim.base.errors import OverQuotaError
 from gpuclaim.config import Config
 from gpuclaim.schedulers.sge import resources
 from gpuclaim.schedulers.sge.spool import Spool
@@ -31,15 +30,12 @@ class Use(NamedTuple):
 def check(
     spool: Spool,
     user: str,
-    quotas: Collection[str],
+    summed: Collection[str],
     config: Config,
     environment: Mapping[str, str],
     deadline: Deadline,
 ) -> None:
-    """Raises OverQuotaError if the job would take its user over one of these quota sets.
-
-    While qmaster is down the job starts, since it has kept to each single limit.
-    """
+    """Raises OverQuotaError if the job exceeds one of the `summed` rules, or SchedulerError."""
     where = spool.own_queue
     scope = ["-P", spool.project, "-pe", spool.parallel_environment]
     scope += ["-q", where.queue, "-h", where.host]
@@ -48,12 +44,11 @@ def check(
         command = ["qquota", "-xml", "-u", users, *scope]
         return parse(commands.output(*command, environment=environment, deadline=deadline))
 
-    with contextlib.suppress(SchedulerError):
-        # Asked for one user, qquota misses the rules that name one of their Unix groups.
-        own = set(ask(user))
-        uses = [use for use in ask("*") if use in own or use.users == (user,)]
-        if excess := first_excess([use for use in uses if use.quota in quotas], config):
-            raise OverQuotaError(excess)
+    # Asked for one user, qquota misses the rules that name one of their Unix groups.
+    own = {(use.quota, use.rule, use.users) for use in ask(user)}
+    uses = [u for u in ask("*") if u.users == (user,) or (u.quota, u.rule, u.users) in own]
+    if excess := first_excess(uses, summed, config):
+        raise OverQuotaError(excess)
 
 
 def parse(document: str) -> Iterator[Use]:
@@ -66,10 +61,12 @@ def parse(document: str) -> Iterator[Use]:
             yield Use(quota, rule, users, resource, float(used), float(limit))
 
 
-def first_excess(uses: Collection[Use], config: Config) -> str | None:
+def first_excess(uses: Collection[Use], summed: Collection[str], config: Config) -> str | None:
     """Describes a rule whose limits, taken together, are exceeded. A set's first rule counts."""
     rules = {use.quota: use.rule for use in reversed(list(uses))}
     for quota, rule in rules.items():
+        if quota not in summed and f"{quota}/{rule}" not in summed:
+            continue
         own = (use for use in uses if (use.quota, use.rule) == (quota, rule) and use.limit)
         parts = {use.resource: use for use in own if resources.consumable(use.resource, config)}
         if len(parts) > 1 and sum(use.used / use.limit for use in parts.values()) > 1 + 1e-6:

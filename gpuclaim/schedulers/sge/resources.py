@@ -7,7 +7,7 @@ defined so that the scheduler's count is exact.
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.errors import RequestError, SchedulerError, SetUpError
@@ -189,6 +189,19 @@ def consumables(devices: Iterable[Offer], config: Config) -> list[Consumable]:
     """Returns the consumables that these devices need. That of whole GPUs is always the first."""
     kinds = sorted({device.allocation_type for device in devices} - {WHOLE})
     return [for_allocation_type(kind, config) for kind in (WHOLE, *kinds)]
+
+
+def fractions(devices: Iterable[Offer], config: Config) -> dict[str, float]:
+    """Returns how much of a GPU each consumable for slices or shares stands for, at the most."""
+    parts = (d for d in devices if d.allocation_type != WHOLE and config.complex_type == "count")
+    by_size = sorted(parts, key=lambda device: device.fraction)
+    named = {for_allocation_type(d.allocation_type, config).name: d.fraction for d in by_size}
+    return dict(sorted(named.items()))
+
+
+def parts_within(gpus: float, sizes: Mapping[str, float]) -> dict[str, str]:
+    """Returns how many of each of those make so many GPUs."""
+    return {name: str(int(gpus / fraction + 1e-3)) for name, fraction in sizes.items()}
 
 
 def requests(job: JobSpec, config: Config) -> dict[str, str]:

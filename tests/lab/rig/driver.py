@@ -172,6 +172,11 @@ class Driver:
         number = self._in_nvml_order.index(gpu)
         machine.write_atomically(self.folder / "gpus" / str(number), "".join(lines))
 
+    def break_up_pair(self):
+        """Gives a mixed node's last GPU a third model, so that a job may get GPUs 1 and 2."""
+        self.change(3, model="Simulated H100")
+        return self
+
     def xid(self, index, number, instance=None):
         """Raises an Xid on the GPU, or on one of its instances."""
         gpu = self._in_nvml_order.index(self.gpus[index])

@@ -30,7 +30,7 @@ class TwoNodes:
             node2 = second_host().reset()
             scheduler.start(nodes=2)
             others_job = ["-w", "node2", "--gres=gpu:1"]
-        self.drivers = {"node1": driver, "node2": node2.driver}
+        self.drivers = {"node1": driver, "node2": node2.driver.break_up_pair()}
         self.states = {"node1": machine.STATE, "node2": node2.state}
         assert self.opened(scheduler.submit(*others_job, hold=True, user=BOB).started()) == [0]
 
