@@ -35,7 +35,9 @@ REQUESTS = {
     "gpu_share=1": (2, 1, 1 / 3),
     "two hosts": (1, 1, 1),
 }
-ON_BOTH = """{ qrsh -inherit $(tail -n 1 $PE_HOSTFILE | cut -d" " -f1) "$@" || echo qrsh: $?; } &
+# With or without gpuclaim, a task that is suspended as it starts may end with 0 and not have run.
+ON_BOTH = """other=$(tail -n 1 $PE_HOSTFILE | cut -d" " -f1)
+until qrsh -inherit $other "$@" "&&" echo ran | grep -q ran; do sleep 1; done &
 "$@"; wait"""
 IN_FLIGHT, LONGEST_STALL = 16, 300
 
@@ -132,8 +134,8 @@ def count_faults(jobs, earlier, watcher, shared_uuid):
     for job in (lost := [job for job in parts if finished[job] < parts[job]]):
         messages = text_of(SPOOL / "qmaster/messages") + text_of(LOG)
         about = re.findall(rf".*[ =]{job.id}\.1\b.*", messages)
-        runs = [(each.host, each.began, each.ended) for each in job.reports()]
-        print(f"Job {job.id} ({job.request}) was lost:", runs, job.output, *about, sep="\n")
+        own = [(each.host, each.began, each.ended) for each in job.reports()]
+        print(f"Job {job.id} ({job.request}) was lost:", own, job.output, *about, sep="\n")
     return {
         "double bookings": len(overlaps([each for _, each in runs if each not in shares])),
         "shares over the count": max(0, most_at_once(shares) - SHARES["shares_per_gpu"]),

@@ -68,6 +68,8 @@ class Command:
         self._pid = self._start(words, variables)
         while self._status is None and time.time() < self._kill_time:
             self._step()
+        if HAS_ITS_GPUS in signal.sigpending():  # A short command can end before that is heard.
+            self._heed(Signal(signal.sigwait([HAS_ITS_GPUS])))
         self._await_late_signal()
         was_cut_short = self._status is None or self._is_ending or bool(self._processes.warned)
         # Another node's clock may have ended its part.
