@@ -194,6 +194,7 @@ def in_container(report, prefix):
 @pytest.mark.variants
 def test_containers_get_the_variables_of_the_job_or_of_the_nested_claim(cell, driver, prefix):
     configure(confine=False)
+    driver.break_up_pair()
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     script = f"""
         "$@"

@@ -81,7 +81,7 @@ def test_a_forced_complex_that_no_queue_has_stops_the_install(bare):
 def test_slices_and_shares_count_against_a_quota_on_gpus(bare, parts):
     add_gpu_complex()
     add_queue("cpu.q", complex_values="gpu=0")
-    add_quota("one_each", "users bob to gpu=1,gpu_share=2,gpu_3g.20gb=1", "users {*} to gpu=1")
+    add_quota("one_each", "users bob to gpu=9", "users {*} to gpu=1")
     before = sites.everything()
     install()
     assert "users {*} to gpu=1,gpu_3g.20gb=2,gpu_share=2" in " ".join(qconf("-srqs").split())

@@ -1,5 +1,8 @@
 """Owners' jobs take the GPUs of a subordinate queue's, which are requeued."""
 
+import os
+import signal
+
 import pytest
 
 from tests.lab.rig import machine, sites
@@ -192,6 +195,11 @@ def test_a_job_on_two_hosts_is_requeued_from_either(bare, wanted):
     request = ["-q", "low.q", "-masterq", "low.q@node2", "-pe", "mpi", "4", "-l", "gpu=2"]
     low = bare.submit(*request, hold=True, open=True, script=ON_BOTH, user=BOB)
     low.started(2)
+    if wanted == "node2":  # As happens if Grid Engine suspends the job before the prolog ends it.
+        (local,) = (report.pid for report in low.reports() if report.host == wanted)
+        starters = machine.find_processes("qrsh_starter")
+        (starter,) = (pid for pid in starters if machine.descends_from(local, [pid]))
+        os.kill(starter, signal.SIGSTOP)
     high = bare.submit("-q", f"all.q@{wanted}", "-l", "gpu=1", hold=True, open=True)
     high.started()
     assert not any(machine.alive(r.pid) for r in low.reports() if r.host == wanted)

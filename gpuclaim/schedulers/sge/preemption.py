@@ -28,7 +28,8 @@ from gpuclaim.schedulers.sge.spool import Spool
 _REQUEUE = "noresources"
 # execd sends this to a shepherd that is to kill its job.
 _KILL_JOB = signal.SIGTSTP
-_TASKS_TIME, _SITES_TIME = 10.0, 5.0
+# A shepherd kills a qrsh_starter that lingers only after 10 s.
+_TASKS_TIME, _SITES_TIME = 15.0, 5.0
 
 
 class Displacer:
@@ -163,6 +164,9 @@ def end_tasks(job_folder: str, deadline: Deadline) -> None:
             with contextlib.suppress(OSError):
                 if os.path.dirname(os.readlink(f"/proc/{shepherd.id.pid}/cwd")) == job_folder:
                     shepherd.id.kill(_KILL_JOB)
+                    # The shepherd waits for its qrsh_starter, which is stopped with the queue.
+                    for starter in shepherd.children():
+                        starter.id.kill(signal.SIGCONT)
         deadline.pause(0.1)
 
 
