@@ -18,6 +18,7 @@ _Field = Literal[
     "temperature_celsius",
     "age_seconds",
     "idle_seconds",
+    "unhealthy",
 ]
 # The field of the status, its factor, and the metric's name and help.
 _FIGURES: list[tuple[_Field, float, str, str]] = [
@@ -28,6 +29,7 @@ _FIGURES: list[tuple[_Field, float, str, str]] = [
     ("temperature_celsius", 1, "temperature_celsius", "The GPU's temperature."),
     ("age_seconds", 1, "claim_age_seconds", "The age of the GPU's oldest claim."),
     ("idle_seconds", 1, "idle_seconds", "For how long a claimed GPU has done nothing."),
+    ("unhealthy", 1, "unhealthy", "1 if a fault keeps the GPU from jobs. A drain is no fault."),
 ]
 
 
@@ -82,5 +84,5 @@ def _add_devices(
             faults.labels(*labels, *which).inc(fault["count"])
         info.labels(*labels, printable(gpu["model"] or ""), gpu["short_model"] or "").set(1)
         for field, factor, figure in figures:
-            if (value := gpu[field]) is not None:
+            if (value := gpu.get(field)) is not None:
                 figure.labels(*labels).set(value * factor)

@@ -1,6 +1,7 @@
 """File operations that are safe for root, and cheap enough for a hook."""
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -76,12 +77,18 @@ def append(path: str, text: str) -> None:
 
 
 def append_line(path: str, line: str, mode: int) -> None:
-    """Adds a line to a log, which may be rotated. A torn line before it stays on its own."""
+    """Adds a line to a log, which may be rotated. A full disk leaves no part of it there.
+
+    A torn line before it stays on its own.
+    """
     fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
     try:
         size = os.fstat(fd).st_size
         torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
-        write_all(fd, f"\n{line}\n" if torn else f"{line}\n")
+        content = (f"\n{line}\n" if torn else f"{line}\n").encode()
+        if (written := os.write(fd, content)) < len(content):
+            os.ftruncate(fd, os.lseek(fd, 0, os.SEEK_CUR) - written)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     finally:
         os.close(fd)
 

@@ -98,10 +98,7 @@ def attempt(
 def _completed(draft: C, decision: Decision) -> C:
     """Returns the claim on the GPUs that have been picked, as of now."""
     if isinstance(draft, JobClaim):
-        draft = draft._replace(
-            models={gpu.uuid: gpu.model for gpu in decision.gpus},
-            labels={gpu.uuid: gpu.label for gpu in decision.gpus},
-        )
+        draft = draft.on(decision.gpus)
     uuids = tuple(gpu.uuid for gpu in decision.gpus)
     return draft._replace(uuids=uuids, parts=tuple(decision.parts), created=time.time())
 

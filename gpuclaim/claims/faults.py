@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from gpuclaim.base import files
 from gpuclaim.base.errors import Problem, StateError
@@ -16,9 +16,6 @@ from gpuclaim.claims.folder import make_protected
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.node import xids
 from gpuclaim.node.gpus import ECC_ERRORS, LOST, NO_CONTEXT
-
-if TYPE_CHECKING:
-    from gpuclaim.claims.history_schema import FaultSummary
 
 VERSION = 1
 XID, ECC, GPU_LOST, CONTEXT, UNHEALTHY = KINDS = "xid", "ecc", "lost", "no_context", "unhealthy"
@@ -74,7 +71,7 @@ class Fault(NamedTuple):
         is_in_doubt = is_shared and self.blame == xids.PROGRAM
         return f"{self.describe()}. {_ANY_PROGRAM if is_in_doubt else VERDICTS[self.blame]}."
 
-    def summary(self) -> "FaultSummary":
+    def summary(self) -> dict[str, Any]:
         return {
             "kind": self.kind,
             "xid": self.xid,

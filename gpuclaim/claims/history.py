@@ -1,21 +1,27 @@
 """The node's history: one JSON line for each job's claim that has ended."""
 
+import contextlib
 import json
 import os
-from typing import TYPE_CHECKING
+from typing import Any
 
 from gpuclaim.base import files, processes
-from gpuclaim.base.paths import PERSISTENT_FOLDER
+from gpuclaim.base.errors import StateError
+from gpuclaim.base.paths import PERSISTENT_FOLDER, RUNTIME_FOLDER
+from gpuclaim.base.text import printable
 from gpuclaim.base.units import MIB
-from gpuclaim.claims import faults, log, shares
+from gpuclaim.claims import faults, log, owners_copy, shares
+from gpuclaim.claims.folder import make_protected
 from gpuclaim.claims.ledger import FOUND_DEAD, TAKEN_BACK, ClaimEnd
 from gpuclaim.claims.record import JobClaim
 
-if TYPE_CHECKING:
-    from gpuclaim.claims.history_schema import GpuUse, Line
-
 PATH = f"{PERSISTENT_FOLDER}/history.jsonl"
 VERSION = 1
+UNSAVED = f"{RUNTIME_FOLDER}/unsaved"
+"""Has a file for each line that did not fit on the disk, until it does."""
+MISSING = f"{PERSISTENT_FOLDER}/missing.{os.uname().nodename}."
+"""Begins the name of an empty file for each of those. It needs no room, and outlasts a reboot."""
+_LONGEST_LABEL = 200
 
 
 def write(claim: JobClaim, ending: ClaimEnd) -> None:
@@ -27,19 +33,39 @@ def write(claim: JobClaim, ending: ClaimEnd) -> None:
         faults.keep(claim, ending.faults)
     line = json.dumps(describe(claim, ending), separators=(",", ":"))
     try:
-        files.make_folder(PERSISTENT_FOLDER)
-        files.append_line(PATH, line, mode=0o644)
+        _append(line)
     except OSError as error:
-        log.write(claim, f"is missing from {PATH}: {error.strerror}")
+        log.write(claim, f"cannot be added to {PATH} yet: {error.strerror}")
+        with contextlib.suppress(OSError):
+            os.close(files.create(MISSING + claim.id))
+        with contextlib.suppress(OSError, StateError):
+            files.replace(f"{make_protected(RUNTIME_FOLDER, 'unsaved')}/{claim.id}", line)
+    else:
+        save_unsaved()
+    owners_copy.add(claim.user, line)
 
 
-def describe(claim: JobClaim, ending: ClaimEnd) -> "Line":
-    """Returns the claim's line."""
+def save_unsaved() -> None:
+    """Adds the lines that had to wait. One that two processes both add counts only once."""
+    with contextlib.suppress(OSError):
+        for name in (name for name in files.list_folder(UNSAVED) if not name.startswith(".")):
+            _append(files.read_text(f"{UNSAVED}/{name}"))
+            files.remove(MISSING + name)
+            files.remove(f"{UNSAVED}/{name}")
+
+
+def _append(line: str) -> None:
+    files.make_folder(PERSISTENT_FOLDER)
+    files.append_line(PATH, line, mode=0o644)
+
+
+def describe(claim: JobClaim, ending: ClaimEnd) -> dict[str, Any]:
+    """Returns the claim's line. history_lines.py has the fields."""
     end = ending.time
     # The clock may have been set since the boot.
     if claim.predates_boot() and processes.boot_time() > (claim.created or 0):
         end = processes.boot_time()
-    line: Line = {
+    line: dict[str, Any] = {
         "version": VERSION,
         "host": os.uname().nodename,
         "scheduler": claim.scheduler,
@@ -53,14 +79,17 @@ def describe(claim: JobClaim, ending: ClaimEnd) -> "Line":
     }
     if claim.shown_as:
         line["shown_as"] = claim.shown_as
+    details = claim.details
+    labels = {"name": details.job_name, "project": details.project, "queue": details.queue}
+    line.update({key: printable(text[:_LONGEST_LABEL]) for key, text in labels.items() if text})
     if ending.idle_seconds is not None:
         line["ended_as_idle_seconds"] = ending.idle_seconds
     return line
 
 
-def _describe_use(claim: JobClaim, uuid: str, ending: ClaimEnd) -> "GpuUse":
+def _describe_use(claim: JobClaim, uuid: str, ending: ClaimEnd) -> dict[str, Any]:
     usage = ending.usage[uuid]
-    use: GpuUse = {
+    use: dict[str, Any] = {
         "uuid": uuid,
         "sampled_seconds": usage.sampled_seconds,
         "utilization_percent": usage.utilization_percent,
@@ -69,6 +98,14 @@ def _describe_use(claim: JobClaim, uuid: str, ending: ClaimEnd) -> "GpuUse":
     }
     if model := claim.models.get(uuid):
         use["model"] = model
+    if uuid in claim.labels:
+        use["index"] = claim.labels[uuid]
+    if size := claim.sizes.get(uuid):
+        use["memory_total_mib"] = size // MIB
+    if fraction := claim.details.fraction:
+        # The GPU's energy is that of all the jobs on it.
+        energy = usage.energy_joules and round(usage.energy_joules * fraction, 1)
+        use.update(fraction=round(fraction, 6), energy_joules=energy)
     if intruders := [each._asdict() for each in ending.intruders if each.uuid == uuid]:
         use["intruders"] = [{k: v for k, v in each.items() if k != "uuid"} for each in intruders]
     if own := [each for each in ending.faults if each.uuid == uuid]:

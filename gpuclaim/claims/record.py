@@ -9,15 +9,20 @@ import contextlib
 import json
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuclaim.base import processes
 from gpuclaim.base.paths import USERS_FOLDER
 from gpuclaim.base.processes import ProcessId
 
+if TYPE_CHECKING:
+    from gpuclaim.node.gpus import Gpu
+
 VERSION = 1
+NO_PROJECT = "(none)"
 USERS_KIND = "local"
 """A user's claim has this in its id and in `status`, where a job's has its scheduler."""
 _ID = r"([a-z]+)-([0-9a-z.]{1,64})-([1-9][0-9]{0,7})-([0-9]{1,20})"
@@ -59,6 +64,13 @@ class SchedulerDetails(NamedTuple):
     """Its Grid Engine queues on this host, with commas between."""
     gives_way: bool = False
     """The prolog of a job in a queue above its own may displace it."""
+    job_name: str | None = None
+    project: str | None = None
+    """Under Slurm, its account. It is NO_PROJECT for a job without one."""
+    queue: str | None = None
+    """The queue or partition, as the site calls it. A model's queue goes by its original."""
+    fraction: float | None = None
+    """How much of each GPU the scheduler has granted, if it shares them out itself."""
     is_uncounted: bool = False
     """It started before the hooks, and has GPUs that the scheduler does not know of."""
 
@@ -81,6 +93,8 @@ class JobClaim(NamedTuple):
     parts: tuple[Part, ...] = ()
     models: Mapping[str, str | None] = MappingProxyType({})
     """The driver's name for each GPU, by UUID. Only the history needs them."""
+    sizes: Mapping[str, int | None] = MappingProxyType({})
+    """The bytes of memory that each has in all, likewise."""
     labels: Mapping[str, str] = MappingProxyType({})
     """Each GPU's index, by UUID. By these, a GPU that is lost is still shown with its job."""
 
@@ -97,6 +111,16 @@ class JobClaim(NamedTuple):
     def name(self) -> str:
         return self.shown_as or self.job
 
+    def on(self, gpus: Sequence["Gpu"]) -> "JobClaim":
+        """Returns the claim on these GPUs, as of now."""
+        return self._replace(
+            uuids=tuple(gpu.uuid for gpu in gpus),
+            models={gpu.uuid: gpu.model for gpu in gpus},
+            sizes={gpu.uuid: gpu.memory_total for gpu in gpus},
+            labels={gpu.uuid: gpu.label for gpu in gpus},
+            created=time.time(),
+        )
+
     @property
     def gives_way_on_other_hosts(self) -> bool:
         """Whether its monitor has to pass on their wishes to displace it."""
@@ -109,7 +133,8 @@ class JobClaim(NamedTuple):
         return f"job {self.name} ({self.user or 'unknown user'})"
 
     def encode(self) -> str:
-        fields = {**self._asdict(), "models": dict(self.models), "labels": dict(self.labels)}
+        by_uuid = {name: dict(getattr(self, name)) for name in ("models", "sizes", "labels")}
+        fields = {**self._asdict(), **by_uuid}
         known = {key: value for key, value in fields.pop("details")._asdict().items() if value}
         return _encode({**known, **fields})
 
@@ -225,11 +250,13 @@ def decode_job_claim(claim_id: str, uuids: Sequence[str], content: bytes) -> Job
         return None
     stored = _decode(uuids, content)
     fields = _of_type(stored, uuids=tuple, created=float, shared=bool, user=str, boot=str)
-    fields.update(_of_type(stored, shown_as=str, models=dict, labels=dict), parts=_parts(stored))
+    fields.update(_of_type(stored, shown_as=str, models=dict, sizes=dict, labels=dict))
+    fields["parts"] = _parts(stored)
     details = _of_type(stored, cgroup=str, group_id=int, job_folder=str, job_file=str)
     details.update(_of_type(stored, node=str, contained=bool, sluid=str))
     details.update(_of_type(stored, output=str, other_hosts=str, queues=str))
     details.update(_of_type(stored, gives_way=bool, is_uncounted=bool))
+    details.update(_of_type(stored, job_name=str, project=str, queue=str, fraction=float))
     return JobClaim(
         match[1], match[2], _owner(match), details=SchedulerDetails(**details), **fields
     )

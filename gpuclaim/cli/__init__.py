@@ -19,8 +19,9 @@ from gpuclaim.cli.status import status
 from gpuclaim.cli.submit import render, submit
 from gpuclaim.cli.supervise import supervise
 from gpuclaim.cli.sweep import sweep
+from gpuclaim.cli.usage import usage
 
-_COMMANDS = [status, run, render, submit, jobs, logs, cancel, sweep, results, check]
+_COMMANDS = [status, run, render, submit, jobs, logs, cancel, usage, sweep, results, check]
 _COMMANDS += [summarise, supervise]
 _COMMANDS += [install, uninstall, doctor, drain, resume, report]
 

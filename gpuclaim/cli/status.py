@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 
 _WATCH_INTERVAL = 2.0
 _OLD_FIGURES = "A login cannot open every GPU, so memory and use are up to {} old."
-_USUAL_AGE = 60
+# Two of Grid Engine's load reports, as shipped, and some slack.
+_USUAL_AGE = 100
 _MOST_FAULTS_SHOWN, _PROGRAMS_FAULT_SHOWN = 2, 3600
 _HEADERS = ("GPU", "Model", "Memory", "Util", "State", "Job", "User", "Age", "Reason")
 _QUEUE_HEADERS = ("Waiting", "User", "For", "GPUs", "Command")
@@ -42,10 +44,11 @@ _COLOURS = {
     ("State", "busy"): "yellow",
     ("State", "unavailable"): "red",
     ("State", "no answer"): "red",
+    ("State", "silent"): "red",
 }
 
 
-@click.command(epilog=example("status --hosts node1,node2"))
+@click.command(epilog=example("status --hosts @all"))
 @options.as_json
 @click.option("--watch", is_flag=True, help="Keep the table up to date.")
 @click.option(
@@ -55,60 +58,62 @@ _COLOURS = {
     flag_value="-",
     help="Write metrics for node_exporter.",
 )
-@options.hosts("Ask these hosts over ssh instead.")
+@options.hosts("Show these hosts instead.")
+@click.option("--ssh", is_flag=True, help="Ask each host itself, and not the scheduler.")
 @options.timeout("20s")
 def status(
-    as_json: bool, watch: bool, prometheus: str | None, hosts: tuple[str, ...], timeout: str
+    as_json: bool,
+    watch: bool,
+    prometheus: str | None,
+    hosts: tuple[str, ...],
+    timeout: str,
+    ssh: bool,
 ) -> None:
     """Show each GPU, who has it, and why it is not free."""
     if [as_json, watch, bool(prometheus)].count(True) > 1 or (prometheus and hosts):
         raise click.UsageError(
             "--json, --watch and --prometheus exclude each other; --prometheus is for this host."
         )
+    collect = functools.partial(_collect, hosts, timeout, ssh)
     if prometheus:
         _write_metrics(prometheus)
     elif as_json:
-        found = _collect(hosts, timeout)
+        found = collect()
         click.echo(json.dumps({"hosts": found} if isinstance(found, list) else found, indent=2))
     elif watch:
-        _watch(hosts, timeout)
+        _watch(lambda: _table(collect()))
     else:
-        click.echo(_table(hosts, timeout))
+        click.echo(_table(collect()))
 
 
-def _collect(hosts: tuple[str, ...], timeout: str) -> Status | list[RemoteStatus]:
-    if hosts:
-        from gpuclaim.hosts import names, remote
+def _collect(hosts: tuple[str, ...], timeout: str, ssh: bool) -> Status | list[RemoteStatus]:
+    if not hosts:
+        from gpuclaim.status import collect
 
-        return remote.survey(names.expand(hosts), timeout)
-    from gpuclaim.status import collect
+        try:
+            return collect()
+        except DriverError as error:
+            from gpuclaim.schedulers.client import cluster_of_login_host
 
-    try:
-        return collect()
-    except DriverError as error:
-        from gpuclaim.schedulers.client import cluster_of_login_host
+            if not cluster_of_login_host(error):
+                raise
+    from gpuclaim.hosts import cluster
 
-        if client := cluster_of_login_host(error):
-            raise DriverError(
-                f"this host has no GPU. To see {client.title}'s, run `gpuclaim status --hosts @all`"
-                f" or `{client.listing()}`"
-            ) from None
-        raise
+    return cluster.survey(hosts or [cluster.ALL], timeout, ssh)
 
 
-def _table(hosts: tuple[str, ...], timeout: str) -> str:
+def _table(status: Status | list[RemoteStatus]) -> str:
+    return "\n".join(lines(status, tables.terminal_width()))
 
-    return "\n".join(lines(_collect(hosts, timeout), tables.terminal_width()))
 
-
-def _watch(hosts: tuple[str, ...], timeout: str) -> None:
+def _watch(draw: Callable[[], str]) -> None:
     """Redraws the table until Ctrl-C."""
     from rich.live import Live
     from rich.text import Text
 
     with contextlib.suppress(KeyboardInterrupt):
         # An error at this point is a mistake in the options, and ends the command.
-        content = _table(hosts, timeout)
+        content = draw()
         with Live(auto_refresh=False) as live:
             while True:
                 if live.console.is_terminal:
@@ -117,7 +122,7 @@ def _watch(hosts: tuple[str, ...], timeout: str) -> None:
                     click.echo(content)
                 time.sleep(_WATCH_INTERVAL)
                 try:
-                    content = _table(hosts, timeout)
+                    content = draw()
                 except GpuClaimError as error:
                     content = click.style(printable(str(error)), fg="red")
 
@@ -154,8 +159,8 @@ def lines(status: Status | list[RemoteStatus], width: int | None) -> Iterator[st
         table = Table(_HEADERS, lambda: _rows(status["gpus"]), has_remarks=True)
     yield from tables.lines(table._replace(colours=_COLOURS), width)
     if isinstance(status, list):
-        if (age := max((host.get("age_seconds", 0) for host in status), default=0)) > _USUAL_AGE:
-            yield _OLD_FIGURES.format(format_duration(age))
+        for note in _notes(status):
+            yield from tables.wrapped(note, width)
         return
     if "age_seconds" in status:
         yield _OLD_FIGURES.format(format_duration(status["age_seconds"]))
@@ -167,10 +172,28 @@ def lines(status: Status | list[RemoteStatus], width: int | None) -> Iterator[st
         yield from tables.lines(queue, width)
 
 
+def _notes(hosts: list[RemoteStatus]) -> Iterator[str]:
+    """Says how old the figures are, and what is not known."""
+    shown = [host for host in hosts if host["gpus"]]
+    ages = {host["host"]: host["age_seconds"] for host in shown if "age_seconds" in host}
+    if usual := [age for age in ages.values() if age <= _USUAL_AGE]:
+        yield f"The figures are up to {format_duration(max(usual))} old."
+    if late := [
+        f"{host} ({format_duration(age)})" for host, age in ages.items() if age > _USUAL_AGE
+    ]:
+        yield f"These hosts' figures are old, so they may be down: {', '.join(late)}."
+    if any(host.get("source") == "slurm" for host in shown):
+        yield (
+            "This is what Slurm knows, by its own numbers. It has no GPU's memory, use or health, "
+            "nor any process outside a job. With --ssh, the nodes are asked."
+        )
+
+
 def _host_rows(host: RemoteStatus) -> list[list[object]]:
     if host["gpus"]:
         return [[host["host"], *row] for row in _rows(host["gpus"])]
-    state = "no answer" if host["error"] else "no GPU"
+    is_silent = (host["error"] or "").startswith("it is silent")
+    state = "silent" if is_silent else "no answer" if host["error"] else "no GPU"
     return [[host["host"], None, None, None, None, state, None, None, None, host["error"] or ""]]
 
 

@@ -1,4 +1,4 @@
-"""GPUs across hosts, asked over ssh."""
+"""GPUs across hosts."""
 
 from gpuclaim.hosts.checking import Check, Rank, check
 

@@ -149,5 +149,5 @@ def _ask(host: str, seconds: float, cancel: threading.Event) -> RemoteStatus:
     try:
         status = decode(run(host, ["status", "--json"], seconds, cancel), Status)
     except GpuClaimError as error:
-        return {"host": host, "gpus": [], "queue": [], "error": str(error)}
-    return {**status, "host": host, "error": None}
+        return {"host": host, "gpus": [], "queue": [], "error": str(error), "source": "ssh"}
+    return {**status, "host": host, "error": None, "source": "ssh"}

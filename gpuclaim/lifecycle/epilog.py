@@ -23,6 +23,7 @@ from gpuclaim.schedulers.adapter import Adapter
 _PROBE_TIME = 5.0
 _EXIT_TIME = 2.0
 _CONTEXT_TIME = 10.0
+_LABELS_TIME = 1.0
 
 
 def run(
@@ -30,7 +31,8 @@ def run(
 ) -> None:
     """Runs the scheduler's epilog."""
     adapter.clean_up()
-    claims = list(filter(adapter.owns, ledger.read()))
+    own = filter(adapter.owns, ledger.read())
+    claims = [adapter.labelled(claim, deadline.within(_LABELS_TIME)) for claim in own]
     endings = end_job(adapter.job, claims, ledger, probe, config, deadline, adapter)
     if adapter.output_reaches_owner:
         with contextlib.suppress(OSError):

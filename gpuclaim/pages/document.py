@@ -20,6 +20,7 @@ class Figure(NamedTuple):
     caption: str
     svg: str  # From `drawing.svg`. Everything else on a page is taken as plain text.
     note: str = ""
+    is_wide: bool = False
 
 
 class Key(NamedTuple):

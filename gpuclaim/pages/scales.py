@@ -67,7 +67,7 @@ class Scale:
         # Decimals neither overflow nor give 0.30000000000000004.
         low, high = (Decimal(end) * Decimal(self._unit) for end in (self._low, self._high))
         least_step = (high - low) / (_MOST_TICKS - Decimal("0.5"))
-        if all(n.is_integer() and abs(n) < 1e15 for n in self._numbers):
+        if all(n % 1 == 0 and abs(n) < 1e15 for n in self._numbers):
             least_step = max(least_step, Decimal(1))
         steps = (Decimal(digit).scaleb(least_step.adjusted()) for digit in (1, 2, 5, 10))
         step = next(step for step in steps if step >= least_step)

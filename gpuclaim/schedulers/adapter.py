@@ -164,6 +164,10 @@ class Adapter(ABC):
         """Returns those of the claims in doubt whose jobs the scheduler can prove to be over."""
         return []
 
+    def labelled(self, claim: JobClaim, deadline: Deadline) -> JobClaim:
+        """For the epilog: returns the claim with any name, project or queue that it lacks."""
+        return claim
+
     def has_failed(self) -> bool | None:
         """For the epilog: whether the job has ended with a status other than 0."""
         return None

@@ -200,12 +200,12 @@ class BatchClient(Client):
         return "".join(f"{self.prefix} {text}\n" for text in options)
 
     @abstractmethod
-    def listing(self) -> str:
-        """Returns its own command that shows each host's GPUs, for messages."""
-
-    @abstractmethod
     def gpu_hosts(self) -> list[str]:
         """Returns the hosts on which it offers GPUs."""
+
+    @abstractmethod
+    def former_gpu_hosts(self, since: float, until: float) -> list[str]:
+        """Returns the hosts that it knows may have run GPU jobs between these times."""
 
     @abstractmethod
     def hosts_in(self, group: str) -> list[str]:

@@ -17,7 +17,7 @@ from gpuclaim.claims.ledger import HOLDER_MODULE, Ledger
 from gpuclaim.claims.policies import runs_flat_out
 from gpuclaim.claims.record import USERS_KIND, AnyClaim, JobClaim, UserClaim, Waiter, share_of
 from gpuclaim.claims.user_ledger import Queue, UserLedger, is_stopped
-from gpuclaim.node.gpus import Gpu, GpuProcess, with_uuids
+from gpuclaim.node.gpus import SPLIT, Gpu, GpuProcess, with_uuids
 from gpuclaim.node.probe import take_snapshot
 from gpuclaim.schedulers import intruders
 from gpuclaim.status import faults
@@ -36,16 +36,17 @@ from gpuclaim.user_claims import keeper, scope
 _SCHEDULER_TIME = 2.0
 
 
-def collect(name_jobs: bool = True) -> Status:
+def collect(name_jobs: bool = True, snapshot: Sequence[Gpu] | None = None) -> Status:
     """Returns the document that `gpuclaim status --json` prints.
 
     Without `name_jobs`, the scheduler is spared the question of what it calls each job.
+    With a `snapshot`, the driver is spared too.
     """
     confined, settings = schedulers.is_confined(), config.load()
     # The driver hides GPUs from a login as it does from a job, but a login is there to look.
     is_login = confined and not schedulers.job_of(processes.current()) and whole_node.read()
     copy = whole_node.current() if is_login else None
-    node = copy.gpus if copy else take_snapshot(settings.driver_wait)
+    node = copy.gpus if copy else snapshot or take_snapshot(settings.driver_wait)
     if confined and not copy:
         settings = whole_node.by_uuid(settings)
     jobs = _live_job_claims()
@@ -133,6 +134,7 @@ def _describe_device(
         "reason": status.reason(),
         "advice": _advice(status),
         "warnings": _warnings(status),
+        "unhealthy": gpu.fault not in (None, SPLIT),
         "job": claims[0]["job"] if claims else None,
         "user": claims[0]["user"] if claims else None,
         "age_seconds": claims[0]["age_seconds"] if claims else None,

@@ -55,7 +55,11 @@ def with_lost_gpus(
 def describe(past: PastFault) -> FaultEntry:
     fault = past.fault
     entry: FaultEntry = {
-        **fault.summary(),
+        "kind": fault.kind,
+        "xid": fault.xid,
+        "cause": fault.cause,
+        "blame": fault.blame,
+        "count": fault.times,
         "age_seconds": max(0, int(time.time() - fault.time)),
         "job": past.job,
         "user": past.user,

@@ -5,8 +5,6 @@ Users' programs read it, so no field may go. Other hosts' answers are checked ag
 
 from typing_extensions import NotRequired, TypedDict
 
-from gpuclaim.claims.history_schema import FaultSummary
-
 
 class ClaimEntry(TypedDict):
     """A job's claim, which has a `job`, or a user's, which has a `pid`."""
@@ -54,9 +52,14 @@ class IntruderEntry(TypedDict):
     shown_as: NotRequired[str]
 
 
-class FaultEntry(FaultSummary):
+class FaultEntry(TypedDict):
     """One kind of fault that a claim has met on a GPU. A job's is kept for a day after its end."""
 
+    kind: str
+    xid: int | None
+    cause: str
+    blame: str
+    count: int
     age_seconds: int
     job: str | None
     user: str | None
@@ -84,6 +87,8 @@ class DeviceEntry(TypedDict):
     advice: str | None
     """What would free a busy GPU."""
     warnings: list[str]
+    unhealthy: NotRequired[bool | None]
+    """It is unavailable for a fault, and not only drained, excluded or split."""
     job: str | None
     user: str | None
     age_seconds: int | None
@@ -121,10 +126,12 @@ class Status(TypedDict):
     confined: NotRequired[bool]
     """It is there only inside a job from which some GPUs are hidden."""
     age_seconds: NotRequired[int]
-    """How old the driver's figures are. It is there only in a login that cannot ask the driver."""
+    """How old the driver's figures are. It is missing if the driver has just been asked."""
 
 
 class RemoteStatus(Status):
-    """A machine that was asked over ssh. If there is an `error`, it has no GPUs."""
+    """Another machine. If there is an `error`, it has no GPUs."""
 
     error: str | None
+    source: NotRequired[str]
+    """How this is known: "ssh", "sensor", or "slurm" for what Slurm's controller knows."""

@@ -9,7 +9,7 @@ from tests.lab.rig import machine
 
 BENCHMARKS = (
     *("hooks", "shepherd_hook", "busy_node", "idle_time", "idle_limit", "tasks"),
-    *("claims", "waiting", "sweeps", "usage", "installer"),
+    *("claims", "waiting", "sweeps", "usage", "reports", "installer"),
 )
 
 

@@ -1,15 +1,12 @@
-"""What sampling costs a job's holder and monitor, and what a report costs."""
+"""What sampling costs a job's holder and monitor."""
 
-import json
-import random
 import re
 import time
 from pathlib import Path
 
-from tests.benchmarks.sweeps import cost
 from tests.lab.rig.cell import Cell
 from tests.lab.rig.driver import Driver, uniform_node
-from tests.lab.rig.machine import WORK, holders, monitors, wait_for
+from tests.lab.rig.machine import holders, monitors, wait_for
 
 SETTLING, WATCHED = 25, 60
 
@@ -22,20 +19,6 @@ def cpu_seconds(pid):
 def private_mib(pid):
     sizes = re.findall(r"Private_\w+: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
     return sum(map(int, sizes)) / 1024
-
-
-def write_history(path, count):
-    choose = random.Random(0)
-    with path.open("w") as file:
-        for job in range(count):
-            figures = {"sampled_seconds": 3590.0, "peak_memory_mib": 9000, "energy_joules": 7.2e5}
-            gpus = [
-                {"uuid": f"GPU-{n:036}", "utilization_percent": choose.randrange(100), **figures}
-                for n in range(choose.choice([1, 1, 2, 4]))
-            ]
-            entry = {"version": 1, "host": "node1", "scheduler": "sge", "job": f"{job}.1"}
-            entry.update(user=f"user{job % 200}", start=1.79e9 + job, end=1.79e9 + job + 3600)
-            file.write(json.dumps({**entry, "end_is_upper_bound": False, "gpus": gpus}) + "\n")
 
 
 def measure(options):
@@ -53,8 +36,3 @@ def measure(options):
     )
     cell.end_jobs()
     cell.stop()
-
-    write_history(WORK / "history", 1_000_000)
-    for by in ("user", "job"):
-        taken = cost("gpuclaim", "report", "history", "--by", by, "--csv")
-        print(f"A report by {by} on a million lines: {taken}")

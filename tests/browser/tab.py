@@ -56,7 +56,7 @@ class Tab:
         """Returns each visible plot by its caption."""
         figures = self.window.locator("figure").all()
         plots = {f.locator("figcaption").text_content(): f.locator("svg") for f in figures}
-        return {name: svg for name, svg in plots.items() if svg.bounding_box()["height"] > 150}
+        return {name: svg for name, svg in plots.items() if svg.bounding_box()["height"] > 50}
 
     def labels(self, caption):
         return self.plots()[caption].locator("text").evaluate_all(TEXTS)

@@ -9,25 +9,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab.rig import machine
+from tests.lab.rig.batch import HISTORY, history, wait_for_sample
 from tests.lab.rig.driver import GPU_IS_LOST, UNKNOWN_ERROR
 from tests.lab.rig.machine import ALICE, BOB, LOG, STATE, WORK, configure, run, text_of, wait_for
 from tests.lab.rig.programs import gets, holding
 from tests.lab.rig.terminal import Terminal
 
-HISTORY = Path("/var/lib/gpuclaim/history.jsonl")
 LASTING_CLAIMS = HISTORY.with_name("claims.node1")
-
-
-def history():
-    return [json.loads(line) for line in text_of(HISTORY).splitlines()]
-
-
-def wait_for_sample(field, least):
-    def sampled():
-        text = "".join(map(text_of, STATE.glob("claims/usage@*")))
-        return any(float(n) >= least for n in re.findall(rf'"{field}": ([0-9.]+),', text))
-
-    wait_for(sampled)
 
 
 def test_a_drain_spares_the_running_job(cell, driver):
@@ -121,7 +109,7 @@ def test_without_sampling_the_history_has_only_times(cell, driver, holder):
     job.finish()
     (entry,) = history()
     assert entry["end"] > entry["start"]
-    assert set(entry["gpus"][0].values()) == {driver.uuids(0), "Simulated V100", None}
+    assert set(entry["gpus"][0].values()) == {driver.uuids(0), "0", "Simulated V100", 16384, None}
 
 
 def test_the_end_of_a_dead_claim_is_marked_as_an_upper_bound(cell):
@@ -139,8 +127,8 @@ def test_rotation_and_a_torn_line_lose_nothing(cell):
     run("gzip", f"{HISTORY}.1")
     HISTORY.write_text('{"version":1,"ho')
     cell.submit("-l", "gpu=1").finish()
-    report = run("gpuclaim", "report")
-    assert report.stdout.splitlines()[1].split()[:2] == [ALICE, "2"]
+    report = run("gpuclaim", "report", check=False)
+    assert (report.stdout.splitlines()[1].split()[:2], report.returncode) == ([ALICE, "2"], 1)
     assert "skipped 1 unreadable line" in report.stderr
     assert "released" in text_of(LOG)
 

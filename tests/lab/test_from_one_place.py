@@ -1,6 +1,7 @@
 """Working on a cluster from its admin host, or from a login host that is no admin host."""
 
 import json
+import re
 
 import pytest
 
@@ -55,23 +56,21 @@ def test_the_doctor_on_a_node_that_is_no_admin_host_and_from_the_admin_host(cell
     assert "Connection refused" in down[0]
 
 
-def test_a_login_host_points_to_the_cluster(login_host):
-    assert "`gpuclaim status --hosts @all`" in on_node2("status").stderr
-    assert [
-        h["host"] for h in json_of(on_node2("status", "--hosts", "@all", "--json"))["hosts"]
-    ] == ["node1"]
+def test_a_login_host_shows_the_cluster(login_host):
+    assert re.search("(?m)^node1 +3 +a100 ", on_node2("status").stdout)
+    assert [host["host"] for host in json_of(on_node2("status", "--json"))["hosts"]] == ["node1"]
     assert "`gpuclaim submit`" in on_node2("run", "true").stderr
     assert {f["level"] for f in json_of(on_node2("doctor", "--json"))["findings"]} == {"ok"}
     machine.configure(complex="cards")
     assert "no queue offers cards" in on_node2("doctor").stdout
 
 
-def test_a_slurm_login_host_points_to_the_cluster(cluster, monkeypatch):
+def test_a_slurm_login_host_shows_the_cluster(cluster, monkeypatch):
     monkeypatch.delenv("SGE_ROOT", raising=False)
     start_ssh()
     second_host().reset().driver.uninstall()
     cluster.start()
-    assert "To see Slurm's" in on_node2("status").stderr
+    assert "This is what Slurm knows" in on_node2("status").stdout
     for group in ("@all", "@main"):
         hosts = json_of(on_node2("status", "--hosts", group, "--json"))["hosts"]
         assert [(host["host"], len(host["gpus"])) for host in hosts] == [("node1", 4)]

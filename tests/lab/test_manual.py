@@ -29,7 +29,7 @@ if "GPUCLAIM_TRIAL" in os.environ and "--lr" in sys.argv:
     loss = float(sys.argv[-1]) + 1 / int(sys.argv[2]) if "--dim_z" in sys.argv else 0
     json.dump({"loss": loss}, open(os.environ["GPUCLAIM_TRIAL"] + "/result.json", "w"))
 """
-OUTSIDE_THE_LAB = "make demo|/opt/gpuclaim/bin/pip|--hosts @all --submit|--nodes"
+OUTSIDE_THE_LAB = "make demo|/opt/gpuclaim/bin/pip|--hosts @all --(submit|html report)|--nodes"
 
 # Patterns of whole lines that each page's code must print, besides its samples.
 WITHOUT_A_SCHEDULER = {
@@ -114,6 +114,15 @@ def test_the_page_on_jobs(cell):
 
 def test_the_page_for_users(cell, two_nodes_of_a100s):
     hold_gpus(cell, "node2", 2, BOB)
+    line = {"version": 1, "host": "node1", "job": "815.1", "shown_as": "815", "user": ALICE}
+    line.update(start=0, end=28_800, end_is_upper_bound=False, gpus=[])
+    for index, (busy, mib) in enumerate([(91, 38_000), (0, 400)]):
+        use = {"uuid": f"GPU-{index}", "index": str(index), "model": A100["model"]}
+        use.update(sampled_seconds=28_800, utilization_percent=busy, peak_memory_mib=mib)
+        use.update(memory_total_mib=40_960, energy_joules=28_800 * (60 + 2 * busy))
+        line["gpus"].append(use)
+    keep = "mkdir -p ~/.local/state/gpuclaim/usage && cat >~/.local/state/gpuclaim/usage/old.jsonl"
+    run("sh", "-c", keep, input=json.dumps(line), user=ALICE)
     run_page("docs/users.md", ALICE)
 
 

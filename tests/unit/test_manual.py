@@ -16,7 +16,8 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 )
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text()):
-        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / name if name else page).read_text())
+        text = (page.parent / name if name else page).read_text(errors="replace")
+        headings = re.findall(r"(?m)^#+ (.*)", text)
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]

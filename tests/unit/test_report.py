@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import time
 from datetime import datetime
 
@@ -109,8 +110,31 @@ def test_a_bad_line_loses_only_itself(tmp_path):
         line().replace('n": 1', 'n": 2'),
         line(job="2.1"),
     ]
-    result = json.loads(report(tmp_path, lines, "--json").stdout)
-    assert (result["skipped_lines"], result["rows"][0]["claims"]) == (4, 2)
+    done = report(tmp_path, lines, "--json")
+    result = json.loads(done.stdout)
+    assert (result["skipped_lines"], result["rows"][0]["claims"], done.exit_code) == (4, 2, 1)
+    assert "history: skipped 4 unreadable lines" in report(tmp_path, lines).stdout
+
+
+def test_a_torn_line_from_before_the_period_is_no_gap(tmp_path):
+    lines = [line()[:40], line(hours=(50, 40)), line(job="2.1")]
+    assert [report(tmp_path, lines, "--since", ago).exit_code for ago in ("1d", "2d")] == [0, 1]
+
+
+def test_a_history_that_was_packed_with_xz(tmp_path):
+    (tmp_path / "old.xz").write_bytes(lzma.compress(line("bob").encode()))
+    assert [row[0] for row in rows(tmp_path, [line()], f"{tmp_path}/old.xz")] == ["alice", "bob"]
+
+
+def test_the_table_names_the_hosts_that_it_covers(tmp_path):
+    lines = [line(host="n2"), line()]
+    assert report(tmp_path, lines).stdout.splitlines()[-1] == "Covers 2 hosts: n1, n2"
+
+
+@pytest.mark.parametrize("by", ["project", "queue"])
+def test_lines_of_earlier_releases_have_a_row_of_their_own(tmp_path, by):
+    lines = [line(rates=(0, 0)), changed(line(job="2.1"), **{by: "a"})]
+    assert [row[:3] for row in rows(tmp_path, lines, "--by", by)] == [[None, 1, 4], ["a", 1, 2]]
 
 
 def test_no_cell_becomes_a_formula(tmp_path):
@@ -175,7 +199,9 @@ def test_two_months_divide_a_claims_hours_and_energy(tmp_path):
     lines = [across("2025-12-31 18:00", "2026-01-01 18:00", gpu={"energy_joules": 4 * 3.6e6})]
     months = [documents(tmp_path, lines, "--month", month) for month in ("2025-12", "2026-01")]
     assert [(row["gpu_hours"], row["energy_kwh"]) for (row,) in months] == [(6, 1), (18, 3)]
-    assert documents(tmp_path, lines, "--until", "2026-01-01") == months[0]
+    assert documents(tmp_path, lines, "--until", "2025-12-31") == months[0]
+    assert documents(tmp_path, lines, "--until", "2026-01-01 00:00") == months[0]
+    assert documents(tmp_path, lines, "--since", "2026-01-01", "--until", "2026-01-01") == months[1]
     assert documents(tmp_path, lines, "--month", "2026-02") == []
 
 
@@ -240,11 +266,11 @@ def test_by_host_and_by_model(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("by", ["user", "job", "gpu", "model", "host"])
+@pytest.mark.parametrize("by", ["user", "project", "queue", "job", "gpu", "model", "host"])
 def test_a_line_that_is_met_twice_counts_once_in_the_total(tmp_path, by):
     twice = line(rates=(50, 50))
     table = report(tmp_path, [twice, line("bob", "2.1"), twice], "--by", by).stdout
-    assert table.splitlines()[-1].split() == ["Total", "2", "6.00", "50%", "3.00", "?", "?"]
+    assert table.splitlines()[-2].split() == ["Total", "2", "6.00", "50%", "3.00", "?", "?"]
 
 
 def test_a_line_from_the_epilog_outranks_another_for_the_same_claim(tmp_path):
@@ -265,6 +291,7 @@ def test_a_damaged_file_costs_only_itself(tmp_path):
     assert [row["user"] for row in document["rows"]] == ["alice"]
     assert list(document["unread"]) == [f"{tmp_path}/old.gz"]
     assert "the report is incomplete" in result.stderr
+    assert result.exit_code == 1
 
 
 @given(st.binary() | st.lists(st.tuples(st.just("GPU-a") | ANYTHING, *[ANYTHING] * 5)))

@@ -93,7 +93,7 @@ def test_grants_in_each_notation():
         Gres("gpu", "a100", 2, (0, 3)),
         Gres("claim", "a", 1),
         Gres("claim", "b", 2),
-        Gres("shard", "", 3),
+        Gres("shard", "", 3, (0, 1), per_device=2),
     ]
 
 

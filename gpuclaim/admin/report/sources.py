@@ -1,120 +1,189 @@
 """Reads lines of history: from files, from this node, or from other hosts."""
 
+import bz2
+import codecs
+import contextlib
+import functools
 import glob
+import gzip
 import itertools
+import json
+import lzma
 import os
-import tempfile
+import queue
 import threading
+import time
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from fileinput import hook_compressed
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
-from gpuclaim import schedulers
-from gpuclaim.base import files
+from gpuclaim import config, schedulers
+from gpuclaim.admin.report.selection import Period
+from gpuclaim.base import children, files
 from gpuclaim.base.errors import GpuClaimError, RequestError
-from gpuclaim.claims import history
-from gpuclaim.claims.history_schema import Line
+from gpuclaim.base.text import counted
+from gpuclaim.claims import history, whole_node
+from gpuclaim.claims.history_lines import Line
 from gpuclaim.claims.ledger import FOUND_DEAD, RELEASED
 from gpuclaim.hosts import remote
+from gpuclaim.node.gpus import cards
+from gpuclaim.node.names import is_named
+from gpuclaim.node.probe import take_snapshot
 
 _LONGEST_LINE = 1 << 20
-_LATEST, _LARGEST = 1e11, 1e18
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_BATCH, _MOST_BATCHES = 500, 16
+_DRIVER_TIME = 10
 
 
 class Sources:
     """Yields lines, and keeps count of what could not be read. That costs only itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, period: Period) -> None:
+        self._period = period
+        self._decode_one = msgspec.json.Decoder(Line).decode
         self.skipped = Counter[str]()
         """For each file or host, how many lines were torn, or are of a later version."""
         self.failed: dict[str, str] = {}
         """The cause, for each file or host that could not be read to its end."""
         self.found_any = False
 
+    def gaps(self) -> list[str]:
+        """Returns a sentence for each thing that the report lacks."""
+        skipped = self.skipped.items()
+        return [
+            *(f"{each}: skipped {counted(n, 'unreadable line')}" for each, n in skipped),
+            *(f"cannot read {each}: {cause}" for each, cause in self.failed.items()),
+        ]
+
     def files(self, paths: Sequence[str]) -> Iterator[Line]:
-        """Reads files, which are compressed if their names end in .gz or .bz2."""
+        """Reads files, which are compressed if their names end in .gz, .bz2 or .xz."""
         for path in paths:
             if not os.path.exists(path):
                 raise RequestError(f"cannot read {path}: there is no such file")
         for path in {os.path.realpath(path): path for path in paths}.values():
             try:
-                with hook_compressed(
-                    path, "r", encoding="utf-8-sig", errors="surrogateescape"
-                ) as file:
-                    yield from self._decode(path, _texts(file))
-            except (OSError, EOFError, zlib.error) as error:
+                with _OPENERS.get(os.path.splitext(path)[1], open)(path, "rb") as file:
+                    first = file.readline(_LONGEST_LINE).removeprefix(codecs.BOM_UTF8)
+                    yield from self._decode(path, itertools.chain([first], _texts(file)))
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 self.failed[path] = str(getattr(error, "strerror", "") or error)
 
-    def this_node(self) -> Iterator[Line]:
+    def this_node(self, with_capacity: bool) -> Iterator[Line]:
         """Reads the claims that have not ended, and then the history with its rotated copies."""
+        if with_capacity:
+            yield _capacity()
         ledger = schedulers.job_ledger()
         claims, live = ledger.read(), ledger.live()
         # In this order, a job that ends meanwhile is met twice, and not missed.
         for claim in (claim for claim in claims if claim.created):
-            self.found_any = True
             how = RELEASED if claim in live else FOUND_DEAD
             line = history.describe(claim, ledger.ending_now(claim, how))
-            yield {**line, "running": claim in live}
+            text = json.dumps({**line, "running": claim in live})
+            yield from self._decode(claim.describe(), [text.encode()])
+        yield from self._unsaved()
         yield from self.files(sorted(glob.glob(f"{history.PATH}*")))
 
+    def _unsaved(self) -> Iterator[Line]:
+        """Reads the lines that wait for room on the disk, and names any that have been lost."""
+        waiting = set()
+        for path in glob.glob(f"{history.UNSAVED}/*"):
+            with contextlib.suppress(OSError):  # It may just have been saved.
+                yield from self._decode(path, [files.read_bytes(path)])
+                waiting.add(os.path.basename(path))
+        for path in glob.glob(f"{history.MISSING}*"):
+            with contextlib.suppress(OSError):
+                claim = path.removeprefix(history.MISSING)
+                if claim not in waiting and os.stat(path).st_mtime >= self._period.since:
+                    self.failed[f"the line of job {claim.split('-')[1]}"] = (
+                        "the disk was full when it ended, and the host has restarted since"
+                    )
+
     def hosts(self, hosts: Sequence[str], options: Sequence[str], seconds: float) -> Iterator[Line]:
-        """Has each host send its own lines. They wait in temporary files, to save memory."""
+        """Has all the hosts send their lines at once. A host waits while too many are unread."""
+        batches: queue.Queue[list[Line] | None] = queue.Queue(_MOST_BATCHES)
+        cancel, errors = threading.Event(), list[BaseException]()
 
-        def fetch(host: str, cancel: threading.Event) -> None:
+        def pass_on(host: str, pipe: IO[bytes]) -> None:
+            lines = self._decode(host, _between_marks(_texts(pipe)))
+            while batch := list(itertools.islice(lines, _BATCH)):
+                batches.put(batch)
+            pipe.read()
+
+        def fetch(host: str, _: threading.Event) -> None:
+            out, into = os.pipe()
+            with open(out, "rb") as reader, open(into, "wb") as writer:
+                pump = children.start_thread(lambda: pass_on(host, reader))
+                try:
+                    remote.run(
+                        host, ["report", "--lines", *options], seconds, cancel, output=writer
+                    )
+                    self.found_any = True
+                except GpuClaimError as error:
+                    self.failed[host] = str(error)
+                writer.close()
+                pump.join()
+
+        def fetch_all() -> None:
             try:
-                with open(f"{folder}/{host}", "wb") as file:
-                    remote.run(host, ["report", "--lines", *options], seconds, cancel, output=file)
-            except GpuClaimError as error:
-                self.failed[host] = str(error)
+                remote.on_each(hosts, fetch)
+            except BaseException as error:
+                errors.append(error)
+            batches.put(None)
 
-        with (
-            files.explained("use", "a temporary folder", "set TMPDIR to one that has room"),
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            remote.on_each(hosts, fetch)
-            for host in hosts:
-                self.found_any |= host not in self.failed
-                with open(f"{folder}/{host}", errors="surrogateescape") as file:
-                    yield from self._decode(host, _between_marks(_texts(file)))
+        children.start_thread(fetch_all)
+        arriving = iter(batches.get, None)
+        try:
+            for batch in arriving:
+                yield from batch
+        finally:
+            cancel.set()  # Ends each ssh that Ctrl-C has left running.
+            deque(arriving, maxlen=0)
+        if errors:
+            raise errors[0]
 
-    def _decode(self, source: str, texts: Iterable[str]) -> Iterator[Line]:
-        decode = msgspec.json.Decoder(Line).decode
+    def _decode(self, source: str, texts: Iterable[bytes]) -> Iterator[Line]:
+        decode, since, unreadable = self._decode_one, self._period.since, 0
         for text in texts:
             try:
-                line = _checked(decode(text))
+                line = decode(text)
             except (ValueError, msgspec.DecodeError, RecursionError):
-                if not text.isspace():
-                    self.skipped[source] += 1
-            else:
-                self.found_any = True
-                yield line
+                unreadable += bool(text.strip())
+                continue
+            if unreadable:
+                # Lines are in the order of their ends, so those were of jobs that ended earlier.
+                self._skip(source, unreadable if line.end >= since else 0)
+                unreadable = 0
+            self.found_any = True
+            yield line
+        self._skip(source, unreadable)
+
+    def _skip(self, source: str, count: int) -> None:
+        if count:
+            self.skipped[source] += count
 
 
-def _texts(file: IO[str]) -> Iterator[str]:
-    return iter(lambda: file.readline(_LONGEST_LINE), "")
+def _capacity() -> Line:
+    """Returns the line that says how many GPUs this host has to give, if that can be found out."""
+    now, count = time.time(), 0
+    with contextlib.suppress(GpuClaimError):
+        copy = whole_node.read()  # A login cannot open them all.
+        node = copy.gpus if copy else take_snapshot(_DRIVER_TIME)
+        excluded = config.load_leniently()[0].exclude
+        count = sum(not is_named(gpu, excluded) for gpu in cards(node))
+    return Line(
+        history.VERSION, os.uname().nodename, "", None, now, now, False, [], gpus_on_host=count
+    )
 
 
-def _between_marks(texts: Iterator[str]) -> Iterator[str]:
-    mark = f"{remote.MARK}\n"
+def _texts(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(functools.partial(file.readline, _LONGEST_LINE), b"")
+
+
+def _between_marks(texts: Iterator[bytes]) -> Iterator[bytes]:
+    mark = f"{remote.MARK}\n".encode()
     following = itertools.islice(itertools.dropwhile(mark.__ne__, texts), 1, None)
     return itertools.takewhile(mark.__ne__, following)
-
-
-def _checked(line: Line) -> Line:
-    """Returns the line, or raises ValueError if it has an impossible figure."""
-    start, is_known = line["start"], 1 <= line["version"] <= history.VERSION
-    if start is None or not (is_known and 0 <= start <= _LATEST and 0 <= line["end"] <= _LATEST):
-        raise ValueError
-    for gpu in line["gpus"]:
-        if not (
-            0 <= (gpu.get("utilization_percent") or 0) <= 100
-            and 0 <= gpu.get("fraction", 1) <= 1
-            and 0 <= (gpu.get("energy_joules") or 0) <= _LARGEST
-            and 0 <= (gpu.get("peak_memory_mib") or 0) <= _LARGEST
-        ):
-            raise ValueError
-    return line

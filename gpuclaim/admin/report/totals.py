@@ -1,24 +1,20 @@
-"""Selects lines of the history, and sums them up.
+"""Sums up claims, by user, project, queue, job, GPU, model or host."""
 
-A temporary SQLite file does the sorting, so memory does not grow with the lines.
-"""
-
-import math
-import re
+import operator
 import sqlite3
-import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import date, datetime, timedelta
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from gpuclaim.base.errors import RequestError, StateError
-from gpuclaim.base.text import short_host
-from gpuclaim.base.units import parse_duration
-from gpuclaim.claims.history_schema import GpuUse, Line
+from gpuclaim.admin.report.selection import Period
+from gpuclaim.base.errors import StateError
+from gpuclaim.claims.history_lines import GpuUse, Line
 from gpuclaim.node import models
 
 GROUPINGS = {
     "user": ("user",),
+    "project": ("project",),
+    "queue": ("queue",),
     "job": ("job", "user"),
     "gpu": ("host", "gpu"),
     "model": ("model",),
@@ -34,183 +30,183 @@ FIGURES = (
     "peak_memory_mib",
     "running",
 )
-# Of two lines for one claim, the one with the lower rank counts.
-_ENDED, _FOUND_DEAD, _RUNNING = range(3)
+JOB_LABELS = ("shown_as", "name")
+"""What a job's row has after its figures."""
 # The seconds that a single sample stands for. The history rounds them to 0.
 _ONE_SAMPLE = 0.05
-_COLUMNS = "claim, gpu, rank, name1, name2, shown_as, seconds, sampled, busy, joules, mib"
-_SUMS = f"""
-    count(DISTINCT claim), total(seconds) AS seconds, total(seconds * (rank = {_FOUND_DEAD})),
-    total(sampled), total(busy), sum(joules), max(mib),
-    count(DISTINCT CASE rank WHEN {_RUNNING} THEN claim END)
-"""
+Row = dict[str, Any]
 
 
-class Period(NamedTuple):
-    """From `since` up to `until`, in seconds since 1970."""
+class Sums:
+    """The figures of some claims. Times are in GPU-seconds, and None means unknown."""
 
-    since: float = 0
-    until: float = math.inf
+    __slots__ = ("busy", "claims", "held", "joules", "mib", "running", "sampled", "uncertain")
 
-    def overlap(self, start: float, end: float) -> float:
-        return max(0.0, min(end, self.until) - max(start, self.since))
+    def __init__(self) -> None:
+        self.claims = self.running = 0
+        self.held = self.uncertain = self.sampled = self.busy = 0.0
+        self.joules: float | None = None
+        self.mib: float | None = None
 
-    def touches(self, start: float, end: float) -> bool:
-        return start < self.until and (end > self.since or start >= self.since)
+    def add(self, line: Line, gpus: Sequence[GpuUse], period: Period) -> None:
+        """Adds the part of these GPUs' use that lies in the period. It runs for every line."""
+        since, until = period
+        start, end = line.start, line.end
+        first, last = start if start > since else since, end if end < until else until
+        held = last - first if last > first else 0.0
+        self.claims += 1
+        self.running += line.running
+        for gpu in gpus:
+            fraction = gpu.fraction
+            self.held += fraction * held
+            if line.end_is_upper_bound:
+                self.uncertain += fraction * held
+            # The samples cover the claim's first `span` seconds.
+            if (span := gpu.sampled_seconds or _ONE_SAMPLE) > end - start:
+                span = end - start
+            if (watched := (start + span if start + span < last else last) - first) < 0:
+                watched = 0.0
+            if (percent := gpu.utilization_percent) is not None:
+                self.sampled += fraction * watched
+                self.busy += fraction * watched * percent / 100
+            if (energy := gpu.energy_joules) is not None:
+                self.joules = (self.joules or 0) + (energy * watched / span if span > 0 else energy)
+            if (peak := gpu.peak_memory_mib) is not None and peak >= (self.mib or 0):
+                self.mib = peak
 
+    def merge(self, other: "Sums", are_new_claims: bool = True) -> None:
+        self.claims += other.claims * are_new_claims
+        self.running += other.running * are_new_claims
+        self.held += other.held
+        self.uncertain += other.uncertain
+        self.sampled += other.sampled
+        self.busy += other.busy
+        if other.joules is not None:
+            self.joules = (self.joules or 0) + other.joules
+        if other.mib is not None:
+            self.mib = max(self.mib or 0, other.mib)
 
-class Selection(NamedTuple):
-    """An empty collection selects all."""
-
-    period: Period = Period()
-    users: Collection[str] = ()
-    jobs: Collection[str] = ()
-    hosts: Collection[str] = ()
-    """Short names."""
-
-    def covers(self, line: Line) -> bool:
-        if self.users and line["user"] not in self.users:
-            return False
-        if self.hosts and short_host(line["host"]) not in self.hosts:
-            return False
-        # An array's id stands for all its tasks.
-        if self.jobs and not (line["job"] in self.jobs or line["job"].split(".")[0] in self.jobs):
-            return False
-        return self.period.touches(line["start"] or 0, line["end"])
-
-
-def parse_period(since: str | None, until: str | None, month: str | None) -> Period:
-    """Returns the period that the options name. Dates are in local time."""
-    if month is not None:
-        if since or until:
-            raise RequestError("month: it is a period of its own; leave out --since and --until")
-        return _parse_month(month)
-    period = Period(
-        _parse_time("since", since) if since else 0,
-        _parse_time("until", until) if until else math.inf,
-    )
-    if period.until <= period.since:
-        raise RequestError("until: it must be later than --since; a date means that day's start")
-    return period
-
-
-def _parse_month(text: str) -> Period:
-    last_month = date.today().replace(day=1) - timedelta(days=1)
-    named = f"{last_month:%Y-%m}" if text == "last" else text
-    if not (match := re.fullmatch(r"([12][0-9]{3})-(0?[1-9]|1[0-2])", named)):
-        raise RequestError(f"month: {text!r} is neither a month such as 2026-01 nor 'last'")
-    year, month = int(match[1]), int(match[2])
-    following = datetime(year + month // 12, month % 12 + 1, 1)
-    return Period(datetime(year, month, 1).timestamp(), following.timestamp())
-
-
-def _parse_time(option: str, text: str) -> float:
-    """Returns the time that a date, or a duration before now, stands for."""
-    try:
-        if "-" in text:
-            return datetime.fromisoformat(text).timestamp()
-        if not text.isdigit():
-            return time.time() - parse_duration(text)
-    except (ValueError, OverflowError):
-        pass
-    raise RequestError(
-        f"{option}: {text!r} is neither a duration such as 30d nor a date such as 2026-01-31"
-    )
+    def describe(self) -> Row:
+        figures = (
+            self.claims,
+            round(self.held / 3600, 4),
+            round(self.uncertain / 3600, 4),
+            round(100 * self.busy / self.sampled, 1) if self.sampled else None,
+            round((self.sampled - self.busy) / 3600, 4) if self.sampled else None,
+            None if self.joules is None else round(self.joules / 3.6e6, 6),
+            None if self.mib is None else round(self.mib),
+            self.running,
+        )
+        return dict(zip(FIGURES, figures, strict=True))
 
 
 class Totals:
-    """The sums of the part of each claim that lies in the period."""
+    """The sums by a field that each line has."""
 
-    def __init__(
-        self, lines: Iterable[Line], by: str, period: Period, model_names: Mapping[str, str]
-    ) -> None:
-        self._by, self._period = by, period
+    def __init__(self, by: str, period: Period) -> None:
+        self.by, self._period = by, period
+        self._name_of = operator.attrgetter(GROUPINGS[by][0])
+        self._groups: dict[Any, Sums] = defaultdict(Sums)
+
+    def add(self, line: Line) -> None:
+        self._groups[self._name_of(line)].add(line, line.gpus, self._period)
+
+    def rows(self) -> Iterator[Row]:
+        """Yields the groups, most GPU-hours first."""
+        for names, sums in self.groups():
+            yield dict(zip(GROUPINGS[self.by], names, strict=True)) | sums.describe()
+
+    def groups(self) -> list[tuple[tuple[str | None, ...], Sums]]:
+        return sorted(self._by_names().items(), key=lambda group: (-group[1].held, str(group[0])))
+
+    def overall(self) -> Sums:
+        total = Sums()
+        for sums in self._groups.values():
+            total.merge(sums)
+        return total
+
+    def _by_names(self) -> dict[tuple[str | None, ...], Sums]:
+        return {(name,): sums for name, sums in self._groups.items()}
+
+
+class _TotalsOfGpus(Totals):
+    """The sums by GPU or by model, for which a claim may be in several rows."""
+
+    def __init__(self, by: str, period: Period, model_names: Mapping[str, str]) -> None:
+        super().__init__("host", period)
+        self.by, self._model_names = by, model_names
         self._models: dict[str, str] = {}
-        self._database = database = sqlite3.connect("")
-        database.create_function(
-            "model", 1, lambda uuid: models.short_name(self._models.get(uuid), model_names)
-        )
-        # A line may have no model, but another line may tell that of the same GPU.
-        name1 = "model(gpu)" if by == "model" else "name1"
+        self._sets: dict[tuple[str, ...], list[Sums]] = {}
+        """For each host and set of GPUs that claims have had, the sums of each of those GPUs."""
+
+    def add(self, line: Line) -> None:
+        if (key := (line.host, *[gpu.uuid for gpu in line.gpus])) not in self._sets:
+            self._sets[key] = [Sums() for _ in line.gpus]
+        for gpu, sums in zip(line.gpus, self._sets[key], strict=True):
+            sums.add(line, (gpu,), self._period)
+            if gpu.model:  # A line may have none, but another may tell that of the same GPU.
+                self._models[gpu.uuid] = gpu.model
+
+    def overall(self) -> Sums:
+        total = Sums()
+        for each in self._sets.values():
+            for place, sums in enumerate(each):
+                total.merge(sums, are_new_claims=not place)
+        return total
+
+    def _by_names(self) -> dict[tuple[str | None, ...], Sums]:
+        rows: dict[tuple[str | None, ...], Sums] = defaultdict(Sums)
+        for (host, *uuids), each in self._sets.items():
+            names = [self._names(host, uuid) for uuid in uuids]
+            for place, (name, sums) in enumerate(zip(names, each, strict=True)):
+                rows[name].merge(sums, are_new_claims=name not in names[:place])
+        return rows
+
+    def _names(self, host: str, uuid: str) -> tuple[str | None, ...]:
+        if self.by == "gpu":
+            return host, uuid
+        return (models.short_name(self._models.get(uuid), self._model_names),)
+
+
+class _TotalsOfJobs(Totals):
+    """The sums by job. A temporary SQLite file sorts them, since they may be millions."""
+
+    _COLUMNS = "claims, running, held, uncertain, sampled, busy, joules, mib"
+
+    def __init__(self, period: Period) -> None:
+        super().__init__("host", period)
+        self.by, self._database = "job", sqlite3.connect("")
+        self._values_of = operator.attrgetter(*self._COLUMNS.split(", "))
+        self._run(f"CREATE TABLE claims (job, user, shown_as, name, {self._COLUMNS})")
+
+    def add(self, line: Line) -> None:
+        super().add(line)
+        (sums := Sums()).add(line, line.gpus, self._period)
+        values = (line.job, line.user, line.shown_as, line.name, *self._values_of(sums))
+        self._run("INSERT INTO claims VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+
+    def rows(self) -> Iterator[Row]:
+        self._run("""
+            CREATE TABLE IF NOT EXISTS jobs AS SELECT job, user, max(shown_as), max(name),
+                sum(claims), sum(running), total(held) AS seconds, total(uncertain),
+                total(sampled), total(busy), sum(joules), max(mib)
+            FROM claims GROUP BY 1, 2 ORDER BY seconds DESC, 1, 2
+        """)
+        for job, user, shown_as, name, *values in self._run("SELECT * FROM jobs"):
+            sums = Sums()
+            for column, value in zip(self._COLUMNS.split(", "), values, strict=True):
+                setattr(sums, column, value)
+            labels = {"shown_as": shown_as or job, "name": name}
+            yield {"job": job, "user": user, **sums.describe(), **labels}
+
+    def _run(self, statement: str, values: Sequence[object] = ()) -> sqlite3.Cursor:
         try:
-            database.execute(f"CREATE TABLE met ({_COLUMNS})")
-            marks = ", ".join("?" for _ in _COLUMNS.split())
-            records = (record for line in lines for record in self._records(line))
-            database.executemany(f"INSERT INTO met VALUES ({marks})", records)
-            database.executescript(f"""
-                CREATE TABLE once AS SELECT *, min(rank) FROM met GROUP BY claim, gpu;
-                DROP TABLE met;
-                CREATE TABLE sums AS SELECT {name1} AS name, name2, max(shown_as), {_SUMS}
-                FROM once GROUP BY 1, 2 ORDER BY seconds DESC, 1, 2;
-            """)
+            return self._database.execute(statement, values)
         except sqlite3.OperationalError as error:
             raise StateError(f"cannot sum up: {error}; set TMPDIR to a folder with room") from None
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """Yields the groups, most GPU-hours first."""
-        for name1, name2, shown_as, *sums in self._database.execute("SELECT * FROM sums"):
-            row = dict(zip(GROUPINGS[self._by], (name1, name2), strict=False)) | _describe(*sums)
-            yield {**row, "shown_as": shown_as or row["job"]} if self._by == "job" else row
 
-    def overall(self) -> dict[str, Any]:
-        return _describe(*self._database.execute(f"SELECT {_SUMS} FROM once").fetchone())
-
-    def _records(self, line: Line) -> Iterator[tuple[object, ...]]:
-        """Yields what goes into the table: one record, or one for each GPU if `by` needs that."""
-        claim = hash((line["host"], line["job"], line["user"], line["start"]))
-        rank = _RUNNING if line.get("running") else int(line["end_is_upper_bound"])
-        for gpus in self._parts(line):
-            uuid = gpus[0]["uuid"]
-            known = {"user": line["user"], "job": line["job"], "host": line["host"], "gpu": uuid}
-            names = [*map(known.get, GROUPINGS[self._by]), None][:2]
-            shown_as = line.get("shown_as") if self._by == "job" else None
-            yield claim, uuid, rank, *names, shown_as, *self._figures(line, gpus)
-
-    def _parts(self, line: Line) -> list[list[GpuUse]]:
-        if self._by not in ("gpu", "model"):
-            return [line["gpus"]] if line["gpus"] else []
-        self._models.update((gpu["uuid"], gpu["model"]) for gpu in line["gpus"] if "model" in gpu)
-        return [[gpu] for gpu in line["gpus"]]
-
-    def _figures(self, line: Line, gpus: Sequence[GpuUse]) -> tuple[float | None, ...]:
-        """Returns the GPU-seconds held, sampled and busy, the joules and the peak MiB."""
-        start, end = line["start"] or 0, line["end"]
-        held = self._period.overlap(start, end)
-        seconds = sampled = busy = 0.0
-        joules = mib = None
-        for gpu in gpus:
-            fraction = gpu.get("fraction", 1)  # A slice or a share counts as its part of the GPU.
-            seconds += fraction * held
-            span = min(gpu.get("sampled_seconds") or _ONE_SAMPLE, end - start)
-            watched = self._period.overlap(start, start + span)
-            if (percent := gpu.get("utilization_percent")) is not None:
-                sampled += fraction * watched
-                busy += fraction * watched * percent / 100
-            if (energy := gpu.get("energy_joules")) is not None:
-                joules = (joules or 0) + energy * (watched / span if span > 0 else 1)
-            if (peak := gpu.get("peak_memory_mib")) is not None:
-                mib = max(mib or 0, peak)
-        return seconds, sampled, busy, joules, mib
-
-
-def _describe(
-    claims: int,
-    seconds: float,
-    uncertain: float,
-    sampled: float,
-    busy: float,
-    joules: float | None,
-    mib: float | None,
-    running: int,
-) -> dict[str, Any]:
-    figures = (
-        claims,
-        round(seconds / 3600, 4),
-        round(uncertain / 3600, 4),
-        round(100 * busy / sampled, 1) if sampled else None,
-        round((sampled - busy) / 3600, 4) if sampled else None,
-        None if joules is None else round(joules / 3.6e6, 6),
-        None if mib is None else round(mib),
-        running,
-    )
-    return dict(zip(FIGURES, figures, strict=True))
+def totals_by(by: str, period: Period, model_names: Mapping[str, str]) -> Totals:
+    if by in ("gpu", "model"):
+        return _TotalsOfGpus(by, period, model_names)
+    return _TotalsOfJobs(period) if by == "job" else Totals(by, period)

@@ -19,7 +19,7 @@ from gpuclaim.admin.sge.settings import (
 from gpuclaim.base.errors import Problem, RequestError
 from gpuclaim.base.text import comma_list
 from gpuclaim.config import Config
-from gpuclaim.schedulers.sge import resources
+from gpuclaim.schedulers.sge import published, resources
 from gpuclaim.schedulers.sge.resources import Consumable, HostAttribute, Offer
 
 # ECC takes up to an eighth of a GPU's memory.
@@ -46,6 +46,8 @@ class Kinds:
             for each in resources.ATTRIBUTES.values()
             if not is_sites_own(each.name, cell, journal)
         ]
+        has_sensor = config.complex_type == "count"
+        self._publishes = has_sensor and not is_sites_own(published.NAME, cell, journal)
         self.copies: dict[str, ModelQueues] = {}
         self._counting: dict[str, Counting] = {}
         for host, node in nodes.items():
@@ -74,7 +76,8 @@ class Kinds:
             closing = map(resources.for_model, self.copies[host].models.values())
             wanted += [*self._consumables(host), *(limits or closing)]
         changes = []
-        for name, columns in {each.name: each.columns for each in wanted}.items():
+        status = {published.NAME: published.COLUMNS} if self._publishes and self._nodes else {}
+        for name, columns in ({each.name: each.columns for each in wanted} | status).items():
             self._check_usable(name, is_consumable="JOB" in columns)
             old = " ".join(self._defined[name]) if name in self._defined else None
             changes.append(Change(ComplexEntry(name), old, old or f"{name} {name} {columns}"))
@@ -83,7 +86,8 @@ class Kinds:
     def notes(self, host: str) -> Wanted:
         """Returns what tells the host's hooks of its resources. It must come first."""
         ours: list[Consumable | HostAttribute] = [*self._attributes, *self._consumables(host)]
-        wanted: Wanted = {HostNote(host, "resources"): " ".join(each.name for each in ours) or None}
+        names = [*(each.name for each in ours), *([published.NAME] if self._publishes else [])]
+        wanted: Wanted = {HostNote(host, "resources"): " ".join(names) or None}
         if queues := self.copies[host].models:
             wanted[HostNote(host, "queues")] = " ".join(map("=".join, queues.items()))
         return {**wanted, **self._counting[host].notes()}

@@ -5,6 +5,7 @@ the sensor's is a load interval or two old. So the sensor reports all the GPUs u
 scheduler's count is wrong, and only then those that are really free.
 
 Where quotas count the host's GPUs, it reports each pool's limit instead.
+It also publishes the node's status, for `gpuclaim status` on other hosts.
 """
 
 import contextlib
@@ -18,15 +19,18 @@ from gpuclaim.admin import hook_scripts
 from gpuclaim.base import processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, StateError
-from gpuclaim.claims import log, whole_node
+from gpuclaim.base.text import describe_exception
+from gpuclaim.claims import history, log, whole_node
 from gpuclaim.claims.availability import BUSY, CLAIMED, WHOLE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.lifecycle import confining, health, node_faults, shell_settings
+from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
-from gpuclaim.schedulers.sge import earlier_jobs, host_resources, preemption, resources
+from gpuclaim.schedulers.sge import earlier_jobs, host_resources, preemption, published, resources
 from gpuclaim.schedulers.sge.cell import host_name
 from gpuclaim.schedulers.sge.host_resources import HostResources, Pool
 from gpuclaim.schedulers.sge.resources import Consumable
+from gpuclaim.status import collect, publishing
 
 # Each look at a GPU that hangs inside the kernel leaves a process that nothing can kill.
 _MOST_STUCK_PROBES = 64
@@ -86,14 +90,15 @@ def _consumables(settings: config.Config) -> list[Consumable]:
 
 def _look(
     probe: Probe, settings: config.Config, on_asking_driver: Callable[[], None]
-) -> dict[str, int]:
-    """Returns each load value, by name."""
+) -> tuple[dict[str, int], Sequence[Gpu]]:
+    """Returns each load value by name, and the snapshot that it is from."""
     if probe.stuck >= _MOST_STUCK_PROBES:
         raise DriverError("too many probes are stuck in the driver; reboot")
     ledger, deadline = schedulers.job_ledger(), Deadline(settings.driver_wait)
     # A node that reports no free GPU gets no prolog, so nobody else would drop a dead claim.
     confining.remove_abandoned(settings.kill_leftovers)
     before = ledger.drop_dead(deadline)
+    history.save_unsaved()
     probe.wait_until_ready(deadline)
     on_asking_driver()
     if hook_scripts.has_lost_shepherd_hook():
@@ -118,13 +123,13 @@ def _look(
         return {
             pool.load_value: limit_of(pool, statuses, uncounted, installed, settings)
             for pool in installed.all_pools
-        }
+        }, node
     is_wrong = bool(uncounted) or node_faults.was_noted(
         root, node_faults.OVERBOOKED, _OVERBOOKED_FOR
     )
     return {
         each.name: amount_to_report(each, statuses, is_wrong) for each in _consumables(settings)
-    }
+    }, node
 
 
 def _nothing_free() -> dict[str, int]:
@@ -151,8 +156,9 @@ class _Watcher(threading.Thread):
         self._asked, self._at_driver, self._done = (threading.Event() for _ in range(3))
         self._done.set()
         self._values = _nothing_free()
+        self._status: dict[str, str] = {}
 
-    def load_values(self, timeout: float) -> dict[str, int]:
+    def load_values(self, timeout: float) -> dict[str, object]:
         """Returns the values, from a new look if that ends in time, and else from the last one."""
         if self._done.is_set():  # Otherwise a look is under way.
             self._done.clear()
@@ -160,7 +166,7 @@ class _Watcher(threading.Thread):
             self._asked.set()
         self._at_driver.wait(_TIME_FOR_OWN_WORK)
         self._done.wait(timeout)
-        return self._values
+        return {**self._values, **self._status}
 
     def run(self) -> None:
         complaint = ""
@@ -170,15 +176,30 @@ class _Watcher(threading.Thread):
                 settings, mistake = shell_settings.load_and_store()
                 if mistake:
                     raise mistake
-                self._values = _look(self._probe, settings, self._at_driver.set)
+                self._values, node = _look(self._probe, settings, self._at_driver.set)
+                self._publish(node)
                 complaint = ""
             except Exception as error:
                 if str(error) != complaint:
                     complaint = str(error)
                     log.write_line(f"sensor: reports no free GPU: {complaint}")
                 self._values = _nothing_free()
+                self._publish(error)
             self._at_driver.set()
             self._done.set()
+
+    def _publish(self, found: Sequence[Gpu] | Exception) -> None:
+        """Makes the status for the login hosts. No failure of that may close the node to jobs."""
+        try:
+            if published.NAME not in host_resources.read().resources.split():
+                self._status = {}
+            elif isinstance(found, Exception):
+                self._status = {published.NAME: publishing.pack_error(str(found))}
+            else:
+                self._status = {published.NAME: publishing.pack(collect(False, found))}
+        except Exception as error:
+            if self._status:
+                self._status = {published.NAME: publishing.pack_error(describe_exception(error))}
 
 
 def main() -> None:

@@ -117,6 +117,7 @@ class SgeAdapter(Adapter):
             output=files.path_of_errors(),
             other_hosts=comma_list(with_gpus),
             queues=comma_list(queues),
+            queue=self._installed.original_of(queue),
             gives_way=GIVES_WAY in self._facts,
         )
         job = self.job._replace(user=requested.owner, details=details)
@@ -411,7 +412,9 @@ class TaskAdapter(SgeAdapter):
         if self._installed.is_cpu_queue(queue):
             self._config = self._config._replace(complex_default=0)
         self._facts = (self._spool.variable(FACTS_VARIABLE) or "").split("/")
-        details = SchedulerDetails(
+        details = self.job.details._replace(
+            group_id=None,  # Each task has its own.
+            queue=self._installed.original_of(queue),
             queues=comma_list(dict.fromkeys([queue, *self._slots_by_queue()])),
             gives_way=GIVES_WAY in self._facts and self._installed.gives_way(queue),
             job_folder=self._spool.job_folder,

@@ -18,9 +18,11 @@ from gpuclaim.schedulers.directives import Directive, in_effect
 from gpuclaim.schedulers.job_records import Submission
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.sge import (
+    accounts,
     cell,
     directives,
     job_states,
+    published,
     qconf,
     queues,
     resources,
@@ -50,11 +52,12 @@ class SgeClient(BatchClient):
         # A qsub would prove nothing: PBS and Slurm both ship one.
         return bool(cell.master_name() and shutil.which("qconf"))
 
-    def listing(self) -> str:
-        return f"qhost -F {config.load().complex}"
-
     def gpu_hosts(self) -> list[str]:
         return list(dict.fromkeys(host for _, host in queues.with_gpus(config.load())))
+
+    def former_gpu_hosts(self, since: float, until: float) -> list[str]:
+        name = config.load().complex
+        return [*published.read(name), *accounts.hosts_of_gpu_jobs(name, since, until)]
 
     def hosts_in(self, group: str) -> list[str]:
         return queues.hosts(f"*@@{group}")

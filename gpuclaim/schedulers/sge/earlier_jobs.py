@@ -6,7 +6,6 @@ asked for more, it gets the first free ones, since those are what CUDA would giv
 
 import contextlib
 import glob
-import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuclaim.base import files, processes
@@ -58,7 +57,8 @@ def adopt(
             gpus += [gpu for gpu in free if gpu not in gpus][: max(0, asked - len(gpus))]
             if not gpus:
                 continue
-            ledger.add(claim := _completed(job, gpus, asked))
+            details = job.details._replace(is_uncounted=len(gpus) > asked)
+            ledger.add(claim := job.on(gpus)._replace(details=details))
         ledger.back_up(claim)
         log.write(claim, f"started before the hooks, and keeps uuids={comma_list(claim.uuids)}")
         made.append(claim)
@@ -70,7 +70,8 @@ def _jobs(liveness: SgeLiveness, config: Config) -> Iterator[tuple[JobClaim, Spo
     for shepherd in liveness.job_daemons():
         with contextlib.suppress(GpuClaimError, OSError):  # It may end at any moment.
             if not (spool := Spool(shepherd, shepherd)).has_hooks:
-                details = SchedulerDetails(group_id=spool.group_id, queues=spool.own_queue.queue)
+                queue = spool.own_queue.queue
+                details = SchedulerDetails(group_id=spool.group_id, queue=queue, queues=queue)
                 job = spool.job(details)._replace(boot=processes.boot_id())
                 yield job, spool, _asked(spool, config)
 
@@ -112,13 +113,3 @@ def _choices(environments: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
     naming = (each for each in environments if each.get(keys[0]))
     distinct = {tuple((key, each[key]) for key in keys if key in each) for each in naming}
     return list(map(dict, distinct))
-
-
-def _completed(job: JobClaim, gpus: Sequence[Gpu], asked: int) -> JobClaim:
-    return job._replace(
-        uuids=tuple(gpu.uuid for gpu in gpus),
-        models={gpu.uuid: gpu.model for gpu in gpus},
-        labels={gpu.uuid: gpu.label for gpu in gpus},
-        created=time.time(),
-        details=job.details._replace(is_uncounted=len(gpus) > asked),
-    )

@@ -55,6 +55,11 @@ class HostResources(NamedTuple):
         parts = (word.split(":") for word in self.pools.split())
         return [Pool(name, what, model, tuple(qs.split(","))) for name, what, model, qs in parts]
 
+    def original_of(self, queue: str) -> str:
+        """Returns the queue of which this is a model's copy, or else itself."""
+        model = self.queue_models.get(queue)
+        return queue.removesuffix(f".{model}") if model else queue
+
     def below(self, queue: str) -> list[str]:
         """Returns the queues whose jobs give way to this one's."""
         return list(filter(None, _pairs(self.subordinates).get(queue, "").split(",")))
@@ -66,7 +71,7 @@ class HostResources(NamedTuple):
 
     def is_cpu_queue(self, queue: str) -> bool:
         """Whether Grid Engine counts no GPU for a job there, not even by default."""
-        is_copied = any(copy == f"{queue}.{model}" for copy, model in self.queue_models.items())
+        is_copied = queue in map(self.original_of, self.queue_models)
         is_counted = is_copied or any(queue in pool.queues for pool in self.all_pools)
         return bool(self.pools) and not is_counted
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from gpuclaim.base import files
 from gpuclaim.base.errors import RequestError, SchedulerError, SetUpError
 from gpuclaim.base.processes import Process
-from gpuclaim.claims.record import JobClaim, SchedulerDetails
+from gpuclaim.claims.record import NO_PROJECT, JobClaim, SchedulerDetails
 from gpuclaim.schedulers.sge.request import Granted
 
 LOGIN_DAEMONS = ("qlogin_daemon", "rlogin_daemon", "rsh_daemon")
@@ -38,13 +38,15 @@ class Spool:
 
     def job(self, details: SchedulerDetails) -> JobClaim:
         """Returns the claim of this run, as yet without GPUs."""
+        project = self._first("acct_project")
+        project = NO_PROJECT if project.lower() in ("", "none") else project
         number = None if self.is_array_task else self.job_and_task.partition(".")[0]
         return JobClaim(
             "sge",
             self.job_and_task,
             self._shepherd.id,
             user=self.owner,
-            details=details,
+            details=details._replace(job_name=self._first("job_name"), project=project),
             shown_as=number,
         )
 
@@ -182,7 +184,7 @@ class Spool:
         files.append(f"{self.folder}/error", f"{line}\n")
 
     def _first(self, key: str) -> str:
-        """Returns a setting that execd writes ahead of any text of the user's."""
+        """Returns a setting that comes before any text of the user's, or is only a label."""
         lines = (line for line in self._config if line.startswith(f"{key}="))
         return next(lines, "").partition("=")[2]
 

@@ -7,7 +7,7 @@ leaves a status file for hooks/gpuclaim-task-prolog to carry out.
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpuclaim.base import files
 from gpuclaim.base.deadline import Deadline
@@ -64,6 +64,9 @@ class SlurmAdapter(Adapter):
             node=self.node,
             contained=self._conf.has_extern_step,
             sluid=self._variables.get("SLURM_JOB_SLUID"),
+            project=self._variables.get("SLURM_JOB_ACCOUNT"),
+            queue=self._variables.get("SLURM_JOB_PARTITION"),
+            fraction=self._fraction(deadline) if self._granted else None,
         )
         job = self.job._replace(details=details)
         # Under PrologFlags=RunInJob the hooks are part of the job, and can be killed with it.
@@ -72,7 +75,7 @@ class SlurmAdapter(Adapter):
             is_confined_already=self._is_confined(),
         )
         if self._granted:
-            return Demand(job, self._read_choice(config, deadline), execution, self._drain)
+            return Demand(job, self._read_choice(details, deadline), execution, self._drain)
         types = self._counted_types(config, deadline)
         if types:
             with contextlib.suppress(SchedulerError):
@@ -106,10 +109,11 @@ class SlurmAdapter(Adapter):
             raise SetUpError(f"{LINEAR_HIDES_GPUS}; have an admin set SelectType=select/cons_tres")
         return types
 
-    def _read_choice(self, config: Config, deadline: Deadline) -> SchedulerChoice | None:
+    def _read_choice(self, details: SchedulerDetails, deadline: Deadline) -> SchedulerChoice | None:
         """Returns Slurm's choice, or None if that has no NVIDIA GPU or instance."""
         from gpuclaim.schedulers.slurm.grant import Grant
 
+        config = self._config
         by_uuid = config.device_ids == "uuids"
         grant = Grant(self._variables, self._conf, self._controller, self._reach_slurmd, by_uuid)
         if not grant.may_be_ours(deadline):
@@ -117,7 +121,7 @@ class SlurmAdapter(Adapter):
         mps = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in self._variables
         return SchedulerChoice(
             grant.select,
-            shared=mps or self._has_shards(deadline),
+            shared=details.fraction is not None,
             overrides_ledger=True,
             still_runs=self._still_runs,
             on_busy=IGNORE if mps else config.slurm_on_busy,  # The MPS server stays on its GPU.
@@ -146,14 +150,30 @@ class SlurmAdapter(Adapter):
         slurmd.spare_its_memory()
         return slurmd
 
-    def _has_shards(self, deadline: Deadline) -> bool:
-        """Whether the job may have only a shard. To a Prolog, that looks just like a whole GPU."""
+    def _fraction(self, deadline: Deadline) -> float | None:
+        """Returns the job's part of a GPU that it shares, or None. To a Prolog it looks whole."""
+        if (percent := self._variables.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")) is not None:
+            return min(1.0, int(percent) / 100) if percent.isdecimal() else 1.0
         if not self._conf.offers("shard"):
-            return False
+            return None
         with contextlib.suppress(RuntimeError):
             granted = self._controller.granted(self.job.job, self.node, deadline)
-            return any(each.name == "shard" for each in granted)
-        return True
+            if not (shards := next((each for each in granted if each.name == "shard"), None)):
+                return None
+            if not (per_gpu := float(shards.per_device)):
+                total, gpus = (
+                    self._controller.offered(self.node, name, deadline) for name in ("shard", "gpu")
+                )
+                per_gpu = total / max(1, gpus)
+            return min(1.0, shards.amount / max(1, len(shards.numbers)) / max(1, per_gpu))
+        return 1.0
+
+    def labelled(self, claim: JobClaim, deadline: Deadline) -> JobClaim:
+        # Slurm tells its hooks no job's name, and older releases no account.
+        with contextlib.suppress(SchedulerError):
+            labels: dict[str, Any] = self._controller.labels(claim.job, deadline)
+            return claim._replace(details=claim.details._replace(**labels))
+        return claim
 
     def ended(self, claims: Sequence[JobClaim], deadline: Deadline) -> list[JobClaim]:
         ours = [claim for claim in claims if claim.scheduler == self.job.scheduler]

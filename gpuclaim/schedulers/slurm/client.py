@@ -17,11 +17,12 @@ from gpuclaim.schedulers.directives import Directive
 from gpuclaim.schedulers.job_records import Submission
 from gpuclaim.schedulers.job_spec import MAX_TASK, JobSpec
 from gpuclaim.schedulers.liveness import daemons
-from gpuclaim.schedulers.slurm import directives, gres, kinds, programs, watch
+from gpuclaim.schedulers.slurm import directives, gres, hostlist, kinds, programs, watch
 from gpuclaim.schedulers.slurm.conf import usual_path
 from gpuclaim.schedulers.slurm.watch import SlurmWatch
 from gpuclaim.schedulers.watch import Watch
 
+_DAY = 86_400
 _OF_A_JOB = """
     CUDA_VISIBLE_DEVICES ENVIRONMENT GPU_DEVICE_ORDINAL PMI_* PMIX_* ROCR_VISIBLE_DEVICES SLURM_*
     SLURMD_* SRUN_DEBUG ZE_AFFINITY_MASK
@@ -50,14 +51,33 @@ class SlurmClient(BatchClient):
             return False
         return "Slurmctld" in programs.run("scontrol", "ping").stdout
 
-    def listing(self) -> str:
-        return "sinfo -N -O nodehost,gres,gresused"
-
     def gpu_hosts(self) -> list[str]:
         rows = map(str.split, programs.output("sinfo", "-haN", "--format=%n %G").splitlines())
         ours = {"gpu", config.load().slurm_gres}
         offering = (host for host, listed in rows if ours & {g.name for g in gres.parse(listed)})
         return list(dict.fromkeys(offering))
+
+    def former_gpu_hosts(self, since: float, until: float) -> list[str]:
+        """Only the accounts know, and only if they track gres/gpu."""
+        start, end = (
+            time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(min(max(moment, _DAY), time.time())))
+            for moment in (since, until)
+        )
+        options = (
+            "-aXnP",
+            f"--starttime={start}",
+            f"--endtime={end}",
+            "--format=NodeList,AllocTRES",
+        )
+        with contextlib.suppress(SchedulerError):
+            used = re.findall(
+                r"(?m)^(\S+)\|.*gres/(?:gpu|shard)", programs.output("sacct", *options)
+            )
+            # A node's name need not be its host's.
+            rows = programs.output("sinfo", "-haN", "--format=%N %n").splitlines()
+            hosts = {row.split()[0]: row.split()[-1] for row in rows}
+            return [hosts.get(node, node) for nodes in set(used) for node in hostlist.expand(nodes)]
+        return []
 
     def hosts_in(self, group: str) -> list[str]:
         listed = programs.output("sinfo", "-hN", f"--partition={group}", "--format=%n")

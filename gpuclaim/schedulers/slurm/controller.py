@@ -8,12 +8,14 @@ from collections.abc import Iterable, Sequence
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import RequestError, SchedulerError
 from gpuclaim.base.text import comma_list
-from gpuclaim.claims.record import JobClaim
+from gpuclaim.claims.record import NO_PROJECT, JobClaim
 from gpuclaim.schedulers.slurm import gres, hostlist
 from gpuclaim.schedulers.slurm.gres import Gres
 
 REASON_PREFIX = "gpuclaim: "
 """Begins each reason that gpuclaim gives for a node or a job."""
+GRANT_LINE = r"(?m)^     Nodes=(\S{1,65536}) CPU_IDs=\S* Mem=\S* GRES=(\S*)$"
+"""Finds what a job has on some nodes, in what `scontrol -d show job` prints."""
 
 
 class Controller:
@@ -40,6 +42,16 @@ class Controller:
         """Returns what the job has asked for on each node."""
         listed = self.run(deadline, "squeue", "-ah", f"--jobs={job}", "--format=%b")
         return gres.parse(listed.partition("\n")[0])
+
+    def labels(self, job: str, deadline: Deadline) -> dict[str, str]:
+        """Returns the job's `queue`, `project` and `job_name`, as a claim has them."""
+        listed = self.run(
+            deadline, "squeue", "-ah", "--states=all", f"--jobs={job}", "--format=%A %P\x1f%a\x1f%j"
+        )
+        if not (row := re.search(rf"(?m)^{job} (.*?)\x1f(.*?)\x1f(.*)", listed)):
+            return {}
+        project = NO_PROJECT if row[2] in ("", "(null)") else row[2]
+        return {"queue": row[1], "project": project, "job_name": row[3]}
 
     def version(self, deadline: Deadline) -> tuple[int, ...]:
         """Returns the release of Slurm. This asks no daemon."""
@@ -149,9 +161,7 @@ def read_grant(description: str, node: str) -> list[Gres]:
     A job's name, comment or path is printed raw and may look exactly like a line of the grant.
     It cannot remove the real line, so a forgery either agrees with that or gives itself away.
     """
-    lines = re.findall(
-        r"(?m)^     Nodes=(\S{1,65536}) CPU_IDs=\S* Mem=\S* GRES=(\S*)$", description
-    )
+    lines = re.findall(GRANT_LINE, description)
     grants = {listed for nodes, listed in lines if hostlist.contains(nodes, node)}
     if not grants:
         raise SchedulerError(f"scontrol shows no share of {node} for the job")

@@ -16,6 +16,8 @@ class Gres(NamedTuple):
     amount: int
     numbers: tuple[int, ...] = ()
     """In a job's grant, the devices' places in the node's list."""
+    per_device: int = 0
+    """How many shards such a device has, if Slurm says."""
 
 
 def parse(text: str) -> list[Gres]:
@@ -29,8 +31,12 @@ def parse(text: str) -> list[Gres]:
             amount = rest.pop() if rest and re.fullmatch(_AMOUNT, rest[-1]) else "1"
         places = re.search(r"\(IDX:([0-9,-]+)\)", remark)
         numbers = tuple(map(int, hostlist.expand(f"[{places[1]}]"))) if places else ()
+        # Newer releases show each device's shards, as in (0/4,3/4).
+        shards = re.findall(r"[(,]([0-9]+|-)/([0-9]+)", remark)
+        used = {n: int(of) for n, (count, of) in enumerate(shards) if count not in ("0", "-")}
+        per_device = max(used.values(), default=0)
         kind = ":".join(word for word in rest if word != "no_consume")
-        found.append(Gres(name, kind, _number(amount), numbers))
+        found.append(Gres(name, kind, _number(amount), numbers or tuple(used), per_device))
     return found
 
 

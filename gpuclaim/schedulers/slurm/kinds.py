@@ -89,7 +89,7 @@ def parse(listed: str) -> list[NodeGres]:
         own = tuple(features.split(",")) if features != "(null)" else ()
         types = {each.type for each in entries if each.name == "gpu"}
         only_type = types.pop() if len(types) == 1 else ""
-        for name, kind, amount, _ in entries:
+        for name, kind, amount, *_ in entries:
             gpu_type = kind or (only_type if name == "shard" else "")
             all_gres.append(
                 NodeGres(node, name, kind, amount, own, is_alone, node in in_default, gpu_type)

@@ -27,6 +27,14 @@ def wait_for_samples(job, count=2, state=STATE):
         job.wait_for(lambda before=before: samples(job, state) != before)
 
 
+def wait_for_sample(field, least):
+    def sampled():
+        text = "".join(map(text_of, STATE.glob("claims/usage@*")))
+        return any(float(n) >= least for n in re.findall(rf'"{field}": ([0-9.]+),', text))
+
+    wait_for(sampled)
+
+
 def logged(job, pattern=""):
     lines = text_of(LOG).splitlines()
     return [line for line in lines if re.search(rf" job={job.id}[. ].*{pattern}", line)]

@@ -36,6 +36,8 @@ PYCUDA = "pycuda==2026.1"
 # cupy_on_cpu/ depends on the internals of this version.
 CUPY = ["cupy-cuda13x==14.2.0", "cuda-pathfinder==1.*"]
 ALICE_UID = 42001
+# Those of the README's command.
+EXTRAS = "pycuda,html"
 RIVAL = "safe-gpu==2.0.0"
 # The commit of each release whose stored data today's code must open.
 RELEASES = {
@@ -145,6 +147,15 @@ def unpack_debian_packages(tree):
         link.symlink_to(f"/run/lab/node/lib/{library}")
 
 
+def unpack_promtool(folder):
+    apt = private_apt(folder / "apt")
+    # Newer releases of Debian have it in a package of its own.
+    plan = apt("-s", "install", "--no-install-recommends", "prometheus")
+    unpack(apt, ["promtool" if "Inst promtool " in plan else "prometheus"], folder / "apt")
+    (folder / "apt/usr/bin/promtool").rename(folder / "promtool")
+    shutil.rmtree(folder / "apt")
+
+
 def download_headers(root):
     run(*PIP, "install", "--no-deps", "--target", root / "wheels", *HEADER_PACKAGES)
     (root / "wheels/nvidia/cu13/include").rename(root / "include")
@@ -226,7 +237,7 @@ def make_environment(environment):
 def install_dependencies(environment):
     (wheel,), (pycuda,) = (CACHE / "wheel").glob("*.whl"), (CACHE / "pycuda").glob("*.whl")
     python = make_environment(environment)
-    run(*PIP, "--python", python, "install", pycuda, f"{wheel}[pycuda]", RIVAL)
+    run(*PIP, "--python", python, "install", pycuda, f"{wheel}[{EXTRAS}]", RIVAL)
 
 
 def install_wheel(environment, wheel_folder):
@@ -285,6 +296,7 @@ def build_all():
     check_prerequisites()
     check_namespaces()
     debian_tree()
+    step("promtool", "unpacking promtool", (), unpack_promtool)
     python = (sys.version, sys.base_prefix)
     step("headers", "downloading the CUDA and NVML headers", HEADER_PACKAGES, download_headers)
     step("driver", "compiling the simulated driver", contents(RIG / "simulated"), compile_driver)
@@ -295,7 +307,7 @@ def build_all():
     project = contents(CHECKOUT / "pyproject.toml")
     source = shipped_files()
     step("wheel", "building gpuclaim's wheel", (project, source), build_wheel)
-    needs = (project, python, PYCUDA, RIVAL, str(CACHE))
+    needs = (project, python, PYCUDA, EXTRAS, RIVAL, str(CACHE))
     step("env", "making the cluster's environment", needs, install_dependencies)
     step(
         "installed",

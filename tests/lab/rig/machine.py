@@ -282,6 +282,7 @@ def reset():
         Path("/var/lib/gpuclaim"),
         *LAB.glob("home/*/.local/state/gpuclaim/jobs"),  # Job ids may start again.
         LAB / "state/gpuclaim/jobs",
+        *LAB.glob("home/*/.local/state/gpuclaim/usage"),
         *LAB.glob("home/*/.local/state/gpuclaim/withheld"),
         LAB / "state/gpuclaim/withheld",
     ):
