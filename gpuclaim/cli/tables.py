@@ -17,6 +17,8 @@ import click
 from gpuclaim.base.text import printable
 
 _GAP, _INDENT = "  ", "     "
+# Where the list separator is a semicolon, what follows one starts a cell too.
+_FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@])')
 _NEGATIVE_NUMBER = r"-[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?"
 
 
@@ -134,8 +136,9 @@ def print_csv(headers: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
 
 def _inert(value: object) -> object:
     """Returns the value with a quote before any text that a spreadsheet would run as a formula."""
-    if not isinstance(value, str) or re.fullmatch(_NEGATIVE_NUMBER, value):
+    if not isinstance(value, str):
         return value
-    # Where the list separator is a semicolon, what follows one starts a cell too.
-    parts = printable(value, keep_layout=True).split(";")
-    return ";".join(f"'{part}" if re.match(r'[\s"]*[-=+@]', part) else part for part in parts)
+    text = printable(value, keep_layout=True)
+    if not _FORMULA.search(text) or re.fullmatch(_NEGATIVE_NUMBER, text):
+        return text
+    return _FORMULA.sub(r"\1'", text)
