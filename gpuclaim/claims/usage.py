@@ -51,7 +51,9 @@ def decode(content: bytes, claim: AnyClaim, now: float) -> dict[str, Usage]:
     def bounded(uuid: str) -> Usage:
         stored = _read(content, uuid, dict[str, int | float | None]) or {}
         known = {key: stored[key] for key in limits if stored.get(key) is not None}
-        return Usage(**{key: round(n, 1) for key, n in known.items() if 0 <= n <= limits[key]})
+        possible = ((key, n) for key, n in known.items() if 0 <= n <= limits[key])
+        # A GPU that was hardly used must not seem unused.
+        return Usage(**{key: round(n, 1) or round(n, 5) for key, n in possible})
 
     return {uuid: bounded(uuid) for uuid in claim.uuids}
 

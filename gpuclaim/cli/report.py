@@ -61,15 +61,12 @@ def report(
     from gpuclaim.admin.report.selection import Selection, once_each, parse_period
     from gpuclaim.admin.report.sources import Sources
     from gpuclaim.admin.report.totals import totals_by
-    from gpuclaim.hosts import names
 
     options.refuse_two_formats(json=as_json, csv=as_csv, html=html is not None)
     period, here = parse_period(**when), os.uname().nodename
-    selection, sources = (
-        Selection(period, options.split(users), options.split(jobs)),
-        Sources(period),
-    )
-    asked = names.expand(hosts, had_jobs=period) if hosts else []
+    selection = Selection(period, options.split(users), options.split(jobs))
+    sources = Sources(period)
+    asked = sources.find_hosts(hosts) if hosts else []
     if files:
         selection = selection._replace(hosts=set(map(short_host, asked)))
         lines, asked = sources.files(files), []

@@ -93,13 +93,14 @@ def _collect(hosts: tuple[str, ...], timeout: str, ssh: bool) -> Status | list[R
         try:
             return collect()
         except DriverError as error:
+            from gpuclaim.hosts.remote import IS_ASKED
             from gpuclaim.schedulers.client import cluster_of_login_host
 
-            if not cluster_of_login_host(error):
+            if IS_ASKED in os.environ or not cluster_of_login_host(error):
                 raise
-    from gpuclaim.hosts import cluster
+    from gpuclaim.hosts import cluster, names
 
-    return cluster.survey(hosts or [cluster.ALL], timeout, ssh)
+    return cluster.survey(hosts or [names.ALL], timeout, ssh)
 
 
 def _table(status: Status | list[RemoteStatus]) -> str:

@@ -30,7 +30,7 @@ def usage(id: str | None, as_json: bool) -> None:
     from gpuclaim.jobs import usage as finished
 
     lines = finished.find(id)
-    advice = list(dict.fromkeys(finished.advice(lines)))
+    advice = list(finished.advice(lines))
     if as_json:
         document = {
             "version": _JSON_VERSION,

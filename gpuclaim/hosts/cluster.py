@@ -16,7 +16,6 @@ from gpuclaim.schedulers.sge import published
 from gpuclaim.status import publishing
 from gpuclaim.status.schema import RemoteStatus
 
-ALL = "@all"
 _TOO_OLD = 600
 Known = dict[str, RemoteStatus | None]
 """Each GPU host's status, or None if only the host itself can tell."""
@@ -30,7 +29,7 @@ def survey(lists: Sequence[str], timeout: str, only_ssh: bool) -> list[RemoteSta
     if not all(word.startswith("@") for word in words):
         return _ssh_first(names.expand(lists), timeout, seconds)
     known = _from_scheduler(seconds)
-    hosts = list(known) if words == [ALL] and known else names.expand(lists)
+    hosts = list(known) if words == [names.ALL] and known else names.expand(lists)
     by_name = {short_host(host): status for host, status in known.items()}
     others = [host for host in hosts if not by_name.get(short_host(host))]
     asked = dict(zip(others, remote.survey(others, timeout), strict=True)) if others else {}
@@ -53,7 +52,13 @@ def _from_scheduler(seconds: float) -> Known:
     if client.name == "slurm":
         return {each["host"]: each for each in slurm_view.read(settings, deadline)}
     hosts = published.read(settings.complex, deadline)
-    return {name: of_published(name, host) for name, host in hosts.items()}
+    is_clear = all(host.has_gpus for host in hosts.values())
+    offering = set() if is_clear else set(map(short_host, client.gpu_hosts()))
+    return {
+        name: of_published(name, host)
+        for name, host in hosts.items()
+        if host.has_gpus or short_host(name) in offering
+    }
 
 
 def of_published(name: str, host: published.Host) -> RemoteStatus | None:

@@ -11,18 +11,17 @@ from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.slurm import hostlist
 
 MAX_HOSTS = 1024
-Span = tuple[float, float]
+ALL = "@all"
 
 
 def expand(
-    lists: Iterable[str], scheduler: str | None = None, had_jobs: Span | None = None
+    lists: Iterable[str], scheduler: str | None = None, also_in_all: Iterable[str] = ()
 ) -> list[str]:
     """Returns each host once, from lists such as "node[1-4],@gpu".
 
     @NAME is a host group or a partition. @all is every host with GPUs, unless it is one of those.
-    It includes those that offer none now, if they `had_jobs` with GPUs between two times.
     """
-    each = (_hosts(word, scheduler, had_jobs) for word in split(lists))
+    each = (_hosts(word, scheduler, also_in_all if word == ALL else ()) for word in split(lists))
     found = itertools.chain.from_iterable(each)
     hosts = list(itertools.islice(found, MAX_HOSTS + 1))
     check(hosts)
@@ -43,22 +42,20 @@ def check(hosts: list[str]) -> None:
             raise RequestError(f"{host!r} is not a host's name")
 
 
-def _hosts(word: str, scheduler: str | None, had_jobs: Span | None) -> Iterator[str]:
+def _hosts(word: str, scheduler: str | None, more: Iterable[str]) -> Iterator[str]:
     if re.fullmatch(r"@\w[\w.-]*", word, re.ASCII):
-        return iter(_members(word[1:], scheduler, had_jobs))
+        return iter(_members(word[1:], scheduler, more))
     is_range = re.fullmatch(r"(?:[\w.@-]|\[[0-9,-]+\]){1,255}", word)
     return hostlist.expand(word) if is_range else iter([word])
 
 
-def _members(group: str, scheduler: str | None, had_jobs: Span | None) -> list[str]:
+def _members(group: str, scheduler: str | None, more: Iterable[str]) -> list[str]:
     client = schedulers.client_for(scheduler)
     if not isinstance(client, BatchClient):
         raise RequestError(f"@{group} needs a scheduler, and none is set up here; name the hosts")
-    if not (hosts := client.hosts_in(group)) and group == "all":
-        hosts = client.gpu_hosts()
-        known = set(map(short_host, hosts))
-        former = client.former_gpu_hosts(*had_jobs) if had_jobs else ()
-        hosts += {short_host(h): h for h in former if short_host(h) not in known}.values()
+    hosts = client.hosts_in(group) or (client.gpu_hosts() if group == "all" else [])
+    known = set(map(short_host, hosts))
+    hosts += {short_host(host): host for host in more if short_host(host) not in known}.values()
     if hosts:
         return hosts
     raise RequestError(f"{client.title} has no hosts in @{group}")

@@ -27,6 +27,8 @@ T = TypeVar("T")
 _MOST_AT_ONCE = 64
 # A line on each side of the answer sets it apart from what the shell's own files print.
 MARK = "gpuclaim-answer"
+IS_ASKED = "GPUCLAIM_ASKED_BY_ANOTHER_HOST"
+"""Tells a command to answer for its own host. An earlier release would refuse a new option."""
 _SSH_FAILED, _NOT_FOUND = 255, 127
 # A shell that ssh starts reads no profile, and so may not know of the scheduler.
 _LENT_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SLURM_CONF", "SUDO_USER")
@@ -123,7 +125,7 @@ def _set_up() -> str:
     """Returns shell code that seeks gpuclaim and the scheduler where they are on this host."""
     programs = filter(None, map(shutil.which, _LENT_PROGRAMS))
     folders = "".join(f":{shlex.quote(os.path.dirname(os.path.abspath(p)))}" for p in programs)
-    lines = [f'PATH={shlex.quote(_own_folder())}:"$PATH"{folders}']
+    lines = [f'PATH={shlex.quote(_own_folder())}:"$PATH"{folders}', f"export {IS_ASKED}=1"]
     for name in (name for name in _LENT_VARIABLES if name in os.environ):
         lines.append(f'[ -n "${name}" ] || export {name}={shlex.quote(os.environ[name])}')
     return "; ".join(lines)

@@ -51,10 +51,10 @@ def parse(nodes: str, jobs: str, settings: Config) -> list[RemoteStatus]:
         if node in hosts or not (types := gres.types_of(name, gres.parse(offered))):
             continue
         status: RemoteStatus = {"host": host, "gpus": [], "queue": [], "error": None}
-        if re.search(r"not_responding|\*|unknown", state):
+        if re.search(r"not_responding|\*|unknown", state) and "powered_down" not in state:
             status["error"] = "it is silent: Slurm does not hear from it"
         else:
-            is_out = re.search("down|drain|drng|fail|inval|maint", state)
+            is_out = re.search(r"\b(down|drain|drng|fail|inval|maint)", state)
             why = f"Slurm has the node as {state}: {reason}" if is_out else None
             status["gpus"] = _gpus(
                 name, types, grants[node], gres.parse(used.replace(":(null)", "")), why

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import pwd
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -55,6 +56,15 @@ def _read(folder: str) -> Iterator[Line]:
 
 def advice(lines: Sequence[Line]) -> Iterator[str]:
     """Yields a sentence for each thing that the job's owner could do better, or should know."""
+    tasks = defaultdict(list)
+    for line in lines:
+        tasks[line.job].append(line)
+    said = Counter(text for task in tasks.values() for text in dict.fromkeys(_of_task(task)))
+    for text, count in said.items():
+        yield f"In {count} of {len(tasks)} tasks: {text}" if len(tasks) > 1 else text
+
+
+def _of_task(lines: Sequence[Line]) -> Iterator[str]:
     gpus = [gpu for line in lines for gpu in line.gpus]
     yield from _of_use(gpus)
     if any(_memory_used(gpu) > _NEARLY_FULL and not gpu.share_mib for gpu in gpus):

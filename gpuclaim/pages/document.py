@@ -100,6 +100,9 @@ def _open(path: str) -> contextlib.AbstractContextManager[BinaryIO]:
         return open(1, "wb", closefd=False)
     if not stat.S_ISREG(status.st_mode):
         return open(path, "wb")
+    if status.st_size and not path.lower().endswith((".html", ".htm")):
+        # `--html *.jsonl` is an easy slip.
+        raise RequestError(f"{path} exists, and is not named as a page", "give --html a new name")
     os.close(os.open(path, os.O_WRONLY))  # Replacing would pass over a file's write protection.
     return files.replacing(os.path.realpath(path), stat.S_IMODE(status.st_mode))
 

@@ -204,8 +204,8 @@ class BatchClient(Client):
         """Returns the hosts on which it offers GPUs."""
 
     @abstractmethod
-    def former_gpu_hosts(self, since: float, until: float) -> list[str]:
-        """Returns the hosts that it knows may have run GPU jobs between these times."""
+    def former_gpu_hosts(self, since: float, until: float) -> dict[str, bool]:
+        """Returns the hosts that may have run GPU jobs then, and whether its accounts say so."""
 
     @abstractmethod
     def hosts_in(self, group: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpuclaim.claims.availability import CLAIMED
 from gpuclaim.schedulers.sge import published
 from gpuclaim.status.schema import DeviceEntry, Status
 
@@ -22,11 +23,15 @@ class Publication(NamedTuple):
 def pack(status: Status) -> str:
     """Returns the load value. Details that a large node has no room for are left out."""
     for device in devices(status):
-        for claim in device["claims"]:
-            claim["command"] = None  # Users' command lines are not for the whole cell to read.
+        # Users' command lines are not for the whole cell to read.
+        for claim in (claim for claim in device["claims"] if claim["command"]):
+            claim["command"] = None
+            device["reason"] = None if device["state"] == CLAIMED else device["reason"]
     status["queue"] = []
     if len(text := _pack(status, None)) > published.LONGEST:
         for device in devices(status):
+            if device["intruders"] or device.get("faults"):
+                device["warnings"].append("it has intruders or faults, which only --ssh can show")
             device.update({"processes": None, "intruders": [], "advice": None, "faults": []})
         text = _pack(status, None)
     return text if len(text) <= published.LONGEST else pack_error("its status is too large to send")

@@ -122,6 +122,13 @@ def most_gpus(runs):
     return max(at, default=0)
 
 
+def was_dropped_in_transfer(job):
+    """8.1.9 ends a parallel job if a queue's signal reaches its master host before the job does."""
+    logs = "".join(map(text_of, SPOOL.glob("execd/*/messages")))
+    sign = f'can\'t find active jobs directory "active_jobs/{job.id}.1" for reaping'
+    return job.request == "two hosts" and sign in logs and f'"{job.id}.1" is unknown' in logs
+
+
 def count_faults(jobs, earlier, watcher, shared_uuid):
     runs = [(job, each) for job in (*earlier, *jobs) for each in watcher.runs_of(job)]
     shares = [each for job, each in runs if shared_uuid in each.uuids]
@@ -131,7 +138,10 @@ def count_faults(jobs, earlier, watcher, shared_uuid):
     prologs = Counter(text_of(WORK / "prologs").split())
     parts = {job: 2 if job.request == "two hosts" else 1 for job in (*earlier, *jobs)}
     finished = {job: sum(bool(each.ended) for each in job.reports()) for job in parts}
-    for job in (lost := [job for job in parts if finished[job] < parts[job]]):
+    lost = [job for job in parts if finished[job] < parts[job]]
+    if dropped := [job for job in lost if was_dropped_in_transfer(job)]:
+        print(f"Grid Engine itself dropped jobs in transfer: {' '.join(j.id for j in dropped)}")
+    for job in (lost := [job for job in lost if job not in dropped]):
         messages = text_of(SPOOL / "qmaster/messages") + text_of(LOG)
         about = re.findall(rf".*[ =]{job.id}\.1\b.*", messages)
         own = [(each.host, each.began, each.ended) for each in job.reports()]

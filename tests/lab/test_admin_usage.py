@@ -196,7 +196,7 @@ def test_a_job_runs_although_nothing_lasting_can_be_written(cell):
         job = cell.submit("-l", "gpu=1", hold=True)
         wait_for_sample("sampled_seconds", 0)
         assert (len(job.finish().bus_ids), job.output) == (1, "")
-    assert f"is missing from {HISTORY}: Read-only file system" in text_of(LOG)
+    assert f"cannot be added to {HISTORY} yet: Read-only file system" in text_of(LOG)
 
 
 def test_a_slurm_jobs_usage_reaches_the_history(cluster, driver):

@@ -149,3 +149,12 @@ def test_a_report_across_hosts(cell):
     assert rows("node2") == ({"node2": (1, 1)}, [])
     assert rows("node[1-2]", "--until", "1d") == ({}, [])
     assert run("gpuclaim", "report", "--hosts", "node1,down", check=False).returncode == 1
+
+
+def test_a_host_without_gpus_is_not_in_the_cluster_and_answers_only_for_itself(login_host):
+    start_ssh()
+    qconf("-mattr", "exechost", "complex_values", "gpu=0", "node2")
+    assert [host["host"] for host in json_of(on_node2("status", "--json"))["hosts"]] == ["node1"]
+    assert "Covers 1 host: node1" in run("gpuclaim", "report", "--hosts", "@all").stdout
+    (named,) = json_of(run("gpuclaim", "status", "--hosts", "node2", "--json"))["hosts"]
+    assert "driver" in named["error"]

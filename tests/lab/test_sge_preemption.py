@@ -209,6 +209,35 @@ def test_a_job_on_two_hosts_is_requeued_from_either(bare, wanted):
     assert f"since job {high.id} in all.q@{wanted} needs its GPUs" in low.output
 
 
+def test_a_job_whose_spool_folders_are_kept_runs_again_once_and_with_new_claims(bare):
+    start_ssh()
+    node2 = bare.add_node2()
+    owners_and_scavengers(bare, counted="YES")
+    install("--preempt")
+    bare.reconfigure(execd_params="KEEP_ACTIVE=true")
+    request = ["-q", "low.q", "-masterq", "low.q@node1", "-pe", "mpi", "4", "-l", "gpu=2"]
+    low = bare.submit(*request, hold=True, open=True, script=ON_BOTH, user=BOB)
+    low.started(2)
+    bare.submit("-q", "all.q@node1", "-l", "gpu=1").finish()
+    low.started(4)
+    assert len(machine.claim_files(node2.state)) == len(machine.claim_files()) > 0
+    low.finish()
+    assert (len(low.reports()), low.output.count("was displaced")) == (4, 1)
+
+
+def test_a_job_that_is_displaced_before_it_has_begun_is_requeued(shared):
+    wait = machine.script(f"touch {WORK}/waits; until [ -e {WORK}/go ]; do sleep 0.1; done")
+    shared.offer_parallel_environment("slow", "$pe_slots", start_proc_args=wait)
+    qconf("-aattr", "queue", "pe_list", "slow", "low.q")
+    low = shared.submit("-q", "low.q", "-pe", "slow", "1", "-l", "gpu=4", user=BOB)
+    wait_for((WORK / "waits").exists)
+    high = owner(shared)
+    wait_for(lambda: displaced(low))
+    (WORK / "go").touch()
+    high.finish()
+    assert len(low.finish().bus_ids) == 4
+
+
 def test_a_site_that_requeues_by_itself_goes_on_doing_so(bare):
     none = dict.fromkeys(
         ("ckpt_command", "migr_command", "restart_command", "clean_command"), "none"

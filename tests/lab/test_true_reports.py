@@ -1,13 +1,14 @@
 """A report has every job, at its true size, or says what it lacks."""
 
 import json
+from datetime import datetime
 
 import pytest
 
 from tests.lab.rig import machine
 from tests.lab.rig.batch import HISTORY, history
 from tests.lab.rig.cell import listed, load, qconf
-from tests.lab.rig.cluster import IN_PCI_ORDER
+from tests.lab.rig.cluster import IN_PCI_ORDER, WITH_SLURMDBD
 from tests.lab.rig.hosts import second_host, start_ssh
 from tests.lab.rig.machine import BOB, STATE, run, wait_for
 
@@ -31,13 +32,44 @@ def test_a_node_under_repair_is_covered(cell, repair):
     assert "Covers 2 hosts: node1, node2" in run("gpuclaim", "report", "--hosts", "@all").stdout
 
 
-def test_a_slurm_node_that_is_down_is_covered(cluster):
+def test_a_node_that_has_lost_its_history_is_named(cell):
+    start_ssh()
+    since = f"--since={datetime.now().replace(microsecond=0)}"
+    cell.submit("-l", "gpu=1").finish()
+    HISTORY.unlink()
+
+    def report():
+        return run("gpuclaim", "report", "--hosts", "@all", since, check=False)
+
+    wait_for(lambda: "node1: its history has none of the GPU jobs" in report().stderr)
+    assert report().returncode == 1
+
+
+def test_a_slurm_node_that_is_down_and_in_no_partition_is_covered(cluster):
     start_ssh()
     second_host().reset()
-    cluster.start(nodes=2)
+    cluster.start(nodes=2, partitions=["all Nodes=ALL Default=YES"])
     cluster.submit("-w", "node2", "--gres=gpu:1").finish()
     run("scontrol", "update", "nodename=node2", "state=down", "reason=repair")
+    run("scontrol", "update", "partitionname=all", "nodes=node1")
     assert claims("host", "--hosts", "@all") == {"node2": 1}
+
+
+@pytest.mark.slow
+def test_slurms_accounts_are_asked_and_missed(cluster):
+    start_ssh()
+    cluster.start(**WITH_SLURMDBD)
+    cluster.submit("--gres=gpu:1").finish()
+    wait_for(history)
+    assert claims("host", "--hosts", "@all") == {"node1": 1}
+    HISTORY.unlink()
+
+    def complaint():
+        return run("gpuclaim", "report", "--hosts", "@all", check=False).stderr
+
+    wait_for(lambda: "its history has none of the GPU jobs" in complaint())
+    cluster.stop_daemon("slurmdbd")
+    assert "cannot read which hosts had GPU jobs" in complaint()
 
 
 def test_grid_engines_projects_queues_and_names(cell):

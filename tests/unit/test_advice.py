@@ -29,3 +29,9 @@ def gpu(percent, seconds=3600, peak=8000, **use):
 def test_advice_is_given_only_where_it_applies(gpus, beginnings):
     given = advice([Line(1, "n1", "1.1", "alice", 0, 3600, False, gpus)])
     assert [text[: len(start)] for text, start in zip(given, beginnings, strict=True)] == beginnings
+
+
+def test_each_task_of_an_array_is_judged_alone():
+    tasks = [Line(1, "n1", f"1.{n}", "al", 0, 3600, False, [gpu(90 * (n % 2))]) for n in range(4)]
+    (said,) = advice(tasks)
+    assert said.startswith("In 2 of 4 tasks: No GPU was ever used")

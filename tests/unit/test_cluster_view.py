@@ -1,11 +1,14 @@
 """What a login host makes of its scheduler's answers."""
 
+import secrets
+
 import pytest
 
-from gpuclaim.cli import status
+from gpuclaim.cli.status import lines
 from gpuclaim.config import Config
 from gpuclaim.hosts import cluster, slurm_view
 from gpuclaim.schedulers.sge import published
+from gpuclaim.status import publishing
 from tests.unit.made_up import qhost_answer
 
 NO_GPUS = {"host": "n1", "gpus": [], "queue": []}
@@ -57,14 +60,26 @@ def test_a_gpu_whose_job_is_hidden_from_this_user_is_not_free(used):
 
 def test_a_drained_node_and_a_silent_one():
     assert seen("idle+drain|gpu:1|gpu:0|fan | noise") == [(None, "unavailable", None)]
+    assert seen("idle+powered_down|gpu:1|gpu:0|none") == [(None, "free", None)]
     assert seen("idle+not_responding|gpu:1|gpu:0|none").startswith("it is silent")
 
 
 def test_a_host_that_is_late_with_its_report_is_named():
     (fresh,) = slurm_view.parse("n1|n1|idle|gpu:1|gpu:0|none\n", "", Config())
     fresh.update(source="sensor", age_seconds=40)
-    notes = list(status.lines([fresh, {**fresh, "host": "n2", "age_seconds": 240}], None))[-2:]
+    notes = list(lines([fresh, {**fresh, "host": "n2", "age_seconds": 240}], None))[-2:]
     assert notes == [
         "The figures are up to 40s old.",
         "These hosts' figures are old, so they may be down: n2 (4m00s).",
     ]
+
+
+def test_a_crowded_node_fits_its_line_and_keeps_command_lines_to_itself():
+    (node,) = slurm_view.parse("n1|n1|idle|gpu:1|gpu:1|", job(7, "bob", "gpu:1(IDX:0)"), Config())
+    (gpu,) = node["gpus"]
+    gpu["reason"] = gpu["claims"][0]["command"] = "train --token=abc"
+    gpu["intruders"] = [{"pid": n, "job": secrets.token_hex(), "user": None} for n in range(999)]
+    host = published.Host(True, publishing.pack(node))
+    assert len(host.packed) <= published.LONGEST
+    assert b"token" not in host.document()
+    assert "intruders" in publishing.unpack(host).status["gpus"][0]["warnings"][0]

@@ -300,3 +300,19 @@ def test_a_holder_can_name_only_a_few_intruders_in_few_words(said):
     found = usage.decode_intruders(content, JobClaim("sge", "1.1", (1, 1), ("GPU-a",)))
     assert len(found) <= 16
     assert all(each.uuid == "GPU-a" and each.describe().isprintable() for each in found)
+
+
+def test_a_torn_line_where_two_histories_were_joined_is_a_gap(tmp_path):
+    lines = [line(), line()[:40], line(hours=(50, 40), host="n2")]
+    assert report(tmp_path, lines, "--since", "1d").exit_code == 1
+
+
+def test_a_page_does_not_replace_a_history(tmp_path):
+    (first := tmp_path / "a.jsonl").write_text(line())
+    assert "is not named as a page" in report(tmp_path, [line()], "--html", str(first)).stderr
+    assert first.read_text() == line()
+
+
+def test_a_period_may_begin_before_any_date(tmp_path):
+    options = ["--since", "9999999d", "--html", f"{tmp_path}/page.html"]
+    assert report(tmp_path, [line()], *options).exit_code == 0

@@ -66,7 +66,7 @@ def parse_period(since: str | None, until: str | None, month: str | None) -> Per
             raise RequestError("month: it is a period of its own; leave out --since and --until")
         return _parse_month(month)
     period = Period(
-        _parse_time("since", since) if since else 0,
+        max(0, _parse_time("since", since)) if since else 0,
         _parse_time("until", until) if until else math.inf,
     )
     if period.until <= period.since:

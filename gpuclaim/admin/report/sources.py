@@ -24,14 +24,15 @@ from gpuclaim import config, schedulers
 from gpuclaim.admin.report.selection import Period
 from gpuclaim.base import children, files
 from gpuclaim.base.errors import GpuClaimError, RequestError
-from gpuclaim.base.text import counted
+from gpuclaim.base.text import counted, short_host
 from gpuclaim.claims import history, whole_node
 from gpuclaim.claims.history_lines import Line
 from gpuclaim.claims.ledger import FOUND_DEAD, RELEASED
-from gpuclaim.hosts import remote
+from gpuclaim.hosts import names, remote
 from gpuclaim.node.gpus import cards
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
+from gpuclaim.schedulers.client import BatchClient
 
 _LONGEST_LINE = 1 << 20
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -50,6 +51,7 @@ class Sources:
         self.failed: dict[str, str] = {}
         """The cause, for each file or host that could not be read to its end."""
         self.found_any = False
+        self._had_jobs: set[str] = set()
 
     def gaps(self) -> list[str]:
         """Returns a sentence for each thing that the report lacks."""
@@ -58,6 +60,18 @@ class Sources:
             *(f"{each}: skipped {counted(n, 'unreadable line')}" for each, n in skipped),
             *(f"cannot read {each}: {cause}" for each, cause in self.failed.items()),
         ]
+
+    def find_hosts(self, lists: Sequence[str]) -> list[str]:
+        """Expands the lists. Here @all includes the hosts that had GPUs in the period."""
+        former: dict[str, bool] = {}
+        client = schedulers.client_for(None) if names.ALL in names.split(lists) else None
+        try:
+            if isinstance(client, BatchClient):
+                former = client.former_gpu_hosts(*self._period)
+        except (GpuClaimError, EOFError, zlib.error) as error:
+            self.failed["which hosts had GPU jobs"] = str(error)
+        self._had_jobs = {short_host(host) for host, is_sure in former.items() if is_sure}
+        return names.expand(lists, also_in_all=former)
 
     def files(self, paths: Sequence[str]) -> Iterator[Line]:
         """Reads files, which are compressed if their names end in .gz, .bz2 or .xz."""
@@ -99,7 +113,8 @@ class Sources:
                 claim = path.removeprefix(history.MISSING)
                 if claim not in waiting and os.stat(path).st_mtime >= self._period.since:
                     self.failed[f"the line of job {claim.split('-')[1]}"] = (
-                        "the disk was full when it ended, and the host has restarted since"
+                        "the disk was full when it ended, and the host has restarted since; "
+                        f"delete {path} to hear no more of it"
                     )
 
     def hosts(self, hosts: Sequence[str], options: Sequence[str], seconds: float) -> Iterator[Line]:
@@ -110,6 +125,8 @@ class Sources:
         def pass_on(host: str, pipe: IO[bytes]) -> None:
             lines = self._decode(host, _between_marks(_texts(pipe)))
             while batch := list(itertools.islice(lines, _BATCH)):
+                if any(line.gpus for line in batch):
+                    self._had_jobs.discard(short_host(host))
                 batches.put(batch)
             pipe.read()
 
@@ -126,6 +143,8 @@ class Sources:
                     self.failed[host] = str(error)
                 writer.close()
                 pump.join()
+            if short_host(host) in self._had_jobs:
+                self.failed.setdefault(host, "its history has none of the GPU jobs that ran there")
 
         def fetch_all() -> None:
             try:
@@ -147,6 +166,7 @@ class Sources:
 
     def _decode(self, source: str, texts: Iterable[bytes]) -> Iterator[Line]:
         decode, since, unreadable = self._decode_one, self._period.since, 0
+        last: Line | None = None
         for text in texts:
             try:
                 line = decode(text)
@@ -154,9 +174,11 @@ class Sources:
                 unreadable += bool(text.strip())
                 continue
             if unreadable:
-                # Lines are in the order of their ends, so those were of jobs that ended earlier.
-                self._skip(source, unreadable if line.end >= since else 0)
+                # A host's lines are in the order of their ends, but histories may have been joined.
+                is_in_order = not last or (last.host == line.host and last.end <= line.end)
+                self._skip(source, 0 if is_in_order and line.end < since else unreadable)
                 unreadable = 0
+            last = line
             self.found_any = True
             yield line
         self._skip(source, unreadable)

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuclaim.base import files
@@ -111,7 +111,7 @@ class SgeAdapter(Adapter):
         others, gpus = dict(rest), self._gpus(requested, here)
         with_gpus = self._hosts_with_gpus(others, requested)
         has_gpus = not isinstance(gpus, Need) or bool(gpus.gpu_count)
-        self._facts = list(self._find_facts(requested, queue, has_gpus))
+        self._note_facts(self._find_facts(requested, queue, has_gpus))
         # A hook's standard error is the job's.
         details = self.job.details._replace(
             output=files.path_of_errors(),
@@ -144,6 +144,13 @@ class SgeAdapter(Adapter):
             yield GIVES_WAY
             if requested.may_rerun and not self._spool.is_interactive:
                 yield RERUNS
+
+    def _note_facts(self, facts: Iterable[str]) -> None:
+        """This comes before the claim, since a job may be displaced as soon as it has one."""
+        self._facts = list(facts)
+        if RERUNS in self._facts:
+            with files.explained("write in", self._spool.job_folder):
+                files.replace(f"{self._spool.job_folder}/{job_files.RERUNS}", "")
 
     def _quota_check(self, user: str) -> Callable[[Deadline], None] | None:
         def check(deadline: Deadline) -> None:
@@ -239,7 +246,7 @@ class SgeAdapter(Adapter):
         def claim(by_uuid: bool) -> bool:
             tasks = other_hosts.OtherHosts(job, self._spool.granted, self._programs)
             optional = [host for host in hosts if host not in required]
-            devices = tasks.claim(hosts, optional, [*self._facts, *[BY_UUID] * by_uuid])
+            devices = tasks.claim(hosts, optional, [job.id, *self._facts, *[BY_UUID] * by_uuid])
             if len(devices) < len(hosts):
                 # Grid Engine deletes a job whose task is killed on a host that has no hook.
                 self._facts = [fact for fact in self._facts if fact != RERUNS]
@@ -303,9 +310,6 @@ class SgeAdapter(Adapter):
             everything["DBUS_SESSION_BUS_ADDRESS"] = ""
         if FIRST_RUN in self._facts:
             everything["RESTARTED"] = "0"
-        if RERUNS in self._facts:
-            with files.explained("write in", self._spool.job_folder):
-                files.replace(f"{self._spool.job_folder}/{job_files.RERUNS}", "")
         return everything
 
     def start(self, deadline: Deadline) -> None:
@@ -411,7 +415,7 @@ class TaskAdapter(SgeAdapter):
         queue = self._spool.own_queue.queue
         if self._installed.is_cpu_queue(queue):
             self._config = self._config._replace(complex_default=0)
-        self._facts = (self._spool.variable(FACTS_VARIABLE) or "").split("/")
+        self._note_facts((self._spool.variable(FACTS_VARIABLE) or "").split("/"))
         details = self.job.details._replace(
             group_id=None,  # Each task has its own.
             queue=self._installed.original_of(queue),

@@ -55,9 +55,10 @@ class SgeClient(BatchClient):
     def gpu_hosts(self) -> list[str]:
         return list(dict.fromkeys(host for _, host in queues.with_gpus(config.load())))
 
-    def former_gpu_hosts(self, since: float, until: float) -> list[str]:
+    def former_gpu_hosts(self, since: float, until: float) -> dict[str, bool]:
         name = config.load().complex
-        return [*published.read(name), *accounts.hosts_of_gpu_jobs(name, since, until)]
+        present = {host: False for host, each in published.read(name).items() if each.has_gpus}
+        return present | dict.fromkeys(accounts.hosts_of_gpu_jobs(name, since, until), True)
 
     def hosts_in(self, group: str) -> list[str]:
         return queues.hosts(f"*@@{group}")

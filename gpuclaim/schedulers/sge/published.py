@@ -15,10 +15,12 @@ _VERSION, _MOST_BYTES = "1", 1 << 22
 
 
 class Host(NamedTuple):
-    """An execution host that has, or has had, GPUs."""
+    """An execution host with a status or a count of GPUs."""
 
     is_up: bool
     packed: str | None
+    has_gpus: bool = True
+    """False if it shows only a count of 0. It may have none, or have all in use."""
 
     def document(self) -> bytes | None:
         """Returns its JSON, or None if it has none that this release can read."""
@@ -47,5 +49,6 @@ def parse(listing: str, names: tuple[str, ...]) -> dict[str, Host]:
     for entry in listing.split("<host name='")[1:]:
         if values := dict(pattern.findall(entry)):
             is_up = "name='load_avg'>-<" not in entry
-            hosts[entry.partition("'")[0]] = Host(is_up, values.get(NAME))
+            has_gpus = any(value.strip("0.") for value in values.values())
+            hosts[entry.partition("'")[0]] = Host(is_up, values.get(NAME), has_gpus)
     return hosts

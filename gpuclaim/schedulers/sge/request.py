@@ -15,7 +15,10 @@ ALL_TASKS, MASTER_TASK, OTHER_TASKS = "0", "1", "2"
 QUEUES_VARIABLE = "GPUCLAIM_QUEUES"
 """Tells a job's first task on a host of its slots there, as in "all.q.v100:1/all.q.a100:2"."""
 FACTS_VARIABLE = "GPUCLAIM_FACTS"
-"""Tells that task which of these hold, with slashes between. The shepherd hook reads it too."""
+"""Tells that task the master's claim id and which of these hold, with slashes between.
+
+The shepherd hook reads it too.
+"""
 FIRST_RUN, GIVES_WAY, RERUNS, BY_UUID = "first-run", "gives-way", "reruns", "by-uuid"
 NO_RERUN = 2
 """A job's JB_restart after `-r n`."""

@@ -57,27 +57,14 @@ class SlurmClient(BatchClient):
         offering = (host for host, listed in rows if ours & {g.name for g in gres.parse(listed)})
         return list(dict.fromkeys(offering))
 
-    def former_gpu_hosts(self, since: float, until: float) -> list[str]:
-        """Only the accounts know, and only if they track gres/gpu."""
-        start, end = (
-            time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(min(max(moment, _DAY), time.time())))
-            for moment in (since, until)
-        )
-        options = (
-            "-aXnP",
-            f"--starttime={start}",
-            f"--endtime={end}",
-            "--format=NodeList,AllocTRES",
-        )
-        with contextlib.suppress(SchedulerError):
-            used = re.findall(
-                r"(?m)^(\S+)\|.*gres/(?:gpu|shard)", programs.output("sacct", *options)
-            )
-            # A node's name need not be its host's.
-            rows = programs.output("sinfo", "-haN", "--format=%N %n").splitlines()
-            hosts = {row.split()[0]: row.split()[-1] for row in rows}
-            return [hosts.get(node, node) for nodes in set(used) for node in hostlist.expand(nodes)]
-        return []
+    def former_gpu_hosts(self, since: float, until: float) -> dict[str, bool]:
+        """A node that is under repair may be in no partition, or no longer in Slurm at all."""
+        described = programs.output("scontrol", "-ao", "show", "nodes")
+        nodes = re.findall(r"(?m)^NodeName=(\S+) .*? Gres=(\S+) .*?NodeHostName=(\S+)", described)
+        hosts, ours = {node: host for node, _, host in nodes}, {"gpu", config.load().slurm_gres}
+        present = (host for _, listed, host in nodes if ours & {g.name for g in gres.parse(listed)})
+        used = (hosts.get(node, node) for node in _nodes_of_gpu_jobs(since, until))
+        return dict.fromkeys(present, False) | dict.fromkeys(used, True)
 
     def hosts_in(self, group: str) -> list[str]:
         listed = programs.output("sinfo", "-hN", f"--partition={group}", "--format=%n")
@@ -173,3 +160,20 @@ def node_name() -> str:
         if option := re.search(r"\0-[a-zA-Z]*N\0?([^\0]+)", slurmd.read("cmdline")):
             return option[1]
     return os.uname().nodename.partition(".")[0]
+
+
+def _nodes_of_gpu_jobs(since: float, until: float) -> list[str]:
+    """Only the accounts know, and only if they track gres/gpu."""
+    start, end = (
+        time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(min(max(moment, _DAY), time.time())))
+        for moment in (since, until)
+    )
+    period = f"--starttime={start}", f"--endtime={end}"
+    try:
+        jobs = programs.output("sacct", "-aXnP", *period, "--format=NodeList,AllocTRES")
+    except SchedulerError as error:
+        if programs.has_no_accounts(error):
+            return []
+        raise
+    used = set(re.findall(r"(?m)^(\S+)\|.*gres/(?:gpu|shard)", jobs))
+    return sorted({node for nodes in used for node in hostlist.expand(nodes)})

@@ -1,5 +1,6 @@
 """Runs Slurm's client programs so that the user's variables do not change what a call means."""
 
+import re
 import subprocess
 
 from gpuclaim.base import commands
@@ -24,6 +25,11 @@ def run(*command: str, deadline: Deadline | None = None) -> subprocess.Completed
 def output(*command: str) -> str:
     """Returns what the program prints. Raises SchedulerError if it fails."""
     return commands.output(*command, environment=_variables_for(command[0]))
+
+
+def has_no_accounts(error: Exception) -> bool:
+    """Whether sacct has failed only because the cluster keeps none."""
+    return bool(re.search("storage is disabled|^cannot run", str(error)))
 
 
 def _variables_for(program: str) -> dict[str, str]:

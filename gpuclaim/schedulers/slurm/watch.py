@@ -198,7 +198,7 @@ class SlurmWatch(Watch):
         try:
             listed = programs.output("sacct", *self._cluster, "-nPX", f"--jobs={self.job}", fields)
         except SchedulerError as error:
-            if re.search("storage is disabled|^cannot run", str(error)):
+            if programs.has_no_accounts(error):
                 return None
             raise
         is_old = read_version(programs.output("sacct", "--version")) < (25, 11)
