@@ -156,29 +156,25 @@ class TwoHosts(GridEngine):
         self.states = (machine.STATE, self.cell.add_node2().reset(uniform_node(GPUS)).state)
         self.cell.define_consumables(capacity=GPUS, gpu="YES")
         self.cell.offer_parallel_environment("one-each", "1")
-        self.crashes, self.stuck, self._sent = 0, 0, {}
+        self.crashes, self._sent = 0, {}
 
     def unfinished(self):
         # An execd of 8.1.9 that was restarted among tasks may abort later.
         for host in self.cell.dead_execds():
             self.crashes += 1
             self.cell.start_execd(host)
-        self._delete_stuck_jobs()
+        self._check_transfers()
         return super().unfinished()
 
-    def _delete_stuck_jobs(self):
-        """An execd may never take a job again that was rescheduled while it had a task there."""
+    def _check_transfers(self):
         rows = map(str.split, run("qstat", "-u", "*").stdout.splitlines()[2:])
         now = time.monotonic()
         self._sent = {row[0]: self._sent.get(row[0], now) for row in rows if "t" in row[4]}
-        for job in (job for job, since in self._sent.items() if now - since > _LONGEST_TRANSFER):
-            self.stuck += 1
-            run("qdel", "-f", job, check=False)
+        stuck = [job for job, since in self._sent.items() if now - since > _LONGEST_TRANSFER]
+        assert not stuck, f"these jobs are stuck in transfer: {stuck}"
 
     def stop(self):
-        print(
-            f"{self.crashes} execds crashed, and {self.stuck} jobs stuck in transfer were deleted"
-        )
+        print(f"{self.crashes} execds crashed")
         super().stop()
 
     def submit(self, size, user, options, tasks=1):

@@ -155,6 +155,7 @@ def test_a_host_without_gpus_is_not_in_the_cluster_and_answers_only_for_itself(l
     start_ssh()
     qconf("-mattr", "exechost", "complex_values", "gpu=0", "node2")
     assert [host["host"] for host in json_of(on_node2("status", "--json"))["hosts"]] == ["node1"]
-    assert "Covers 1 host: node1" in run("gpuclaim", "report", "--hosts", "@all").stdout
+    report = run("gpuclaim", "report", "--hosts", "@all", "--month", "2020-01").stdout
+    assert "Covers 1 host: node1" in report
     (named,) = json_of(run("gpuclaim", "status", "--hosts", "node2", "--json"))["hosts"]
     assert "driver" in named["error"]

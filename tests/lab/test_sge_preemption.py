@@ -225,6 +225,14 @@ def test_a_job_whose_spool_folders_are_kept_runs_again_once_and_with_new_claims(
     assert (len(low.reports()), low.output.count("was displaced")) == (4, 1)
 
 
+def test_a_job_whose_shepherd_has_lost_the_signal_is_still_displaced(shared):
+    low = scavenger(shared, "gpu=4")
+    for mark in ("gpuclaim.displaced", "noresources"):  # All that such an attempt leaves.
+        (low.spool() / mark).write_text("displaced")
+    owner(shared).finish()
+    low.started(2)
+
+
 def test_a_job_that_is_displaced_before_it_has_begun_is_requeued(shared):
     wait = machine.script(f"touch {WORK}/waits; until [ -e {WORK}/go ]; do sleep 0.1; done")
     shared.offer_parallel_environment("slow", "$pe_slots", start_proc_args=wait)

@@ -58,6 +58,9 @@ class Displacer:
         for claim in filter(self._is_leaving, claims.values()):
             self._displaced[claim.id] = claim
             lacking -= frees.pop(claim.id)
+            if not claim.details.job_folder and _state(claim) not in ("Z", ""):
+                # Of two signals that come together, as with execd's, a shepherd may lose one.
+                claim.owner.kill(_KILL_JOB)
         # Of equals, a suspended job goes first, and then the one that loses the least work.
         order = sorted(frees, key=lambda each: _loss(claims[each]))
         chosen = fewest_to_free({each: frees[each] for each in order}, lacking)
