@@ -228,7 +228,7 @@ def test_a_job_whose_spool_folders_are_kept_runs_again_once_and_with_new_claims(
 def test_a_job_whose_shepherd_has_lost_the_signal_is_still_displaced(shared):
     low = scavenger(shared, "gpu=4")
     for mark in ("gpuclaim.displaced", "noresources"):  # All that such an attempt leaves.
-        (low.spool() / mark).write_text("displaced")
+        (low.spool / mark).write_text("displaced")
     owner(shared).finish()
     low.started(2)
 

@@ -7,6 +7,7 @@ from subprocess import PIPE
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.batch import history
 from tests.lab.rig.cluster import IN_PCI_ORDER
 from tests.lab.rig.driver import GPU_IS_LOST
 from tests.lab.rig.hosts import second_host
@@ -86,18 +87,18 @@ def test_each_node_of_a_job_claims_its_own_share(cluster, driver):
     wait_for(lambda: (machine.claim_files(), len(machine.claim_files(node2.state))) == ([], 3))
 
 
-def test_the_normal_path_makes_no_call_to_the_controller(cluster):
+def test_the_prolog_asks_the_controller_nothing_and_the_epilog_needs_no_answer(cluster):
     calls = machine.WORK / "calls"
     spy = machine.script(f"echo $0 >>{calls}; exit 1")
     cluster.start()
-    workload = Workload()
     with (
         machine.mounted("--bind", spy, "/usr/bin/scontrol"),
         machine.mounted("--bind", spy, "/usr/bin/squeue"),
     ):
-        run("srun", "--gres=gpu:2", *workload.command, user=ALICE)
+        run("srun", "--gres=gpu:2", "test", "!", "-e", calls, user=ALICE)
         wait_for(lambda: "released" in text_of(LOG) and not machine.find_processes("gpuclaim-"))
-    assert text_of(calls) == ""
+    assert text_of(calls) == "/usr/bin/squeue\n"
+    assert [(line["user"], line["queue"]) for line in history()] == [(ALICE, "main")]
 
 
 @pytest.mark.parametrize(("kind", "total", "share"), [("shard", 8, 1), ("mps", 400, 50)])
