@@ -209,6 +209,23 @@ def test_a_job_on_two_hosts_is_requeued_from_either(bare, wanted):
     assert f"since job {high.id} in all.q@{wanted} needs its GPUs" in low.output
 
 
+def test_a_task_that_is_killed_without_an_exit_code_does_not_lose_its_job(bare):
+    start_ssh()
+    bare.add_node2()
+    owners_and_scavengers(bare, counted="YES")
+    install("--preempt")
+    request = ["-q", "low.q", "-masterq", "low.q@node2", "-pe", "mpi", "4", "-l", "gpu=2"]
+    script = 'qrsh -inherit node1 "$@"; qrsh -inherit node1 "$@"'
+    low = bare.submit(*request, hold=True, script=script, user=BOB)
+    # So ends a task that is only starting when its job is displaced.
+    task = low.started().pid
+    starters = machine.find_processes("qrsh_starter")
+    machine.kill(*(pid for pid in starters if machine.descends_from(task, [pid])), task)
+    low.started(2)
+    bare.submit("-q", "all.q@node1", "-l", "gpu=1").finish()
+    low.started(3)
+
+
 def test_a_job_whose_spool_folders_are_kept_runs_again_once_and_with_new_claims(bare):
     start_ssh()
     node2 = bare.add_node2()
