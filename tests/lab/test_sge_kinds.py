@@ -379,7 +379,8 @@ def test_the_sensor_reports_each_kind(bare):
     def comes_to_report(*counts):
         names = "gpu gpu_1g.5gb gpu_3g.20gb gpu_share gpu_free_v100 gpu_free_a100".split()
         expected = [f"node1:{name}:{count}" for name, count in zip(names, counts, strict=True)]
-        wait_for(lambda: sensor.values() == expected, explain=sensor.values)
+        # The node's status comes last.
+        wait_for(lambda: sensor.values()[:-1] == expected, explain=sensor.values)
 
     comes_to_report(4, 2, 1, 3, 2, 8)
     stray = Workload("open", "hold")

@@ -242,6 +242,15 @@ def test_a_job_whose_spool_folders_are_kept_runs_again_once_and_with_new_claims(
     assert (len(low.reports()), low.output.count("was displaced")) == (4, 1)
 
 
+def test_a_requeued_job_whose_spool_folder_is_kept_runs_once(shared):
+    shared.reconfigure(execd_params="KEEP_ACTIVE=true")
+    once = f"[ -e {WORK}/tried ] || {{ touch {WORK}/tried; exit 99; }}"
+    shared.set_queue(prolog=machine.script(once))
+    job = shared.submit("-q", "all.q", "-l", "gpu=1")
+    job.finish()
+    assert len(job.reports()) == 1
+
+
 def test_a_job_whose_shepherd_has_lost_the_signal_is_still_displaced(shared):
     low = scavenger(shared, "gpu=4")
     for mark in ("gpuclaim.displaced", "noresources"):  # All that such an attempt leaves.

@@ -59,7 +59,7 @@ if TYPE_CHECKING:
 
 # Any other status from a hook, 0 apart, puts the whole queue in error.
 _RESCHEDULE, JOB_ERROR = 99, 100
-_LAST_WORDS_TIME = 0.4
+_LAST_WORDS_TIME, _TIME_TO_LEAVE_HOSTS = 0.4, 20
 
 
 class SgeAdapter(Adapter):
@@ -387,6 +387,10 @@ class SgeAdapter(Adapter):
             from gpuclaim.schedulers.sge import preemption
 
             preemption.end_tasks(self._spool.folder, deadline)
+            if self._has_slaves:
+                # Sent again while its hosts still report its end, it could stay in state Rt.
+                with contextlib.suppress(GpuClaimError):
+                    self.postpone(_TIME_TO_LEAVE_HOSTS, deadline)
 
     def _why_displaced(self) -> str:
         with contextlib.suppress(GpuClaimError, OSError):
