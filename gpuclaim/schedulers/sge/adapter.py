@@ -389,8 +389,7 @@ class SgeAdapter(Adapter):
             preemption.end_tasks(self._spool.folder, deadline)
             if self._has_slaves:
                 # Sent again while its hosts still report its end, it could stay in state Rt.
-                with contextlib.suppress(GpuClaimError):
-                    self.postpone(_TIME_TO_LEAVE_HOSTS, deadline)
+                self.postpone(_TIME_TO_LEAVE_HOSTS, deadline)
 
     def _why_displaced(self) -> str:
         with contextlib.suppress(GpuClaimError, OSError):
