@@ -90,7 +90,8 @@ class Adapter(ABC):
     """One run of one job on this node. It does not change, so calls may come in any order.
 
     The prolog calls `demand`, and then `admit` and `start`, or else `requeue` or `fail`.
-    The epilog calls `owns` and `clean_up`, and `drain_for_fault` if a GPU has broken.
+    The epilog calls `clean_up`, `owns`, `labelled` and `finish`, and `drain_for_fault` if a GPU has
+    broken.
     """
 
     job: JobClaim

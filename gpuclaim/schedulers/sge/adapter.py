@@ -303,7 +303,7 @@ class SgeAdapter(Adapter):
             _tell_owner(f"warning: {warning}")
 
     def _completed(self, variables: Mapping[str, str], limits: Limits) -> Mapping[str, str]:
-        """Returns the variables, with those for containers. It also notes what tasks must know."""
+        """Returns the variables, with those for containers, and RESTARTED for a first run."""
         everything = containers.within(self._spool.variables(), variables, bool(limits.cgroup))
         if limits.cgroup:
             # With a session bus, Apptainer and podman would move to the user's systemd.
