@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 from gpuclaim import config, schedulers
-from gpuclaim.admin import hardware, holder_check, job_check, node_setup
+from gpuclaim.admin import hardware, holder_check, job_check, node_setup, permissions
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.sge import confinement_check, exec_hosts
 from gpuclaim.admin.sge import doctor as sge_doctor
@@ -31,7 +31,7 @@ _ASK_DRIVER = "see what `nvidia-smi` says"
 _EXCLUDE = "exclude"
 _SCHEDULER_CHECKS = {"sge": sge_doctor.examine, "slurm": slurm_doctor.examine}
 _LOGIN_HOST_CHECKS = {"sge": sge_doctor.examine_login_host}
-_STANDS_ASIDE = {"slurm": slurm_doctor.stands_aside}
+_NEEDS_NO_DRIVER = {"slurm": slurm_doctor.needs_no_driver}
 
 
 def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> Iterator[Finding]:
@@ -48,12 +48,12 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
     if in_job := schedulers.is_confined():
         settings = whole_node.by_uuid(settings)
     node: tuple[Gpu, ...] = ()
-    began, stands_aside = time.monotonic(), False
+    began, needs_no_driver = time.monotonic(), False
     try:
         node = take_snapshot(settings.driver_wait)
         yield Finding("driver", OK, counted(len(cards(node)), "GPU"))
     except DriverError as error:
-        if stands_aside := _STANDS_ASIDE.get(client.name, lambda _: False)(settings):
+        if needs_no_driver := _NEEDS_NO_DRIVER.get(client.name, lambda _: False)(settings):
             yield Finding("driver", OK, f"none is needed: {client.title} offers no NVIDIA GPU here")
         elif cluster := cluster_of_login_host(error, scheduler):
             yield from _login_host(cluster, settings, submit or try_hardware)
@@ -79,7 +79,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
             for finding in check_scheduler(node, settings):
                 if not (submit and finding == confinement_check.NOT_TRIED):  # The job will try it.
                     yield finding
-        if submit and not stands_aside:
+        if submit and not needs_no_driver:
             job = job_check.examine(client, node, settings)
             if client.name == "sge" and job.was_confined is not None:
                 yield from confinement_check.of_job(job.was_confined, settings)
@@ -173,7 +173,7 @@ def _persistence(node: tuple[Gpu, ...]) -> Iterator[Finding]:
 
 def _permissions() -> Iterator[Finding]:
     """Checks that only root can change what the hooks run, and that the node's files exist."""
-    if path := node_setup.writable_by_users():
+    if path := permissions.writable_by_users():
         message = f"an ordinary user can change {path}, and so what the hooks run"
         yield Finding(
             "permissions", FAULT, message, "give it to root, and let nobody else write to it"

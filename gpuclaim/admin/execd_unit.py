@@ -1,10 +1,7 @@
 """execd's systemd unit. systemd may undo a cgroup below a unit, unless that is delegated."""
 
-import contextlib
 import glob
-import os
 import re
-from collections.abc import Sequence
 
 from gpuclaim.base import commands
 from gpuclaim.base.processes import Process
@@ -39,17 +36,3 @@ def delegation(unit: str) -> list[str] | None:
         return None
     # Before systemd 236 there was no list, and a unit got them all.
     return properties.get("DelegateControllers", "devices").split()
-
-
-def reload() -> None:
-    if systemd.runs():
-        commands.output("systemctl", "daemon-reload")
-
-
-def remove(paths: Sequence[str]) -> None:
-    for path in paths:
-        os.unlink(path)
-        with contextlib.suppress(OSError):  # The site may have drop-ins of its own.
-            os.rmdir(os.path.dirname(path))
-    if paths:
-        reload()

@@ -20,6 +20,8 @@ from gpuclaim.schedulers.sge import cell, host_resources
 from gpuclaim.schedulers.slurm.conf import SlurmConf, usual_path
 
 BIN = sysconfig.get_path("scripts")
+HEADER, REMARK = "# Written by `gpuclaim install`.\n", "# Set by `gpuclaim install`."
+"""By these, an uninstall knows the installer's own files, and its lines in others."""
 # Each comes after those that it needs.
 _SCRIPTS = (
     "gpuclaim-failure.sh",

@@ -5,7 +5,8 @@ import glob
 import os
 
 from gpuclaim import config
-from gpuclaim.admin import execd_unit, pam
+from gpuclaim.admin import drop_ins, pam
+from gpuclaim.admin.hook_scripts import HEADER
 from gpuclaim.base import files
 from gpuclaim.base.errors import GpuClaimError, Problem, StateError
 from gpuclaim.base.paths import SCRIPTS_FOLDER
@@ -14,8 +15,7 @@ from gpuclaim.lifecycle import logins
 
 DROP_IN = systemd.drop_in("user@.service")
 # On cgroup v2 the first line does the work, ahead of anything of the user's. On v1 the second does.
-_DROP_IN_TEXT = f"""# Written by `gpuclaim install`.
-[Service]
+_DROP_IN_TEXT = f"""{HEADER}[Service]
 ExecStartPre=-+{SCRIPTS_FOLDER}/gpuclaim-login systemd
 ExecStartPost=-+{SCRIPTS_FOLDER}/gpuclaim-login systemd $MAINPID
 """
@@ -45,7 +45,7 @@ def present() -> list[str]:
 def outdated() -> list[str]:
     """Returns the files that an install would change."""
     wanted = _wanted()
-    changed = [path for path, text in wanted.items() if pam.read(path) != text]
+    changed = [path for path, text in wanted.items() if files.read_or_empty(path) != text]
     return [*changed, *(path for path in present() if path not in wanted)]
 
 
@@ -70,13 +70,13 @@ def install() -> None:
     wanted, changed = _wanted(), outdated()
     pam.write(wanted.get(pam.PATH, pam.without_hook(pam.read())))
     if DROP_IN not in wanted:
-        execd_unit.remove(list(filter(_has_hook, [DROP_IN])))
+        drop_ins.remove(list(filter(_has_hook, [DROP_IN])))
         return
     if DROP_IN in changed:
         with files.explained("change", DROP_IN, "are you root?"):
             files.make_folder(os.path.dirname(DROP_IN))
         files.store(DROP_IN, _DROP_IN_TEXT)
-        execd_unit.reload()
+        drop_ins.reload()
     for manager in logins.users_systemds():
         with contextlib.suppress(GpuClaimError, OSError):  # The doctor tells of such a host.
             logins.restrict_users_systemd(manager, config.load_leniently()[0])
@@ -85,18 +85,20 @@ def install() -> None:
 def uninstall() -> None:
     was_present = present()
     pam.write(pam.without_hook(pam.read()))
-    execd_unit.remove([DROP_IN] if DROP_IN in was_present else [])
+    drop_ins.remove([DROP_IN] if DROP_IN in was_present else [])
     if was_present:
         logins.release_all()
 
 
 def _has_hook(path: str) -> bool:
-    return (pam.LINE if path == pam.PATH else _DROP_IN_TEXT.partition("\n")[0]) in pam.read(path)
+    return (pam.LINE if path == pam.PATH else HEADER) in files.read_or_empty(path)
 
 
 def _shows_desktop() -> bool:
     """Whether a display manager is enabled, and the console is on an NVIDIA GPU."""
     consoles = (
-        p for p in glob.glob("/sys/bus/pci/drivers/nvidia/*/boot_vga") if "1" in pam.read(p)
+        p
+        for p in glob.glob("/sys/bus/pci/drivers/nvidia/*/boot_vga")
+        if "1" in files.read_or_empty(p)
     )
     return os.path.exists("/etc/systemd/system/display-manager.service") and any(consoles)

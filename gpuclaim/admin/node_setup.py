@@ -2,22 +2,17 @@
 
 import contextlib
 import importlib.metadata
-import itertools
 import os
 import re
 import shutil
-import stat
-import sys
-import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-import gpuclaim
 from gpuclaim import config, schedulers
-from gpuclaim.admin import execd_unit, hook_scripts, login_setup
-from gpuclaim.admin.hook_scripts import BIN
+from gpuclaim.admin import drop_ins, execd_unit, hook_scripts, login_setup, permissions
+from gpuclaim.admin.hook_scripts import BIN, HEADER, REMARK
 from gpuclaim.base import files, toml
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError, GpuClaimError, Problem, RequestError
@@ -35,18 +30,16 @@ from gpuclaim.schedulers.sge import earlier_jobs, host_resources, resources
 from gpuclaim.schedulers.sge.host_resources import HostResources
 from gpuclaim.schedulers.sge.resources import Offer
 
-_HEADER = "# Written by `gpuclaim install`.\n"
-_REMARK = "# Set by `gpuclaim install`."
-_INSTALLERS_LINE = rf"(?m)^{{}} = .*{re.escape(_REMARK)}\n?"
+_INSTALLERS_LINE = rf"(?m)^{{}} = .*{re.escape(REMARK)}\n?"
 _SH, _CSH = (f"'{SCRIPTS_FOLDER}/gpuclaim-profile.{shell}'" for shell in ("sh", "csh"))
 # Debian's csh has a folder of its own.
 _CSH_FOLDER = "/etc/csh/login.d" if os.path.isdir("/etc/csh/login.d") else "/etc/profile.d"
 FILES = {
-    "/etc/profile.d/gpuclaim.sh": f"{_HEADER}[ ! -r {_SH} ] || . {_SH}\n",
-    f"{_CSH_FOLDER}/gpuclaim.csh": f"{_HEADER}if (-r {_CSH}) source {_CSH}\n",
-    "/etc/tmpfiles.d/gpuclaim.conf": f"{_HEADER}d {RUNTIME_FOLDER} 0755 root root\n",
+    "/etc/profile.d/gpuclaim.sh": f"{HEADER}[ ! -r {_SH} ] || . {_SH}\n",
+    f"{_CSH_FOLDER}/gpuclaim.csh": f"{HEADER}if (-r {_CSH}) source {_CSH}\n",
+    "/etc/tmpfiles.d/gpuclaim.conf": f"{HEADER}d {RUNTIME_FOLDER} 0755 root root\n",
     "/etc/logrotate.d/gpuclaim": (
-        f"{_HEADER}{log.PATH} {{\n    monthly\n    rotate 12\n    compress\n    delaycompress\n"
+        f"{HEADER}{log.PATH} {{\n    monthly\n    rotate 12\n    compress\n    delaycompress\n"
         "    missingok\n    notifempty\n}\n"
     ),
 }
@@ -60,13 +53,13 @@ def _content(path: str) -> str | None:
 
 
 def _is_ours(path: str) -> bool:
-    return (_content(path) or "").startswith(_HEADER)
+    return (_content(path) or "").startswith(HEADER)
 
 
 def _wanted() -> dict[str, str]:
     """Returns each file's text, by path. execd's unit gets a drop-in unless `confine` is off."""
     if config.load_leniently()[0].confine is not False and (unit := execd_unit.name()):
-        return {**FILES, systemd.drop_in(unit): _HEADER + execd_unit.SETTINGS}
+        return {**FILES, systemd.drop_in(unit): HEADER + execd_unit.SETTINGS}
     return FILES
 
 
@@ -75,7 +68,7 @@ def missing_files() -> list[str]:
     missing = hook_scripts.outdated()
     for path, wanted in _wanted().items():
         content = _content(path)
-        if content is None or (content.startswith(_HEADER) and content != wanted):
+        if content is None or (content.startswith(HEADER) and content != wanted):
             missing.append(path)
     return missing if os.path.isdir(RUNTIME_FOLDER) else [*missing, RUNTIME_FOLDER]
 
@@ -90,7 +83,7 @@ def install() -> None:
                 files.replace(path, wanted[path])
     shell_settings.load_and_store()
     if set(missing) & set(execd_unit.drop_ins()):
-        execd_unit.reload()
+        drop_ins.reload()
 
 
 def wants_login_hook() -> bool:
@@ -107,10 +100,10 @@ def uninstall() -> str:
         for path in filter(_is_ours, FILES):
             os.unlink(path)
         if not daemons("sge_shepherd"):  # Running jobs' numbers are right only in their cgroups.
-            execd_unit.remove(list(filter(_is_ours, execd_unit.drop_ins())))
+            drop_ins.remove(list(filter(_is_ours, execd_unit.drop_ins())))
         login_setup.uninstall()
         confining.remove_abandoned(kill=False)
-        confining.remove_spare()
+        confining.remove_no_gpu_cgroup()
         shell_settings.remove()
         if os.path.isdir(RUNTIME_FOLDER) and not schedulers.job_ledger().drop_dead(Deadline(5)):
             shutil.rmtree(RUNTIME_FOLDER)
@@ -177,7 +170,7 @@ def inspect() -> NodeFacts:
         has_gpu_on_bus=presence.has_gpu_on_bus(),
         missing=missing_files(),
         login_files=login_setup.possible(),
-        writable=writable_by_users(),
+        writable=permissions.writable_by_users(),
         read_only=read_only_folder(),
         read_only_spool=read_only_spool(),
         next_shepherd=hook_scripts.next_shepherd(),
@@ -247,7 +240,7 @@ def _set_config_key(key: str, value: str | None) -> None:
     path, before = os.path.realpath(config.PATH), _config_text()
     rest = re.sub(_INSTALLERS_LINE.format(re.escape(key)), "", before)
     # At the top, since below a section's heading it would belong to that section.
-    text = f"{key} = {value}  {_REMARK}\n{rest}" if value else rest
+    text = f"{key} = {value}  {REMARK}\n{rest}" if value else rest
     if text != before:
         with files.explained("change", path, "are you root?"):
             files.make_folder(os.path.dirname(path))
@@ -272,46 +265,7 @@ def _spools() -> list[str]:
 def read_only_folder() -> str | None:
     """Returns a folder that an install has to write to, if this user may not."""
     for path in (f"{SCRIPTS_FOLDER}/*", *missing_files()):
-        folder = next(filter(os.path.isdir, _with_parents(os.path.dirname(path))), "/")
+        folder = next(filter(os.path.isdir, permissions.with_parents(os.path.dirname(path))), "/")
         if not os.access(folder, os.W_OK):
             return folder
     return None
-
-
-def writable_by_users() -> str | None:
-    """Returns a path through which an ordinary user could change what the hooks run as root."""
-    trees = {
-        BIN,
-        sysconfig.get_path("purelib"),
-        sysconfig.get_path("stdlib"),
-        os.path.dirname(config.PATH),
-    }
-    trees.add(os.path.dirname(gpuclaim.__file__))
-    singles = [*trees, sys.executable, f"{sys.prefix}/pyvenv.cfg"]
-    paths = itertools.chain(*map(_with_parents, singles), *map(_contents, sorted(trees)))
-    return next(filter(_is_open_to_users, paths), None)
-
-
-def _with_parents(path: str) -> Iterator[str]:
-    for part in (os.path.abspath(path), os.path.realpath(path)):
-        while part != "/":
-            yield part
-            part = os.path.dirname(part)
-
-
-def _contents(tree: str) -> Iterator[str]:
-    for folder, subfolders, names in os.walk(tree):
-        # The base interpreter's packages are not in use, and its tests never run.
-        if folder == sysconfig.get_path("stdlib"):
-            subfolders[:] = [name for name in subfolders if name not in ("site-packages", "test")]
-        yield from (f"{folder}/{name}" for name in (*subfolders, *names))
-
-
-def _is_open_to_users(path: str) -> bool:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return False
-    writers = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
-    sticky = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
-    return status.st_uid != 0 or (bool(status.st_mode & writers) and not sticky)

@@ -4,13 +4,13 @@ The place matters. After pam_systemd, which would move the login again. And befo
 reads ~/.pam_environment: pam_exec passes those variables on, and the hook runs as root.
 """
 
-import contextlib
 import os
 import re
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpuclaim.admin.hook_scripts import REMARK
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.paths import SCRIPTS_FOLDER
@@ -18,7 +18,7 @@ from gpuclaim.base.paths import SCRIPTS_FOLDER
 PATH = "/etc/pam.d/sshd"
 LINE = (
     f"session optional pam_exec.so quiet type=open_session {SCRIPTS_FOLDER}/gpuclaim-login"
-    "  # Set by `gpuclaim install`."
+    f"  {REMARK}"
 )
 _FOLDERS = ("/etc/pam.d", "/usr/lib/pam.d", "/usr/etc/pam.d")
 _RULE = re.compile(r"\s*-?(\w+)\s+(\[[^]]*\]|\S+)\s+(.*)", re.IGNORECASE | re.DOTALL)
@@ -40,11 +40,8 @@ def rules() -> list[Rule]:
     return list(_rules("@include sshd"))
 
 
-def read(path: str = PATH) -> str:
-    """Returns the file's text, which `write` turns into the same bytes. A missing file is empty."""
-    with contextlib.suppress(OSError):
-        return os.fsdecode(files.read_bytes(os.path.realpath(path)))
-    return ""
+def read() -> str:
+    return files.read_or_empty(PATH)
 
 
 def write(text: str) -> None:
@@ -101,6 +98,6 @@ def _rules(line: str, depth: int = 0) -> Iterator[Rule]:
     elif line.split()[:1] == ["@include"]:
         included = line.split()[-1]
     if included and depth < _DEEPEST:
-        texts = (read(os.path.join(folder, included)) for folder in _FOLDERS)
+        texts = (files.read_or_empty(os.path.join(folder, included)) for folder in _FOLDERS)
         for inner in _lines(next(filter(None, texts), "")):
             yield from (each for each in _rules(inner, depth + 1) if kind in ("", each.kind))

@@ -4,7 +4,7 @@ import shlex
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
-from typing import IO
+from typing import IO, Any
 
 from gpuclaim.base.children import kill_group
 from gpuclaim.base.deadline import Deadline
@@ -22,13 +22,15 @@ def run(
     failure: type[GpuClaimError] = SchedulerError,
     name: str = "",
     cancel: threading.Event | None = None,
+    stdin: IO[bytes] | None = None,
     stdout: IO[bytes] | None = None,
+    **identity: Any,
 ) -> subprocess.CompletedProcess[str]:
     """Runs the command, and returns its exit status and what it printed.
 
     Raises `failure` if it cannot start or runs past the deadline, which is a minute unless given.
     It is killed with its children at the deadline, on Ctrl-C, or once `cancel` is set.
-    With `stdout`, its output goes to that file instead.
+    With `stdout`, its output goes to that file instead. `identity` has Popen's `user` and groups.
     """
     deadline = deadline or Deadline(_DEFAULT_TIME)
     too_late = f"`{name or shlex.join(command)}` gave no answer in {deadline.left:.0f} s"
@@ -36,10 +38,11 @@ def run(
         process = subprocess.Popen(
             command,
             env=environment,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin or subprocess.DEVNULL,
             stdout=stdout or subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            **identity,
         )
     except OSError as error:
         raise failure(f"cannot run {command[0]}: {error.strerror}") from None

@@ -68,6 +68,6 @@ class Family(NamedTuple):
 
 
 def _mark_for(name: str) -> int:
-    """Returns a number that is too large to be a limit which someone has meant."""
+    """Returns a number that is too large to be mistaken for a real limit."""
     digest = hashlib.blake2b(name.encode(), digest_size=4).digest()
     return int.from_bytes(digest, "big") & _MASK | 1 << _BITS - 1

@@ -46,6 +46,21 @@ def read_text(path: str, limit: int = MAX_READ) -> str:
     return read_bytes(path, limit).decode(errors="replace")
 
 
+def read_or_empty(path: str) -> str:
+    """Returns text that os.fsencode turns into the same bytes. An unreadable file is empty."""
+    with contextlib.suppress(OSError):
+        return os.fsdecode(read_bytes(path, follow=True))
+    return ""
+
+
+def read_tail(path: str, most_bytes: int, start: int = 0) -> str:
+    """Returns the end of a log, but nothing from before `start`. An unreadable one is empty."""
+    with contextlib.suppress(OSError), opened(path, follow=True) as fd:
+        end = os.pread(fd, most_bytes, max(start, os.fstat(fd).st_size - most_bytes))
+        return end.decode(errors="replace")
+    return ""
+
+
 def absolute(path: str) -> str:
     """Returns the absolute path, or raises RequestError if the working folder has gone."""
     try:

@@ -5,8 +5,19 @@ import ctypes
 import os
 import resource
 import signal
+from collections.abc import Callable
 from typing import NoReturn
 
+from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.processes import ProcessId
+
+FORWARDED_SIGNALS = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
+FORWARDED_SIGNALS |= {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU}
+CANNOT_RUN = 127
+LATE_SIGNAL_TIME = 3
+"""Slurm signals a job's processes one by one, so a command can end before its parent is told."""
+TIME_TO_FOLLOW = 1
+"""A `tee` or a logger's helper ends by itself just after the program, and may still be writing."""
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -32,6 +43,19 @@ def reap(block: bool = False) -> dict[int, int]:
         while (ended := os.waitpid(-1, 0 if block else os.WNOHANG))[0]:
             statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
     return statuses
+
+
+def outlasting(find: Callable[[], list[ProcessId]], deadline: Deadline) -> list[ProcessId]:
+    """Waits until `find` returns no process. At the deadline, it returns those that are left."""
+    while (left := find()) and deadline.pause(0.05):
+        pass
+    return left
+
+
+def say(text: str, fd: int = 2) -> None:
+    """Adds a line of gpuclaim's own to the command's output, if there is room."""
+    with contextlib.suppress(OSError):
+        os.write(fd, os.fsencode(f"gpuclaim: {text}\n"))
 
 
 def end_as(status: int) -> NoReturn:

@@ -38,7 +38,7 @@ def held(fd: int, path: str, deadline: Deadline) -> Iterator[None]:
         except (OSError, threading.ThreadError) as error:
             raise StateError(f"cannot lock {path}: {error.__context__ or error}") from None
         if not taken:
-            raise StateError(f"another process keeps {path} locked; `lslocks` names it")
+            raise StateError(f"another process keeps {path} locked", "`lslocks` names it")
         try:
             yield
         finally:

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 from gpuclaim.base import files, processes
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.paths import PERSISTENT_FOLDER, RUNTIME_FOLDER
+from gpuclaim.base.processes import Process
 from gpuclaim.base.text import printable
 from gpuclaim.base.units import MIB
 from gpuclaim.claims import faults, log, owners_copy, shares
@@ -18,39 +20,51 @@ from gpuclaim.claims.record import JobClaim
 PATH = f"{PERSISTENT_FOLDER}/history.jsonl"
 VERSION = 1
 UNSAVED = f"{RUNTIME_FOLDER}/unsaved"
-"""Has a file for each line that did not fit on the disk, until it does."""
+"""Has each line as CLAIM@PID until it is in the history. So neither a full disk nor the death of
+that process loses it."""
 MISSING = f"{PERSISTENT_FOLDER}/missing.{os.uname().nodename}."
-"""Begins the name of an empty file for each of those. It needs no room, and outlasts a reboot."""
+"""Begins the name of an empty file for each line that did not fit. That outlasts a reboot."""
 _LONGEST_LABEL = 200
 
 
-def write(claim: JobClaim, ending: ClaimEnd) -> None:
-    """Logs the claim's ending, and adds its line to the history if its job has run."""
-    log.write_ending(claim, ending)
+def write(claim: JobClaim, ending: ClaimEnd, remove_record: Callable[[], bool]) -> None:
+    """Removes the claim's record, logs its ending, and adds its line if its job has run."""
     if ending.how == TAKEN_BACK:
+        if remove_record():
+            log.write_ending(claim, ending)
         return
+    line = json.dumps(describe(claim, ending), separators=(",", ":"))
+    unsaved = f"{UNSAVED}/{claim.id}@{os.getpid()}"
+    with contextlib.suppress(OSError, StateError):
+        make_protected(RUNTIME_FOLDER, "unsaved")
+        files.replace(unsaved, line)
+    if not remove_record():  # Another process has ended the claim.
+        files.remove(unsaved)
+        return
+    log.write_ending(claim, ending)
     if ending.faults:
         faults.keep(claim, ending.faults)
-    line = json.dumps(describe(claim, ending), separators=(",", ":"))
     try:
         _append(line)
     except OSError as error:
         log.write(claim, f"cannot be added to {PATH} yet: {error.strerror}")
         with contextlib.suppress(OSError):
             os.close(files.create(MISSING + claim.id))
-        with contextlib.suppress(OSError, StateError):
-            files.replace(f"{make_protected(RUNTIME_FOLDER, 'unsaved')}/{claim.id}", line)
     else:
+        files.remove(unsaved)
         save_unsaved()
     owners_copy.add(claim.user, line)
 
 
 def save_unsaved() -> None:
-    """Adds the lines that had to wait. One that two processes both add counts only once."""
+    """Adds the lines that others have left. One that two processes both add counts only once."""
     with contextlib.suppress(OSError):
         for name in (name for name in files.list_folder(UNSAVED) if not name.startswith(".")):
+            claim_id, _, pid = name.partition("@")
+            if pid.isdecimal() and int(pid) != os.getpid() and Process.find(int(pid)):
+                continue
             _append(files.read_text(f"{UNSAVED}/{name}"))
-            files.remove(MISSING + name)
+            files.remove(MISSING + claim_id)
             files.remove(f"{UNSAVED}/{name}")
 
 

@@ -14,7 +14,7 @@ _Time = Annotated[float, Meta(ge=0, le=1e11)]
 _Amount = Annotated[float, Meta(ge=0, le=1e18)]
 
 
-class Fault(msgspec.Struct, gc=False, omit_defaults=True):
+class StoredFault(msgspec.Struct, gc=False, omit_defaults=True):
     """One kind of fault on one GPU, with when it last came."""
 
     kind: str
@@ -25,7 +25,7 @@ class Fault(msgspec.Struct, gc=False, omit_defaults=True):
     time: _Time
 
 
-class Intruder(msgspec.Struct, gc=False, omit_defaults=True):
+class StoredIntruder(msgspec.Struct, gc=False, omit_defaults=True):
     pid: int
     user: str | None = None
 
@@ -41,8 +41,8 @@ class GpuUse(msgspec.Struct, gc=False, omit_defaults=True):
     utilization_percent: Annotated[float, Meta(ge=0, le=100)] | None = None
     peak_memory_mib: _Amount | None = None
     energy_joules: _Amount | None = None
-    intruders: tuple[Intruder, ...] = ()
-    faults: tuple[Fault, ...] = ()
+    intruders: tuple[StoredIntruder, ...] = ()
+    faults: tuple[StoredFault, ...] = ()
     fraction: Annotated[float, Meta(ge=0, le=1)] = 1.0
     """Less for a slice, a share or a shard."""
     slice: str | None = None

@@ -51,20 +51,26 @@ class Ledger(Generic[C]):
     """The claims in one folder.
 
     `find_dead` returns those of some claims that are provably over. One that is in doubt keeps its
-    GPUs. `on_end` hears of each ending once, even if several processes end the claim.
+    GPUs. `on_end` records an ending. It must call the function that it is given, which removes the
+    claim's record. Of several processes that end one claim, that returns True to one.
     """
 
     def __init__(
         self,
         folder: RecordFolder[C],
         find_dead: Callable[[Sequence[C]], list[C]],
-        on_end: Callable[[C, ClaimEnd], None] = lambda claim, ending: None,
+        on_end: Callable[[C, ClaimEnd, Callable[[], bool]], object] = lambda _, __, remove: (
+            remove()
+        ),
     ) -> None:
         self.folder, self._find_dead, self._on_end = folder, find_dead, on_end
 
     def read(self) -> list[C]:
         """Returns the claims, oldest first, without judging them. It is quick."""
         return sorted((c for c in self.folder.read() if c.uuids), key=lambda c: c.created or 0)
+
+    def find(self, claim_id: str) -> C | None:
+        return next((claim for claim in self.read() if claim.id == claim_id), None)
 
     def live(self) -> list[C]:
         """Returns the claims that are not dead. It changes nothing."""
@@ -91,7 +97,7 @@ class Ledger(Generic[C]):
     def end(
         self, claim: C, deadline: Deadline, how: str = RELEASED, faults: Sequence[Fault] = ()
     ) -> ClaimEnd:
-        """Stops the claim's helpers, removes its record, and tells `on_end`.
+        """Stops the claim's helpers, and has `on_end` remove its record.
 
         Every claim ends here. The record goes after the helpers, so that whoever comes next can
         finish an ending that was interrupted. `faults` are those that the monitor has missed.
@@ -99,8 +105,7 @@ class Ledger(Generic[C]):
         self.stop_helpers(claim, deadline)
         ending = self.ending_now(claim, how)
         ending = ending._replace(faults=[*ending.faults, *faults])
-        if self.folder.remove(claim.id, claim.uuids):
-            self._on_end(claim, ending)
+        self._on_end(claim, ending, lambda: self.folder.remove(claim.id, claim.uuids))
         return ending
 
     def stop_helpers(self, claim: C, deadline: Deadline) -> None:

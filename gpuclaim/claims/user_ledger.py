@@ -65,7 +65,7 @@ class UserLedger(Ledger[UserClaim]):
             with contextlib.suppress(OSError), self.folder.copies.connect(claim.id) as copy:
                 children.wait_readable(copy.fileno(), Deadline(math.inf))
         if _runs_as(claim.owner, claim.uid):
-            claim.owner.wait_until_gone(Deadline(math.inf), longest_pause=0.5)
+            claim.owner.sleep_until_gone()
 
     def _unlocked(self, claims: Sequence[UserClaim]) -> list[UserClaim]:
         return [claim for claim in claims if not _lives(self.folder, claim, claim.uuids)]

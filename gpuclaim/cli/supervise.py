@@ -20,10 +20,10 @@ from gpuclaim import schedulers
 @click.option("--has-parts", is_flag=True, help="A launcher runs a --part on each node.")
 @click.option("--part", is_flag=True, help="COMMAND is one node's part of a job.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def supervise(command: tuple[str, ...], part: bool, **orders: Any) -> None:
+def supervise(command: tuple[str, ...], part: bool, **options: Any) -> None:
     """Run COMMAND as a job: warn it of its time limit, requeue it, and record its ending."""
     from gpuclaim.jobs.supervisor import main
 
     if part:
-        main.supervise_part(command, orders["scheduler"])
-    main.supervise(command, main.Orders(**orders))
+        main.supervise_part(command, options["scheduler"])
+    main.supervise(command, main.SupervisorOptions(**options))

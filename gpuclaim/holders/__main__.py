@@ -22,7 +22,7 @@ from gpuclaim.claims.record import AnyClaim, JobClaim
 from gpuclaim.claims.user_ledger import UserLedger
 from gpuclaim.holders import holder_log
 from gpuclaim.holders.contexts import Contexts
-from gpuclaim.holders.launch import Orders
+from gpuclaim.holders.launch import HolderOrders
 from gpuclaim.node import withheld
 from gpuclaim.schedulers.job_end import wait_for_job
 
@@ -68,7 +68,7 @@ def _hold(contexts: Contexts, claim: AnyClaim, is_done: threading.Event) -> None
 def _watch(
     ledger: Ledger[Any],
     claim: AnyClaim,
-    orders: Orders,
+    orders: HolderOrders,
     gpus: dict[str, "WatchedGpu"],
     is_over: threading.Event,
 ) -> None:
@@ -81,7 +81,9 @@ def _watch(
             from gpuclaim.monitor import launch, loop
 
             outputs = loop.create_files(ledger.folder, claim)
-            loop.Monitor(claim, launch.Orders(*orders.monitor), watched, outputs).run(is_over)
+            loop.Monitor(claim, launch.MonitorOrders(*orders.monitor), watched, outputs).run(
+                is_over
+            )
         else:
             threading.Event().wait()
 
@@ -94,11 +96,11 @@ def main() -> None:
     sys.dont_write_bytecode = True
     if not (text := sys.stdin.read()):
         return
-    orders = Orders(**json.loads(text))
+    orders = HolderOrders(**json.loads(text))
     ledger: Ledger[Any] = (
         UserLedger() if record.is_users(orders.claim_id) else schedulers.job_ledger()
     )
-    claim = next((claim for claim in ledger.read() if claim.id == orders.claim_id), None)
+    claim = ledger.find(orders.claim_id)
     if not claim:
         return
     if isinstance(claim, JobClaim):

@@ -9,7 +9,7 @@ from gpuclaim.base.errors import DriverError
 from gpuclaim.base.text import comma_list
 from gpuclaim.holders import holder_log
 from gpuclaim.holders.backends import BACKENDS, Context
-from gpuclaim.holders.launch import FAILURE_MESSAGE, Orders
+from gpuclaim.holders.launch import FAILURE_MESSAGE, HolderOrders
 from gpuclaim.node import cuda
 from gpuclaim.node.gpus import Identity, ignored_processes
 
@@ -30,7 +30,7 @@ def mps_is_running() -> bool:
 class Contexts:
     """A context on each GPU that is to be held. One thread may `make` them while another guards."""
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: HolderOrders) -> None:
         self._orders = orders
         self._made: dict[int, Context] = {}
         """By CUDA's number for the GPU, which is its place in the orders' `held`."""

@@ -20,7 +20,7 @@ FAILURE_MESSAGE = "made no context"
 """It is in the holder's log if that has failed on a GPU."""
 
 
-class Orders(NamedTuple):
+class HolderOrders(NamedTuple):
     """What a holder is to do."""
 
     claim_id: str
@@ -53,7 +53,7 @@ def start(
     monitor = orders_for(claim, gpus, config) if isinstance(claim, UserClaim) else None
     if not held and not monitor:
         return
-    orders = Orders(
+    orders = HolderOrders(
         claim.id,
         backend,
         config.holder_steps_aside,

@@ -28,7 +28,7 @@ _MOST_AT_ONCE = 64
 # A line on each side of the answer sets it apart from what the shell's own files print.
 MARK = "gpuclaim-answer"
 IS_ASKED = "GPUCLAIM_ASKED_BY_ANOTHER_HOST"
-"""Tells a command to answer for its own host. An earlier release would refuse a new option."""
+"""Tells a command to answer for its own host."""
 _SSH_FAILED, _NOT_FOUND = 255, 127
 # A shell that ssh starts reads no profile, and so may not know of the scheduler.
 _LENT_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SLURM_CONF", "SUDO_USER")

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.deadline import Deadline
-from gpuclaim.base.errors import SchedulerError
 from gpuclaim.claims.availability import CLAIMED, FREE, UNAVAILABLE
 from gpuclaim.config import Config
 from gpuclaim.schedulers.client import parse_time
@@ -31,14 +30,9 @@ class _Grant(NamedTuple):
 
 def read(settings: Config, deadline: Deadline) -> list[RemoteStatus]:
     """Asks once for all the nodes, and once for all the jobs."""
-    nodes = _ask(deadline, "sinfo", "-haN", f"--Format={_FIELDS}")
-    return parse(nodes, _ask(deadline, "scontrol", "-ad", "show", "job"), settings)
-
-
-def _ask(deadline: Deadline, *command: str) -> str:
-    if (done := programs.run(*command, deadline=deadline)).returncode:
-        raise SchedulerError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
-    return done.stdout
+    nodes = programs.output("sinfo", "-haN", f"--Format={_FIELDS}", deadline=deadline)
+    jobs = programs.output("scontrol", "-ad", "show", "job", deadline=deadline)
+    return parse(nodes, jobs, settings)
 
 
 def parse(nodes: str, jobs: str, settings: Config) -> list[RemoteStatus]:

@@ -1,1 +1,1 @@
-"""Job scripts: rendering and submitting them."""
+"""Users' jobs: rendering, submitting, supervising, following and listing them."""

@@ -1,19 +1,19 @@
 """gpuclaim.list_jobs(): a user's jobs, from one question to each scheduler and from the records."""
 
 import contextlib
-import os
 import re
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuclaim import schedulers
+from gpuclaim.base import files
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.jobs import remembering
 from gpuclaim.jobs.remembering import Remembered
 from gpuclaim.schedulers.client import Client, ListedJob
 from gpuclaim.schedulers.job_records import Result
-from gpuclaim.schedulers.watch import ENDED, OUT_OF_TIME, QUEUED, JobResult, Watch
+from gpuclaim.schedulers.watch import ENDED, QUEUED, JobResult, Watch
 
 RECENT = 10
 # Grid Engine has to be asked about each job's wait.
@@ -77,7 +77,7 @@ def _of(client: Client, everything: bool) -> Iterator[JobInfo]:
     # Oldest first, since a job's ending may follow from that of an earlier one.
     for each in sorted(shown, key=lambda each: each.job.submission.submitted):
         ending = _ending(each)
-        yield _info(each.job, _state_after(ending), ending.cause, ending.status, ())
+        yield _info(each.job, ending.state, ending.cause, ending.status, ())
     for other in listed.values():
         queued += other.state == QUEUED
         yield _info_of_other(client, other, queued <= _MOST_EXPLAINED)
@@ -110,24 +110,13 @@ def _ending(ended: _Ended) -> JobResult:
     return ending
 
 
-def _state_after(ending: JobResult) -> str:
-    if not ending.status:
-        return "unknown" if ending.status is None else "succeeded"
-    if ending.reason.startswith(OUT_OF_TIME.reason):
-        return "timeout"
-    return "cancelled" if ending.reason.startswith(("was cancelled", "did not run")) else "failed"
-
-
 def _why_waiting(job: Remembered, watch: Watch, listed: str) -> str:
     with contextlib.suppress(SchedulerError):
         if reason := watch.why_waiting(listed):
             return reason
-    with contextlib.suppress(OSError), open(job.submission.log, "rb") as log:
-        log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_TAIL))
-        # A local job says there why it cannot have its GPUs.
-        if said := re.search(r"gpuclaim: waiting: (.*)\n\Z", log.read().decode(errors="replace")):
-            return said[1]
-    return ""
+    # A local job says there why it cannot have its GPUs.
+    said = re.search(r"gpuclaim: waiting: (.*)\n\Z", files.read_tail(job.submission.log, _LOG_TAIL))
+    return said[1] if said else ""
 
 
 def _info(

@@ -39,7 +39,9 @@ def here(scheduler: str | None = None, job: str | None = None) -> Iterator[Remem
             continue
         if scheduler in (None, found.scheduler) and job in (None, found.id):
             key = (found.scheduler, found.id)
-            if key not in seen and cluster_of(found.scheduler) in (None, found.cluster):
+            # A cluster has no name while its controller is down.
+            is_here = found.cluster is None or cluster_of(found.scheduler) in (None, found.cluster)
+            if key not in seen and is_here:
                 seen.add(key)
                 yield Remembered(record, found)
 

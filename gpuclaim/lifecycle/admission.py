@@ -121,7 +121,7 @@ class Admission:
         if self._config.record_usage and not is_confined and device_files.has_nvidia_files():
             with contextlib.suppress(GpuClaimError, OSError):
                 variables = self._adapter.client_variables()
-                monitors.start_for_node(monitors.STRAYS, [job.scheduler], variables)
+                monitors.start_for_node(monitors.FREE_GPUS, [job.scheduler], variables)
 
     def _pass_on(self, variables: Mapping[str, str], warning: str, limits: Limits) -> None:
         self._passed_on = variables, limits

@@ -59,7 +59,7 @@ def apply(job: JobClaim, gpus: Sequence[Gpu]) -> list[str]:
     return denied
 
 
-def remove_spare() -> None:
+def remove_no_gpu_cgroup() -> None:
     """Removes the cgroup that `apply` keeps ready for the hook scripts, and frees its members."""
     with contextlib.suppress(OSError):
         spare = Cgroup(os.readlink(_NO_GPU_LINK))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpuclaim import schedulers
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import DriverError
-from gpuclaim.base.processes import Process, kill_all, kill_and_describe
+from gpuclaim.base.processes import Process, kill_and_describe
 from gpuclaim.claims import log, shares, usage
 from gpuclaim.claims.availability import describe_processes
 from gpuclaim.claims.ledger import ClaimEnd, Ledger
@@ -117,8 +117,8 @@ def _untold_faults(claim: JobClaim, ending: ClaimEnd) -> list[str]:
 def _kill_unconfined(claim: JobClaim, deadline: Deadline) -> None:
     """Kills what a job without a cgroup of ours has left, and what that starts meanwhile."""
     while deadline.left and (left := schedulers.liveness_for(claim.scheduler).leftovers(claim)):
-        log.write(claim, f"killed what it left: {describe_processes([p.id.pid for p in left])}")
-        kill_all([process.id for process in left], deadline)
+        if killed := kill_and_describe([process.id for process in left], deadline):
+            log.write(claim, f"killed what it left: {', '.join(killed.values())}")
 
 
 def _tell_owner(claim: JobClaim, ending: ClaimEnd, config: Config) -> None:

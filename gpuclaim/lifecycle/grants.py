@@ -46,7 +46,7 @@ def find(choice: SchedulerChoice, node: Sequence[Gpu], deadline: Deadline) -> li
     except NotEnoughGpusError as error:
         # A GPU that fails too badly to tell its name may be the one.
         nameless = [gpu for gpu in node if gpu.minor is None or gpu.cuda_may_skip]
-        if any(map(hardware_faults.may_pass, nameless)):
+        if any(map(hardware_faults.may_be_transient, nameless)):
             raise DriverStartingError(str(error)) from None
         if any(map(hardware_faults.is_broken, nameless)) or hardware_faults.lost_files(node):
             raise
@@ -57,11 +57,15 @@ def action_for_error(choice: SchedulerChoice, error: GpuClaimError) -> str:
     """Returns what the site wants done if the granted GPUs cannot be found."""
     if isinstance(error, MismatchError):
         return choice.on_mismatch
-    return _short_of_drain(choice) if hardware_faults.error_may_pass(error) else choice.on_unhealthy
+    return (
+        _short_of_drain(choice)
+        if hardware_faults.error_may_be_transient(error)
+        else choice.on_unhealthy
+    )
 
 
 def _action_for_unavailable(choice: SchedulerChoice, gpu: Gpu) -> str:
-    if hardware_faults.may_pass(gpu):
+    if hardware_faults.may_be_transient(gpu):
         return _short_of_drain(choice)
     return choice.on_unhealthy if hardware_faults.is_broken(gpu) else choice.on_mismatch
 

@@ -1,4 +1,4 @@
-"""Takes a GPU out of service when it has broken under a job, and puts it back."""
+"""Takes a GPU out of service when it has broken under a job."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -48,14 +48,6 @@ def _is_suspect(uuid: str, seen: ClaimEnd, has_failed: bool | None) -> bool:
         or FAILURE_MESSAGE in seen.holder_log
         or any(fault.uuid == uuid and fault.blame != xids.PROGRAM for fault in seen.faults)
     )
-
-
-def put_back_sound(node: Sequence[Gpu], deadline: Deadline, at_once: bool = False) -> bool:
-    """Tries the GPUs that have given no context. Returns whether any is back in service."""
-    sound = Withheld.by_root().retry(node, deadline, at_once)
-    for gpu in sound:
-        log.write_line(f"GPU {gpu.label} is back in service: CUDA makes a context on {gpu.uuid}")
-    return bool(sound)
 
 
 def drain_node(

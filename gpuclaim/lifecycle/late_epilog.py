@@ -19,7 +19,7 @@ from gpuclaim.schedulers.job_end import wait_for_job
 
 
 def start(claim: JobClaim, is_only_epilog: bool, variables: Mapping[str, str]) -> None:
-    command = children.module_command(__name__, claim.id, "only" if is_only_epilog else "spare")
+    command = children.module_command(__name__, claim.id, "only" if is_only_epilog else "fallback")
     pid = children.spawn(command, {**os.environ, **variables}, (None, None, None))
     if claim.details.cgroup:
         # This keeps the cgroup in use between tasks. systemd may remove one that is empty.
@@ -29,13 +29,13 @@ def start(claim: JobClaim, is_only_epilog: bool, variables: Mapping[str, str]) -
 def main(claim_id: str, is_only_epilog: bool) -> None:
     children.close_other_descriptors()
     ledger = schedulers.job_ledger()
-    claim = next((claim for claim in ledger.read() if claim.id == claim_id), None)
+    claim = ledger.find(claim_id)
     if not (job := claim or confined_jobs.find(claim_id)):
         return
     wait_for_job(ledger, job)
     settings, _ = config.load_leniently()
     # The sensor or a prolog may have ended the claim, but only an epilog looks for leftovers.
-    is_due = is_only_epilog or any(each.id == claim_id for each in ledger.read())
+    is_due = is_only_epilog or ledger.find(claim_id)
     claims = [claim] if claim and is_due else []
     with Probe() as probe:
         endings = epilog.end_job(job, claims, ledger, probe, settings, Deadline(settings.deadline))

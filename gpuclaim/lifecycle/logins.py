@@ -61,8 +61,8 @@ def restrict_users_systemd(member: Process, settings: Config) -> None:
         devices.restrict(service, gpus, spares_root=True)
     elif _is_users_systemd(member) and not cgroups.claim_id_of(member):
         # systemd keeps its units in another hierarchy than the one that denies devices.
-        family = [p for p in processes.running() if member.id in (q.id for q in p.ancestors())]
-        _put_in_own_cgroup([member, *family], gpus)
+        family = processes.among(each.pid for each in processes.with_descendants([member.id]))
+        _put_in_own_cgroup(list(family), gpus)
 
 
 def users_systemds() -> Iterator[Process]:

@@ -13,18 +13,19 @@ OVERBOOKED = "overbooked"
 CANNOT_CONFINE = "unconfined"
 HAS_EARLIER_JOBS = "earlier-jobs"
 """The installer notes this one: jobs may have started without the hooks since it last looked."""
+_FOLDER = "node-faults"
 
 
 def note(root: str, fault: str) -> None:
     with contextlib.suppress(StateError, OSError):
-        files.replace(f"{make_protected(root, 'rounds')}/{fault}", "")
+        files.replace(f"{make_protected(root, _FOLDER)}/{fault}", "")
 
 
 def was_noted(root: str, fault: str, within_seconds: float = float("inf")) -> bool:
     with contextlib.suppress(OSError):
-        return abs(time.time() - os.stat(f"{root}/rounds/{fault}").st_mtime) < within_seconds
+        return abs(time.time() - os.stat(f"{root}/{_FOLDER}/{fault}").st_mtime) < within_seconds
     return False
 
 
 def forget(root: str, fault: str) -> None:
-    files.remove(f"{root}/rounds/{fault}")
+    files.remove(f"{root}/{_FOLDER}/{fault}")

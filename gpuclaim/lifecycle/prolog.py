@@ -68,7 +68,7 @@ def _why_drain(shortage: Choice) -> str:
     statuses = shortage.statuses
     node = [status.gpu for status in statuses]
     unclaimed = sum(status.state in (FREE, BUSY) for status in shortage.matching)
-    if unclaimed >= shortage.need.gpu_count or any(map(hardware_faults.may_pass, node)):
+    if unclaimed >= shortage.need.gpu_count or any(map(hardware_faults.may_be_transient, node)):
         return ""
     offered = (status for status in statuses if status.is_offered)
     out = (
@@ -189,7 +189,7 @@ class Prolog:
         try:
             shortage = self._claim_free(demand, need, admission)
         except DriverError as error:
-            if not hardware_faults.error_may_pass(error):
+            if not hardware_faults.error_may_be_transient(error):
                 self._drain(demand, str(error), is_broken=True)
             raise
         if not shortage:
@@ -324,10 +324,10 @@ class Prolog:
         """Tries once whether a GPU that gave no context has been mended."""
         if self._has_retried_gpus or not any(str(g.fault).startswith(NO_CONTEXT) for g in node):
             return False
-        from gpuclaim.lifecycle import health
+        from gpuclaim.monitor import recovery
 
         self._has_retried_gpus = True
-        return health.put_back_sound(node, self._budget.step(), at_once=True)
+        return recovery.retry_withheld(node, self._budget.step(), at_once=True)
 
     def _drain(self, demand: Demand, reason: str, is_broken: bool) -> None:
         """A node that is drained for broken hardware returns by itself once that is mended."""

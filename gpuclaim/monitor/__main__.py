@@ -16,7 +16,7 @@ from gpuclaim.claims import log
 from gpuclaim.claims.ledger import Ledger
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.monitor import loop
-from gpuclaim.monitor.launch import Orders
+from gpuclaim.monitor.launch import MonitorOrders
 from gpuclaim.node.nvml.monitor import watching
 from gpuclaim.schedulers.job_end import wait_for_job
 
@@ -25,7 +25,7 @@ _LAST_LOOK_TIME = 5.0
 
 def _watch(
     claim: JobClaim,
-    orders: Orders,
+    orders: MonitorOrders,
     outputs: list[int],
     has_begun: threading.Event,
     is_over: threading.Event,
@@ -52,10 +52,10 @@ def main(claim_id: str) -> None:
     children.close_other_descriptors()
     os.chdir("/")
     text, ledger = sys.stdin.read(), schedulers.job_ledger()
-    claim = next((claim for claim in ledger.read() if claim.id == claim_id), None)
+    claim = ledger.find(claim_id)
     if not (text and claim):
         return
-    orders, outputs = Orders(**json.loads(text)), loop.create_files(ledger.folder, claim)
+    orders, outputs = MonitorOrders(**json.loads(text)), loop.create_files(ledger.folder, claim)
     # Whichever thread gets the signal, this wakes the first. A mask would pass to its programs.
     awoken, alarm = os.pipe()
     os.set_blocking(alarm, False)

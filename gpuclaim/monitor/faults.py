@@ -7,7 +7,7 @@ from gpuclaim.claims import log
 from gpuclaim.claims.faults import Fault
 from gpuclaim.claims.record import AnyClaim, JobClaim, is_shared
 from gpuclaim.claims.usage import MOST_FAULTS
-from gpuclaim.monitor.launch import Orders
+from gpuclaim.monitor.launch import MonitorOrders
 from gpuclaim.monitor.owner import Owner
 from gpuclaim.node import xids
 from gpuclaim.node.nvml import health
@@ -18,7 +18,7 @@ class FaultWatch:
     """The faults of one claim's GPUs. It hears of Xids from the moment that it is made."""
 
     def __init__(
-        self, claim: AnyClaim, orders: Orders, gpus: Mapping[str, WatchedGpu], owner: Owner
+        self, claim: AnyClaim, orders: MonitorOrders, gpus: Mapping[str, WatchedGpu], owner: Owner
     ) -> None:
         self._claim, self._labels, self._gpus, self._owner = claim, orders.labels, gpus, owner
         self._ecc_errors = dict(orders.ecc_errors)

@@ -9,7 +9,7 @@ from gpuclaim.config import Config
 from gpuclaim.schedulers.control import JobFacts
 
 
-class Spell(NamedTuple):
+class IdlePeriod(NamedTuple):
     """A time throughout which all of a job's GPUs, on one host or on all, have been idle.
 
     It stays true whatever happens later, so a host's note of one can be old, but never wrong.
@@ -26,14 +26,14 @@ class Spell(NamedTuple):
         return f"{math.ceil(self.since)}-{math.floor(self.until)}"
 
 
-def of_whole_job(here: Spell, notes: Iterable[str]) -> Spell | None:
+def of_whole_job(here: IdlePeriod, notes: Iterable[str]) -> IdlePeriod | None:
     """Returns the time for which every host was idle, or None unless each has left a note."""
-    spells = [here]
+    periods = [here]
     for note in notes:
         if not (times := re.fullmatch(r"([0-9]{1,12})-([0-9]{1,12})", note)):
             return None
-        spells.append(Spell(int(times[1]), int(times[2])))
-    return Spell(max(each.since for each in spells), min(each.until for each in spells))
+        periods.append(IdlePeriod(int(times[1]), int(times[2])))
+    return IdlePeriod(max(each.since for each in periods), min(each.until for each in periods))
 
 
 def is_exempt(user: str | None, facts: JobFacts, settings: Config) -> bool:
@@ -60,9 +60,9 @@ class Limit(NamedTuple):
         """It counts from the warning, however late that comes."""
         return self.seconds - self.warns_after
 
-    def step(self, spell: Spell, warned: float | None) -> Literal["warn", "end"] | None:
+    def step(self, period: IdlePeriod, warned: float | None) -> Literal["warn", "end"] | None:
         """Returns what is due for a job that was last `warned` at that time."""
-        if warned is None or warned < spell.since:  # It has worked since.
-            return "warn" if spell.seconds >= self.warns_after else None
-        is_over = spell.seconds >= self.seconds and spell.until >= warned + self.grace
+        if warned is None or warned < period.since:  # It has worked since.
+            return "warn" if period.seconds >= self.warns_after else None
+        is_over = period.seconds >= self.seconds and period.until >= warned + self.grace
         return "end" if is_over else None

@@ -16,9 +16,10 @@ from gpuclaim.claims import log
 from gpuclaim.claims.record import AnyClaim, JobClaim
 from gpuclaim.config import Config
 from gpuclaim.monitor import idle_command, idle_rule
-from gpuclaim.monitor.idle_rule import Limit, Spell
+from gpuclaim.monitor.idle_rule import IdlePeriod, Limit
 from gpuclaim.monitor.owner import Owner
 from gpuclaim.schedulers.control import JobFacts
+from gpuclaim.schedulers.running_job import SUPERVISOR_COMMAND
 
 _LONGEST_PAUSE = 60.0
 # Another host's note is current for two of its pauses, and this long for its sampling.
@@ -102,7 +103,7 @@ class IdleJob(IdleWarnings):
 
     def look(self, idle: Mapping[str, float], settings: Config) -> None:
         now = time.time()
-        here = Spell(now - min(idle.values()), now)
+        here = IdlePeriod(now - min(idle.values()), now)
         try:
             if self.ended_after is not None:
                 self._end_once_saved()
@@ -125,7 +126,7 @@ class IdleJob(IdleWarnings):
         if not self._said_suspended:
             super().look(idle, settings)
 
-    def _has_question(self, here: Spell, settings: Config) -> bool:
+    def _has_question(self, here: IdlePeriod, settings: Config) -> bool:
         if self._next_question.left:
             return False
         limit = _limit(settings)
@@ -133,38 +134,40 @@ class IdleJob(IdleWarnings):
         is_near_limit = bool(limit and here.seconds >= limit.warns_after)
         return bool(self._said_suspended or self._seems_suspended) or is_in_doubt or is_near_limit
 
-    def _apply_limit(self, here: Spell, facts: JobFacts, settings: Config) -> None:
+    def _apply_limit(self, here: IdlePeriod, facts: JobFacts, settings: Config) -> None:
         limit = _limit(settings)
         if not limit or facts.is_suspended or idle_rule.is_exempt(self._job.user, facts, settings):
             self._last_warning = None
         elif not facts.is_first_host:
             if here.seconds >= limit.warns_after:
                 self._control.leave_note(here.as_note())
-        elif spell := idle_rule.of_whole_job(here, facts.notes.values()):
-            is_current = here.until - spell.until < 2 * _pause(settings) + _NOTE_DELAY
-            step = limit.step(spell, self._last_warning) if is_current else None
+        elif period := idle_rule.of_whole_job(here, facts.notes.values()):
+            is_current = here.until - period.until < 2 * _pause(settings) + _NOTE_DELAY
+            step = limit.step(period, self._last_warning) if is_current else None
             gpus, have = self._name(self._labels)
             subject = "all this job's GPUs have" if facts.notes else f"{gpus} {have}"
-            text = f"{subject} been idle for {format_duration(spell.seconds)}"
+            text = f"{subject} been idle for {format_duration(period.seconds)}"
             if step == "warn":
                 self._last_warning = time.time()
                 self._warned.update(self._labels)
                 grace = format_duration(limit.grace)
                 advice = f"Unless it uses a GPU, the job will be ended in {grace}."
-                self._say("last_warning", text, advice, self._labels, spell.seconds, settings)
+                self._say("last_warning", text, advice, self._labels, period.seconds, settings)
             elif step == "end":
-                self.ended_after = round(spell.seconds)
+                self.ended_after = round(period.seconds)
                 self._save()  # The job's supervisor reads the reason there, and so does the epilog.
                 advice = "The job is being ended, since that is this site's limit."
-                self._say("end", text, advice, self._labels, spell.seconds, settings)
-                self._begin_end()
+                try:
+                    self._say("end", text, advice, self._labels, period.seconds, settings)
+                finally:
+                    self._begin_end()
 
     def _begin_end(self) -> None:
         """A job from `gpuclaim submit` gets time to save, and to record why it ends."""
         first = self._owner.first_process()
         if (
             first
-            and "\0supervise\0" in first.read("cmdline")
+            and SUPERVISOR_COMMAND in first.read("cmdline")
             and not self._control.warns_before_end
         ):
             first.id.kill(signal.SIGTERM)

@@ -16,11 +16,11 @@ from gpuclaim.claims.record import AnyClaim, JobClaim
 from gpuclaim.config import Config
 from gpuclaim.node.gpus import Gpu
 
-STRAYS, RECOVERY = "strays", "recovery"
+FREE_GPUS, RECOVERY = "free_gpus", "recovery"
 """The modules of the monitors that serve the whole node."""
 
 
-class Orders(NamedTuple):
+class MonitorOrders(NamedTuple):
     """What a monitor is to watch. Each mapping goes by UUID."""
 
     bus_ids: dict[str, str]
@@ -33,13 +33,13 @@ class Orders(NamedTuple):
     """The file or terminal in which the owner is told of things, if that is known."""
 
 
-def orders_for(claim: AnyClaim, gpus: Sequence[Gpu], config: Config) -> Orders | None:
+def orders_for(claim: AnyClaim, gpus: Sequence[Gpu], config: Config) -> MonitorOrders | None:
     """Returns None if a monitor would have nothing to do."""
     shared = [share.uuid for share in shares.of(claim)]
     may_end = isinstance(claim, JobClaim) and (config.idle_limit or claim.gives_way_on_other_hosts)
     if not (config.record_usage or shared or may_end):
         return None
-    return Orders(
+    return MonitorOrders(
         {gpu.uuid: gpu.bus_id for gpu in gpus},
         {gpu.uuid: gpu.label for gpu in gpus},
         {gpu.uuid: gpu.ecc_errors or 0 for gpu in gpus},
@@ -49,7 +49,7 @@ def orders_for(claim: AnyClaim, gpus: Sequence[Gpu], config: Config) -> Orders |
 
 
 def start(
-    ledger: Ledger[JobClaim], claim: JobClaim, orders: Orders, variables: Mapping[str, str]
+    ledger: Ledger[JobClaim], claim: JobClaim, orders: MonitorOrders, variables: Mapping[str, str]
 ) -> None:
     """Starts a job's monitor. `variables` let it run the scheduler's programs."""
     command = children.module_command(MONITOR_MODULE, claim.id)

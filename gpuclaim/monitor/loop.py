@@ -18,7 +18,7 @@ from gpuclaim.config import Config
 from gpuclaim.monitor.faults import FaultWatch
 from gpuclaim.monitor.idleness import IdleJob, IdleWarnings
 from gpuclaim.monitor.intruders import IntruderWatch
-from gpuclaim.monitor.launch import Orders
+from gpuclaim.monitor.launch import MonitorOrders
 from gpuclaim.monitor.owner import Owner
 from gpuclaim.monitor.sampling import samples
 from gpuclaim.monitor.shares import SharedUse
@@ -64,7 +64,7 @@ class Monitor:
     def __init__(
         self,
         claim: AnyClaim,
-        orders: Orders,
+        orders: MonitorOrders,
         gpus: Mapping[str, WatchedGpu],
         outputs: Sequence[int],
     ) -> None:
@@ -97,14 +97,14 @@ class Monitor:
 
         def pause(seconds: float) -> None:
             if not is_over.wait(seconds):
-                with self._outlasting_errors():
+                with self._logging_errors():
                     self._is_suspended = self._idleness.is_suspended()
 
         readers = {uuid: functools.partial(self._load, uuid) for uuid in self._gpus}
         interval = _LONGEST_WHEN_SHARED if self._shared else _LONGEST_INTERVAL
         for self._totals in samples(readers, interval, pause):
             is_last = is_over.is_set()
-            with self._outlasting_errors():
+            with self._logging_errors():
                 self._faults.look()
             if is_last:
                 break
@@ -115,25 +115,25 @@ class Monitor:
 
     def _act(self, settings: Config) -> None:
         if self._control:
-            with self._outlasting_errors():
+            with self._logging_errors():
                 self._control.give_way_if_asked()
-        with self._outlasting_errors():
+        with self._logging_errors():
             self._intruders.look(settings.ignore_processes)
         self._save()
         if self._owner.untold and self._owner.may_have_output():
-            with self._outlasting_errors():
+            with self._logging_errors():
                 self._owner.deliver()
             self._save()
         # A GPU that has never answered has no figure, and so is not idle.
         idle = {uuid: self._totals.get(uuid, Usage()).idle_seconds for uuid in self._claim.uuids}
-        with self._outlasting_errors():
+        with self._logging_errors():
             self._idleness.look({uuid: seconds or 0 for uuid, seconds in idle.items()}, settings)
         for use in self._shared.values():
-            with self._outlasting_errors():
+            with self._logging_errors():
                 use.act_on_overrun(settings.kill_over_share)
 
     @contextlib.contextmanager
-    def _outlasting_errors(self) -> Iterator[None]:
+    def _logging_errors(self) -> Iterator[None]:
         """A job runs for days, so one failure must not end its watch. Each kind is logged once."""
         try:
             yield
@@ -144,9 +144,9 @@ class Monitor:
 
     def _load(self, uuid: str) -> Load:
         load = Load()
-        with self._outlasting_errors():
+        with self._logging_errors():
             load = (self._shared.get(uuid) or self._gpus[uuid]).load()
-        return load._replace(is_excused=True) if self._is_suspended else load
+        return load._replace(is_not_idle=True) if self._is_suspended else load
 
     def _save(self) -> None:
         seen = {

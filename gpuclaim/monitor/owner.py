@@ -5,11 +5,11 @@ import functools
 import os
 import pwd
 import re
-import subprocess
 import time
 from typing import Any
 
 from gpuclaim import schedulers
+from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.base.processes import Process
@@ -119,15 +119,14 @@ class Owner:
         if not path or path == os.devnull:
             return False
         command = ["dd", f"of={path}", "oflag=append,nonblock,noctty", "conv=notrunc,nocreat"]
-        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
-            done = subprocess.run(
-                [*command, "bs=64K", "iflag=fullblock"],
-                input=text.encode(errors="replace"),
-                capture_output=True,
-                timeout=_WRITE_TIME,
-                check=False,
-                env={"PATH": os.defpath},
-                **self._identity,
-            )
+        command += ["bs=64K", "iflag=fullblock"]
+        with (
+            contextlib.suppress(OSError, ValueError, SchedulerError),
+            open(os.memfd_create("message"), "w+b") as message,
+        ):
+            message.write(text.encode(errors="replace"))
+            message.seek(0)
+            variables, deadline = {"PATH": os.defpath}, Deadline(_WRITE_TIME)
+            done = commands.run(command, variables, deadline, stdin=message, **self._identity)
             return not done.returncode
         return False

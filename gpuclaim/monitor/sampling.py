@@ -31,7 +31,7 @@ class Meter:
         if load.utilization is not None:
             self._busy += load.utilization * weight
             self._weight += weight
-        if load.utilization != 0 or load.is_excused:
+        if load.utilization != 0 or load.is_not_idle:
             self._idle_since = None
         elif self._idle_since is None or weight > _LONGEST_GAP:
             self._idle_since = now

@@ -32,7 +32,7 @@ class SharedUse:
         """Tells the claim's owner, once, if the last reading was over the share. It may end it."""
         if not self._share or not shares.is_over(self._share, self._mib):
             return
-        family = self._family()
+        family = self._own_processes()
         if family and not self._has_warned:
             self._has_warned = True
             outcome = "It is being ended" if kills else "Others on that GPU may now fail"
@@ -45,7 +45,7 @@ class SharedUse:
             for process in family:
                 process.id.kill()
 
-    def _family(self) -> list[Process]:
+    def _own_processes(self) -> list[Process]:
         """Returns the claim's processes on the GPU and their ancestors within it, oldest first."""
         on_gpu = filter(None, (Process.find(entry.pid) for entry in self._listed or ()))
         family = {each.id: each for process in on_gpu for each in (process, *process.ancestors())}

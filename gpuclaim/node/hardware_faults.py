@@ -19,7 +19,7 @@ _SECONDS_FOR_FABRIC = 600
 
 def is_broken(gpu: Gpu) -> bool:
     """Whether the GPU itself is out of order, and will stay so until an admin acts."""
-    if gpu.mig or may_pass(gpu):
+    if gpu.mig or may_be_transient(gpu):
         return False
     return bool(gpu.fault) or (gpu.processes is None and gpu.memory_used is None)
 
@@ -56,14 +56,14 @@ def has_lost_a_gpu(node: Sequence[Gpu]) -> bool:
     return any(os.access(path, os.R_OK) for path in lost_files(node))
 
 
-def may_pass(gpu: Gpu) -> bool:
+def may_be_transient(gpu: Gpu) -> bool:
     """Whether its fault may only be a slow start, or one of gpuclaim's own."""
     if gpu.fault == NO_FABRIC:
         return time.clock_gettime(time.CLOCK_BOOTTIME) < _SECONDS_FOR_FABRIC
     return is_still_waking([gpu]) or str(gpu.fault).startswith(UNREADABLE)
 
 
-def error_may_pass(error: GpuClaimError) -> bool:
+def error_may_be_transient(error: GpuClaimError) -> bool:
     """The same for the whole driver. The probe can fail while gpuclaim is being upgraded."""
     return isinstance(error, DriverStartingError | ProbeError)
 

@@ -81,7 +81,7 @@ def start_submission(
         )
     except OSError as error:
         os.close(reader)
-        raise SchedulerError(f"cannot run {command[0]}: {error.strerror}") from None
+        raise NotTakenError(f"cannot run {command[0]}: {error.strerror}") from None
     finally:
         os.close(terminal)
     # Any gentler signal would make a waiting qsub delete the job.
@@ -231,7 +231,7 @@ class BatchClient(Client):
         return None
 
     @abstractmethod
-    def find_job(self, name: str) -> str | None:
+    def job_named(self, name: str) -> str | None:
         """Returns the id of a job that has this name, and has not ended."""
 
     @abstractmethod

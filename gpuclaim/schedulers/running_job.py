@@ -5,6 +5,8 @@ import signal
 
 from gpuclaim.schedulers.watch import JobResult, killed_by
 
+SUPERVISOR_COMMAND = "gpuclaim\0supervise\0--"
+"""It is in the supervisor's command line, as /proc shows that."""
 ANSWER_TIME = 5.0
 """A scheduler that does not answer must not use up the time in which to save."""
 
@@ -27,11 +29,11 @@ class RunningJob:
         """Returns the number of the array's task, or "" for a plain job."""
         return os.environ.get("GPUCLAIM_TASK", "")
 
-    def turn(self) -> int | None:
+    def queued_run_number(self) -> int | None:
         """Returns this run's number, if all the job's possible runs were queued at the start."""
         return None
 
-    def drop_later_turns(self) -> None:
+    def delete_later_runs(self) -> None:
         """Takes those that are not needed out of the queue."""
 
     def age(self) -> float:

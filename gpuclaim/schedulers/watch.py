@@ -30,8 +30,18 @@ class JobResult(NamedTuple):
         """The reason, or else the status of a failure in such words."""
         return self.reason or (f"exited with status {self.status}" if self.status else "")
 
+    @property
+    def state(self) -> str:
+        """The word that `gpuclaim jobs` has for it."""
+        if not self.status:
+            return "unknown" if self.status is None else "succeeded"
+        if self.status == OUT_OF_TIME.status and self.reason.startswith("reached its "):
+            return "timeout"
+        return "cancelled" if self.reason.startswith((CANCELLED.reason, _NOT_RUN)) else "failed"
+
 
 CANCELLED = JobResult(1, "was cancelled")
+_NOT_RUN = "did not run, since job"
 _ON_FAULTY_GPU, _IDLE = "failed on a faulty GPU", "was ended because its GPUs were idle for"
 OUT_OF_TIME = JobResult(124, "reached its time limit")
 
@@ -50,7 +60,7 @@ def is_about_gpus(result: JobResult) -> bool:
 
 
 def not_run_after(job: str) -> JobResult:
-    return JobResult(1, f"did not run, since job {job} did not succeed")
+    return JobResult(1, f"{_NOT_RUN} {job} did not succeed")
 
 
 def killed_by(number: int) -> JobResult:

@@ -175,7 +175,7 @@ def _idle_seconds(status: GpuStatus) -> int | None:
     """Returns for how long the GPU has done nothing, if a monitor is still sampling it."""
     for claim in status.claims:
         ledger = _ledger_of(claim)
-        # The holder samples for a user's claim, and for a job from before an upgrade.
+        # Where a claim has no monitor, as a user's has not, its holder samples.
         sampler = ledger.monitor_of(claim) or ledger.holder_of(claim)
         seconds = ledger.usage_of(claim)[status.gpu.uuid].idle_seconds
         if sampler and sampler.alive() and seconds is not None:

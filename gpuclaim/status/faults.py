@@ -63,8 +63,7 @@ def describe(past: PastFault) -> FaultEntry:
         "age_seconds": max(0, int(time.time() - fault.time)),
         "job": past.job,
         "user": past.user,
-        "shown_as": past.shown_as or "",
     }
-    if not past.shown_as:
-        del entry["shown_as"]
+    if past.shown_as:
+        entry["shown_as"] = past.shown_as
     return entry

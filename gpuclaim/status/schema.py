@@ -75,7 +75,7 @@ class DeviceEntry(TypedDict):
     model: str | None
     short_model: str | None
     compute_capability: NotRequired[str | None]
-    """Such as "8.6". A host with an earlier release leaves it out."""
+    """Such as "8.6". Another host's answer may lack it."""
     memory_total_mib: int | None
     memory_used_mib: int | None
     memory_free_mib: int | None
@@ -96,7 +96,7 @@ class DeviceEntry(TypedDict):
     idle_seconds: int | None
     intruders: list[IntruderEntry]
     faults: NotRequired[list[FaultEntry]]
-    """The latest comes last. A host with an earlier release leaves them out."""
+    """The latest comes last. Another host's answer may lack them."""
     claims: list[ClaimEntry]
     processes: list[ProcessEntry] | None
     # These are there only if the GPU is set aside for shares.

@@ -16,8 +16,8 @@ from gpuclaim.sweep import arrays, dispatcher, mistakes, reading, resuming, sett
 from gpuclaim.sweep.dispatcher import Dispatcher
 from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import MAX_TRIALS, Trial
-from gpuclaim.sweep.planning import Plan
-from gpuclaim.sweep.settings import AsArrays, Here
+from gpuclaim.sweep.planning import SweepPlan
+from gpuclaim.sweep.settings import BatchRun, LocalRun
 from gpuclaim.sweep.slots import GpuSlots, Slots
 from gpuclaim.sweep.trials import Trials
 from gpuclaim.user_claims.claimant import Claimant
@@ -103,9 +103,9 @@ def run(
     """
     options.update(gpus_per_trial=gpus_per_trial, per_gpu=per_gpu, max_parallel=max_parallel)
     options.update(leave_free=leave_free, scheduler=scheduler, wait=wait)
-    planned = Plan(command, parameters, out, repeats, samples, seed)
+    planned = SweepPlan(command, parameters, out, repeats, samples, seed)
     way = planned.check(extend, retry_failed, workdir, **options)
-    return _run_here(planned, way) if isinstance(way, Here) else _run_as_arrays(planned, way)
+    return _run_here(planned, way) if isinstance(way, LocalRun) else _run_as_arrays(planned, way)
 
 
 def resume(out: "str | os.PathLike[str]", **changes: Any) -> Outcome:
@@ -113,7 +113,7 @@ def resume(out: "str | os.PathLike[str]", **changes: Any) -> Outcome:
     return run(**resuming.arguments(checked("out", SweepFolder, out), changes), out=out)
 
 
-def _run_here(planned: Plan, way: Here) -> Outcome:
+def _run_here(planned: SweepPlan, way: LocalRun) -> Outcome:
     with contextlib.ExitStack() as stack:
         slots, needs_gpus = Slots(), way.request.need.gpu_count > 0
         # Before the folder is written, so that a request that cannot be met leaves none.
@@ -129,7 +129,7 @@ def _run_here(planned: Plan, way: Here) -> Outcome:
     return Outcome(planned.folder, trials, ())
 
 
-def _run_as_arrays(planned: Plan, way: AsArrays) -> Outcome:
+def _run_as_arrays(planned: SweepPlan, way: BatchRun) -> Outcome:
     trials, numbers, again = planned.begin()
     with arrays.working_in(planned.workdir):
         jobs = arrays.submit(planned.folder, way.client, numbers, again, way.resources)
@@ -158,7 +158,7 @@ def rehearse(
     The trials are shown even if a check fails, for programs that want only the list.
     """
     choice = {key: options.pop(key) for key in ("repeats", "samples", "seed") if key in options}
-    planned = Plan(command, parameters, out, **choice)
+    planned = SweepPlan(command, parameters, out, **choice)
     try:
         way = planned.check(**options)
         if out is not None:
@@ -178,8 +178,8 @@ def _check_writable(path: str) -> None:
         raise RequestError(f"out: cannot write in {path}")
 
 
-def _check_gpus(way: Here | AsArrays, planned: Plan) -> None:
-    if isinstance(way, AsArrays):
+def _check_gpus(way: LocalRun | BatchRun, planned: SweepPlan) -> None:
+    if isinstance(way, BatchRun):
         with arrays.working_in(planned.workdir):
             job = arrays.job_for(planned.folder, "0", 1, way.resources)
             renderer = rendering.Renderer(job, way.client)

@@ -59,7 +59,7 @@ def _live_batches(folder: SweepFolder, scheduler: BatchClient) -> Iterator[tuple
     for name, batch in folder.batches():
         if batch.get("scheduler") == scheduler.name:
             # A sweep that was killed while it submitted never learned the id.
-            job = batch.get("job") or scheduler.find_job(_job_name(name))
+            job = batch.get("job") or scheduler.job_named(_job_name(name))
             if job and scheduler.watch(job).ask_state() != ENDED:
                 yield job, batch["trials"]
 

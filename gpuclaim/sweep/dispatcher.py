@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich import progress as bars
 from rich.console import Console
@@ -19,11 +19,11 @@ from gpuclaim.base.errors import StateError
 from gpuclaim.base.processes import Process, ProcessId
 from gpuclaim.node import containers
 from gpuclaim.sweep import endings
-from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, PENDING, SweepFolder
+from gpuclaim.sweep.folder import FAILED, FINISHED, INTERRUPTED, SweepFolder
 from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.slots import Slot, Slots
 from gpuclaim.sweep.stopping import kill_leftovers
-from gpuclaim.sweep.supervisor import UNRECORDED, Orders
+from gpuclaim.sweep.supervisor import UNRECORDED, TrialOptions
 from gpuclaim.sweep.trials import Trials
 
 _INTERVAL, _ELSEWHERE_INTERVAL, _PAUSE_AFTER_FAULT = 0.02, 0.5, 1.0
@@ -47,6 +47,7 @@ class Running(NamedTuple):
     supervisor: "subprocess.Popen[bytes]"
     identity: ProcessId
     """The supervisor's, by which the trial's processes can be found without it."""
+    record_before: dict[str, Any]
 
     def is_over(self) -> bool:
         """Whether all its processes have gone. It kills those of a supervisor that was killed."""
@@ -128,16 +129,18 @@ class Dispatcher:
             self._fault = ""
         if not (slot := self._slots.take(alone=number in self._alone)):
             return False
+        trial = self._trials.trial(number)
+        record_before = self._folder.record(trial.name)
         # A trial that nobody knew of would run on, on GPUs that had been given back.
         with interrupts.postponed():
             try:
-                supervisor = self._start_supervisor(self._trials.trial(number), lock, slot)
+                supervisor = self._start_supervisor(trial, lock, slot)
             except StateError:
                 self._slots.give_back(slot)
                 raise
             process = Process.find(supervisor.pid)
             identity = process.id if process else ProcessId(supervisor.pid, 0)
-            self._running.append(Running(number, slot, supervisor, identity))
+            self._running.append(Running(number, slot, supervisor, identity, record_before))
             self._next = None
             os.close(lock)
         return True
@@ -149,7 +152,7 @@ class Dispatcher:
             open(os.memfd_create("orders"), "w+") as orders,  # It needs no room on any disk.
             self._folder.open_log(trial.name) as log,
         ):
-            json.dump([trial, Orders(self._time_limit, slot.may_share)], orders)
+            json.dump([trial, TrialOptions(self._time_limit, slot.may_share)], orders)
             orders.seek(0)
             return subprocess.Popen(
                 children.module_command("gpuclaim.sweep.supervisor", self._folder.path),
@@ -205,7 +208,7 @@ class Dispatcher:
             self._folder.check_room()
             raise StateError(f"cannot keep the record of {trial.name} in {self._folder.path}")
         record = self._folder.record(trial.name)
-        if status and ("exit_status" not in record or record["status"] == PENDING):
+        if status and ("exit_status" not in record or record == ended.record_before):
             failure = {"status": FAILED, "exit_status": status}  # The supervisor itself has died.
             self._folder.update(trial.name, {**trial._asdict(), **record, **failure})
         elif record.get("cause") == endings.NO_ROOM:

@@ -1,6 +1,5 @@
 """What a trial's end means. Each function returns the `status`, and any `cause`, for its record."""
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -45,7 +44,7 @@ class Attempt(NamedTuple):
     """How many of its runs in a row have failed on a faulty GPU."""
 
 
-def by_itself(folder: SweepFolder, attempt: Attempt, status: int) -> dict[str, Any]:
+def of_exit(folder: SweepFolder, attempt: Attempt, status: int) -> dict[str, Any]:
     """Judges a trial that nobody has stopped. One that lacked room or a sound GPU runs again."""
     name = attempt.name
     if not status:
@@ -57,21 +56,13 @@ def by_itself(folder: SweepFolder, attempt: Attempt, status: int) -> dict[str, A
         verdict = INTERRUPTED if attempt.gpu_faults < RERUNS_AFTER_FAULTS else FAILED
         count = attempt.gpu_faults + 1
         return {"status": verdict, "cause": f"{FAULTY_GPU}: {fault}", "gpu_faults": count}
-    said = end_of(folder.log_path(name), _LAST_BYTES, attempt.log_size)
+    said = files.read_tail(folder.log_path(name), _LAST_BYTES, attempt.log_size)
     # Its own word counts only once: it may mean /dev/shm, which will never have more room.
     if _is_full(folder) or (re.search(_DISK_ERROR, said) and attempt.earlier_cause != NO_ROOM):
         return {"status": INTERRUPTED, "cause": NO_ROOM}
     if attempt.may_share and re.search(_MEMORY_ERROR, said):
         return {"status": INTERRUPTED, "cause": CROWDED_OUT}
     return {"status": FAILED}
-
-
-def end_of(log: str, most_bytes: int, start: int = 0) -> str:
-    """Returns the end of a log, but nothing from before `start`."""
-    with contextlib.suppress(OSError), files.opened(log, follow=True) as fd:
-        end = os.pread(fd, most_bytes, max(start, os.fstat(fd).st_size - most_bytes))
-        return end.decode(errors="replace")
-    return ""
 
 
 def _gpu_fault(uuids: Sequence[str]) -> str:

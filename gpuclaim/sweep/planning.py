@@ -11,11 +11,11 @@ from gpuclaim.sweep import definition, mistakes, reading, resuming, settings
 from gpuclaim.sweep.definition import Change, Definition
 from gpuclaim.sweep.folder import FAILED, FINISHED, SweepFolder
 from gpuclaim.sweep.grid import Trial
-from gpuclaim.sweep.settings import AsArrays, Here
+from gpuclaim.sweep.settings import BatchRun, LocalRun
 from gpuclaim.sweep.trials import Trials
 
 
-class Plan:
+class SweepPlan:
     """One command for one folder. Nothing is written before `begin`, which follows `check`."""
 
     def __init__(
@@ -50,11 +50,11 @@ class Plan:
         retry_failed: bool = False,
         workdir: "str | os.PathLike[str] | None" = None,
         **options: Any,
-    ) -> Here | AsArrays:
+    ) -> LocalRun | BatchRun:
         """Raises whatever can be known before a GPU is asked for. Returns how the trials run."""
         self._extends = checked("extend", switch, extend)
         self._retries, self._options = checked("retry_failed", switch, retry_failed), options
-        way = settings.way_to_run(**options)
+        way = settings.parse_run_options(**options)
         if self._has_folder:
             self._change = self._decide()
         before, after, added = self._change

@@ -7,7 +7,6 @@ from typing import Any
 
 from gpuclaim.base import files
 from gpuclaim.schedulers.watch import killed_by
-from gpuclaim.sweep.endings import end_of
 from gpuclaim.sweep.folder import FAILED, INTERRUPTED, PENDING, SweepFolder
 from gpuclaim.sweep.grid import Trial
 from gpuclaim.sweep.trials import Trials
@@ -85,4 +84,4 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _last_lines(log: str) -> list[str]:
-    return list(filter(str.strip, end_of(log, _LAST_BYTES).splitlines()))[-_LAST_LINES:]
+    return list(filter(str.strip, files.read_tail(log, _LAST_BYTES).splitlines()))[-_LAST_LINES:]

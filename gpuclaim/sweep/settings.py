@@ -28,7 +28,7 @@ OPTIONS = _LOCAL | _BATCH
 _NAMED = ("gpus_per_trial", "per_gpu", "max_parallel", "leave_free", "repeats", "retry_failed")
 
 
-class Here(NamedTuple):
+class LocalRun(NamedTuple):
     """How to run trials on this machine."""
 
     request: Request
@@ -37,7 +37,7 @@ class Here(NamedTuple):
     time_limit: float | None
 
 
-class AsArrays(NamedTuple):
+class BatchRun(NamedTuple):
     """How to send trials to a scheduler."""
 
     client: BatchClient
@@ -64,7 +64,7 @@ def wanted_trials(
     return Stage.drawn(grid, samples, seed or 0) if samples else Stage(grid)
 
 
-def way_to_run(
+def parse_run_options(
     gpus_per_trial: int = 1,
     per_gpu: int = 1,
     max_parallel: int | None = None,
@@ -72,7 +72,7 @@ def way_to_run(
     scheduler: str = "local",
     wait: bool = False,
     **options: Any,
-) -> Here | AsArrays:
+) -> LocalRun | BatchRun:
     gpus = checked("gpus_per_trial", whole_number(0, MAX_GPUS), gpus_per_trial)
     per_gpu = checked("per_gpu", whole_number(1, 1024), per_gpu)
     leave_free = checked("leave_free", whole_number(0, MAX_GPUS), leave_free)
@@ -86,12 +86,11 @@ def way_to_run(
         resources = cast(JobOptions, {**options, "gpus": gpus, "max_parallel": max_parallel})
         if templates := spec.parse(["true"], {**resources, "array": 1}).templates:
             resources["templates"] = files.absolute(templates)  # Jobs are sent from the workdir.
-        return AsArrays(client, resources, wait)
+        return BatchRun(client, resources, wait)
     _refuse(options.keys() - _LOCAL, client.name)
     time_limit = optional("time", parse_time_limit, options.pop("time", None))
-    checked("share", switch, options.get("share", False))
     request = requests.parse(gpus, leave_free=leave_free, **options)
-    return Here(request, per_gpu, max_parallel, time_limit)
+    return LocalRun(request, per_gpu, max_parallel, time_limit)
 
 
 def _refuse(options: set[str], scheduler: str) -> None:
@@ -101,13 +100,13 @@ def _refuse(options: set[str], scheduler: str) -> None:
         )
 
 
-def check_program(program: str, workdir: str, way: Here | AsArrays, is_new: bool) -> None:
+def check_program(program: str, workdir: str, way: LocalRun | BatchRun, is_new: bool) -> None:
     """A sweep that is already on its nodes has shown that they have its program."""
     if not program:
         raise RequestError("command: give a program to run")
     if find_program(program, workdir):
         return
-    if isinstance(way, Here):
+    if isinstance(way, LocalRun):
         raise RequestError(f"command: there is no program {program!r}")
     if is_new and not way.resources.get("setup"):
         raise RequestError(

@@ -13,18 +13,9 @@ from gpuclaim.base.processes import ProcessId
 GRACE = 10
 _AWAITED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM)
 _LONGEST_TIMER = 10**9
-# Slurm signals a job's processes one by one, so a trial can end before its supervisor is told.
-# That is likely if it has died of a signal, but one that catches it may end with any status.
+# After such a status a signal is likely to follow, but a trial that catches it may end with any.
 _STOPPED = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
-_LATE_SIGNAL_TIME, _LATE_SIGNAL_TIME_IN_ANY_JOB = 3, 1
-# A `tee` or a logger's helper ends by itself just after the program, and may still be writing.
-_TIME_TO_FOLLOW = 1
-
-
-def say(log: int, text: str) -> None:
-    """Adds a line of gpuclaim's own to a log, if there is room."""
-    with contextlib.suppress(OSError):
-        os.write(log, os.fsencode(f"gpuclaim: {text}\n"))
+_LATE_SIGNAL_TIME_IN_ANY_JOB = 1
 
 
 def _is_in_our_group(pid: int) -> bool:
@@ -84,49 +75,51 @@ class Stopper:
 
     def wait(self, child: int) -> int:
         """Waits for the child, and returns its exit status."""
-        while news := self._next_signal():
-            self._heed(news)
+        while received := self._next_signal():
+            self._handle(received)
             if (status := parenting.reap().get(child)) is not None:
                 self.end_time = time.monotonic()
                 signal.setitimer(signal.ITIMER_REAL, 0)
-                late = Deadline(_LATE_SIGNAL_TIME if status in _STOPPED else self._usual_delay)
+                late = Deadline(
+                    parenting.LATE_SIGNAL_TIME if status in _STOPPED else self._usual_delay
+                )
                 while not self.asked and late.left:
-                    self._heed(signal.sigtimedwait(_AWAITED, late.left))
+                    self._handle(signal.sigtimedwait(_AWAITED, late.left))
                 return status
         os.kill(child, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    def _heed(self, news: signal.struct_siginfo | None) -> None:
+    def _handle(self, received: signal.struct_siginfo | None) -> None:
         """Begins the stop, if the signal is the first request. A script's own `kill 0` is none."""
-        is_request = news and news.si_signo != signal.SIGCHLD and not _is_in_our_group(news.si_pid)
-        if self.asked or not news or not is_request:
+        is_request = (
+            received
+            and received.si_signo != signal.SIGCHLD
+            and not _is_in_our_group(received.si_pid)
+        )
+        if self.asked or not received or not is_request:
             return
         self.asked, self._grace = True, Deadline(GRACE)
-        self.out_of_time = news.si_signo == signal.SIGALRM
+        self.out_of_time = received.si_signo == signal.SIGALRM
         os.killpg(0, signal.SIGTERM)
 
     def finish(self, log: int) -> None:
         """Ends all that the command has left, after a grace: a program may still be saving."""
-        if not self.asked and (left := self._outlasting(Deadline(_TIME_TO_FOLLOW))):
+        if not self.asked and (
+            left := parenting.outlasting(self._leftovers, Deadline(parenting.TIME_TO_FOLLOW))
+        ):
             names = ", ".join(processes.describe(process.pid) for process in left)
-            say(log, f"ending what the trial has left running: {names}")
+            parenting.say(f"ending what the trial has left running: {names}", log)
             self._grace = Deadline(GRACE)
         for process in self._leftovers():
             if not (self.asked and _is_in_our_group(process.pid)):  # Those have had the signal.
                 process.kill(signal.SIGTERM)
-        left = self._outlasting(self._grace)
+        left = parenting.outlasting(self._leftovers, self._grace)
         while left:
             processes.kill_all(left, Deadline(1))
             left = self._leftovers()
         for guard in processes.current().children():
             guard.id.kill()
         parenting.reap(block=True)
-
-    def _outlasting(self, deadline: Deadline) -> list[ProcessId]:
-        """Waits for the trial's processes to end, and returns those that have not."""
-        while (left := self._leftovers()) and deadline.pause(0.05):
-            pass
-        return left
 
     def _leftovers(self) -> list[ProcessId]:
         """Returns the trial's processes. While it has any, one of them is a child of ours."""

@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 
 from gpuclaim.base import children, files
 from gpuclaim.base.errors import GpuClaimError, StateError
+from gpuclaim.base.parenting import CANNOT_RUN, say
 from gpuclaim.claims.usage import Usage
 from gpuclaim.sweep import endings, git
 from gpuclaim.sweep.folder import FINISHED, INTERRUPTED, RUNNING, SUCCEEDED, SweepFolder
 from gpuclaim.sweep.grid import Trial
-from gpuclaim.sweep.stopping import Stopper, say
+from gpuclaim.sweep.stopping import Stopper
 
 UNRECORDED = 3
 """The supervisor's status if it cannot write the trial's record."""
 _FIRST_SAMPLE = 0.2
-_CANNOT_RUN = 127
 
 
-class Orders(NamedTuple):
+class TrialOptions(NamedTuple):
     """How a trial is to run."""
 
     time_limit: float | None = None
@@ -57,12 +57,12 @@ def _execute(command: list[str], log: int, stopper: Stopper) -> int:
             setsigdef=children.RESETTABLE_SIGNALS,
         )
     except (OSError, ValueError) as error:
-        say(log, f"cannot run {command[0]!r}: {error}")
-        return _CANNOT_RUN
+        say(f"cannot run {command[0]!r}: {error}", log)
+        return CANNOT_RUN
     return stopper.wait(child)
 
 
-def supervise(folder: SweepFolder, trial: Trial, orders: Orders) -> int:
+def supervise(folder: SweepFolder, trial: Trial, orders: TrialOptions) -> int:
     """Runs the trial, and records its start and its end. Returns this process's exit status."""
     record = {**trial._asdict(), "git": git.state(".")}
     stopper = Stopper(orders.time_limit, orders.is_array_task)
@@ -79,14 +79,14 @@ def supervise(folder: SweepFolder, trial: Trial, orders: Orders) -> int:
                 return UNRECORDED
             folder.update(trial.name, record)
         except StateError as error:
-            say(sys.stderr.fileno(), str(error))
+            say(str(error))
             return UNRECORDED
     # Not the trial's own status: to Grid Engine, 99 means "run me again" and 100 "keep me".
     return 0 if record["status"] == SUCCEEDED else 1
 
 
 def _run(
-    folder: SweepFolder, record: dict[str, Any], log: int, stopper: Stopper, orders: Orders
+    folder: SweepFolder, record: dict[str, Any], log: int, stopper: Stopper, orders: TrialOptions
 ) -> dict[str, Any]:
     """Records the trial's start and runs it. Returns the record of its end."""
     name, uuids = record["name"], list(filter(None, os.getenv("GPUCLAIM_UUIDS", "").split(",")))
@@ -117,7 +117,7 @@ def _run(
         return record | endings.out_of_time(orders.time_limit)
     if stopper.asked:
         return record | {"status": INTERRUPTED}
-    return record | endings.by_itself(folder, attempt, status)
+    return record | endings.of_exit(folder, attempt, status)
 
 
 def _array_task(folder: SweepFolder, batch: str) -> int:
@@ -131,18 +131,18 @@ def _array_task(folder: SweepFolder, batch: str) -> int:
     if lock is None or folder.record(trial.name).get("status") in FINISHED:
         return 0
     os.set_inheritable(lock, True)
-    return supervise(folder, trial, Orders(is_array_task=True))
+    return supervise(folder, trial, TrialOptions(is_array_task=True))
 
 
 def main(path: str, batch: str = "") -> int:
     folder = SweepFolder(path)
     if not batch:
         trial, orders = json.load(sys.stdin)
-        return supervise(folder, Trial(*trial), Orders(*orders))
+        return supervise(folder, Trial(*trial), TrialOptions(*orders))
     try:
         return _array_task(folder, batch)
     except GpuClaimError as error:
-        say(sys.stderr.fileno(), str(error))
+        say(str(error))
         return 1
 
 

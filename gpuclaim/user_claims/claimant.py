@@ -49,7 +49,7 @@ class HeldClaim(NamedTuple):
     gpus: Sequence[Gpu]
     variables: dict[str, str]
     """The environment variables that give a process these GPUs."""
-    legacy_lock_held: bool = False
+    blocks_other_tools: bool = False
     """safe-gpu or gpu_allocator is kept waiting until the claim shows in nvidia-smi."""
 
     @property
@@ -58,7 +58,7 @@ class HeldClaim(NamedTuple):
         return self.ledger.folder.descriptors(self.claim.id)
 
     def start_holder(self, settings: Config) -> None:
-        ready_by = Deadline(_HOLDER_START_TIME) if self.legacy_lock_held else None
+        ready_by = Deadline(_HOLDER_START_TIME) if self.blocks_other_tools else None
         launch.start(self.ledger, self.claim, self.gpus, settings, ready_by)
 
     def start_keeper(self) -> Callable[[], None]:
@@ -177,7 +177,7 @@ class Claimant:
                 return choice._replace(gpus=sorted(choice.gpus, key=self._position_in_list))
             return choice
 
-        with _other_tools_locks() as legacy_lock_held, self._undone_on_error():
+        with _other_tools_locks() as blocks_other_tools, self._undone_on_error():
             self._end_idle_keepers()
             self._refresh_scope()
             self._position.notice_endings()
@@ -195,7 +195,7 @@ class Claimant:
             self._position.leave()
             gpus, variables = tried.decision.gpus, tried.variables(self.config.device_ids)
             variables.update(shares.variables(tried.claim, self._environment.__contains__))
-            held = HeldClaim(self._ledger, tried.claim, gpus, variables, legacy_lock_held)
+            held = HeldClaim(self._ledger, tried.claim, gpus, variables, blocks_other_tools)
             on_granted(held)
             self._draft = self._new_draft()
             return held

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gpuclaim.base.checks import checked, one_of, optional, whole_number
+from gpuclaim.base.checks import checked, one_of, optional, switch, whole_number
 from gpuclaim.base.errors import RequestError
 from gpuclaim.base.text import comma_list
 from gpuclaim.base.units import parse_capability, parse_duration, parse_memory
@@ -51,7 +51,7 @@ def parse(
         None if model is None else str(model),
         optional("include", _names, include),
         optional("exclude", _names, exclude) or (),
-        bool(share),
+        checked("share", switch, share or False),
         leave_free,
         allocation_type=optional("slice", parse_profile, slice) or WHOLE,
         min_capability=optional("min_capability", parse_capability, min_capability),

@@ -165,4 +165,4 @@ def _confining_claim() -> str | None:
     """Returns the id of the claim in whose cgroup this process is. That needs no variable."""
     if not (claim_id := cgroups.claim_id_of(processes.current())):
         return None
-    return claim_id if any(c.id == claim_id for c in schedulers.job_ledger().read()) else None
+    return claim_id if schedulers.job_ledger().find(claim_id) else None

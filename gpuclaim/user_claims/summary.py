@@ -20,14 +20,12 @@ from gpuclaim.node.nvml.monitor import WatchedGpu, load_of_descendants
 from gpuclaim.node.probe import Probe
 
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
-_PASSED_ON = {*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
-_PASSED_ON |= {signal.SIGALRM, signal.SIGXCPU}
 
 
 def fork(environment: Mapping[str, str], is_shared: bool) -> None:
     """Returns in a child, which is to become the command. The parent ends as that child does."""
     totals = dict.fromkeys(_uuids(environment), Usage())
-    awaited = {*_PASSED_ON, signal.SIGCHLD}
+    awaited = {*parenting.FORWARDED_SIGNALS, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     if not (child := parenting.fork()):
@@ -39,11 +37,13 @@ def fork(environment: Mapping[str, str], is_shared: bool) -> None:
             lambda: keep_sampling(list(totals), partial(_readers, is_shared=is_shared), totals)
         )
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        news = signal.sigwaitinfo(awaited)
+        received = signal.sigwaitinfo(awaited)
         # The terminal has sent its signals to the command too.
-        has_it = news.si_pid == child or (news.si_signo in _FROM_KEYBOARD and news.si_code > 0)
-        if news.si_signo in _PASSED_ON and not has_it:
-            os.kill(child, news.si_signo)
+        has_it = received.si_pid == child or (
+            received.si_signo in _FROM_KEYBOARD and received.si_code > 0
+        )
+        if received.si_signo in parenting.FORWARDED_SIGNALS and not has_it:
+            os.kill(child, received.si_signo)
     here = f" on {os.uname().nodename}" if environment.get("GPUCLAIM_NODES", "1") != "1" else ""
     with contextlib.suppress(OSError):
         lines = usage.summary(f"the command{here}", totals.values(), time.monotonic() - began)

@@ -1,10 +1,11 @@
-"""make soak [ARGS="NAME... --scale 0.1 --idle-limit"]
+"""make soak [ARGS="NAME... --jobs 100 --idle-limit"]
 
 Runs many jobs on 8 GPUs with random kills and accidents, and judges by what the jobs' own CUDA saw.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import random
 import re
@@ -13,6 +14,7 @@ import sys
 import time
 from collections import Counter
 
+from tests.benchmarks import endings
 from tests.benchmarks.accidents import Accidents
 from tests.benchmarks.systems import GPUS, SYSTEMS, signal_any
 from tests.lab.rig import machine, upgrades
@@ -26,15 +28,46 @@ ARRAY_SIZE = 6
 # With --idle-limit, some jobs are abandoned, and some work for longer than the limit.
 IDLE_LIMIT = "15s"
 LONG_JOBS = {"abandoned": ["open", "work=1", "seconds=120"], "working": ["open", "work=25"]}
-NO_LOCK = "import fcntl; fcntl.lockf = lambda *arguments: None\n"
-NO_CHECK = "import os, sys; sys.orig_argv[-1].endswith('context_check') and os._exit(1)\n"
+# qmaster sends a job again only after five minutes, and a prolog waits for a host for ten.
+LONGEST_STALL = 720
+# Each breaks one thing in every Python of gpuclaim's, to show that the soak can fail.
+SABOTAGE = {
+    "lock": "import fcntl; fcntl.lockf = lambda *arguments: None",
+    "context-check": "import os, sys; sys.orig_argv[-1].endswith('context_check') and os._exit(1)",
+    "status": "import os; os.waitstatus_to_exitcode = lambda status: 0",
+    "history": "import os; real = os.write; os.write = lambda fd, text: len(text) "
+    "if os.getpid() % 10 == 0 and b'end_is_upper_bound' in text else real(fd, text)",
+}
 
 
-def run_jobs(system, total, accidents, with_long_jobs):
+class Stalls:
+    """Finds the jobs that make no progress, and deletes them so that the soak can end."""
+
+    def __init__(self, system):
+        self._system, self._since, self._last_change = system, {}, time.monotonic()
+        self.stuck = set()
+
+    def look(self):
+        """Returns how many jobs and tasks have not ended."""
+        states, now = self._system.unfinished(), time.monotonic()
+        if states.items() != self._since.keys():
+            self._last_change = now
+        self._since = {each: self._since.get(each, now) for each in states.items()}
+        for ((number, _), state), since in self._since.items():
+            # One that is queued may wait for as long as others come and go.
+            stalled = now - (self._last_change if state == "queued" else since)
+            if stalled > LONGEST_STALL and number not in self.stuck:
+                print(f"Job {number} is stuck in state {state}:\n{self._system.explain(number)}")
+                self.stuck.add(number)
+                self._system.delete(number)
+        return len(states)
+
+
+def run_jobs(system, total, accidents, stalls, with_long_jobs):
     """Returns the jobs, the logins, how many jobs met each fate, and when each killed one ended."""
     logins = []
     jobs, doomed, struck, ended_at, submitted = [], {}, Counter(), {}, 0
-    while (unfinished := system.unfinished()) or submitted < total:
+    while (unfinished := stalls.look()) or submitted < total:
         accidents.go_on(may_begin=submitted < total)
         for _ in range(min(IN_FLIGHT - unfinished, total - submitted, 8)):
             fate = random.choice(system.fates) if random.random() < 0.15 else None
@@ -49,11 +82,13 @@ def run_jobs(system, total, accidents, with_long_jobs):
             tasks = min(ARRAY_SIZE if is_array else 1, total - submitted)
             if not tasks:
                 break
-            jobs.append(system.submit(size, user, options, tasks))
+            status = random.choice(endings.STATUSES)
+            jobs.append(system.submit(size, user, [*options, f"exit={status}"], tasks))
             jobs[-1].size, jobs[-1].tasks, jobs[-1].fate = size, tasks, fate
-            jobs[-1].user, jobs[-1].kind = user, kind
+            jobs[-1].user, jobs[-1].kind, jobs[-1].status = user, kind, status
             logins += filter(None, [system.log_in() if random.random() < 0.3 else None])
-            submitted += tasks
+            if (submitted := submitted + tasks) % 250 < tasks:
+                print(f"{submitted} jobs are submitted", flush=True)
             if fate:
                 doomed[jobs[-1]] = fate
         for job, fate in list(doomed.items()):
@@ -80,7 +115,7 @@ def run_jobs(system, total, accidents, with_long_jobs):
                     ended_at[job] = now
             struck[fate] += 1
             del doomed[job]
-        time.sleep(0.1)
+        time.sleep(0.2)
     accidents.end()
     del struck["too late"]
     return jobs, logins, struck, ended_at
@@ -95,6 +130,7 @@ def trespasses(login, runs):
     return False
 
 
+@functools.cache
 def lockouts(job):
     """The GPU and the time of each run that got no context."""
     found = [json.loads(path.read_text()) for path in job.folder.glob("*.locked")]
@@ -119,7 +155,25 @@ def ended_as_idle(jobs):
     return [job for job in jobs if job.id in ended]
 
 
-def soak(name, system_class, scale, unconfined, idle_limit):
+def judge_endings(system, jobs, excused):
+    """Returns the jobs that did not do their work, and those whose submitters were misled."""
+    lost, misled = [], []
+    for job, told in system.told(jobs).items():
+        # Fates that strike a hook or a holder pick any, and so excuse nobody.
+        was_struck = job.fate not in (None, "hook", "holder") or job.id in excused
+        true = system.true_status(job)
+        if not (was_struck or lockouts(job)) and (true != job.status or job.id in system.failed):
+            lost.append(job)
+        elif not endings.is_truthful(told, true, was_struck):
+            misled.append(job)
+        else:
+            continue
+        print(f"Job {job.id} ({job.fate}) was to end with {job.status}: it had {true}, told {told}")
+        print(job.output + machine.text_of(job.folder / "said") + system.explain(job.id))
+    return lost, misled
+
+
+def soak(name, system_class, total, unconfined, idle_limit):
     machine.reset()
     driver = Driver(uniform_node(GPUS))
     if unconfined:
@@ -131,9 +185,10 @@ def soak(name, system_class, scale, unconfined, idle_limit):
         machine.CONFIG.parent.mkdir(exist_ok=True)
         with machine.CONFIG.open("a") as settings:
             settings.write(f'idle_limit = "{IDLE_LIMIT}"\n')
-    accidents, total = Accidents(system, driver), round(system.total * scale)
+    accidents = Accidents(system, driver)
+    stalls = Stalls(system)
     jobs, logins, struck, ended_at = run_jobs(
-        system, total, accidents, idle_limit and system.environment
+        system, total, accidents, stalls, idle_limit and system.environment
     )
     wait_for(lambda: not machine.find_processes(f"{machine.LAB}/workload.py"))
     # A dead claim's files stay until someone needs the GPUs.
@@ -149,11 +204,12 @@ def soak(name, system_class, scale, unconfined, idle_limit):
         for job in jobs
         for report in job.reports()
     ]
-    # Fates that strike a hook or a holder pick any, and so excuse nobody.
-    spared = [job for job in jobs if job.fate in (None, "hook", "holder")]
-    wronged = [job for job in spared if job.id in system.failed and not lockouts(job)]
-    for job in wronged:
-        print(f"Job {job.id} was not struck, but failed:\n{job.output}")
+    idle = ended_as_idle(jobs)
+    excused = {*system.bystanders, *stalls.stuck, *(job.id for job in idle)}
+    lost, misled = judge_endings(system, jobs, excused)
+    unrecorded = endings.missing_from_history(jobs) if system.environment else []
+    for number, host in unrecorded:
+        print(f"Job {number} is not in the history of {host}:\n{system.explain(number)}")
     survivors = [report for report in strays.reports() if report.uuids]
     for report in survivors:
         number = report.environment["JOB_ID"]
@@ -163,7 +219,6 @@ def soak(name, system_class, scale, unconfined, idle_limit):
     for outage, failed in failed_by.items():
         if len(failed) > 1:
             print(f"{outage} failed jobs {[(job.id, job.fate) for job in failed]}")
-    idle = ended_as_idle(jobs)
     results = {
         "double bookings": len(overlaps([report for _, report in runs])),
         "logins on another's GPU": sum(trespasses(login, runs) for login in logins),
@@ -175,12 +230,17 @@ def soak(name, system_class, scale, unconfined, idle_limit):
         "faulty GPUs that failed several jobs": sum(len(each) > 1 for each in failed_by.values()),
         "working jobs ended as idle": sum(job.kind != "abandoned" for job in idle),
         "queue errors or needless drains": system.faults(),
-        "jobs in error that were not struck": len(wronged),
+        "stuck jobs": len(stalls.stuck),
+        "jobs that failed and were not struck": len(lost),
+        "submitters told a wrong status": len(misled),
+        "lost history lines": len(unrecorded),
         **system.own_results(),
     }
     system.stop()
     tasks = sum(job.tasks for job in jobs)
     print(f"{name}: {tasks} jobs, {len(runs)} runs, {time.monotonic() - began:.0f} s")
+    waited = [job.submitter.returncode for job in jobs if job.submitter]
+    print(f"  {len(waited)} statuses came from gpuclaim, {waited.count(endings.UNKNOWN)} unknown")
     if spanning := sum(
         len({report.host for report in job.reports()}) > 1 for job in jobs if job.tasks == 1
     ):
@@ -204,23 +264,22 @@ def soak(name, system_class, scale, unconfined, idle_limit):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(SYSTEMS)} (default: all)")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of jobs")
+    parser.add_argument("--jobs", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--idle-limit", action="store_true", help="sets one, and adds idle jobs")
-    parser.add_argument("--without-lock", action="store_true", help="to see the soak fail")
-    parser.add_argument("--without-context-check", action="store_true", help="likewise")
+    parser.add_argument("--break", dest="broken", choices=SABOTAGE, help="to see the soak fail")
     parser.add_argument("--unconfined", action="store_true", help="likewise")
     options = parser.parse_args()
     random.seed(options.seed)
-    if sabotage := NO_LOCK * options.without_lock + NO_CHECK * options.without_context_check:
+    if options.broken:
         (packages,) = BIN.parent.glob("lib/*/site-packages")
         (layer := machine.LAB / "sabotage").mkdir()
-        (layer / "sabotage.pth").write_text(sabotage)
+        (layer / "sabotage.pth").write_text(f"{SABOTAGE[options.broken]}\n")
         overlay = ["-t", "overlay", "-o", f"ro,lowerdir={layer}:{packages}"]
         run("mount", *overlay, "lab", packages, cwd="/")
     print("Simulated GPUs")
     passed = [
-        soak(name, SYSTEMS[name], options.scale, options.unconfined, options.idle_limit)
+        soak(name, SYSTEMS[name], options.jobs, options.unconfined, options.idle_limit)
         for name in options.names or SYSTEMS
     ]
     sys.exit(not all(passed))

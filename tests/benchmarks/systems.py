@@ -10,18 +10,20 @@ from collections import Counter
 from subprocess import DEVNULL
 
 from tests.benchmarks.accidents import OUTAGES
+from tests.benchmarks.endings import recording, true_status
 from tests.lab.rig import cgroups, machine, upgrades
-from tests.lab.rig.cell import HOSTS, Cell, shepherds
-from tests.lab.rig.cluster import DEFAULTS, Cluster
+from tests.lab.rig.cell import COMMON, HOSTS, SPOOL, Cell, shepherds
+from tests.lab.rig.cluster import DEFAULTS, FOLDER, Cluster
 from tests.lab.rig.driver import uniform_node
 from tests.lab.rig.machine import ALICE, BOB, CAROL, run
 from tests.lab.rig.programs import write_program
 from tests.lab.rig.runs import Workload
 
 GPUS = 8
-# qmaster sends a job again after five minutes.
-_LONGEST_TRANSFER = 400
+# So many jobs go through `gpuclaim submit --wait`. The others use the scheduler's own command.
+_SUBMITTED = 0.1
 _ADMINS_DELAY = 5
+_ACCOUNTING_TIME = 16
 _HARDWARE_FAULT = re.compile("ECC|Unknown Error|off the bus|wants it reset|no context|not show")
 ON_A_CLUSTER = (
     *("upgrade", "environment gone", "tidy-up", "typo", "driver fault", "unhealthy GPU"),
@@ -51,11 +53,43 @@ class System:
     states = (machine.STATE,)
     findable_holders = staticmethod(machine.holders)
 
+    def __init__(self):
+        self.failed = set()
+        """The ids of the jobs that the scheduler would not start."""
+        self.bystanders = set()
+        """Those of the jobs that a kill has struck besides the one that it was meant for."""
+
     def take_every_gpu(self):
         return self.submit(GPUS, ALICE, [])
 
     def log_in(self):
         return None
+
+    def submit_and_wait(self, options, script, work, user, tasks):
+        """Now and then, returns a job with a submitter that waits for it."""
+        if random.random() > _SUBMITTED:
+            return None
+        job = Workload(*work)
+        (job.folder / "job.sh").write_text(f"{script}\n")
+        options = [*options, "--log", "{task}.out" if tasks > 1 else "job.out"]
+        options += ["--array", str(tasks)] if tasks > 1 else []
+        command = ["gpuclaim", "submit", "--wait", *options, "--", "sh", "job.sh", *job.command]
+        with (job.folder / "said").open("w") as said:
+            job.submitter = machine.start(*command, user=user, cwd=job.folder, stderr=said)
+        job.id = job.submitter.stdout.readline().strip()
+        return job if job.id else None  # A typo in the configuration has stopped it.
+
+    def told(self, jobs):
+        """Returns the status that each job's submitter is told, or None if there is none."""
+        accounts = self.accounts()
+        return {
+            job: machine.finish(job.submitter).returncode
+            if job.submitter
+            else max(accounts.get(job.id, {}).values(), default=None)
+            for job in jobs
+        }
+
+    true_status = staticmethod(true_status)
 
     def own_results(self):
         """Further counts that must be 0, by name."""
@@ -63,26 +97,28 @@ class System:
 
 
 class GridEngine(System):
-    total = 2000
     accidents = ON_A_CLUSTER
     fates = ("qdel", "qdel -f", "shepherd", "shepherd and job", "holder", "hook")
     version = 2
 
     def __init__(self):
+        super().__init__()
         self.cell, self.logins = Cell(), []
         # Only root's lab can confine jobs, and so survive their bad habits.
         self.parent = cgroups.ForExecd(self.version) if machine.ROOT else None
         self.cell.reconfigure(execd_params="ENABLE_ADDGRP_KILL=false")  # It would kill the strays.
         self.environment = upgrades.Environment()
         self.cell.reconfigure(load_sensor=upgrades.FOLDER / "bin/gpuclaim-sensor")
-        self.failed, self.queue_errors = set(), 0
+        self.queue_errors, self._next_check = 0, 0
         self.cell.define_consumables(capacity=GPUS, gpu="JOB")
 
     def submit(self, size, user, options, tasks=1):
         array = ["-t", f"1-{tasks}"] if tasks > 1 else []
         work, habit = self._work(size)
-        job = self.cell.submit(
-            "-l", f"gpu={size}", *array, user=user, extra=options, script=f"exec {work}"
+        script = recording(work)
+        job = self.submit_and_wait(["--gpus", str(size)], script, options, user, tasks)
+        job = job or self.cell.submit(
+            "-l", f"gpu={size}", *array, user=user, extra=options, script=script
         )
         job.habit = habit
         return job
@@ -124,16 +160,37 @@ class GridEngine(System):
         return fate == "shepherd and job"
 
     def unfinished(self):
+        """Returns the state of each job or task that has not ended."""
         rows = [row.split() for row in run("qstat", "-g", "d", "-u", "*").stdout.splitlines()[2:]]
         for row in rows:
             if "E" in row[4]:
                 self.failed.add(row[0])
                 run("qmod", "-cj", row[0], check=False)
-        if rows and self.cell.queue_errors():
-            self.queue_errors += 1
-            print(run("qstat", "-f", "-qs", "E", "-explain", "E").stdout)
-            run("qmod", "-cq", "*")
-        return len(rows)
+        if time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + 3
+            if self.cell.queue_errors():
+                self.queue_errors += 1
+                print(run("qstat", "-f", "-qs", "E", "-explain", "E").stdout)
+                run("qmod", "-cq", "*")
+        return {(row[0], row[-1]): "queued" if "qw" in row[4] else row[4] for row in rows}
+
+    def explain(self, number):
+        files = [machine.LOG, *SPOOL.glob("execd/*/messages"), SPOOL / "qmaster/messages"]
+        return run("grep", "-hE", rf"[ =\"/]{number}\.[0-9]+\b", *files, check=False).stdout
+
+    def delete(self, number):
+        run("qdel", "-f", number, check=False)
+
+    def accounts(self):
+        """Returns what `qacct` has of each task's last run. 1 stands for a failure around it."""
+        time.sleep(_ACCOUNTING_TIME)
+        found = {}
+        for line in machine.text_of(COMMON / "accounting").splitlines():
+            fields = line.split(":")
+            if len(fields) > 41 and fields[-4] == "NONE":  # Not a `qrsh -inherit`.
+                failed, status = map(int, fields[11:13])
+                found.setdefault(fields[5], {})[fields[35]] = status or int(bool(failed))
+        return found
 
     def faults(self):
         return self.queue_errors + len(self.cell.queue_errors())
@@ -147,31 +204,30 @@ class GridEngine(System):
 class TwoHosts(GridEngine):
     """Every other job has GPUs on both hosts, and runs a task on the one that is not its master."""
 
-    total = 400
-    fates = (*GridEngine.fates, *2 * ("task", "task's shepherd", "execd"))
-    _SCRIPT = """qrsh -inherit -V $(tail -n 1 $PE_HOSTFILE | cut -d' ' -f1) {0} & {0}; wait"""
+    fates = (*GridEngine.fates, "task", "task", "task's shepherd", "execd")
+    _SCRIPT = """qrsh -inherit -V $(tail -n 1 $PE_HOSTFILE | cut -d' ' -f1) {0} & {0}; wait $!"""
 
     def __init__(self):
         super().__init__()
         self.states = (machine.STATE, self.cell.add_node2().reset(uniform_node(GPUS)).state)
         self.cell.define_consumables(capacity=GPUS, gpu="YES")
         self.cell.offer_parallel_environment("one-each", "1")
-        self.crashes, self._sent = 0, {}
+        self.crashes = 0
 
     def unfinished(self):
         # An execd of 8.1.9 that was restarted among tasks may abort later.
         for host in self.cell.dead_execds():
             self.crashes += 1
-            self.cell.start_execd(host)
-        self._check_transfers()
+            self._restart_execd(host)
         return super().unfinished()
 
-    def _check_transfers(self):
-        rows = map(str.split, run("qstat", "-u", "*").stdout.splitlines()[2:])
-        now = time.monotonic()
-        self._sent = {row[0]: self._sent.get(row[0], now) for row in rows if "t" in row[4]}
-        stuck = [job for job, since in self._sent.items() if now - since > _LONGEST_TRANSFER]
-        assert not stuck, f"these jobs are stuck in transfer: {stuck}"
+    def _restart_execd(self, host):
+        """Every job that is sent or running meanwhile may lose a task, or its ending."""
+        before = super().unfinished()
+        self.cell.start_execd(host)
+        after = super().unfinished()
+        waiting = {key for key in after if after[key] == "queued" == before.get(key)}
+        self.bystanders.update(number for number, _ in before.keys() - waiting)
 
     def stop(self):
         print(f"{self.crashes} execds crashed")
@@ -184,7 +240,10 @@ class TwoHosts(GridEngine):
         request = ["-pe", "one-each", "2", "-l", f"gpu={size},h_rt=150"]
         options = [*options, f"on={random.choice(HOSTS)}"]  # A long job works on only one.
         work, habit = self._work(size)
-        job = self.cell.submit(*request, user=user, extra=options, script=self._SCRIPT.format(work))
+        script = recording(self._SCRIPT.format(work))
+        on_both = ["--nodes", "2", "--gpus", str(size), "--pe", "one-each", "--time", "150s"]
+        job = self.submit_and_wait(on_both, script, options, user, tasks)
+        job = job or self.cell.submit(*request, user=user, extra=options, script=script)
         job.habit = habit
         return job
 
@@ -192,10 +251,10 @@ class TwoHosts(GridEngine):
         if fate == "task":
             signal_any([job.reports()[-1].pid])
         elif fate == "task's shepherd":
-            signal_any(shepherds(f"{job.id}.1/*") or shepherds("*/*"))
+            signal_any(shepherds(f"{job.id}.1/*"))
         elif fate == "execd":
-            self.cell.stop_execd(host := random.choice(["node1", "node2"]))
-            self.cell.start_execd(host)
+            self.cell.stop_execd(host := random.choice(HOSTS))
+            self._restart_execd(host)
         else:
             return super().strike(job, fate)
         return fate == "task"
@@ -206,13 +265,13 @@ class OnVersion1(TwoHosts):
 
 
 class Slurm(System):
-    total = 500
     accidents = ON_A_CLUSTER
     fates = ("scancel", "slurmstepd", "holder", "hook")
     gres, gres_conf = "gpu", f"Name=gpu File=/dev/nvidia[0-{GPUS - 1}]"
 
     def __init__(self):
-        self.environment, self.failed, self.drains = upgrades.Environment(), set(), Counter()
+        super().__init__()
+        self.environment, self.drains, self._statuses = upgrades.Environment(), Counter(), {}
         self._reason, self._admin_comes, self.resumed = "", 0, 0
         # A job that is requeued waits this long, and not two minutes.
         self.cluster = Cluster().start(
@@ -225,21 +284,39 @@ class Slurm(System):
     def submit(self, size, user, options, tasks=1):
         request = [f"--gres={self.gres}:{size}"] if size else []
         array = [f"--array=1-{tasks}"] if tasks > 1 else []
-        return self.cluster.submit(*request, *array, user=user, extra=options)
+        script = recording('"$@"')
+        job = self.submit_and_wait(["--gpus", str(size)], script, options, user, tasks)
+        return job or self.cluster.submit(*request, *array, user=user, extra=options, script=script)
 
     def strike(self, job, fate):
         if fate == "slurmstepd":
-            machine.kill(*job.stepds())
+            machine.kill(*machine.find_processes(f"slurmstepd: [{job.id}."))
             machine.kill(job.started().pid)
         run("scancel", job.id, check=False)
         return True
 
     def unfinished(self):
         self._resume_node()
-        listed = run("squeue", "-hr", "-t", "all", "-o", "%i %T").stdout
-        rows = [row.split() for row in listed.splitlines()]
-        self.failed.update(name.partition("_")[0] for name, state in rows if state == "FAILED")
-        return sum(state in ("PENDING", "RUNNING", "COMPLETING") for _, state in rows)
+        listed = run("squeue", "-hr", "-t", "all", "-O", "JobArrayID,State,exit_code").stdout
+        states = {}
+        for name, state, code in map(str.split, listed.splitlines()):
+            number, _, task = name.partition("_")
+            if state in ("PENDING", "RUNNING", "COMPLETING"):
+                states[number, task] = "queued" if state == "PENDING" else state
+            else:
+                status = int(code.partition(":")[0]) if ":" in code else int(code) >> 8
+                self._statuses.setdefault(number, {})[task] = status or int(state != "COMPLETED")
+        return states
+
+    def explain(self, number):
+        files = [machine.LOG, *FOLDER.glob("*.log")]
+        return run("grep", "-hiE", rf"(job=|jobid=|job |\[){number}\b", *files, check=False).stdout
+
+    def delete(self, number):
+        run("scancel", number, check=False)
+
+    def accounts(self):
+        return self._statuses
 
     def _resume_node(self):
         """Notes why the node is drained. An admin puts it back if nothing else will."""
@@ -273,12 +350,12 @@ class CountOnlySlurm(Slurm):
 
 
 class Workstation(System):
-    total = 1000
     accidents = ("tidy-up", "unhealthy GPU", "Xids", "lost GPU", "GPU that needs a reset")
     fates = ("kill -9", "holder", "any claimant")
 
     def __init__(self):
-        self.processes, self.failed, self.environment = [], set(), None
+        super().__init__()
+        self.processes, self.environment = [], None
         self.in_python = write_program("""
             import workload
             with gpuclaim.claim(int(sys.argv[1]), wait=True):
@@ -293,7 +370,7 @@ class Workstation(System):
             job.process = machine.start(
                 *command, user=user, stdout=DEVNULL, stderr=errors, umask=0o077
             )
-        job.id = job.process.pid
+        job.id, job.submitter = str(job.process.pid), job.process
         self.processes.append(job.process)
         return job
 
@@ -310,15 +387,31 @@ class Workstation(System):
 
     def strike(self, job, fate):
         if fate == "any claimant":  # At any step: starting, queueing or claiming.
-            self.processes[-1].kill()
+            for process in self.processes[-1:]:
+                self.bystanders.add(str(process.pid))
+                process.kill()
             return False
         job.process.kill()
         return True
 
     def unfinished(self):
-        self.failed.update(p.pid for p in self.processes if (p.poll() or 0) > 0)
-        self.processes = [process for process in self.processes if process.returncode is None]
-        return len(self.processes)
+        self.processes = [process for process in self.processes if process.poll() is None]
+        queued = {path.name.split("-")[-2] for path in machine.USER_STATE.glob("queue/GPU-*")}
+        pids = (str(process.pid) for process in self.processes)
+        return {(pid, ""): "queued" if pid in queued else "running" for pid in pids}
+
+    def explain(self, number):
+        return ""
+
+    def delete(self, number):
+        signal_any([int(number)])
+
+    def accounts(self):
+        return {}
+
+    def true_status(self, job):
+        """No script stands between the submitter and the program here."""
+        return job.status if any(report.ended for report in job.reports()) else None
 
     def faults(self):
         return 0

@@ -95,7 +95,7 @@ def test_a_job_on_a_free_gpu_is_logged_and_told(batch, driver, gpus):
     stray = batch.running(gpus, script=f'CUDA_VISIBLE_DEVICES={driver.uuids(3)} "$@"; true')
     named = f"intruder on {driver.uuids(3)}, which is free: pid {stray.started().pid} (python"
     stray.wait_for(lambda: named in text_of(LOG) and "which the job was not given" in stray.output)
-    (monitor,) = machine.node_monitors("strays")
+    (monitor,) = machine.node_monitors("free_gpus")
     wait_for(lambda: driver.opened_by(monitor) == [])
     stray.finish()
     wait_for(lambda: not machine.node_monitors())

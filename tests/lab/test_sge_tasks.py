@@ -239,6 +239,21 @@ def test_a_job_waits_out_a_slow_host(cell, driver, node2, slow, seconds):
     wait_until_all_is_released(node2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("qdel", ["qdel", "qdel -f"])
+def test_a_job_that_is_deleted_waits_no_longer_for_a_silent_host(cell, node2, qdel):
+    is_first = "[[ $PWD == *.node1 ]] && kill -9 $$"
+    hook = machine.script(f"{is_first}; exec {machine.BIN}/gpuclaim-shepherd", "/bin/bash")
+    cell.configure_host("node1", shepherd_cmd=hook)
+    job = cell.submit(*FROM_NODE2, hold=True)
+    job.wait_for(lambda: machine.find_processes("qrsh -inherit"))
+    run(*qdel.split(), job.id)
+    wait_for(lambda: not machine.find_processes("sge_shepherd"), timeout=50, explain=job.explain)
+    job.wait_until_gone()
+    wait_until_all_is_released(node2)
+    assert "goes back to the queue" not in job.output
+
+
 @pytest.mark.no_sensor
 @pytest.mark.slow
 def test_a_jsv_that_keeps_a_job_from_being_requeued_is_named(cell, driver, node2):

@@ -50,7 +50,7 @@ def test_filters_in_sge_qstat_do_not_end_a_wait(cell):
         from gpuclaim import schedulers
         while input():
             client = schedulers.client_for("sge")
-            say(client.watch(job.id).ask_state().phase, client.find_job("sh") == job.id)
+            say(client.watch(job.id).ask_state().phase, client.job_named("sh") == job.id)
         say(job.wait())
     """)
     for options in FILTERS:

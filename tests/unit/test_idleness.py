@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from gpuclaim import config
 from gpuclaim.base.errors import ConfigError
 from gpuclaim.config import Config
-from gpuclaim.monitor.idle_rule import Limit, Spell, is_exempt, of_whole_job
+from gpuclaim.monitor.idle_rule import IdlePeriod, Limit, is_exempt, of_whole_job
 from gpuclaim.monitor.sampling import Meter
 from gpuclaim.node.nvml.monitor import Load
 from gpuclaim.schedulers.control import JobFacts
 
-IDLE, BUSY, UNKNOWN, EXCUSED = Load(0), Load(1), Load(None), Load(0, is_excused=True)
+IDLE, BUSY, UNKNOWN, EXCUSED = Load(0), Load(1), Load(None), Load(0, is_not_idle=True)
 HOUR = 3600
 
 
@@ -37,33 +37,33 @@ def test_a_driver_that_was_silent_leaves_no_idle_time():
 )
 def test_the_last_warning_always_comes_before_the_limit(warning, warns_after):
     limit = Limit(4 * HOUR, warning)
-    assert limit.step(Spell(0, warns_after - 1), None) is None
-    assert limit.step(Spell(0, warns_after), None) == "warn"
-    assert limit.step(Spell(0, 4 * HOUR - 1), warns_after) is None
-    assert limit.step(Spell(0, 4 * HOUR), warns_after) == "end"
+    assert limit.step(IdlePeriod(0, warns_after - 1), None) is None
+    assert limit.step(IdlePeriod(0, warns_after), None) == "warn"
+    assert limit.step(IdlePeriod(0, 4 * HOUR - 1), warns_after) is None
+    assert limit.step(IdlePeriod(0, 4 * HOUR), warns_after) == "end"
 
 
 def test_a_job_that_is_long_idle_when_the_limit_is_set_gets_its_whole_grace():
     limit, now = Limit(2 * HOUR, HOUR), 100 * HOUR
-    assert limit.step(Spell(0, now), None) == "warn"
-    assert limit.step(Spell(0, now + HOUR - 1), now) is None
-    assert limit.step(Spell(0, now + HOUR), now) == "end"
+    assert limit.step(IdlePeriod(0, now), None) == "warn"
+    assert limit.step(IdlePeriod(0, now + HOUR - 1), now) is None
+    assert limit.step(IdlePeriod(0, now + HOUR), now) == "end"
 
 
 def test_a_warning_is_void_once_the_job_has_worked():
-    assert Limit(2 * HOUR, HOUR).step(Spell(HOUR + 1, 9 * HOUR), HOUR) == "warn"
+    assert Limit(2 * HOUR, HOUR).step(IdlePeriod(HOUR + 1, 9 * HOUR), HOUR) == "warn"
 
 
 @pytest.mark.parametrize("note", ["", "1-", "x-2", "1-2 ", "1-" + "9" * 99])
 def test_a_host_without_a_sound_note_keeps_the_job_from_being_idle(note):
-    assert of_whole_job(Spell(0, 100), ["0-100", note]) is None
+    assert of_whole_job(IdlePeriod(0, 100), ["0-100", note]) is None
 
 
 @given(st.lists(st.tuples(st.floats(0, 1e9), st.floats(0, 1e6)), min_size=1))
 def test_a_job_is_idle_only_while_every_host_is(times):
-    here, *others = spells = [Spell(since, since + seconds) for since, seconds in times]
+    here, *others = periods = [IdlePeriod(since, since + seconds) for since, seconds in times]
     whole = of_whole_job(here, [each.as_note() for each in others])
-    assert all(each.since <= whole.since and whole.until <= each.until for each in spells)
+    assert all(each.since <= whole.since and whole.until <= each.until for each in periods)
 
 
 def test_exemptions():

@@ -29,7 +29,7 @@ from tests.unit.nodes import gpu, node
 GPUS = 4
 
 
-def open_ledger(folder, on_end=lambda claim, ending: None):
+def open_ledger(folder, on_end=lambda claim, ending, remove: remove()):
     def by_owner(claims):
         return [claim for claim in claims if not claim.owner.alive()]
 
@@ -135,7 +135,12 @@ def test_a_claim_that_ends_during_the_probe_means_probing_again(
 
 def test_of_two_processes_that_end_a_claim_one_reports_it(tmp_path):
     ended = []
-    first, second = (open_ledger(tmp_path, lambda claim, _: ended.append(claim)) for _ in range(2))
+
+    def on_end(claim, ending, remove):
+        if remove():
+            ended.append(claim)
+
+    first, second = (open_ledger(tmp_path, on_end) for _ in range(2))
     record = claim(first, 2, lambda: node(2), processes.current().id).claim
     first.end(record, Deadline(30))
     second.end(record, Deadline(30))

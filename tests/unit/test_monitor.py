@@ -6,7 +6,7 @@ import threading
 from gpuclaim.base import processes
 from gpuclaim.claims import usage
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.monitor.launch import Orders
+from gpuclaim.monitor.launch import MonitorOrders
 from gpuclaim.monitor.loop import Monitor
 from gpuclaim.node.nvml.monitor import Load
 
@@ -40,7 +40,7 @@ class Scripted:
 
 def test_it_outlasts_an_error_logs_that_once_and_takes_a_last_look(root):
     claim = JobClaim("scripted", "7", processes.current().id, (UUID,), "nobody")
-    orders, is_over = Orders({UUID: ""}, {UUID: "0"}, {UUID: 0}, [], None), threading.Event()
+    orders, is_over = MonitorOrders({UUID: ""}, {UUID: "0"}, {UUID: 0}, [], None), threading.Event()
     with (root / "seen").open("w") as output:
         Monitor(claim, orders, {UUID: Scripted(is_over)}, [output.fileno()]).run(is_over)
 

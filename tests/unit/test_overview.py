@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gpuclaim.admin.report.overview import Overview
 from gpuclaim.admin.report.selection import Period
-from gpuclaim.claims.history_lines import Fault, GpuUse, Line
+from gpuclaim.claims.history_lines import GpuUse, Line, StoredFault
 
 HOUR, DAY = 3600, 86_400
 START = datetime(2026, 1, 1).timestamp()
@@ -79,7 +79,7 @@ def test_waste_is_idle_time_and_not_low_utilisation():
 
 def test_only_the_faults_of_the_period_count():
     def faulty(when):
-        fault = Fault("xid", 79, "gone", "hardware", 2, when)
+        fault = StoredFault("xid", 79, "gone", "hardware", 2, when)
         return claim(START - DAY, START + DAY, faults=(fault,))
 
     (tally,) = overview(map(faulty, (START - 1, START + 1, START + 2))).faults()

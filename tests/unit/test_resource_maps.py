@@ -3,7 +3,7 @@
 import pytest
 
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.admin.sge import kinds_check
+from gpuclaim.admin.sge import offers_check
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.config import Config
 from tests.unit.nodes import gpu
@@ -24,5 +24,7 @@ def test_each_id_must_name_one_gpu_that_jobs_may_have(ids, finding):
     cell = Cell()
     cell.exec_hosts = {"node1": {"complex_values": f"gpu=4({ids})"}}
     cell.nodes["node1"] = NodeFacts(snapshot=tuple(map(gpu, range(4))))
-    found = kinds_check.of_resource_map("node1", Config(complex_type="rsmap", exclude=("3",)), cell)
+    found = offers_check.of_resource_map(
+        "node1", Config(complex_type="rsmap", exclude=("3",)), cell
+    )
     assert f"{found.level}: {found.message}" == finding

@@ -1,8 +1,9 @@
-"""A hook that is killed at any step leaks no GPU, and spares the queue."""
+"""A hook that is killed at any step leaks no GPU, spares the queue, and loses no history."""
 
 import pytest
 
 from tests.lab.rig import machine
+from tests.lab.rig.batch import history
 from tests.lab.rig.driver import Driver, uniform_node
 from tests.lab.rig.helpers import assert_all_free
 from tests.lab.rig.machine import BIN, configure, wait_for
@@ -55,9 +56,10 @@ def test_a_hooks_python_killed_at_every_step(cell, hook):
         died = job.output.count(f"the {hook} failed")
         ran = batch - died if hook == "prolog" else batch
         assert [len(report.bus_ids) for report in job.reports()] == [2] * ran
+        jobs.update(f"{job.id}.{report.environment['SGE_TASK_ID']}" for report in job.reports())
         return died
 
-    failures, survivors = 0, 0
+    failures, survivors, jobs = 0, 0, set()
     while not survivors:
         died = run_batch()
         failures, survivors = failures + died, batch - died
@@ -65,3 +67,4 @@ def test_a_hooks_python_killed_at_every_step(cell, hook):
     assert failures > 5  # Fewer would mean that the interpreter no longer notices steps.
     cell.use_hooks()
     assert_all_free(cell, driver)
+    assert not jobs - {line["job"] for line in history()}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpuclaim.admin.report.selection import Period
 from gpuclaim.admin.report.totals import Sums
-from gpuclaim.claims.history_lines import Fault, Line
+from gpuclaim.claims.history_lines import Line, StoredFault
 
 # Every time zone's days begin at one of these steps.
 _STEP = 900
@@ -31,7 +31,7 @@ class Span(NamedTuple):
 class FaultTally(NamedTuple):
     host: str
     gpu: str
-    latest: Fault
+    latest: StoredFault
     times: int
     jobs: int
 

@@ -102,12 +102,12 @@ class Sources:
         yield from self.files(sorted(glob.glob(f"{history.PATH}*")))
 
     def _unsaved(self) -> Iterator[Line]:
-        """Reads the lines that wait for room on the disk, and names any that have been lost."""
+        """Reads the lines that are not in the history yet, and names any that have been lost."""
         waiting = set()
         for path in glob.glob(f"{history.UNSAVED}/*"):
             with contextlib.suppress(OSError):  # It may just have been saved.
                 yield from self._decode(path, [files.read_bytes(path)])
-                waiting.add(os.path.basename(path))
+                waiting.add(os.path.basename(path).partition("@")[0])
         for path in glob.glob(f"{history.MISSING}*"):
             with contextlib.suppress(OSError):
                 claim = path.removeprefix(history.MISSING)

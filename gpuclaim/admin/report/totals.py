@@ -203,7 +203,9 @@ class _TotalsOfJobs(Totals):
         try:
             return self._database.execute(statement, values)
         except sqlite3.OperationalError as error:
-            raise StateError(f"cannot sum up: {error}; set TMPDIR to a folder with room") from None
+            raise StateError(
+                f"cannot sum up: {error}", "set TMPDIR to a folder with room"
+            ) from None
 
 
 def totals_by(by: str, period: Period, model_names: Mapping[str, str]) -> Totals:

@@ -19,7 +19,7 @@ from gpuclaim.admin.sge.settings import Capacity, HostNote, HostRules, HostValue
 from gpuclaim.base.errors import Problem
 from gpuclaim.config import Config
 from gpuclaim.schedulers.sge import resources
-from gpuclaim.schedulers.sge.host_resources import GPUCLAIM, NOBODY, SITE, Pool
+from gpuclaim.schedulers.sge.host_resources import GPUCLAIM, NOBODY, SITE, Pool, pool_name
 from gpuclaim.schedulers.sge.resources import Offer
 
 PREEMPT = "--preempt"
@@ -45,10 +45,10 @@ class Counting:
         self.preemption = self.queues.preemption() if is_counted else {}
         self.requeuer = self._choose_requeuer(preempt) if self.preemption else ""
         self._below = self.preemption if self.requeuer in (GPUCLAIM, SITE) else {}
-        self._tiers: dict[tuple[str, ...], list[str]] = {}
+        self._levels: dict[tuple[str, ...], list[str]] = {}
         """The GPU queues, by the queues below them."""
         for queue in self.queues.with_gpus:
-            self._tiers.setdefault(tuple(self._below.get(queue, ())), []).append(queue)
+            self._levels.setdefault(tuple(self._below.get(queue, ())), []).append(queue)
         has_cpu_queue = self.queues.counts_in_queues and self.queues.with_gpus != self.queues.names
         needs_pools = is_counted and (has_cpu_queue or self._below or copies.originals[1:])
         self.pools = list(self._make_pools()) if needs_pools else []
@@ -67,10 +67,10 @@ class Counting:
         }
 
     def capacities(self) -> Wanted:
-        """Returns the host's own capacities. Each tier of queues may book all that the host has."""
-        tiers = max(1, len(self._tiers))
+        """Returns the host's own capacities. Each level of preemption may book all that it has."""
+        levels = max(1, len(self._levels))
         wanted: Wanted = {
-            Capacity(each.name, self.host): str(int(each.value(self._devices)) * tiers)
+            Capacity(each.name, self.host): str(int(each.value(self._devices)) * levels)
             for each in self._consumables
         }
         if self.pools and self.queues.counts_in_queues:
@@ -169,10 +169,10 @@ class Counting:
 
     def _make_pools(self) -> Iterator[Pool]:
         numbers = itertools.count(1)
-        for tier in self._tiers.values():
+        for level in self._levels.values():
             by_model: dict[str, list[str]] = {}
-            for queue in tier:
+            for queue in level:
                 for name, model in (self._copies.of(queue) or {queue: ""}).items():
                     by_model.setdefault(model, []).append(name)
             for (model, queues), each in itertools.product(by_model.items(), self._consumables):
-                yield Pool(f"gpu_limit_{next(numbers)}", each.name, model, tuple(queues))
+                yield Pool(pool_name(next(numbers)), each.name, model, tuple(queues))

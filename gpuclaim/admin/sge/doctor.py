@@ -5,7 +5,13 @@ from collections.abc import Collection, Iterator
 from gpuclaim.admin import hook_scripts, login_setup, node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.node_setup import NodeFacts
-from gpuclaim.admin.sge import confinement_check, gpu_complex, kinds_check, policy_check, site_hooks
+from gpuclaim.admin.sge import (
+    confinement_check,
+    gpu_complex,
+    offers_check,
+    policy_check,
+    site_hooks,
+)
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Journal
 from gpuclaim.admin.sge.settings import Capacity, QueueHook, other_sensors
@@ -138,14 +144,14 @@ def _complex(settings: Config, cell: Cell) -> Finding:
 
 def _capacities(host: str, config: Config, cell: Cell, journal: Journal) -> Iterator[Finding]:
     if (entry := cell.complexes.get(config.complex)) and entry.type == "RSMAP":
-        yield kinds_check.of_resource_map(host, config, cell)
+        yield offers_check.of_resource_map(host, config, cell)
         config = config._replace(complex_type="rsmap")
     if config.complex != (usual := Config().complex) and Capacity(usual, host).read(cell):
         message = (
             f"jobs can ask for {usual} here, but only those that ask for {config.complex} get GPUs"
         )
         yield Finding("complex", WARNING, message, f"remove {usual} with `qconf -me {host}`")
-    yield from kinds_check.examine(host, config, cell, journal)
+    yield from offers_check.examine(host, config, cell, journal)
     has_sensor = "gpuclaim-sensor" in (cell.configured(host, "load_sensor") or "")
     if config.complex_type == "count" and not has_sensor:
         yield Finding("sensor", WARNING, "jobs may be sent to unhealthy or occupied GPUs", INSTALL)

@@ -9,7 +9,7 @@ from gpuclaim import config
 from gpuclaim.admin.node_setup import NodeFacts
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.journal import Change, Journal
-from gpuclaim.admin.sge.kinds import is_sites_own
+from gpuclaim.admin.sge.offers import is_sites_own
 from gpuclaim.admin.sge.settings import Capacity, ComplexEntry, ConfigKey
 from gpuclaim.base.errors import ConfigError, RequestError
 from gpuclaim.claims.availability import WHOLE

@@ -10,8 +10,8 @@ from gpuclaim.admin.sge import exec_hosts, site_hooks
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.gpu_complex import GpuComplex
 from gpuclaim.admin.sge.journal import Change, Editor, Journal
-from gpuclaim.admin.sge.kinds import Kinds
-from gpuclaim.admin.sge.model_queues import Wanted, original_of
+from gpuclaim.admin.sge.model_queues import Wanted
+from gpuclaim.admin.sge.offers import OfferPlan
 from gpuclaim.admin.sge.settings import (
     ConfigKey,
     HostNote,
@@ -30,6 +30,7 @@ from gpuclaim.hosts import names
 from gpuclaim.node.gpus import NO_LIBRARY, NO_MODULE
 from gpuclaim.schedulers.sge import queues
 from gpuclaim.schedulers.sge.cell import host_name
+from gpuclaim.schedulers.sge.host_resources import original_of
 
 Nodes = Mapping[str, NodeFacts]
 
@@ -53,8 +54,8 @@ def install(
     served = {h: node for h in hosts if (node := cell.nodes.get(h)) and node.devices}
     gpu = GpuComplex(complex_name, consumable, served, cell, journal)
     to_copy = wanted_queues if queue_per_model else None
-    kinds = Kinds(served, cell, gpu.config, journal, to_copy, preempt)
-    plan = Plan(served, cell, journal, gpu, kinds, no_confine_logins)
+    offers = OfferPlan(served, cell, gpu.config, journal, to_copy, preempt)
+    plan = InstallPlan(served, cell, journal, gpu, offers, no_confine_logins)
 
     others = [host for host in hosts if host not in served and host not in down]
     remarks, doubtful = _left_out(others, cell, gpu)
@@ -108,7 +109,7 @@ def pick_hosts(
     return [host for host in members if host in chosen or not chosen]
 
 
-class Plan:
+class InstallPlan:
     """All that an install changes, in stages. It is safe to stop after any of them."""
 
     def __init__(
@@ -117,48 +118,49 @@ class Plan:
         cell: Cell,
         journal: Journal,
         gpu: GpuComplex,
-        kinds: Kinds,
+        offers: OfferPlan,
         no_confine_logins: bool,
     ) -> None:
-        self._nodes, self._cell, self._kinds = nodes, cell, kinds
-        self._prerequisites = [gpu.definition(), *kinds.complexes(), *gpu.configuration()]
+        self._nodes, self._cell, self._offers = nodes, cell, offers
+        self._prerequisites = [gpu.definition(), *offers.complexes(), *gpu.configuration()]
         self._logins: list[Change] = []
         self._shepherd_commands: list[Change] = []
         self._old_hooks = [s for s in journal.entries if type(s) is QueueHook and s.host in nodes]
         devices = [device for node in nodes.values() for device in node.devices]
-        models = (each for copies in kinds.copies.values() for each in copies.models.items())
+        models = (each for copies in offers.copies.values() for each in copies.models.items())
         originals = {copy: original_of(copy, model) for copy, model in models}
         self._quotas = functools.partial(SiteQuotas, devices, originals, cell, gpu.config, journal)
         quotas = self._quotas()
-        self._has_sums = bool(quotas.summed())
+        self._has_sums: dict[str, bool] = {}
         set_up, policies, capacities = Wanted(), Wanted(), Wanted()
         for host, node in nodes.items():
             files = Change(NodeFiles(host), None if node.missing else "present", "present")
-            summed = " ".join([*quotas.summed(), *kinds.copies[host].summed()])
-            notes = {**kinds.notes(host), HostNote(host, "quotas"): summed or None}
+            summed = " ".join([*quotas.summed(), *offers.copies[host].summed()])
+            self._has_sums[host] = bool(summed)
+            notes = {**offers.notes(host), HostNote(host, "quotas"): summed or None}
             self._prerequisites += [files, *self._changes(notes)]
             self._logins += _login_changes(host, cell, no_confine_logins)
             for change in site_hooks.shepherd_changes(host, cell, journal):
                 is_command = isinstance(change.setting, ShepherdCommand)
                 (self._shepherd_commands if is_command else self._prerequisites).append(change)
-            set_up.update(kinds.queue_settings(host))
-            policies.update(kinds.policies(host))
+            set_up.update(offers.queue_settings(host))
+            policies.update(offers.policies(host))
             if host not in cell.admin_hosts:
                 set_up[SubmitHost(host)] = "yes"
             if gpu.config.complex_type == "count":
                 sensors = site_hooks.sites_sensors(host, cell, journal)
                 capacities[LoadSensors(host)] = ",".join([*sensors, f"{node.bin}/gpuclaim-sensor"])
-            capacities.update(kinds.capacities(host))
+            capacities.update(offers.capacities(host))
         self._set_up, self._policies, self._capacities = map(
             self._changes, (set_up, policies, capacities)
         )
-        self.obstacles = [*kinds.obstacles(), *(f"{each}." for each in quotas.obstacles())]
+        self.obstacles = [*offers.obstacles(), *(f"{each}." for each in quotas.obstacles())]
         """The site's policies that cannot be kept."""
         self.notes = [
             *self._note_on_queues(gpu),
             *self._notes_on_logins(),
             *gpu.explain(),
-            *kinds.explain(),
+            *offers.explain(),
             *(f"Warning: {each}." for each in dict.fromkeys(quotas.unsummed())),
         ]
         """What the admin should know."""
@@ -179,7 +181,7 @@ class Plan:
         # The site's quotas are planned anew, since someone may have edited them during the wait.
         editor.make([*self._policies, *self._quotas().changes()])
         editor.make(self._capacities)  # These draw jobs.
-        for copies in () if editor.dry_run else self._kinds.copies.values():
+        for copies in () if editor.dry_run else self._offers.copies.values():
             copies.disable_like_originals(self._capacities, editor.say)
 
     def _note_on_queues(self, gpu: GpuComplex) -> Iterator[str]:
@@ -203,7 +205,9 @@ class Plan:
         problems = (
             problem
             for host in self._nodes
-            for problem in site_hooks.forbidden_by_jsv(host, spans_hosts, self._has_sums, cell)
+            for problem in site_hooks.forbidden_by_jsv(
+                host, spans_hosts, self._has_sums[host], cell
+            )
         )
         yield from (f"Warning: {problem}." for problem in dict.fromkeys(problems))
 

@@ -22,7 +22,7 @@ from gpuclaim.claims.availability import WHOLE
 from gpuclaim.config import Config
 from gpuclaim.node import models
 from gpuclaim.schedulers.sge import resources
-from gpuclaim.schedulers.sge.host_resources import HostResources
+from gpuclaim.schedulers.sge.host_resources import HostResources, copy_name, original_of
 from gpuclaim.schedulers.sge.qconf import pairs, pairs_text
 from gpuclaim.schedulers.sge.queues import instances
 from gpuclaim.schedulers.sge.resources import Offer
@@ -66,7 +66,7 @@ class ModelQueues:
     def of(self, queue: str) -> dict[str, str]:
         """Returns the model of each copy of the queue, from the least memory to the most."""
         by_size = sorted(self._devices, key=lambda d: (d.allocation_type != WHOLE, d.mib or 0))
-        copies = {f"{queue}.{device.model}": device.model for device in by_size if device.model}
+        copies = {copy_name(queue, d.model): d.model for d in by_size if d.model}
         return copies if queue in self.originals else {}
 
     def with_copies(self, queue: str) -> list[str]:
@@ -226,10 +226,6 @@ class ModelQueues:
             if (original := original_of(name, self.models[name]), self._host) in disabled:
                 commands.output("qmod", "-d", f"{name}@{self._host}")
                 say(f"Note: {name}@{self._host} is disabled, as {original} is there.")
-
-
-def original_of(copy: str, model: str) -> str:
-    return copy.removesuffix(f".{model}")
 
 
 def queue_values(

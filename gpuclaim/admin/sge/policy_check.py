@@ -10,7 +10,7 @@ from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.counting import Counting
 from gpuclaim.admin.sge.journal import Journal
 from gpuclaim.admin.sge.model_queues import ModelQueues
-from gpuclaim.admin.sge.settings import HostNote
+from gpuclaim.admin.sge.settings import HostNote, HostRules
 from gpuclaim.admin.sge.site_hooks import INSTALL
 from gpuclaim.admin.sge.site_quotas import SiteQuotas
 from gpuclaim.base import commands
@@ -58,20 +58,21 @@ def of_counting(
         return
     wanted = {**counting.notes(), **counting.rules(), **copies.policies()}
     outdated = [setting for setting, value in wanted.items() if setting.read(cell) != value]
-    sets = (cell.quotas.get(name) for name in quota_sets.OURS)
+    in_use = [name for name in quota_sets.OURS if HostRules(name, counting.host).read(cell)]
     if outdated:
         message = f"its queues or GPUs have changed, so this is out of date: {outdated[-1]}"
         yield Finding("queues", FAULT, message, INSTALL)
-    elif counting.pools and any(each and each.enabled != "TRUE" for each in sets):
-        message = f"the quota {quota_sets.POOLS} counts this host's GPUs, but is disabled"
-        yield Finding("queues", FAULT, message, f"qconf -mrqs {quota_sets.POOLS}")
+    elif disabled := [name for name in in_use if not cell.quotas[name].is_enabled]:
+        for name in disabled:
+            message = f"the quota {name} counts this host's GPUs, but is disabled"
+            yield Finding("queues", FAULT, message, f"qconf -mrqs {name}")
     elif about := counting.about_preemption():
         yield Finding("preemption", OK, about.cause, about.remedy or None)
     yield from _rule_in_cpu_queues(counting, cell, journal)
 
 
 def _rule_in_cpu_queues(counting: Counting, cell: Cell, journal: Journal) -> Iterator[Finding]:
-    """Finds a capacity by which an earlier release made jobs in every queue ask for GPUs."""
+    """Finds a capacity of ours that carries a forced or default request into CPU queues."""
     queues, capacity = counting.queues, counting.gpu_capacity
     others = [queue for queue in queues.names if queue not in queues.limits]
     is_ours = queues.capacity and not journal.sites_value(capacity, cell)

@@ -71,6 +71,10 @@ class QuotaSet(NamedTuple):
     enabled: str
     rules: list[Rule]
 
+    @property
+    def is_enabled(self) -> bool:
+        return self.enabled.upper() == "TRUE"
+
     def lines(self, name: str) -> list[str]:
         head = [f"name {name}", f"description {self.description}", f"enabled {self.enabled}"]
         return ["{", *head, *(f"limit {rule}" for rule in self.rules), "}"]

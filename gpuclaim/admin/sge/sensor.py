@@ -23,7 +23,8 @@ from gpuclaim.base.text import describe_exception
 from gpuclaim.claims import history, log, whole_node
 from gpuclaim.claims.availability import BUSY, CLAIMED, WHOLE, GpuStatus, Rules, assess
 from gpuclaim.claims.record import JobClaim
-from gpuclaim.lifecycle import confining, health, node_faults, shell_settings
+from gpuclaim.lifecycle import confining, node_faults, shell_settings
+from gpuclaim.monitor import recovery
 from gpuclaim.node.gpus import Gpu
 from gpuclaim.node.probe import Probe
 from gpuclaim.schedulers.sge import earlier_jobs, host_resources, preemption, published, resources
@@ -104,7 +105,7 @@ def _look(
     if hook_scripts.has_lost_shepherd_hook():
         raise StateError("this host has lost gpuclaim's shepherd_cmd", "run `gpuclaim install sge`")
     node = probe.snapshot(deadline)
-    if health.put_back_sound(node, deadline):
+    if recovery.retry_withheld(node, deadline):
         node = probe.snapshot(Deadline(settings.driver_wait))
     whole_node.store(node)
     root = ledger.folder.root

@@ -173,7 +173,7 @@ class QueueValue(Setting):
 
 
 class QueueHook(QueueValue):
-    """A queue's prolog or epilog. No install sets one now, but an earlier one's are undone."""
+    """A queue's prolog or epilog that runs ours. It is only ever removed."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from gpuclaim.admin.sge.journal import Change, Editor, Journal
 from gpuclaim.admin.sge.settings import LoadSensors, NextShepherd, ShepherdCommand, other_sensors
 from gpuclaim.base.errors import Problem
 from gpuclaim.base.paths import SCRIPTS_FOLDER
+from gpuclaim.base.units import parse_duration
 from gpuclaim.schedulers.hook_commands import runs_hook
 from gpuclaim.schedulers.sge.qconf import unless_none
 
@@ -25,9 +26,9 @@ def has_shepherd_hook(host: str, cell: Cell) -> bool:
     return is_shepherd_hook(cell.configured(host, "shepherd_cmd"))
 
 
-def queue_runs(hook: str, queue: str, host: str, cell: Cell, is_here: bool = False) -> bool:
+def queue_runs(hook: str, queue: str, host: str, cell: Cell) -> bool:
     """Whether jobs there would run our prolog or epilog even without the shepherd hook."""
-    return runs_hook(cell.hook(queue, host, hook), f"gpuclaim-{hook}", is_here)
+    return runs_hook(cell.hook(queue, host, hook), f"gpuclaim-{hook}", is_here=False)
 
 
 def shepherd_changes(host: str, cell: Cell, journal: Journal) -> list[Change]:
@@ -97,13 +98,7 @@ def wait_for_execds(editor: Editor) -> None:
     if editor.dry_run:
         return
     intervals = (each.get("load_report_time", "0") for each in editor.cell.configurations.values())
-    seconds = 2 * max(map(_seconds, intervals)) + 2
+    seconds = round(2 * max(map(parse_duration, intervals))) + 2
     editor.say(f"Giving the execds {seconds} s to learn of their shepherd_cmd.")
     time.sleep(seconds)
     editor.cell.read_anew()
-
-
-def _seconds(interval: str) -> int:
-    """Reads Grid Engine's SECONDS or HOURS:MINUTES:SECONDS, in which a part may be empty."""
-    parts = reversed(interval.split(":"))
-    return round(sum(float(part or 0) * 60**place for place, part in enumerate(parts)))

@@ -100,7 +100,7 @@ class SiteQuotas:
         return any("@" in qconf.show("-su", name).get("entries", "") for name in lists)
 
     def _is_enabled(self, setting: SiteQuota) -> bool:
-        return self._cell.quotas[setting.name].enabled.upper() == "TRUE"
+        return self._cell.quotas[setting.name].is_enabled
 
     def _gpu_rules(self) -> Iterator[tuple[str, Rule]]:
         for setting in filter(self._is_enabled, self._settings):

@@ -23,7 +23,7 @@ _INSTALL = "gpuclaim install slurm"
 _CHECK = "gres.conf"
 
 
-def stands_aside(settings: Config) -> bool:
+def needs_no_driver(settings: Config) -> bool:
     """Whether this is a Slurm node that offers no NVIDIA GPU, and so needs no driver."""
     with contextlib.suppress(GpuClaimError):
         here = ThisNode(settings)

@@ -1,7 +1,6 @@
 """What Slurm says of this node, for the doctor and for drains."""
 
 import functools
-import re
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.config import Config
@@ -17,7 +16,7 @@ class ThisNode:
     """Making one asks the controller, and raises SchedulerError if that is down."""
 
     def __init__(self, settings: Config) -> None:
-        self._settings, self._shown = settings, programs.output("scontrol", "show", "config")
+        self._settings, self._shown = settings, programs.configuration()
         self.name = node_name()
         # The path that scontrol shows is the controller's, which a configless node does not have.
         path = usual_path(otherwise=next(iter(self.values("SLURM_CONF")), DEFAULT_PATH))
@@ -25,7 +24,7 @@ class ThisNode:
 
     def values(self, key: str) -> list[str]:
         """Returns the controller's values of one of slurm.conf's settings."""
-        return re.findall(rf"(?m)^{key}(?:\[[0-9]+\])?\s*= (.*)", self._shown)
+        return self._shown.get(key, [])
 
     def offered(self, gres: str) -> int:
         return self.controller.offered(self.name, gres, self.deadline())

@@ -13,9 +13,10 @@ import msgspec
 from gpuclaim import schedulers
 from gpuclaim.base import files, parenting
 from gpuclaim.base.errors import SchedulerError
+from gpuclaim.base.parenting import say
 from gpuclaim.jobs.supervisor import gpus
 from gpuclaim.jobs.supervisor.clock import GRACE, GRACE_BEFORE_REQUEUE, Clock
-from gpuclaim.jobs.supervisor.running import Command, Plan, say
+from gpuclaim.jobs.supervisor.running import Command, LimitPolicy
 from gpuclaim.jobs.supervisor.signals import Signals
 from gpuclaim.schedulers import watch
 from gpuclaim.schedulers.job_records import JobRecord, Run
@@ -27,7 +28,7 @@ _SCRIPT = 3
 _LOST = JobResult(1, "was killed, or lost one of its nodes")
 
 
-class Orders(NamedTuple):
+class SupervisorOptions(NamedTuple):
     """The options of `gpuclaim supervise`. Queued scripts have them, so they have to stay."""
 
     scheduler: str
@@ -46,9 +47,9 @@ class Orders(NamedTuple):
     """A launcher starts `supervise_part` on each node."""
 
 
-def supervise(words: Sequence[str], orders: Orders) -> NoReturn:
+def supervise(words: Sequence[str], options: SupervisorOptions) -> NoReturn:
     """Runs the job, and ends as it does."""
-    status = _Supervisor(orders).run(words)
+    status = _Supervisor(options).run(words)
     parenting.end_as(status)
 
 
@@ -57,7 +58,7 @@ def supervise_part(words: Sequence[str], scheduler: str) -> NoReturn:
     job, requeues = schedulers.running_job_for(scheduler), "GPUCLAIM_REQUEUE" in os.environ
     parenting.adopt_orphans()
     signals, clock = Signals(), Clock.of_first_node(job)
-    command = Command(job, signals, Plan(clock, _warnings(requeues), cuts_off=requeues))
+    command = Command(job, signals, LimitPolicy(clock, _warnings(requeues), cuts_off=requeues))
     status = command.run(words, {})
     signals.close()
     if command.is_out_of_time and not command.stopped:
@@ -75,13 +76,13 @@ def _warnings(requeues: bool) -> Sequence[int]:
 
 
 class _Supervisor:
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
-        self._job = schedulers.running_job_for(orders.scheduler, orders.nodes, orders.requeue)
-        self._record = JobRecord(orders.record) if orders.record else None
-        if orders.requeue and not orders.record:  # A rendered script has to count its runs too.
+    def __init__(self, options: SupervisorOptions) -> None:
+        self._options = options
+        self._job = schedulers.running_job_for(options.scheduler, options.nodes, options.requeue)
+        self._record = JobRecord(options.record) if options.record else None
+        if options.requeue and not options.record:  # A rendered script has to count its runs too.
             with contextlib.suppress(OSError):
-                name = f"0-{orders.scheduler}-{self._job.id()}-{self._job.task()}"
+                name = f"0-{options.scheduler}-{self._job.id()}-{self._job.task()}"
                 self._record = JobRecord.create(name)
         self._fault: JobResult | None = None
         """How the run before this one has failed, if that was on a faulty GPU of this machine."""
@@ -90,10 +91,10 @@ class _Supervisor:
 
     def run(self, words: Sequence[str]) -> int:
         """Returns the status with which this process is to end."""
-        if turn := self._job.turn():
-            self._run = msgspec.structs.replace(self._run, requeues=turn - 1)
-            if turn > 1 and not self._is_wanted(turn):
-                self._job.drop_later_turns()
+        if number := self._job.queued_run_number():
+            self._run = msgspec.structs.replace(self._run, requeues=number - 1)
+            if number > 1 and not self._is_wanted(number):
+                self._job.delete_later_runs()
                 return 1
         if self._record:
             self._record.reopen()
@@ -106,11 +107,11 @@ class _Supervisor:
                 self._run = Run(number=self._run.number + 1, requeues=self._run.requeues)
         return status
 
-    def _is_wanted(self, turn: int) -> bool:
-        """Whether the run before this one has reached its limit, or was this turn's own."""
+    def _is_wanted(self, number: int) -> bool:
+        """Whether the run before this one has reached its limit, or was this one's own."""
         if not (earlier := self._earlier) or earlier.has_ended:
             return False
-        if earlier.status is None and earlier.requeues < turn - 1:
+        if earlier.status is None and earlier.requeues < number - 1:
             self._run = msgspec.structs.replace(earlier, has_ended=True)
             self._note(_LOST)
             return False
@@ -118,11 +119,11 @@ class _Supervisor:
 
     def _why_not(self) -> JobResult | None:
         """Waits for any earlier local jobs. Returns why this job must not run, if it must not."""
-        if not self._note(None) and self._orders.requeue and self._job.kills_at_limit:
+        if not self._note(None) and self._options.requeue and self._job.kills_at_limit:
             return JobResult(
                 1, f"did not run, since its node cannot count its runs; {files.SHARE_STATE}"
             )
-        for earlier in map(JobRecord, self._orders.after):
+        for earlier in map(JobRecord, self._options.after):
             if not (submission := earlier.submission()):
                 return JobResult(
                     1, f"did not run, since its node lacks {earlier.path}; {files.SHARE_STATE}"
@@ -135,24 +136,24 @@ class _Supervisor:
 
     def _run_once(self, words: Sequence[str], signals: Signals) -> int | None:
         """Returns the status with which to end, or None to run the job again here."""
-        orders = self._orders
+        options = self._options
         clock = Clock(self._job, grace=self._grace())
-        plan = Plan(
+        policy = LimitPolicy(
             clock,
-            warnings=() if orders.has_parts else _warnings(bool(orders.requeue)),
-            cuts_off=bool(orders.requeue) or not self._job.kills_at_limit,
+            warnings=() if options.has_parts else _warnings(bool(options.requeue)),
+            cuts_off=bool(options.requeue) or not self._job.kills_at_limit,
             on_start=lambda: self._begin(clock),
-            on_danger=self._note,
+            record_if_killed=self._note,
         )
-        command = Command(self._job, signals, plan)
+        command = Command(self._job, signals, policy)
         variables = {"GPUCLAIM_RUN": str(self._run.number)}
-        if orders.requeue:
-            variables["GPUCLAIM_REQUEUE"] = str(orders.requeue)
-        if not orders.awaits_gpus:
+        if options.requeue:
+            variables["GPUCLAIM_REQUEUE"] = str(options.requeue)
+        if not options.awaits_gpus:
             self._begin(clock)
-        if self._run.requeues < orders.requeue and not self._job.kills_at_limit:
+        if self._run.requeues < options.requeue and not self._job.kills_at_limit:
             _keep_script()
-        if orders.has_parts:
+        if options.has_parts:
             variables |= clock.variables()
             variables |= {gpus.FAULT_FILE: self._fault_path} if self._fault_path else {}
         status = command.run(words, variables)
@@ -162,13 +163,13 @@ class _Supervisor:
             return self._end(command.stopped, 1 if is_idle else status or 1)
         if command.is_out_of_time:
             status = OUT_OF_TIME.status or 1
-            return self._requeue_or_end(OUT_OF_TIME, status, "at its time limit", orders.requeue)
+            return self._requeue_or_end(OUT_OF_TIME, status, "at its time limit", options.requeue)
         status = self._job.safe_status(status)
         result = watch.of_process(status)
         if fault := self._find_fault(command, result):
             self._fault = watch.on_faulty_gpu(result.status, fault)
             say(f"the job {self._fault.reason}")
-            most = max(orders.requeue, orders.requeue_on_fault)
+            most = max(options.requeue, options.requeue_on_fault)
             return self._requeue_or_end(self._fault, status, "after a GPU's fault", most)
         # With no sound GPU left, a local job does not get to run again.
         return self._end(result if self._run.host else self._fault or result, status)
@@ -190,22 +191,24 @@ class _Supervisor:
         if not result.status:
             return ""
         self._note(result)  # The check takes a few seconds, in which the job may be killed.
-        elsewhere = gpus.take_fault(self._fault_path) if self._orders.has_parts else ""
+        elsewhere = gpus.take_fault(self._fault_path) if self._options.has_parts else ""
         return elsewhere or gpus.find_fault(command.own_gpus())
 
     def _grace(self) -> float:
-        orders = self._orders
-        usual = GRACE_BEFORE_REQUEUE if orders.requeue else GRACE
+        options = self._options
+        usual = GRACE_BEFORE_REQUEUE if options.requeue else GRACE
         # Under a scheduler it comes out of the limit, and a short job keeps most of its time.
-        most = (orders.time or 0) / 4 if self._job.kills_at_limit else usual
-        return orders.grace or min(usual, most)
+        most = (options.time or 0) / 4 if self._job.kills_at_limit else usual
+        return options.grace or min(usual, most)
 
     def _begin(self, clock: Clock) -> None:
-        orders = self._orders
+        options = self._options
         # Slurm's own warning leaves no time to requeue, and makes a launcher kill its ranks.
-        is_ours = not self._job.warns_at_limit or orders.requeue or orders.grace or orders.has_parts
-        if orders.time and is_ours:
-            clock.start(orders.time)
+        is_ours = (
+            not self._job.warns_at_limit or options.requeue or options.grace or options.has_parts
+        )
+        if options.time and is_ours:
+            clock.start(options.time)
         self._run = msgspec.structs.replace(self._run, host=os.uname().nodename)
         self._note(None)
 
@@ -232,8 +235,8 @@ class _Supervisor:
         """Records the job's ending, and returns the status."""
         self._run = msgspec.structs.replace(self._run, has_ended=True)
         self._note(result)
-        self._job.drop_later_turns()
-        if self._record and not self._orders.record:
+        self._job.delete_later_runs()
+        if self._record and not self._options.record:
             self._record.remove()
         return status
 

@@ -1,16 +1,15 @@
 """Runs a job's command once, to its end or its time limit."""
 
-import contextlib
 import math
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base import parenting, processes
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.base.parenting import say
 from gpuclaim.jobs.supervisor import gpus
 from gpuclaim.jobs.supervisor.clock import GRACE, Clock
 from gpuclaim.jobs.supervisor.signals import Signal, Signals
@@ -20,18 +19,10 @@ from gpuclaim.schedulers.watch import OUT_OF_TIME, JobResult
 from gpuclaim.user_claims.run import HAS_ITS_GPUS, become
 
 _INTERVAL = 0.2
-# A `tee` or a logger's helper ends by itself just after the program, and may still be writing.
-_TIME_TO_FOLLOW, _TIME_TO_END = 1, 10
-_CANNOT_RUN = 127
-_LATE_SIGNAL_TIME = 3
+_TIME_TO_END = 10
 
 
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"gpuclaim: {text}", file=sys.stderr, flush=True)
-
-
-class Plan(NamedTuple):
+class LimitPolicy(NamedTuple):
     """How a run is to meet its time limit, and who hears of it."""
 
     clock: Clock
@@ -41,7 +32,7 @@ class Plan(NamedTuple):
     """It is killed when its grace is over, and not left to the scheduler."""
     on_start: Callable[[], object] = lambda: None
     """Hears that a local job has its GPUs."""
-    on_danger: Callable[[JobResult], object] = lambda result: None
+    record_if_killed: Callable[[JobResult], object] = lambda result: None
     """Hears how the job will have ended, should this process now be killed."""
 
 
@@ -52,8 +43,8 @@ class Command:
     `_is_ending`, and the rest get SIGTERM once those have gone.
     """
 
-    def __init__(self, job: RunningJob, signals: Signals, plan: Plan) -> None:
-        self._job, self._signals, self._plan = job, signals, plan
+    def __init__(self, job: RunningJob, signals: Signals, policy: LimitPolicy) -> None:
+        self._job, self._signals, self._policy = job, signals, policy
         self._processes = JobProcesses(spared=signals.echoer)
         self.stopped: JobResult | None = None
         """Why the job is being ended from outside, if it is."""
@@ -69,7 +60,7 @@ class Command:
         while self._status is None and time.time() < self._kill_time:
             self._step()
         if HAS_ITS_GPUS in signal.sigpending():  # A short command can end before that is heard.
-            self._heed(Signal(signal.sigwait([HAS_ITS_GPUS])))
+            self._handle(Signal(signal.sigwait([HAS_ITS_GPUS])))
         self._await_late_signal()
         was_cut_short = self._status is None or self._is_ending or bool(self._processes.warned)
         # Another node's clock may have ended its part.
@@ -96,20 +87,20 @@ class Command:
         except OSError as error:
             say(f"cannot run {words[0]}: {error.strerror}")
         finally:
-            os._exit(_CANNOT_RUN)
+            os._exit(parenting.CANNOT_RUN)
 
     def _step(self) -> None:
         """Waits for something to happen, and does what is then due."""
         is_busy = self._is_due or self._is_ending or self._processes.warned
-        pause = _INTERVAL if is_busy else self._plan.clock.next_look - time.time()
-        if news := self._signals.wait(pause):
-            self._heed(news)
+        pause = _INTERVAL if is_busy else self._policy.clock.next_look - time.time()
+        if received := self._signals.wait(pause):
+            self._handle(received)
         self._status = parenting.reap().get(self._pid, self._status)
         is_running = self._status is None and not (self._is_due or self._is_ending)
-        if is_running and self._plan.clock.is_due():
+        if is_running and self._policy.clock.is_due():
             self._begin_grace()
         if self._is_due and not self._is_ending:  # A trainer may only just have set its handler.
-            self._processes.warn(self._pid, self._plan.warnings)
+            self._processes.warn(self._pid, self._policy.warnings)
         self._processes.end_scripts_of_finished_trainers()
         if self._is_ending and not self._processes.is_saving():
             # Slurm ends the steps itself, and srun would give them no time to save.
@@ -118,33 +109,33 @@ class Command:
     def _await_late_signal(self) -> None:
         """Slurm may signal a job's processes one by one, so a script can die before we are told."""
         if self._job.warns_at_limit and self._status in (-signal.SIGTERM, 128 + signal.SIGTERM):
-            late = Deadline(_LATE_SIGNAL_TIME)
+            late = Deadline(parenting.LATE_SIGNAL_TIME)
             while late.left and not (self.stopped or self._processes.warned):
-                if news := self._signals.wait(late.left):
-                    self._heed(news)
+                if received := self._signals.wait(late.left):
+                    self._handle(received)
 
     def _begin_grace(self) -> None:
         self._is_due = True
-        self._processes.warn(self._pid, self._plan.warnings)
-        self._plan.on_danger(OUT_OF_TIME)
+        self._processes.warn(self._pid, self._policy.warnings)
+        self._policy.record_if_killed(OUT_OF_TIME)
         self._is_ending = not self._job.kills_at_limit  # There, the limit itself has come.
-        if self._plan.cuts_off:
-            self._kill_time = self._plan.clock.cut_off
+        if self._policy.cuts_off:
+            self._kill_time = self._policy.clock.cut_off
         steps = {each.id for each in self._processes.running() if each.name == "srun"}
-        if steps and self._plan.warnings:
+        if steps and self._policy.warnings:
             self._processes.warned |= steps
             self._job.warn_steps()
 
-    def _heed(self, news: Signal) -> None:
-        if news.number == HAS_ITS_GPUS:
+    def _handle(self, received: Signal) -> None:
+        if received.number == HAS_ITS_GPUS:
             self._claimed = gpus.claimed_by(self._pid)  # Its record goes soon after the command.
-            self._plan.on_start()
-        elif news.reached_all and not news.is_from_outside:
+            self._policy.on_start()
+        elif received.reached_all and not received.is_from_outside:
             return  # As a script's own `kill 0` is.
-        elif news.number == signal.SIGTERM:
-            self._stop(news.reached_all)
-        elif not news.reached_all and self._status is None:
-            os.kill(self._pid, news.number)
+        elif received.number == signal.SIGTERM:
+            self._stop(received.reached_all)
+        elif not received.reached_all and self._status is None:
+            os.kill(self._pid, received.number)
 
     def _stop(self, all_have_it: bool) -> None:
         """Passes SIGTERM on. Under Slurm it may be a mere signal, after which the job goes on."""
@@ -155,7 +146,7 @@ class Command:
         self.stopped = self.stopped or gpus.ended_as_idle() or self._job.why_stopped()
         if self.stopped:
             self._is_ending = True
-            self._plan.on_danger(self.stopped)
+            self._policy.record_if_killed(self.stopped)
             if not self._job.warns_at_limit:  # Nothing else will kill it.
                 self._kill_time = min(self._kill_time, time.time() + GRACE)
         elif not self._processes.is_saving():
@@ -170,18 +161,17 @@ class Command:
             self._step()
 
     def _end_leftovers(self) -> None:
-        if left := self._outlasting(Deadline(_TIME_TO_FOLLOW)):
-            say(f"ending what the job has left running: {', '.join(map(processes.describe, left))}")
+        if left := parenting.outlasting(self._running, Deadline(parenting.TIME_TO_FOLLOW)):
+            names = ", ".join(processes.describe(process.pid) for process in left)
+            say(f"ending what the job has left running: {names}")
             self._processes.end_all()
-            self._outlasting(Deadline(_TIME_TO_END))
+            parenting.outlasting(self._running, Deadline(_TIME_TO_END))
 
-    def _outlasting(self, deadline: Deadline) -> list[int]:
-        while (left := self._processes.running()) and deadline.pause(0.05):
-            pass
-        return [process.id.pid for process in left]
+    def _running(self) -> list[processes.ProcessId]:
+        return [process.id for process in self._processes.running()]
 
     def _kill_all(self) -> None:
         timeout = Deadline(_TIME_TO_END)  # A process may be stuck in the driver.
-        while timeout.left and (left := self._processes.running()):
-            processes.kill_all([process.id for process in left], timeout)
+        while timeout.left and (left := self._running()):
+            processes.kill_all(left, timeout)
         parenting.reap()

@@ -9,8 +9,6 @@ from gpuclaim.base import children, parenting, processes
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.user_claims.run import HAS_ITS_GPUS
 
-_FOR_THE_JOB = {signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
-_FOR_THE_JOB |= {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU}
 _ECHO_TIME = 0.5
 _LONGEST_WAIT = 3600
 
@@ -32,24 +30,24 @@ class Signals:
     """
 
     def __init__(self) -> None:
-        self._awaited = {*_FOR_THE_JOB, HAS_ITS_GPUS, signal.SIGCHLD}
+        self._awaited = {*parenting.FORWARDED_SIGNALS, HAS_ITS_GPUS, signal.SIGCHLD}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._awaited)
         self._echoes, writer = os.pipe()
         self.echoer = parenting.fork()
         while not self.echoer:
-            os.write(writer, bytes([signal.sigwait(_FOR_THE_JOB)]))
+            os.write(writer, bytes([signal.sigwait(parenting.FORWARDED_SIGNALS)]))
         os.close(writer)
 
     def wait(self, seconds: float) -> Signal | None:
-        news = signal.sigtimedwait(self._awaited, max(0, min(seconds, _LONGEST_WAIT)))
-        if not news or news.si_signo == signal.SIGCHLD:
+        received = signal.sigtimedwait(self._awaited, max(0, min(seconds, _LONGEST_WAIT)))
+        if not received or received.si_signo == signal.SIGCHLD:
             return None
-        if news.si_signo == HAS_ITS_GPUS:
+        if received.si_signo == HAS_ITS_GPUS:
             return Signal(HAS_ITS_GPUS)
         is_echoed = children.wait_readable(self._echoes, Deadline(_ECHO_TIME))
         reached_all = is_echoed and bool(os.read(self._echoes, 1))
-        return Signal(news.si_signo, reached_all, _is_outsider(news.si_pid))
+        return Signal(received.si_signo, reached_all, _is_outsider(received.si_pid))
 
     def close(self) -> None:
         """Ends the child, which a scheduler would take for something that the job has left."""

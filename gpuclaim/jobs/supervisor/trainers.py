@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuclaim.base.processes import Process, ProcessId
+from gpuclaim.schedulers.running_job import SUPERVISOR_COMMAND
 
 _SHELLS = {"bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh"}
 # These handle a signal by killing what they have started.
@@ -20,7 +21,6 @@ _LAUNCHERS = """
     torchrun pt_elastic deepspeed timeout uv make xargs
 """
 _LAUNCHER_COMMAND = r"(gpuclaim\0summarise\0--|\0torch\.distributed\.(run|launch))\0"
-_SUPERVISOR_COMMAND = "gpuclaim\0supervise\0--"
 # A script runs these beside its trainer, or while it waits for one.
 _COMPANIONS = {"awk", "cat", "grep", "sed", "sleep", "tail", "tee", "ts"}
 _TIME_TO_SEEM_IDLE = 0.3
@@ -50,7 +50,7 @@ class TrainerSearch:
 
     def _at(self, process: Process, tree: Tree, signals: Sequence[int]) -> list[Trainer]:
         command = process.read("cmdline")
-        if _SUPERVISOR_COMMAND in command:  # One node's part of the job has a clock of its own.
+        if SUPERVISOR_COMMAND in command:  # One node's part of the job has a clock of its own.
             return []
         if process.name in _LAUNCHERS.split() or re.search(_LAUNCHER_COMMAND, command):
             return self.below(process.id.pid, tree, signals)

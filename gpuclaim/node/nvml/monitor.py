@@ -28,7 +28,7 @@ class Load(NamedTuple):
     utilization: int | None = None
     memory_used: int | None = None
     millijoules: int | None = None
-    is_excused: bool = False
+    is_not_idle: bool = False
     """It is not idle, even at 0%: it has worked since the last reading, or could not."""
 
 

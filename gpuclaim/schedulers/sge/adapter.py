@@ -42,8 +42,8 @@ from gpuclaim.schedulers.sge import host_resources, job_files, request
 from gpuclaim.schedulers.sge.host_resources import HostResources
 from gpuclaim.schedulers.sge.request import (
     BY_UUID,
-    FACTS_VARIABLE,
     FIRST_RUN,
+    FLAGS_VARIABLE,
     GIVES_WAY,
     QUEUES_VARIABLE,
     RERUNS,
@@ -71,7 +71,7 @@ class SgeAdapter(Adapter):
         self._shepherd, self._script, self._config = shepherd, script, config
         self.job, self.node = JobClaim("sge", "0", shepherd.id), os.uname().nodename
         self._has_slaves = False
-        self._facts: list[str] = []
+        self._flags: list[str] = []
         """Those of FIRST_RUN, GIVES_WAY and RERUNS that `demand` has found to hold."""
         # The epilog needs only the shepherd. The prolog meets the error again in `demand`.
         with contextlib.suppress(GpuClaimError, OSError):
@@ -104,21 +104,20 @@ class SgeAdapter(Adapter):
     def demand(self, deadline: Deadline) -> Demand:
         requested, execution = self._request(deadline), self._execution()
         queue, *_ = queues = self._own_queues(requested)
-        if self._installed.is_cpu_queue(queue):
-            self._config = self._config._replace(complex_default=0)
+        self._config = self._installed.config_for(queue, self._config)
         granted = self._spool.granted or [Granted(self.node, 1, "")]
         (_, here), *rest = request.shares(granted).items()
         others, gpus = dict(rest), self._gpus(requested, here)
         with_gpus = self._hosts_with_gpus(others, requested)
         has_gpus = not isinstance(gpus, Need) or bool(gpus.gpu_count)
-        self._note_facts(self._find_facts(requested, queue, has_gpus))
+        self._set_flags(self._find_flags(requested, queue, has_gpus))
         # A hook's standard error is the job's.
         details = self.job.details._replace(
             output=files.path_of_errors(),
             other_hosts=comma_list(with_gpus),
             queues=comma_list(queues),
             queue=self._installed.original_of(queue),
-            gives_way=GIVES_WAY in self._facts,
+            gives_way=GIVES_WAY in self._flags,
         )
         job = self.job._replace(user=requested.owner, details=details)
         must_confine = bool(self._config.confine) and execution.can_be_confined
@@ -137,7 +136,7 @@ class SgeAdapter(Adapter):
             return [row.queue for row in granted if row.host == granted[0].host]
         return [self._spool.own_queue.queue]
 
-    def _find_facts(self, requested: JobRequest, queue: str, has_gpus: bool) -> Iterator[str]:
+    def _find_flags(self, requested: JobRequest, queue: str, has_gpus: bool) -> Iterator[str]:
         if request.never_ran_key(self.job.job) in requested.context:
             yield FIRST_RUN
         if has_gpus and self._installed.gives_way(queue):
@@ -145,10 +144,10 @@ class SgeAdapter(Adapter):
             if requested.may_rerun and not self._spool.is_interactive:
                 yield RERUNS
 
-    def _note_facts(self, facts: Iterable[str]) -> None:
+    def _set_flags(self, flags: Iterable[str]) -> None:
         """This comes before the claim, since a job may be displaced as soon as it has one."""
-        self._facts = list(facts)
-        if RERUNS in self._facts:
+        self._flags = list(flags)
+        if RERUNS in self._flags:
             with files.explained("write in", self._spool.job_folder):
                 files.replace(f"{self._spool.job_folder}/{job_files.RERUNS}", "")
 
@@ -239,17 +238,17 @@ class SgeAdapter(Adapter):
             )
         if required and not self._spool.has_shepherd_hook:
             raise other_hosts.NoShepherdHookError(self.node)
-        hosts = others if must_confine or RERUNS in self._facts else with_gpus
+        hosts = others if must_confine or RERUNS in self._flags else with_gpus
         if not (hosts and controls_slaves and self._spool.has_shepherd_hook):
             return None
 
         def claim(by_uuid: bool) -> bool:
             tasks = other_hosts.OtherHosts(job, self._spool.granted, self._programs)
             optional = [host for host in hosts if host not in required]
-            devices = tasks.claim(hosts, optional, [job.id, *self._facts, *[BY_UUID] * by_uuid])
+            devices = tasks.claim(hosts, optional, [job.id, *self._flags, *[BY_UUID] * by_uuid])
             if len(devices) < len(hosts):
                 # Grid Engine deletes a job whose task is killed on a host that has no hook.
-                self._facts = [fact for fact in self._facts if fact != RERUNS]
+                self._flags = [flag for flag in self._flags if flag != RERUNS]
                 files.remove(f"{self._spool.job_folder}/{job_files.RERUNS}")
             return any("-" in names for names in devices.values())
 
@@ -308,13 +307,13 @@ class SgeAdapter(Adapter):
         if limits.cgroup:
             # With a session bus, Apptainer and podman would move to the user's systemd.
             everything["DBUS_SESSION_BUS_ADDRESS"] = ""
-        if FIRST_RUN in self._facts:
+        if FIRST_RUN in self._flags:
             everything["RESTARTED"] = "0"
         return everything
 
     def start(self, deadline: Deadline) -> None:
         # If the mark stayed, a later run would take itself for the first, and not resume.
-        if FIRST_RUN in self._facts:
+        if FIRST_RUN in self._flags:
             self._remote(deadline).set_context(request.never_ran_key(self.job.job), None)
 
     def postpone(self, seconds: float, deadline: Deadline) -> None:
@@ -416,14 +415,13 @@ class TaskAdapter(SgeAdapter):
 
         requested, job_file = self._request(deadline), spooled_job.path_of(self._spool)
         queue = self._spool.own_queue.queue
-        if self._installed.is_cpu_queue(queue):
-            self._config = self._config._replace(complex_default=0)
-        self._note_facts((self._spool.variable(FACTS_VARIABLE) or "").split("/"))
+        self._config = self._installed.config_for(queue, self._config)
+        self._set_flags((self._spool.variable(FLAGS_VARIABLE) or "").split("/"))
         details = self.job.details._replace(
             group_id=None,  # Each task has its own.
             queue=self._installed.original_of(queue),
             queues=comma_list(dict.fromkeys([queue, *self._slots_by_queue()])),
-            gives_way=GIVES_WAY in self._facts and self._installed.gives_way(queue),
+            gives_way=GIVES_WAY in self._flags and self._installed.gives_way(queue),
             job_folder=self._spool.job_folder,
             job_file=job_file if os.path.exists(job_file) else None,
             node=self._spool.own_queue.host,

@@ -129,7 +129,7 @@ class SgeClient(BatchClient):
         return saved_environment.save(environment_for_job(), log_folder, is_rendered)
 
     def variables_against(self, script: str) -> set[str]:
-        # A template of the user's own may still rely on -V.
+        # A template of the user's own may pass variables with -V.
         is_saved = "\n#$ -ac gpuclaim=" in script
         return saved_environment.hidden_from_qsub() if is_saved else set()
 
@@ -179,7 +179,7 @@ class SgeClient(BatchClient):
         is_in_job = "JOB_ID" in os.environ and "SGE_TASK_ID" in os.environ
         return environment.matching(_OF_A_JOB.split()) if is_in_job else set()
 
-    def find_job(self, name: str) -> str | None:
+    def job_named(self, name: str) -> str | None:
         return job_states.find(name)
 
     def array_limit(self) -> int:

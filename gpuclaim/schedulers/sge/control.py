@@ -22,7 +22,7 @@ class SgeControl(JobControl):
         self._old_request: str | None = None
 
     def facts(self) -> JobFacts:
-        if not (rows := self._rows()):
+        if not (rows := self._remote().rows(self.claim.user)):
             raise SchedulerError("qstat does not list the job")
         return JobFacts(
             is_suspended=any(re.search("[sST]", row.get("state", "")) for row in rows),
@@ -44,22 +44,12 @@ class SgeControl(JobControl):
         self._old_request = request
 
     def end(self) -> None:
-        _run("qdel", self._number, *([] if self.claim.shown_as else ["-t", self._task]))
+        task = [] if self.claim.shown_as else ["-t", self._task]
+        commands.output("qdel", self._number, *task, deadline=Deadline(ANSWER_TIME))
 
     def output_file(self) -> str | None:
         own = (group.output for group in job_files.read_all() if group.job == self.claim.job)
         return next(filter(None, own), None)
-
-    def _rows(self) -> list[dict[str, str]]:
-        """Returns the job's row for each of its queues. A job's name may be no valid XML."""
-        listing = _run("qstat", "-xml", "-ext", "-g", "t", "-s", "a", "-u", self.claim.user or "*")
-        rows = (dict(re.findall(r"<(\w+)>([^<]*)<", row)) for row in listing.split("<job_list"))
-        return [
-            row
-            for row in rows
-            if (row.get("JB_job_number"), row.get("tasks", "1")) == (self._number, self._task)
-            and row.get("queue_name")
-        ]
 
     def _notes(self) -> dict[str, str]:
         if not (others := self.claim.details.other_hosts):
@@ -73,7 +63,3 @@ class SgeControl(JobControl):
     def _name_for(self, host: str) -> str:
         """An array has one context for all its tasks."""
         return f"{NOTE}.{self._task}.{short_host(host)}"
-
-
-def _run(*command: str) -> str:
-    return commands.output(*command, deadline=Deadline(ANSWER_TIME))

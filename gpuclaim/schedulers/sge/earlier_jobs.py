@@ -79,8 +79,7 @@ def _jobs(liveness: SgeLiveness, config: Config) -> Iterator[tuple[JobClaim, Spo
 def _asked(spool: Spool, config: Config) -> int:
     if spool.is_task or not (requested := spooled_job.read(spool)):
         return 0
-    if host_resources.read().is_cpu_queue(spool.own_queue.queue):
-        config = config._replace(complex_default=0)
+    config = host_resources.read().config_for(spool.own_queue.queue, config)
     with contextlib.suppress(GpuClaimError):  # It may have asked for a fraction.
         return request.gpus(requested, HostShare(spool.slots_here, is_master=True), config)
     return 1

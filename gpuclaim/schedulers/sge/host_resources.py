@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuclaim.base import files
 from gpuclaim.base.errors import StateError
 from gpuclaim.base.paths import SCRIPTS_FOLDER
+from gpuclaim.config import Config
 
 VERSION = 1
 STEM = f"{SCRIPTS_FOLDER}/gpuclaim-notes"
@@ -58,7 +59,7 @@ class HostResources(NamedTuple):
     def original_of(self, queue: str) -> str:
         """Returns the queue of which this is a model's copy, or else itself."""
         model = self.queue_models.get(queue)
-        return queue.removesuffix(f".{model}") if model else queue
+        return original_of(queue, model) if model else queue
 
     def below(self, queue: str) -> list[str]:
         """Returns the queues whose jobs give way to this one's."""
@@ -74,6 +75,24 @@ class HostResources(NamedTuple):
         is_copied = queue in map(self.original_of, self.queue_models)
         is_counted = is_copied or any(queue in pool.queues for pool in self.all_pools)
         return bool(self.pools) and not is_counted
+
+    def config_for(self, queue: str, config: Config) -> Config:
+        """Returns the settings for that queue's jobs. In a CPU queue, `gpu` has no default."""
+        return config._replace(complex_default=0) if self.is_cpu_queue(queue) else config
+
+
+def copy_name(queue: str, model: str) -> str:
+    """Returns the name of the queue's copy for that model."""
+    return f"{queue}.{model}"
+
+
+def original_of(copy: str, model: str) -> str:
+    return copy.removesuffix(f".{model}")
+
+
+def pool_name(number: int) -> str:
+    """Returns the load value of a host's pool. They count from 1."""
+    return f"gpu_limit_{number}"
 
 
 def _pairs(text: str) -> dict[str, str]:

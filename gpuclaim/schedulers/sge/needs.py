@@ -61,7 +61,7 @@ def _amount(requested: JobRequest, share: HostShare, config: Config) -> Need:
 def _refuse_model_without_gpu(requested: JobRequest, share: HostShare, config: Config) -> None:
     """A job that uses up a model's own consumable surely wants a GPU, but would get none."""
     for each in requested.requests if share.is_master else ():
-        is_consumable = each.consumable.lower() in request.KINDS
+        is_consumable = each.consumable.lower() in request.COUNTED_PER
         if each.name in config.model_resources and is_consumable and float(each.amount):
             raise RequestError(f"{each.name} only chooses a model; add {config.complex}=N")
 

@@ -1,10 +1,12 @@
 """What the prolog does about a parallel job's other hosts."""
 
+import contextlib
 import os
 import pwd
 import re
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import (
@@ -17,10 +19,12 @@ from gpuclaim.base.errors import (
 from gpuclaim.claims.record import JobClaim
 from gpuclaim.schedulers.sge import job_files
 from gpuclaim.schedulers.sge.programs import Programs
-from gpuclaim.schedulers.sge.request import BY_UUID, FACTS_VARIABLE, QUEUES_VARIABLE, Granted
+from gpuclaim.schedulers.sge.qmaster import RemoteJob
+from gpuclaim.schedulers.sge.request import BY_UUID, FLAGS_VARIABLE, QUEUES_VARIABLE, Granted
 
 _MOST_AT_ONCE, _MOST_NAMED = 128, 3
 _LONGEST_WAIT, _QUICK_REFUSAL = 600, 30
+_DELETION_INTERVAL = 10
 _NO_HOOK = "no hook"
 _SHOW_CLAIM = (
     'echo "gpuclaim-claim=$GPUCLAIM_CLAIM devices=$CUDA_VISIBLE_DEVICES'
@@ -48,36 +52,40 @@ class OtherHosts:
 
     def __init__(self, job: JobClaim, granted: Sequence[Granted], programs: Programs) -> None:
         self._job, self._granted, self._programs = job, granted, programs
-        self._deadline = Deadline(_LONGEST_WAIT)
+        self._deadline, self._deleted = Deadline(_LONGEST_WAIT), threading.Event()
 
     def claim(
-        self, hosts: Sequence[str], optional: Sequence[str], facts: Sequence[str]
+        self, hosts: Sequence[str], optional: Sequence[str], flags: Sequence[str]
     ) -> dict[str, str]:
         """Returns the CUDA_VISIBLE_DEVICES of each host. Either all or none of those are UUIDs.
 
-        An `optional` host is left out if it has no shepherd hook.
+        An `optional` host is left out if it has no shepherd hook. So is any that has not answered
+        when the job is deleted, since the shepherd kills a job only once its prolog is over.
         """
-        devices = self._on_each(hosts, optional, facts)
+        devices = self._on_each(hosts, optional, flags)
         by_index = [host for host, names in devices.items() if names and "-" not in names]
         if by_index and any("-" in names for names in devices.values()):
-            devices |= self._on_each(by_index, (), [*facts, BY_UUID])
+            devices |= self._on_each(by_index, (), [*flags, BY_UUID])
         return devices
 
     def _on_each(
-        self, hosts: Sequence[str], optional: Sequence[str], facts: Sequence[str]
+        self, hosts: Sequence[str], optional: Sequence[str], flags: Sequence[str]
     ) -> dict[str, str]:
         devices = {}
 
         def try_host(host: str) -> GpuClaimError | None:
             try:
-                devices[host] = self._run_task(host, facts, host in optional)
+                devices[host] = self._run_task(host, flags, host in optional)
             except GpuClaimError as error:
                 is_spared = host in optional and isinstance(error, NoShepherdHookError)
-                return None if is_spared else error
+                return None if is_spared or self._deleted.is_set() else error
             return None
 
         with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
-            errors = list(filter(None, threads.map(try_host, hosts)))
+            tries = [threads.submit(try_host, host) for host in hosts]
+            while wait(tries, _DELETION_INTERVAL).not_done:
+                self._look_for_deletion()
+        errors = [error for each in tries if (error := each.result())]
         if refusal := next((error for error in errors if isinstance(error, RequestError)), None):
             raise refusal
         if errors:
@@ -85,13 +93,20 @@ class OtherHosts:
             raise OtherHostError("; ".join([*map(str, errors[:_MOST_NAMED]), *more]))
         return devices
 
-    def _run_task(self, host: str, facts: Sequence[str], may_lack_claim: bool) -> str:
+    def _look_for_deletion(self) -> None:
+        with contextlib.suppress(SchedulerError):
+            deadline = Deadline(_DELETION_INTERVAL)
+            remote = RemoteJob(self._job.job, deadline, self._programs.variables())
+            if remote.is_deleted(self._job.user):
+                self._deleted.set()
+
+    def _run_task(self, host: str, flags: Sequence[str], may_lack_claim: bool) -> str:
         job = self._job
         number, _, task = job.job.partition(".")
         prefix = [*_as_user(job.user or ""), "env", f"JOB_ID={number}", f"SGE_TASK_ID={task}"]
         queues = "/".join(f"{row.queue}:{row.slots}" for row in self._granted if row.host == host)
         qrsh = ["qrsh", "-inherit", "-nostdin", "-noshell", "-cwd"]
-        qrsh += ["-v", f"{QUEUES_VARIABLE}={queues}", "-v", f"{FACTS_VARIABLE}={'/'.join(facts)}"]
+        qrsh += ["-v", f"{QUEUES_VARIABLE}={queues}", "-v", f"{FLAGS_VARIABLE}={'/'.join(flags)}"]
         if (output := job.details.output) and not output.startswith("/dev/"):
             qrsh += ["-v", job_files.output_variable(output)]
         qrsh += [host, "/bin/sh", "-c", _SHOW_CLAIM]
@@ -99,13 +114,14 @@ class OtherHosts:
         while True:
             quick = Deadline(_QUICK_REFUSAL)
             try:
-                done = self._programs.run(qrsh, self._deadline, prefix)
+                done = self._programs.run(qrsh, self._deadline, prefix, self._deleted)
             except SchedulerError as error:
                 raise SchedulerError(f"{host} started no task: {error}") from None
             shown = re.search(r"(?m)^gpuclaim-claim=(\S*) devices=(\S*) fault=(.*)", done.stdout)
             # qrsh gives up after a minute. Its task may then still come, and take the only slot.
             is_slow = not quick.left or (is_slow and "accept task" in done.stderr)
-            if shown or "gpuclaim: " in done.stderr or not (is_slow and self._deadline.pause(1)):
+            is_answered = shown or "gpuclaim: " in done.stderr
+            if is_answered or not is_slow or self._deleted.wait(1) or not self._deadline.left:
                 break
         if shown and shown[1].startswith(f"sge-{job.job}-"):
             return shown[2]

@@ -14,6 +14,7 @@ from gpuclaim.schedulers.sge.spool import Spool
 
 if TYPE_CHECKING:
     import subprocess
+    import threading
 
 _CELL_VARIABLES = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SGE_EXECD_PORT", "LD_LIBRARY_PATH")
 
@@ -34,7 +35,11 @@ class Programs:
         return {**self._cell, "PATH": f"{folder}:{files.SYSTEM_PATH}"}
 
     def run(
-        self, command: Sequence[str], deadline: Deadline, prefix: Sequence[str] = ()
+        self,
+        command: Sequence[str],
+        deadline: Deadline,
+        prefix: Sequence[str] = (),
+        cancel: "threading.Event | None" = None,
     ) -> "subprocess.CompletedProcess[str]":
         """Runs one of the programs. A `prefix`, such as setpriv's, comes before it."""
         from gpuclaim.base import commands  # Most hooks run none, and it is slow to import.
@@ -42,7 +47,7 @@ class Programs:
         program, *arguments = command
         environment = {"PATH": files.SYSTEM_PATH, **self._cell}
         words = [*prefix, self._find(program), *arguments]
-        return commands.run(words, environment, deadline, name=" ".join(command[:2]))
+        return commands.run(words, environment, deadline, name=" ".join(command[:2]), cancel=cancel)
 
     def ask_qmaster(self, command: Sequence[str], deadline: Deadline) -> str:
         """Returns the program's answer, or else its complaint."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
+from gpuclaim.schedulers.sge.host_resources import pool_name
 
 NAME, COLUMNS = "gpu_status", "STRING == NO NO NONE 0"
 # A sensor's line of more than 10,000 characters kills execd.
@@ -38,7 +39,7 @@ def pack(document: bytes) -> str:
 
 def read(gpu_complex: str, deadline: Deadline | None = None) -> dict[str, Host]:
     """Asks qmaster once. A host that is down is known by its capacity, or by a pool's limit."""
-    names = (NAME, gpu_complex, "gpu_limit_1")
+    names = (NAME, gpu_complex, pool_name(1))
     # qhost would refuse a list with a name that the cell lacks.
     return parse(commands.output("qhost", "-F", "-xml", deadline=deadline), names)
 

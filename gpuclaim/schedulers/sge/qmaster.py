@@ -23,6 +23,24 @@ class RemoteJob:
     def context(self) -> dict[str, str]:
         return qstat_xml.context(self._record())
 
+    def rows(self, user: str | None) -> list[dict[str, str]]:
+        """Returns qstat's row for each of the job's queues. A job's name may be no valid XML."""
+        listing = self._run("qstat", "-xml", "-ext", "-g", "t", "-s", "a", "-u", user or "*")
+        rows = (dict(re.findall(r"<(\w+)>([^<]*)<", row)) for row in listing.split("<job_list"))
+        return [
+            row
+            for row in rows
+            if f"{row.get('JB_job_number')}.{row.get('tasks', '1')}" == self._job
+            and row.get("queue_name")
+        ]
+
+    def is_deleted(self, user: str | None) -> bool:
+        """The site's defaults may hide a job from qstat's list, so its absence proves nothing."""
+        if rows := self.rows(user):
+            return any("d" in row.get("state", "") for row in rows)
+        query = ["qstat", "-xml", "-j", self._number]
+        return "<unknown_jobs" in commands.run(query, self._environment, self._deadline).stdout
+
     def set_context(self, name: str, value: str | None) -> None:
         self._alter(*(["-ac", f"{name}={value}"] if value else ["-dc", name]))
 

@@ -9,12 +9,12 @@ from gpuclaim.base.errors import RequestError, SchedulerError, SetUpError
 from gpuclaim.config import Config
 
 PER_SLOT, PER_JOB, PER_HOST = "slot", "job", "host"
-KINDS = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
+COUNTED_PER = {"1": PER_SLOT, "true": PER_SLOT, "2": PER_JOB, "3": PER_HOST}
 # Open Cluster Scheduler lets a parallel job ask differently for its master task and the others.
 ALL_TASKS, MASTER_TASK, OTHER_TASKS = "0", "1", "2"
 QUEUES_VARIABLE = "GPUCLAIM_QUEUES"
 """Tells a job's first task on a host of its slots there, as in "all.q.v100:1/all.q.a100:2"."""
-FACTS_VARIABLE = "GPUCLAIM_FACTS"
+FLAGS_VARIABLE = "GPUCLAIM_RUN_FLAGS"
 """Tells that task the master's claim id and which of these hold, with slashes between.
 
 The shepherd hook reads it too.
@@ -85,7 +85,7 @@ class JobRequest(NamedTuple):
         """Returns the requests for the complex with exactly this name."""
         found = []
         for request in (request for request in self.requests if request.name == name):
-            if not (per := KINDS.get(request.consumable.lower())):
+            if not (per := COUNTED_PER.get(request.consumable.lower())):
                 raise SetUpError(f"the complex {name} is not consumable; fix it with `qconf -mc`")
             found.append(ComplexRequest(_amount(request), per, request.scope))
         if len({request.scope for request in found}) < len(found):

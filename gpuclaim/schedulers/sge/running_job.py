@@ -27,9 +27,9 @@ class SgeRunningJob(RunningJob):
         return os.environ["JOB_ID"]
 
     def task(self) -> str:
-        return "" if self.turn() else _task_number()
+        return "" if self.queued_run_number() else _task_number()
 
-    def turn(self) -> int | None:
+    def queued_run_number(self) -> int | None:
         task = _task_number()
         return int(task) if task and self.nodes > 1 and self.requeues else None
 
@@ -45,14 +45,14 @@ class SgeRunningJob(RunningJob):
         return None
 
     def requeue(self) -> int:
-        if self.nodes > 1 and not self.turn():
+        if self.nodes > 1 and not self.queued_run_number():
             raise SchedulerError("on several nodes, it needs the `-t` of the built-in template")
-        return 1 if self.turn() else _RUN_AGAIN
+        return 1 if self.queued_run_number() else _RUN_AGAIN
 
-    def drop_later_turns(self) -> None:
-        if (turn := self.turn()) and turn <= self.requeues:
+    def delete_later_runs(self) -> None:
+        if (number := self.queued_run_number()) and number <= self.requeues:
             with contextlib.suppress(SchedulerError):  # They would find that the job has ended.
-                _run("qdel", self.id(), "-t", f"{turn + 1}-{self.requeues + 1}")
+                _run("qdel", self.id(), "-t", f"{number + 1}-{self.requeues + 1}")
 
     def safe_status(self, status: int) -> int:
         return 1 if self.nodes > 1 and status in (_RUN_AGAIN, _ERROR) else status

@@ -116,6 +116,5 @@ def _own_files(folder: str, kind: str) -> Iterator[tuple[str, float]]:
 
 def _start_of_name(kind: str) -> str:
     """Cells may share a home, and each knows only of its own jobs."""
-    port = os.environ.get("SGE_QMASTER_PORT", "")
-    master = re.sub(r"(?a)\W", "_", f"{cell.master_name() or ''}:{port}")
+    master = re.sub(r"(?a)\W", "_", cell.identity())
     return f"{_PREFIX}.{master}.{kind}."

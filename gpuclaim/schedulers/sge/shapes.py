@@ -31,7 +31,7 @@ def choose(job: JobSpec) -> Shape:
             names = [wanted] if wanted else trial_jobs.parallel_environments()
             fitting = _shape_by_trial
         else:
-            names, fitting = [wanted] if wanted else _parallel_environments(), _shape_by_settings
+            names, fitting = [wanted] if wanted else qconf.lines("-spl"), _shape_by_settings
         shapes = [shape for name in names if (shape := fitting(name, job))]
     except SchedulerError as error:
         if wanted or job.nodes == 1:  # qsub will say so if there is none of that name.
@@ -47,15 +47,6 @@ def choose(job: JobSpec) -> Shape:
     return min(
         shapes, key=lambda s: (s.slots < job.cpus, abs(s.slots - job.cpus), s.name != _USUAL)
     )
-
-
-def _parallel_environments() -> list[str]:
-    try:
-        return qconf.lines("-spl")
-    except SchedulerError as error:
-        if "no parallel environment defined" in str(error):
-            return []
-        raise
 
 
 def _shape_by_settings(name: str, job: JobSpec) -> Shape | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from gpuclaim.base import files
 from gpuclaim.schedulers.sge.request import (
-    KINDS,
+    COUNTED_PER,
     NO_RERUN,
     Granted,
     HardRequest,
@@ -165,7 +165,7 @@ def _parallel(entry: object) -> ParallelEnvironment | None:
 
 def _hard_request(entry: Record) -> HardRequest:
     name, amount, consumable = entry.get(_NAME), entry.get(_AMOUNT), entry.get(_CONSUMABLE)
-    known = consumable == _NOT_CONSUMABLE or str(consumable) in KINDS
+    known = consumable == _NOT_CONSUMABLE or str(consumable) in COUNTED_PER
     if not (isinstance(name, str) and isinstance(amount, float) and known):
         raise ValueError("a request has other fields")
     # As qstat prints it, so that a request comes to the same by either way.

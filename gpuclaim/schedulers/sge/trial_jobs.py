@@ -39,7 +39,7 @@ def counted_per(names: Sequence[str]) -> dict[str, str | None]:
         shown = qstat_xml.decode(commands.output("qstat", "-j", job, "-xml")).requests
     if missing := set(names) - {each.name for each in shown}:
         raise SchedulerError(f"{', '.join(missing)} is only a shortcut; set `complex` to its name")
-    return {each.name: request.KINDS.get(each.consumable.lower()) for each in shown}
+    return {each.name: request.COUNTED_PER.get(each.consumable.lower()) for each in shown}
 
 
 def parallel_environments() -> list[str]:

@@ -1,1 +1,1 @@
-"""Slurm: its adapter, JobLiveness and client, and what they read and ask."""
+"""Slurm: the parts that schedulers/__init__.py lists, and what they read and ask."""

@@ -101,8 +101,7 @@ class SlurmClient(BatchClient):
 
     def cluster(self) -> str | None:
         with contextlib.suppress(SchedulerError):
-            settings = programs.output("scontrol", "show", "config")
-            return "".join(re.findall(r"(?m)^ClusterName\s*= (\S+)", settings))
+            return programs.setting("ClusterName").strip()
         return None
 
     def my_jobs(self) -> list[ListedJob]:
@@ -116,15 +115,16 @@ class SlurmClient(BatchClient):
     def variables_against(self, script: str) -> set[str]:
         return directives.variables_against(script)
 
-    def find_job(self, name: str) -> str | None:
+    def job_named(self, name: str) -> str | None:
         found = programs.output("squeue", "-ah", f"--name={name}", "--format=%F")
         return next(iter(found.split()), None)
 
     def array_limit(self) -> int:
-        settings = programs.output("scontrol", "show", "config")
+        settings = programs.configuration()
         # MaxArraySize bounds the index, and ours start at 1.
-        limits = [int(size) - 1 for size in re.findall(r"MaxArraySize\s*=\s*([0-9]+)", settings)]
-        limits += map(int, re.findall(r"max_array_tasks=([0-9]+)", settings))
+        limits = [int(size) - 1 for size in settings.get("MaxArraySize", ())]
+        parameters = ",".join(settings.get("SchedulerParameters", ()))
+        limits += map(int, re.findall(r"max_array_tasks=([0-9]+)", parameters))
         if (limit := min(limits, default=MAX_TASK)) < 1:
             raise SchedulerError("this Slurm takes no job arrays (MaxArraySize)")
         return limit

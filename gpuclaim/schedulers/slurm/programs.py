@@ -22,9 +22,23 @@ def run(*command: str, deadline: Deadline | None = None) -> subprocess.Completed
     return commands.run(command, _variables_for(command[0]), deadline)
 
 
-def output(*command: str) -> str:
+def output(*command: str, deadline: Deadline | None = None) -> str:
     """Returns what the program prints. Raises SchedulerError if it fails."""
-    return commands.output(*command, environment=_variables_for(command[0]))
+    return commands.output(*command, environment=_variables_for(command[0]), deadline=deadline)
+
+
+def configuration(*options: str) -> dict[str, list[str]]:
+    """Returns the controller's values of each of slurm.conf's settings."""
+    settings: dict[str, list[str]] = {}
+    shown = output("scontrol", *options, "show", "config")
+    for key, value in re.findall(r"(?m)^(\w+)(?:\[[0-9]+\])?\s*= (.*)", shown):
+        settings.setdefault(key, []).append(value)
+    return settings
+
+
+def setting(key: str, *options: str) -> str:
+    """Returns one of those that has a single value, or "" if there is no such setting."""
+    return configuration(*options).get(key, [""])[0]
 
 
 def has_no_accounts(error: Exception) -> bool:

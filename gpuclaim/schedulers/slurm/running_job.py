@@ -32,13 +32,15 @@ class SlurmRunningJob(RunningJob):
 
     def why_stopped(self) -> JobResult | None:
         state, _, reason = self._field("%T %r").partition(" ")
+        if not state:
+            return super().why_stopped()
         if state == "RUNNING":
             return None
         return OUT_OF_TIME if reason == "TimeLimit" else _STOPPED
 
     def warn_steps(self) -> None:
         with contextlib.suppress(SchedulerError):
-            programs.run("scancel", "--signal=TERM", self._name())
+            programs.run("scancel", "--signal=TERM", self._name(), deadline=Deadline(ANSWER_TIME))
 
     def requeue(self) -> int:
         programs.output("scontrol", "requeue", self._name())

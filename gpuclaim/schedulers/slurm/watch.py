@@ -176,8 +176,7 @@ class SlurmWatch(Watch):
 
     def _min_job_age(self) -> float:
         """Returns the seconds for which a task that has ended stays in the list."""
-        settings = programs.output("scontrol", *self._cluster, "show", "config")
-        found = re.search(r"(?m)^MinJobAge\s*= ([0-9]+)", settings)
+        found = re.match("([0-9]+)", programs.setting("MinJobAge", *self._cluster))
         return (int(found[1]) or math.inf) if found else 0
 
     def _from_accounting(self, unlisted: set[str]) -> JobResult | None:

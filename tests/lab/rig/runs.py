@@ -22,6 +22,9 @@ class Report(NamedTuple):
 class Workload:
     """A command for a job to run, and the folder where it and the job leave their output."""
 
+    submitter = None
+    """The process that waits for it, if any does."""
+
     def __init__(self, *options):
         self.folder = Path(tempfile.mkdtemp(dir=machine.WORK))
         self.folder.chmod(0o777)

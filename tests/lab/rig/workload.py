@@ -1,12 +1,13 @@
 """The program that lab jobs run. It reports which GPUs its CUDA really sees.
 
-usage: workload.py FOLDER [open] [hold] [grow=MIB] [work=N [on=HOST]] [seconds=N]
+usage: workload.py FOLDER [open] [hold] [grow=MIB] [work=N [on=HOST]] [seconds=N] [exit=N]
 
 open       make a context on each of those GPUs
 hold       run until the file FOLDER/go exists
 grow=MIB   once the file FOLDER/grow exists, take that much more memory on the first
 work=N     first keep the open GPUs busy for N seconds, or only those of one host
 seconds=N  run for N seconds
+exit=N     end with that status
 
 The report is FOLDER/PID.json. A run that ends by itself also writes the time to FOLDER/PID.end.
 One that gets no context writes that GPU and the time to FOLDER/PID.locked, and fails.
@@ -91,6 +92,8 @@ def main(folder, *words):
             allocate(int(options.pop("grow")))
         time.sleep(0.03)
     publish(f"{folder}/{os.getpid()}.end", time.monotonic())
+    if status := int(options.get("exit", 0)):
+        sys.exit(status)
 
 
 if __name__ == "__main__":

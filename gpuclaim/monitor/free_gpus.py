@@ -2,7 +2,7 @@
 
 Each job's own monitor sees those on its GPUs. This one keeps no GPU open between looks.
 
-usage: strays SCHEDULER
+usage: free_gpus SCHEDULER
 """
 
 import signal
@@ -19,13 +19,13 @@ _TIME_TO_START = 60.0
 _LONGEST_LOOK = 180
 
 
-class _Strays:
+class _FreeGpus:
     def __init__(self, scheduler: str) -> None:
         self._scheduler, self._jobs = scheduler, IntrudingJobs(scheduler)
         self._seen: set[tuple[str, int]] = set()
 
     def look(self) -> bool:
-        """Reports each new stray. Returns whether a job that asked for this may still run."""
+        """Reports each new intruder. Returns whether a job that asked for this may still run."""
         ages = [each.age for each in schedulers.liveness_for(self._scheduler).job_daemons()]
         if not ages or max(ages) < lifetime.seconds_since_wanted() - _TIME_TO_START:
             return False
@@ -56,4 +56,4 @@ class _Strays:
 
 
 if __name__ == "__main__":
-    lifetime.keep_looking(launch.STRAYS, _Strays(sys.argv[1]).look)
+    lifetime.keep_looking(launch.FREE_GPUS, _FreeGpus(sys.argv[1]).look)

@@ -26,7 +26,7 @@ from gpuclaim.schedulers.sge.resources import Consumable, HostAttribute, Offer
 _SIZES_DIFFER = 1.2
 
 
-class Kinds:
+class OfferPlan:
     """What the hosts are to offer, and how that is counted."""
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpuclaim.admin import node_setup
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
-from gpuclaim.admin.sge import gpu_complex, host_queues, kinds, model_queues, policy_check
+from gpuclaim.admin.sge import gpu_complex, host_queues, model_queues, offers, policy_check
 from gpuclaim.admin.sge.cell_state import Cell
 from gpuclaim.admin.sge.counting import Counting
 from gpuclaim.admin.sge.journal import Journal
@@ -50,7 +50,7 @@ def examine(host: str, config: Config, cell: Cell, journal: Journal) -> Iterator
             yield from (Finding("models", WARNING, *problem) for problem in copies.uncounted())
         else:
             yield _host_attributes(host, devices, ours, cell)
-        for message, remedy in kinds.remarks(devices):
+        for message, remedy in offers.remarks(devices):
             yield Finding("models", OK, f"this host {message}", remedy)
     if config.model_resources and not queues and len({device.model for device in known}) > 1:
         message = "plain jobs use up no resource of model_resources, so typed jobs may be requeued"
@@ -121,9 +121,9 @@ def _capacities(
 
 
 def _not_yet_offered(ours: Sequence[str], cell: Cell, journal: Journal) -> Iterator[Finding]:
-    """Names the attributes that are newer than the release which set the host up."""
+    """Names the attributes that this host could offer, and does not."""
     for name in ATTRIBUTES if ours else ():
-        if name not in ours and not kinds.is_sites_own(name, cell, journal):
+        if name not in ours and not offers.is_sites_own(name, cell, journal):
             yield Finding("models", WARNING, f"this host does not offer {name} yet", INSTALL)
 
 
