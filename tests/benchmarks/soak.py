@@ -155,10 +155,10 @@ def ended_as_idle(jobs):
     return [job for job in jobs if job.id in ended]
 
 
-def judge_endings(system, jobs, excused):
+def judge_endings(system, statuses, excused):
     """Returns the jobs that did not do their work, and those whose submitters were misled."""
     lost, misled = [], []
-    for job, told in system.told(jobs).items():
+    for job, told in statuses.items():
         # Fates that strike a hook or a holder pick any, and so excuse nobody.
         was_struck = job.fate not in (None, "hook", "holder") or job.id in excused
         true = system.true_status(job)
@@ -206,7 +206,8 @@ def soak(name, system_class, total, unconfined, idle_limit):
     ]
     idle = ended_as_idle(jobs)
     excused = {*system.bystanders, *stalls.stuck, *(job.id for job in idle)}
-    lost, misled = judge_endings(system, jobs, excused)
+    told = system.told(jobs)
+    lost, misled = judge_endings(system, told, excused)
     unrecorded = endings.missing_from_history(jobs) if system.environment else []
     for number, host in unrecorded:
         print(f"Job {number} is not in the history of {host}:\n{system.explain(number)}")
@@ -239,8 +240,9 @@ def soak(name, system_class, total, unconfined, idle_limit):
     system.stop()
     tasks = sum(job.tasks for job in jobs)
     print(f"{name}: {tasks} jobs, {len(runs)} runs, {time.monotonic() - began:.0f} s")
-    waited = [job.submitter.returncode for job in jobs if job.submitter]
-    print(f"  {len(waited)} statuses came from gpuclaim, {waited.count(endings.UNKNOWN)} unknown")
+    ours = [told[job] for job in jobs if job.submitter]
+    unknown = ours.count(None) + ours.count(endings.UNKNOWN)
+    print(f"  {len(ours)} statuses came from gpuclaim, {unknown} of them unknown")
     if spanning := sum(
         len({report.host for report in job.reports()}) > 1 for job in jobs if job.tasks == 1
     ):

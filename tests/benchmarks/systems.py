@@ -1,6 +1,7 @@
 """What the soak runs its jobs on, and how it strikes them there."""
 
 import contextlib
+import json
 import os
 import random
 import re
@@ -20,8 +21,8 @@ from tests.lab.rig.programs import write_program
 from tests.lab.rig.runs import Workload
 
 GPUS = 8
-# So many jobs go through `gpuclaim submit --wait`. The others use the scheduler's own command.
-_SUBMITTED = 0.1
+# So many jobs go through `gpuclaim submit`, half of them with --wait. The others use the scheduler's own command.
+_SUBMITTED = 0.14
 _ADMINS_DELAY = 5
 _ACCOUNTING_TIME = 16
 _HARDWARE_FAULT = re.compile("ECC|Unknown Error|off the bus|wants it reset|no context|not show")
@@ -65,15 +66,16 @@ class System:
     def log_in(self):
         return None
 
-    def submit_and_wait(self, options, script, work, user, tasks):
-        """Now and then, returns a job with a submitter that waits for it."""
+    def through_gpuclaim(self, options, script, work, user, tasks):
+        """Now and then, returns a job that `gpuclaim submit` has submitted."""
         if random.random() > _SUBMITTED:
             return None
         job = Workload(*work)
         (job.folder / "job.sh").write_text(f"{script}\n")
         options = [*options, "--log", "{task}.out" if tasks > 1 else "job.out"]
         options += ["--array", str(tasks)] if tasks > 1 else []
-        command = ["gpuclaim", "submit", "--wait", *options, "--", "sh", "job.sh", *job.command]
+        options += random.choice([["--wait"], []])
+        command = ["gpuclaim", "submit", *options, "--", "sh", "job.sh", *job.command]
         with (job.folder / "said").open("w") as said:
             job.submitter = machine.start(*command, user=user, cwd=job.folder, stderr=said)
         job.id = job.submitter.stdout.readline().strip()
@@ -81,13 +83,17 @@ class System:
 
     def told(self, jobs):
         """Returns the status that each job's submitter is told, or None if there is none."""
-        accounts = self.accounts()
-        return {
-            job: machine.finish(job.submitter).returncode
-            if job.submitter
-            else max(accounts.get(job.id, {}).values(), default=None)
-            for job in jobs
-        }
+        accounts, told = self.accounts(), {}
+        listing = ["gpuclaim", "jobs", "--all", "--json"]
+        answers = (run(*listing, user=user, timeout=900).stdout for user in (ALICE, BOB, CAROL))
+        listed = {job["id"]: job["status"] for text in answers for job in json.loads(text)["jobs"]}
+        for job in jobs:
+            if not job.submitter:
+                told[job] = max(accounts.get(job.id, {}).values(), default=None)
+            else:
+                status = machine.finish(job.submitter).returncode
+                told[job] = status if "--wait" in job.submitter.args else listed.get(job.id, status)
+        return told
 
     true_status = staticmethod(true_status)
 
@@ -116,7 +122,7 @@ class GridEngine(System):
         array = ["-t", f"1-{tasks}"] if tasks > 1 else []
         work, habit = self._work(size)
         script = recording(work)
-        job = self.submit_and_wait(["--gpus", str(size)], script, options, user, tasks)
+        job = self.through_gpuclaim(["--gpus", str(size)], script, options, user, tasks)
         job = job or self.cell.submit(
             "-l", f"gpu={size}", *array, user=user, extra=options, script=script
         )
@@ -189,7 +195,10 @@ class GridEngine(System):
             fields = line.split(":")
             if len(fields) > 41 and fields[-4] == "NONE":  # Not a `qrsh -inherit`.
                 failed, status = map(int, fields[11:13])
-                found.setdefault(fields[5], {})[fields[35]] = status or int(bool(failed))
+                was_forced = not float(fields[16])  # `qdel -f` leaves 0, and no usage.
+                found.setdefault(fields[5], {})[fields[35]] = status or int(
+                    failed > 0 or was_forced
+                )
         return found
 
     def faults(self):
@@ -242,7 +251,7 @@ class TwoHosts(GridEngine):
         work, habit = self._work(size)
         script = recording(self._SCRIPT.format(work))
         on_both = ["--nodes", "2", "--gpus", str(size), "--pe", "one-each", "--time", "150s"]
-        job = self.submit_and_wait(on_both, script, options, user, tasks)
+        job = self.through_gpuclaim(on_both, script, options, user, tasks)
         job = job or self.cell.submit(*request, user=user, extra=options, script=script)
         job.habit = habit
         return job
@@ -285,7 +294,7 @@ class Slurm(System):
         request = [f"--gres={self.gres}:{size}"] if size else []
         array = [f"--array=1-{tasks}"] if tasks > 1 else []
         script = recording('"$@"')
-        job = self.submit_and_wait(["--gpus", str(size)], script, options, user, tasks)
+        job = self.through_gpuclaim(["--gpus", str(size)], script, options, user, tasks)
         return job or self.cluster.submit(*request, *array, user=user, extra=options, script=script)
 
     def strike(self, job, fate):

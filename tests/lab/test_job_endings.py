@@ -46,6 +46,16 @@ def test_a_cancelled_job_is_no_success(system, state):
     assert f"job {job} was cancelled" in done.stderr
 
 
+@pytest.mark.root
+def test_a_job_that_is_deleted_by_force_is_no_success(cell):
+    workload = Workload("hold")
+    job = run("gpuclaim", "submit", "--", *workload.command, user=ALICE).stdout.strip()
+    workload.started()
+    run("qdel", "-f", job)
+    assert says(f"say(gpuclaim.find_job({job}).wait())") == 1
+    assert "cancelled" in run("gpuclaim", "jobs", user=ALICE).stdout
+
+
 @batch
 def test_one_queued_task_that_is_cancelled_fails_its_array(system):
     workload = Workload("hold")

@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import tomlkit
+
 from gpuclaim.base import toml
 from tests.lab.rig import build
 from tests.lab.rig.build import CACHE, CHECKOUT, run, step
@@ -67,6 +69,15 @@ def gather_wheels(folder):
     run(sys.executable, CHECKOUT / "tests/hardware/tier.py", "wheels", "--wheels", folder)
 
 
+def gather_for_pip(folder):
+    """All that pip needs to build and install this release and the last one, with no network."""
+    last = run(
+        "git", "-C", CHECKOUT, "show", f"{build.RELEASES[build.LATEST_RELEASE]}:pyproject.toml"
+    )
+    needed = [*DEPENDENCIES, *tomlkit.loads(last)["project"]["dependencies"], "hatchling"]
+    run(*build.PIP, "download", "--dest", folder, *needed)
+
+
 def build_all():
     python, project = (sys.version, sys.base_prefix, str(CACHE)), PYPROJECT
     (pycuda,) = (floor.replace(">=", "==") for floor in EXTRAS["pycuda"])
@@ -90,6 +101,8 @@ def build_all():
     step("research", "installing the recipes' tools", tools, install_research_tools)
     if shutil.which("micromamba"):
         step("apptainer", "installing Apptainer", (APPTAINER, str(CACHE)), install_apptainer)
+    if build.has_commit(build.RELEASES[build.LATEST_RELEASE]):
+        step("for-pip", "gathering wheels for an upgrade", (project, python), gather_for_pip)
     tier = build.contents(CHECKOUT / "tests/hardware/tier.py")
     step("wheels", "gathering wheels for `make hardware`", (project, python, tier), gather_wheels)
 

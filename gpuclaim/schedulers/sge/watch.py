@@ -195,6 +195,9 @@ def parse_accounts(text: str, time_limit: int | None, only_masters: bool) -> dic
         has_run = failed in (0, _OVER_LIMIT, _BY_SIGNAL)
         is_jobs_own = only_masters or "pe_taskid" in fields or fields["granted_pe"] == "NONE"
         ending = _ending(failed, status, ran_out, fields["failed"].lstrip("0123456789 :"))
+        # For `qdel -f`, qmaster itself writes a record, with a status of 0 and no usage.
+        if ending == JobResult(0) and re.fullmatch(r"[0.]+B?", fields.get("ru_maxrss", "")):
+            ending = watch.CANCELLED
         records[numbers.get("taskid", "")] = Account(ending, has_run and is_jobs_own)
     return records
 

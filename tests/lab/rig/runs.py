@@ -23,7 +23,7 @@ class Workload:
     """A command for a job to run, and the folder where it and the job leave their output."""
 
     submitter = None
-    """The process that waits for it, if any does."""
+    """The gpuclaim process that has submitted it, if any has."""
 
     def __init__(self, *options):
         self.folder = Path(tempfile.mkdtemp(dir=machine.WORK))
