@@ -21,7 +21,7 @@ from tests.lab.rig.programs import write_program
 from tests.lab.rig.runs import Workload
 
 GPUS = 8
-# So many jobs go through `gpuclaim submit`, half of them with --wait. The others use the scheduler's own command.
+# This share of the jobs goes through `gpuclaim submit`, and the rest through qsub or sbatch.
 _SUBMITTED = 0.14
 _ADMINS_DELAY = 5
 _ACCOUNTING_TIME = 16
