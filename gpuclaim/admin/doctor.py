@@ -1,6 +1,7 @@
 """gpuclaim doctor: checks this node and its scheduler, or runs the doctor on other hosts."""
 
 import os
+import pwd
 import stat
 import threading
 import time
@@ -17,6 +18,7 @@ from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.base.text import comma_list, counted, short_host
+from gpuclaim.base.units import format_duration
 from gpuclaim.claims import drains, whole_node
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.hosts import remote
@@ -44,6 +46,8 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
         yield Finding(
             "config", FAULT, str(error), "correct the file; docs/configuration.md has the keys"
         )
+    yield from _readable_config()
+    yield from _idle_limit(settings)
     yield from _idle_command(settings)
     if in_job := schedulers.is_confined():
         settings = whole_node.by_uuid(settings)
@@ -100,6 +104,30 @@ def _login_host(client: BatchClient, settings: config.Config, wants_gpu: bool) -
     if wants_gpu:
         message = "--submit and --hardware were left out, since they need a GPU here"
         yield Finding("job", WARNING, message, "add --hosts NODE")
+
+
+def _readable_config() -> Iterator[Finding]:
+    """Root can read it anyway, but every user's command needs it too."""
+    for path, right in ((os.path.dirname(config.PATH), stat.S_IXOTH), (config.PATH, stat.S_IROTH)):
+        if os.path.exists(config.PATH) and not os.stat(path).st_mode & right:
+            message = f"users cannot read {path}, so their commands fail"
+            yield Finding("config", FAULT, message, f"chmod a+rX {path}")
+
+
+def _idle_limit(settings: config.Config) -> Iterator[Finding]:
+    """Says what is in force. A mistyped exemption would end the jobs that it was to spare."""
+    if not settings.idle_limit:
+        return
+    users = settings.idle_exempt_users
+    spared = ", ".join([*users, *settings.idle_exempt_queues, *settings.idle_exempt_projects])
+    message = f"idle jobs are ended after {format_duration(settings.idle_limit)}"
+    yield Finding("idle limit", OK, f"{message}, except for {spared}" if spared else message)
+    for user in users:
+        try:
+            pwd.getpwnam(user)
+        except KeyError:
+            message = f"there is no user {user} here"
+            yield Finding("idle limit", WARNING, message, "correct idle_exempt_users")
 
 
 def _idle_command(settings: config.Config) -> Iterator[Finding]:

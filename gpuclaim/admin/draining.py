@@ -70,7 +70,7 @@ def resume(gpu: str) -> Iterator[str]:
     if uuid in drained:
         drains.remove(uuid)
         log.write_line(f"{_admin()} resumed {uuid}")
-    yield f"Resumed {uuid}" if uuid in drained else f"{uuid} was not drained"
+    yield f"Resumed {uuid}" if uuid in drained else f"{uuid} was not drained; see `gpuclaim status`"
     try:
         if also := _tell_slurm(drains.read(), node, may_drain=False):
             yield also

@@ -11,7 +11,7 @@ import shutil
 import sysconfig
 
 from gpuclaim.base import files
-from gpuclaim.base.errors import GpuClaimError
+from gpuclaim.base.errors import GpuClaimError, RequestError
 from gpuclaim.base.paths import SCRIPTS_FOLDER
 from gpuclaim.node import containers
 from gpuclaim.schedulers.hook_commands import runs_hook
@@ -72,16 +72,24 @@ def set_next_shepherd(program: str | None) -> None:
     files.store(_OWN_NEXT_SHEPHERD, program and f"{program}\n")
 
 
+def refuse_if_in_use() -> None:
+    """Raises if the scheduler gives this host's jobs the hooks, which need the node's files."""
+    if next_shepherd() or any(host_resources.read()):
+        cause = "nothing was changed, since Grid Engine runs the hooks on this host"
+        raise RequestError(cause, "use `gpuclaim uninstall sge`")
+    if _are_in_slurm_conf():
+        cause = "nothing was changed, since slurm.conf names the hooks"
+        raise RequestError(cause, "remove those lines, and restart slurmd first")
+
+
 def uninstall() -> str:
     """Removes the copies, unless they may still be called. Returns why they stay, or nothing."""
     if not os.path.isdir(SCRIPTS_FOLDER):
         return ""
     if _are_in_slurm_conf():
         reason = "slurm.conf names it. Remove those lines, restart slurmd, and"
-    elif glob.glob(f"{_NEXT_SHEPHERD}.*"):
-        reason = "Grid Engine's shepherd_cmd names it. Finish `gpuclaim uninstall sge`, and"
-    elif glob.glob(f"{host_resources.STEM}.*"):
-        reason = "Grid Engine still offers a host's GPUs. Finish `gpuclaim uninstall sge`, and"
+    elif glob.glob(f"{_NEXT_SHEPHERD}.*") or glob.glob(f"{host_resources.STEM}.*"):
+        return f"{SCRIPTS_FOLDER} is shared, and goes with the last host that uses it."
     elif daemons("sge_shepherd") or daemons("slurmstepd"):
         reason = "running jobs may need its epilog. Once they have ended,"
     else:

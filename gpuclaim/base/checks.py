@@ -1,5 +1,8 @@
 """Checks of arguments and settings. Each raises ValueError, which `checked` gives a name."""
 
+import os
+import re
+import shutil
 import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
@@ -73,3 +76,15 @@ def words(value: Any) -> tuple[str, ...]:
     if any("\0" in word for word in result):
         raise ValueError("no argument can hold a NUL character")
     return result
+
+
+def how_to_run(program: str) -> str:
+    """Returns what to write in place of a program that no shell would find, if that is plain."""
+    if shutil.which(program):
+        return ""
+    if re.match(r"\w+=", program):
+        return "to set a variable, begin the command with `env`"
+    if "/" not in program and os.path.isfile(program):
+        runner = "python " if program.endswith(".py") else "./" if os.access(program, os.X_OK) else "bash "
+        return f"write `{runner}{program}`"
+    return "leave out the quotes around the command" if re.match(r"[\w.-]+ ", program) else ""

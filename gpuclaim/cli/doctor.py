@@ -54,7 +54,7 @@ def doctor(
 
 
 def _report_hosts(by_host: Mapping[str, Sequence[Finding]], as_json: bool) -> bool:
-    """Prints what is amiss on each host, and returns whether none has a fault."""
+    """Prints what is amiss on each host and how its job went, and returns whether none has a fault."""
     is_sound = all(map(_is_sound, by_host.values()))
     if as_json:
         hosts = [{"host": host, **_document(findings)} for host, findings in by_host.items()]
@@ -62,7 +62,7 @@ def _report_hosts(by_host: Mapping[str, Sequence[Finding]], as_json: bool) -> bo
         return is_sound
     for host, findings in by_host.items():
         amiss = [finding for finding in findings if finding.level != OK]
-        for finding in amiss:
+        for finding in (each for each in findings if each in amiss or each.check == "job"):
             _print(finding.level, f"{host}: {finding.check}: {finding.message}", finding.remedy)
         if not amiss:
             _print(OK, f"{host}: {counted(len(findings), 'check')} passed", None)

@@ -110,7 +110,8 @@ def install_node(dry_run: bool, inspect: bool, changes: str | None) -> None:
 @uninstall.command("node", epilog=example("uninstall node"))
 def uninstall_node() -> None:
     """Remove this node's files in /etc. Its history and drains stay."""
-    from gpuclaim.admin import node_setup
+    from gpuclaim.admin import hook_scripts, node_setup
 
+    hook_scripts.refuse_if_in_use()
     if remains := node_setup.uninstall():
         click.echo(remains)

@@ -64,8 +64,8 @@ def _row(job: "JobInfo") -> list[object]:
 @_only_scheduler
 @click.argument("id")
 def logs(id: str, follow: bool, scheduler: str | None) -> None:
-    """Print a job's output."""
-    from gpuclaim.jobs.job import find_job
+    """Print a job's output, and say so if the job was cut short."""
+    from gpuclaim.jobs.job import find_job, watch_of
     from gpuclaim.jobs.waiting import Follower
 
     job = find_job(id, scheduler)
@@ -79,6 +79,10 @@ def logs(id: str, follow: bool, scheduler: str | None) -> None:
         raise click.ClickException(
             f"there is no {job.log}: job {job.id} has not run, or it is gone"
         )
+    watch = watch_of(job)
+    watch.waits_for_accounts = False
+    if (ending := watch.result()) and ending.status and ending.reason:
+        click.echo(f"gpuclaim: job {job.id} {ending.reason}", err=True)
 
 
 @click.command(epilog=example("cancel 4711 4712"))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @click.command(epilog=example("report --month last --hosts @all --by user"))
-@click.option("--month", metavar="YYYY-MM", help="One calendar month, or 'last'.")
+@click.option("--month", metavar="YYYY-MM", help="One calendar month, or 'last' or 'this'.")
 @click.option("--since", metavar="WHEN", help="A duration before now, such as 30d, or a date.")
 @click.option("--until", metavar="WHEN", help="The same. A date includes that day.")
 @click.option(

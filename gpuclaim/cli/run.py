@@ -10,7 +10,8 @@ from typing import Any
 
 import click
 
-from gpuclaim.base.errors import DriverError, GpuClaimError
+from gpuclaim.base.checks import how_to_run
+from gpuclaim.base.errors import DriverError, GpuClaimError, Problem
 from gpuclaim.base.text import printable
 from gpuclaim.cli.options import as_typed, example, gpu_filters, summary
 from gpuclaim.config import HOLDERS
@@ -48,7 +49,9 @@ def run(
     from gpuclaim.user_claims.run import exec_with_gpus
 
     with _exiting_as_a_shell_would(command[0]):
-        exec_with_gpus(command, request.parse(**wishes), holder, bool(summary), notify)
+        wish = request.parse(**wishes)  # A --wait with no value has taken the command's first word.
+        _check_program(command[0])
+        exec_with_gpus(command, wish, holder, bool(summary), notify)
 
 
 @click.command(hidden=True, context_settings={"allow_interspersed_args": False})
@@ -58,16 +61,22 @@ def summarise(command: tuple[str, ...]) -> None:
     from gpuclaim.user_claims.run import become
 
     with _exiting_as_a_shell_would(command[0]):
+        _check_program(command[0])
         become(command, {}, summary=True)
+
+
+def _check_program(program: str) -> None:
+    """Better now than after two hours in the queue."""
+    if shutil.which(program):
+        return
+    if "/" in program and os.path.exists(program):
+        raise PermissionError("not executable")
+    raise FileNotFoundError(printable(str(Problem("not found", how_to_run(program)))))
 
 
 @contextlib.contextmanager
 def _exiting_as_a_shell_would(program: str) -> Iterator[None]:
     try:
-        # Better now than after two hours in the queue.
-        if not shutil.which(program):
-            there = "/" in program and os.path.exists(program)
-            raise PermissionError("not executable") if there else FileNotFoundError("not found")
         yield
     except GpuClaimError as error:
         click.echo(f"gpuclaim: {_explain(error)}", err=True)

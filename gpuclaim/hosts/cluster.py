@@ -48,7 +48,7 @@ def _ssh_first(hosts: list[str], timeout: str, seconds: float) -> list[RemoteSta
 def _from_scheduler(seconds: float) -> Known:
     if not isinstance(client := schedulers.client_for(None), BatchClient):
         return {}
-    settings, deadline = config.load(), Deadline(seconds)
+    settings, deadline = config.load_leniently()[0], Deadline(seconds)
     if client.name == "slurm":
         return {each["host"]: each for each in slurm_view.read(settings, deadline)}
     hosts = published.read(settings.complex, deadline)

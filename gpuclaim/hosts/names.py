@@ -58,4 +58,5 @@ def _members(group: str, scheduler: str | None, more: Iterable[str]) -> list[str
     hosts += {short_host(host): host for host in more if short_host(host) not in known}.values()
     if hosts:
         return hosts
-    raise RequestError(f"{client.title} has no hosts in @{group}")
+    remedy = "none offers GPUs yet, so name them" if group == "all" else ""
+    raise RequestError(f"{client.title} has no hosts in @{group}", remedy)

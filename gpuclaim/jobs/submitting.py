@@ -19,7 +19,7 @@ from gpuclaim.base.errors import (
     RequestError,
 )
 from gpuclaim.base.units import MIB, format_capability
-from gpuclaim.jobs import dependencies, remembering, spec, waiting
+from gpuclaim.jobs import dependencies, mistakes, remembering, spec, waiting
 from gpuclaim.jobs.job import Job, watches
 from gpuclaim.jobs.rendering import Renderer
 from gpuclaim.jobs.spec import JobOptions
@@ -54,6 +54,7 @@ def send_for_user(
     announce: Callable[[Job], object] = lambda job: None,
 ) -> Job:
     """Does what `send` does, and after Ctrl-C says which job goes on."""
+    mistakes.refuse(job_spec, client)
     sent: list[Job] = []
 
     def remember(job: Job) -> None:

@@ -38,8 +38,8 @@ def find(job: str | None) -> list[Line]:
     if not last_runs:
         raise RequestError(
             f"{folder} has nothing on {f'job {job}' if job else 'any job'}. It has only your own "
-            "jobs that had GPUs and have ended, on nodes that share this home",
-            "with ssh to the nodes, try `gpuclaim report --hosts @all --by job`",
+            "cluster jobs that had GPUs and have ended, on nodes that share this home",
+            "`gpuclaim status` shows a running job, and `--summary` sums up any",
         )
     by_task = sorted(last_runs.items(), key=lambda each: (len(each[0]), each[0]))
     return [part for _, parts in by_task for part in sorted(parts, key=lambda part: part.host)]

@@ -89,7 +89,7 @@ def of_tasks(endings: Mapping[str, JobResult]) -> JobResult:
         return JobResult(None, f"has ended, but its task {task} {unknown[task].reason}")
     count = f"{len(failed)} of its {len(endings)} tasks did not succeed"
     highest = max(ending.status or 0 for ending in failed.values())
-    return JobResult(highest, f"ended, but {count}: {task} {failed[task].cause}")
+    return JobResult(highest, f"ended, but {count}: task {task} {failed[task].cause}")
 
 
 class JobState(NamedTuple):

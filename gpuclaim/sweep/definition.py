@@ -114,7 +114,10 @@ def change(folder: SweepFolder, wanted: Stage, extend: bool) -> Change:
     if not (changed := stored.trials.differences(wanted)):
         return Change(stored, stored, 0)
     if not extend:
-        remedy = "" if "command" in changed else ", or add to this one with --extend"
+        grids = (stored.trials.stages[0].grid, wanted.grid)
+        old_names, new_names = ({each.name for each in grid.parameters} for grid in grids)
+        can_extend = "command" not in changed and old_names == new_names
+        remedy = ", or add to this one with --extend" if can_extend else ""
         raise RequestError(
             f"{folder.path} holds a sweep with other {' and '.join(changed)} "
             f"(see its sweep.json); use another folder{remedy}"

@@ -90,6 +90,9 @@ class SweepPlan:
                 logging.getLogger("gpuclaim").warning(message, word(self.workdir))
         else:
             definition.mend(self.folder)
+            if FAILED in self._statuses.values():
+                message = "gpuclaim: no trial is left to run; --retry-failed runs the failed ones"
+                logging.getLogger("gpuclaim").warning(message)
         numbers, again = [], set()
         for number, name in enumerate(trials.names()):
             if self._is_to_run(status := self._statuses.get(name)):

@@ -69,7 +69,12 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def _seconds(wait: Any) -> float:
-    return math.inf if wait is True or wait in ("forever", math.inf) else parse_duration(wait or 0)
+    if wait is True or wait in ("forever", math.inf):
+        return math.inf
+    try:
+        return parse_duration(wait or 0)
+    except ValueError as error:
+        raise ValueError(f"{error}, nor 'forever'") from None
 
 
 def check_excluded(need: Need, node: Sequence[Gpu]) -> None:

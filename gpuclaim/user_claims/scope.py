@@ -101,7 +101,8 @@ def find(environment: Mapping[str, str], reach: Sequence[Gpu], config: Config) -
         if not (reach := [gpu for gpu in reach if is_named(gpu, config.exclude)]):
             ways = " or ".join(f"`{example}`" for example in examples)
             raise RequestError(
-                f"this node's GPUs belong to its scheduler; ask for them with {ways}"
+                "this node's GPUs belong to its scheduler",
+                f"ask for them with {ways}, `gpuclaim submit`, or a sweep's --scheduler",
             )
         scope = scope._replace(rules=Rules.of_site(config)._replace(exclude=()))
         programs = " or ".join(example.split()[0] for example in examples)

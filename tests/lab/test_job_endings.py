@@ -65,7 +65,7 @@ def test_one_queued_task_that_is_cancelled_fails_its_array(system):
     workload.let_go()
     done = machine.finish(waiting)
     assert done.returncode == 1
-    assert "1 of its 3 tasks did not succeed: 2 was cancelled" in done.stderr
+    assert "1 of its 3 tasks did not succeed: task 2 was cancelled" in done.stderr
 
 
 def test_a_cancelled_task_is_noticed_in_an_array_that_a_directive_made(cluster):

@@ -131,9 +131,8 @@ def test_the_page_on_grid_engine(bare):
     start_ssh()
     output = run_page("docs/grid-engine.md", None)
     sensor = r"\S+/gpuclaim-sensor"
-    assert_has_lines(
-        output, [r"ok +node1: \d+ checks passed", rf"node1: load_sensor: {sensor} -> .*"]
-    )
+    doctor = [r"ok +node1: \d+ checks passed", r"ok +node1: job: job \d+ saw GPU 0, and no other"]
+    assert_has_lines(output, [*doctor, rf"node1: load_sensor: {sensor} -> .*"])
 
 
 def test_the_page_on_slurm():

@@ -110,7 +110,7 @@ def test_the_hook_scripts_stay_while_they_may_be_called(cell, cluster, environme
     assert "running jobs may need its epilog" in run("gpuclaim", "uninstall", "node").stdout
     job.finish()
     cluster.start()
-    assert "slurm.conf names it" in run("gpuclaim", "uninstall", "node").stdout
+    assert "slurm.conf names" in run("gpuclaim", "uninstall", "node", check=False).stderr
     cluster.stop()
     assert run("gpuclaim", "uninstall", "node").stdout == ""
     assert not LAUNCHERS.exists()

@@ -82,7 +82,10 @@ def test_an_array_with_an_unknown_task_is_no_success_and_fails_only_by_another()
 
 def test_an_array_has_its_highest_status_and_names_a_task_that_was_cut_short():
     endings = {"1": JobResult(0), "2": JobResult(3), "10": CANCELLED}
-    assert of_tasks(endings) == (3, "ended, but 2 of its 3 tasks did not succeed: 10 was cancelled")
+    assert of_tasks(endings) == (
+        3,
+        "ended, but 2 of its 3 tasks did not succeed: task 10 was cancelled",
+    )
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ pytestmark = [
 ]
 on_v1 = pytest.mark.parametrize("systemd", ["v1"], indirect=True)
 TWICE = '"$@"; env -i "$@"'
+# What `gpuclaim uninstall sge` has each host run.
+UNINSTALL = ("gpuclaim", "install", "node", "--apply", '{"files": false}')
 
 
 @pytest.fixture(params=["v2", "hybrid", "v1", "v1+spare"])
@@ -53,10 +55,10 @@ def test_after_an_install_confinement_outlasts_what_systemd_does(cell, driver, s
     assert seen_across_a_stir(systemd, cell, driver, TWICE) == [[1], [1]]
     assert systemd.run("find", "/sys/fs/cgroup", "-name", "gpuclaim-sge-*").stdout.count("\n") == 1
 
-    systemd.run("gpuclaim", "uninstall", "node")
+    systemd.run(*UNINSTALL)
     assert drop_in.exists()  # Bob's job still needs it.
     cell.end_jobs()
-    systemd.run("gpuclaim", "uninstall", "node")
+    systemd.run(*UNINSTALL)
     assert not list(UNITS.glob("*.d"))
     assert "Delegate=no" in systemd.systemctl(f"show -pDelegate {EXECD}")
 
@@ -117,7 +119,7 @@ def test_a_users_own_systemd_opens_only_the_gpus_that_no_job_gets(cell, driver, 
     assert opens(driver, *way_out) == [3]
     systemd.stir()
     assert opens(driver, *way_out) == [3]
-    systemd.run("gpuclaim", "uninstall", "node")
+    systemd.run(*UNINSTALL)
     assert opens(driver, *way_out) == [0, 1, 2, 3]
 
 

@@ -76,7 +76,7 @@ def parse_period(since: str | None, until: str | None, month: str | None) -> Per
 
 def _parse_month(text: str) -> Period:
     last_month = date.today().replace(day=1) - timedelta(days=1)
-    named = f"{last_month:%Y-%m}" if text == "last" else text
+    named = {"last": f"{last_month:%Y-%m}", "this": f"{date.today():%Y-%m}"}.get(text, text)
     if not (match := re.fullmatch(r"([12][0-9]{3})-(0?[1-9]|1[0-2])", named)):
         raise RequestError(f"month: {text!r} is neither a month such as 2026-01 nor 'last'")
     year, month = int(match[1]), int(match[2])

@@ -127,7 +127,10 @@ class OfferPlan:
                 yield f"Note: {host} has a queue for each model: {', '.join(queues)}."
                 yield from (f"Warning: {problem}." for problem in copies.uncounted())
             elif copies.is_mixed:
-                yield f"Note: {host} offers no model, since it has several. See --queue-per-model."
+                yield (
+                    f"Note: {host} offers no model, since it has several, and only its least "
+                    "memory and capability. See --queue-per-model."
+                )
         about = {host: [each.about_preemption()] for host, each in self._counting.items()}
         yield from (f"Note: {line}" for line in _by_host(about))
         originals = (queue for copies in self.copies.values() for queue in copies.originals)

@@ -175,7 +175,7 @@ def _unusable(
         elif is_named(gpu, settings.exclude):
             yield Finding(_CHECK, FAULT, f"{offer}, which `exclude` names", remedy)
         elif gpu.uuid in drained and not here.out_of_service():
-            remedy = f"run `gpuclaim drain {gpu.number}` again, which drains the node"
+            remedy = f"run `gpuclaim drain {gpu.number} --reason TEXT` again, to drain the node"
             yield Finding(_CHECK, FAULT, f"{offer}, which is drained", remedy)
 
 

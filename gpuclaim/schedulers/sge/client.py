@@ -53,7 +53,7 @@ class SgeClient(BatchClient):
         return bool(cell.master_name() and shutil.which("qconf"))
 
     def gpu_hosts(self) -> list[str]:
-        return list(dict.fromkeys(host for _, host in queues.with_gpus(config.load())))
+        return list(dict.fromkeys(host for _, host in queues.with_gpus(config.load_leniently()[0])))
 
     def former_gpu_hosts(self, since: float, until: float) -> dict[str, bool]:
         name = config.load().complex
@@ -147,8 +147,11 @@ class SgeClient(BatchClient):
             render(spec.without_gpus()._replace(directives=(*spec.directives, no_gpus)))
         ):
             return None
-        if f"unknown resource ({resources.MODEL.name})" in reasons:
-            reasons += "; a host with several models needs `gpuclaim install sge --queue-per-model`"
+        if re.search(rf"({'|'.join(resources.ATTRIBUTES)})[=)]", reasons):
+            reasons += (
+                ". A host with several models offers no model, and only its least memory and "
+                "capability, until an admin runs `gpuclaim install sge --queue-per-model`"
+            )
         return f"no host can ever give {spec.describe_gpus()}: {reasons}"
 
     def submit_command(self, wait: bool) -> list[str]:
@@ -173,7 +176,7 @@ class SgeClient(BatchClient):
         return cell.identity()
 
     def my_jobs(self) -> list[ListedJob]:
-        return job_states.my_jobs(config.load().complex)
+        return job_states.my_jobs(config.load_leniently()[0].complex)
 
     def variables_of_enclosing_job(self) -> set[str]:
         is_in_job = "JOB_ID" in os.environ and "SGE_TASK_ID" in os.environ

@@ -93,6 +93,8 @@ def _unfolded(*arguments: str) -> list[str]:
     except SchedulerError as error:
         if re.search(r"(?i)failed: no .*(defined|matches the phrase|found)", str(error)):
             return []
+        if "cell directory" in str(error):
+            raise SchedulerError(str(error), "source your cell's settings.sh") from None
         raise
     # Where qconf folds a long list, it adds a space after the comma.
     unfolded = re.sub(r"(?:(?<=,) )?\\\n\s*", "", shown)

@@ -53,7 +53,7 @@ class SlurmClient(BatchClient):
 
     def gpu_hosts(self) -> list[str]:
         rows = map(str.split, programs.output("sinfo", "-haN", "--format=%n %G").splitlines())
-        ours = {"gpu", config.load().slurm_gres}
+        ours = {"gpu", config.load_leniently()[0].slurm_gres}
         offering = (host for host, listed in rows if ours & {g.name for g in gres.parse(listed)})
         return list(dict.fromkeys(offering))
 
@@ -61,7 +61,7 @@ class SlurmClient(BatchClient):
         """A node that is under repair may be in no partition, or no longer in Slurm at all."""
         described = programs.output("scontrol", "-ao", "show", "nodes")
         nodes = re.findall(r"(?m)^NodeName=(\S+) .*? Gres=(\S+) .*?NodeHostName=(\S+)", described)
-        hosts, ours = {node: host for node, _, host in nodes}, {"gpu", config.load().slurm_gres}
+        hosts, ours = {node: host for node, _, host in nodes}, {"gpu", config.load_leniently()[0].slurm_gres}
         present = (host for _, listed, host in nodes if ours & {g.name for g in gres.parse(listed)})
         used = (hosts.get(node, node) for node in _nodes_of_gpu_jobs(since, until))
         return dict.fromkeys(present, False) | dict.fromkeys(used, True)
@@ -105,7 +105,7 @@ class SlurmClient(BatchClient):
         return None
 
     def my_jobs(self) -> list[ListedJob]:
-        return watch.my_jobs(config.load())
+        return watch.my_jobs(config.load_leniently()[0])
 
     def variables_of_enclosing_job(self) -> set[str]:
         if "SLURM_JOB_ID" not in os.environ:
