@@ -1,9 +1,9 @@
 """Checks of arguments and settings. Each raises ValueError, which `checked` gives a name."""
 
+import operator
 import os
 import re
 import shutil
-import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
@@ -85,6 +85,12 @@ def how_to_run(program: str) -> str:
     if re.match(r"\w+=", program):
         return "to set a variable, begin the command with `env`"
     if "/" not in program and os.path.isfile(program):
-        runner = "python " if program.endswith(".py") else "./" if os.access(program, os.X_OK) else "bash "
+        runner = (
+            "python "
+            if program.endswith(".py")
+            else "./"
+            if os.access(program, os.X_OK)
+            else "bash "
+        )
         return f"write `{runner}{program}`"
     return "leave out the quotes around the command" if re.match(r"[\w.-]+ ", program) else ""

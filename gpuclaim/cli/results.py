@@ -19,7 +19,12 @@ Row = dict[str, Any]
 @click.command(epilog=example("results runs/a --sort loss --mean-over seed --top 5"))
 @click.argument("folder", type=click.Path())
 @click.option("--sort", metavar="KEY", help="Rank by a result or a parameter. -KEY is downwards.")
-@click.option("--top", type=click.IntRange(min=1), metavar="N", help="Only the first N: the lowest, or with --sort -KEY the highest.")
+@click.option(
+    "--top",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Only the first N: the lowest, or with --sort -KEY the highest.",
+)
 @click.option(
     "--mean-over",
     multiple=True,

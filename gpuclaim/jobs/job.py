@@ -69,7 +69,10 @@ def find_job(id: str | int, scheduler: str | None = None) -> Job:
         if any(each.id == job for each in client.my_jobs())
     ]
     if not found:
-        raise RequestError(f"you have no job {job} here", "once it has ended, only one from `gpuclaim submit` is kept")
+        raise RequestError(
+            f"you have no job {job} here",
+            "once it has ended, only one from `gpuclaim submit` is kept",
+        )
     if len(found) > 1:
         names = " and ".join(each.scheduler for each in found)
         raise RequestError(f"scheduler: you have a job {job} under both {names}; name one")

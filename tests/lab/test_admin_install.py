@@ -175,7 +175,9 @@ def test_the_sites_own_shepherd_cmd_goes_on_running(bare, scope):
 
 def test_a_nodes_files_stay_while_the_cell_uses_them(cell):
     before = machine.installed_files(), text_of(machine.PAM)
-    assert "use `gpuclaim uninstall sge`" in run("gpuclaim", "uninstall", "node", check=False).stderr
+    assert (
+        "use `gpuclaim uninstall sge`" in run("gpuclaim", "uninstall", "node", check=False).stderr
+    )
     assert (machine.installed_files(), text_of(machine.PAM)) == before
     assert len(cell.submit("-l", "gpu=1").finish().bus_ids) == 1
 

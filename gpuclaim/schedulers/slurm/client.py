@@ -61,7 +61,10 @@ class SlurmClient(BatchClient):
         """A node that is under repair may be in no partition, or no longer in Slurm at all."""
         described = programs.output("scontrol", "-ao", "show", "nodes")
         nodes = re.findall(r"(?m)^NodeName=(\S+) .*? Gres=(\S+) .*?NodeHostName=(\S+)", described)
-        hosts, ours = {node: host for node, _, host in nodes}, {"gpu", config.load_leniently()[0].slurm_gres}
+        hosts, ours = (
+            {node: host for node, _, host in nodes},
+            {"gpu", config.load_leniently()[0].slurm_gres},
+        )
         present = (host for _, listed, host in nodes if ours & {g.name for g in gres.parse(listed)})
         used = (hosts.get(node, node) for node in _nodes_of_gpu_jobs(since, until))
         return dict.fromkeys(present, False) | dict.fromkeys(used, True)
