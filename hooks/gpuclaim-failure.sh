@@ -107,12 +107,13 @@ sge() {
         { cat && printf '%s\0' "$program" "$@"; } | timeout 3 xargs -0 env -i 2>/dev/null
 }
 
-# It does what SgeAdapter.requeue does. gpuclaim/schedulers/sge/qmaster.py explains the pattern.
+# It does what SgeAdapter.requeue does. gpuclaim/schedulers/sge/qmaster.py explains the pause and the pattern.
 requeue_sge_job() {
     result=99
     ! grep -qax RESTARTED=0 "$spool/environment" ||
         sge qalter -ac "gpuclaim_never_ran.${job#*.}=yes" "${job%.*}" >/dev/null
     [ "$(wc -l 2>/dev/null <"$spool/pe_hostfile")" -gt 1 ] 2>/dev/null || return 0
+    sge qalter -a "$(date -d '20 seconds' +%Y%m%d%H%M.%S)" "${job%.*}" >/dev/null || :
     request=$(sge qstat -j "${job%.*}" | sed -n 's/^parallel environment: *\([^][*? ]\)\([^][*? ]*\) range: /[\1]\2 /p')
     [ -z "$request" ] || sge qalter -pe "${request% *}" "${request#* }" "${job%.*}" >/dev/null ||
         sge qmod -f -rj "$job" >/dev/null || :

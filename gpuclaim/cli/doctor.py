@@ -54,7 +54,7 @@ def doctor(
 
 
 def _report_hosts(by_host: Mapping[str, Sequence[Finding]], as_json: bool) -> bool:
-    """Prints what is amiss on each host and how its job went, and returns whether none has a fault."""
+    """Prints each host's job and what is amiss there. Returns whether none has a fault."""
     is_sound = all(map(_is_sound, by_host.values()))
     if as_json:
         hosts = [{"host": host, **_document(findings)} for host, findings in by_host.items()]

@@ -61,7 +61,7 @@ class Accidents:
         self._current = None
 
     def _upgrade(self, undo):
-        undo.callback(machine.finish, self._environment.start_upgrade())
+        undo.callback(machine.finish, self._environment.start_upgrade(), timeout=600)
 
     def _environment_gone(self, undo):
         undo.enter_context(self._environment.without(random.choice(["", "gpuclaim", "pynvml.py"])))

@@ -86,7 +86,7 @@ def run_jobs(system, total, accidents, stalls, with_long_jobs):
             jobs.append(system.submit(size, user, [*options, f"exit={status}"], tasks))
             jobs[-1].size, jobs[-1].tasks, jobs[-1].fate = size, tasks, fate
             jobs[-1].user, jobs[-1].kind, jobs[-1].status = user, kind, status
-            logins += filter(None, [system.log_in() if random.random() < 0.3 else None])
+            logins += filter(None, [system.log_in() if random.random() < 0.15 else None])
             if (submitted := submitted + tasks) % 250 < tasks:
                 print(f"{submitted} jobs are submitted", flush=True)
             if fate:

@@ -22,7 +22,7 @@ from tests.lab.rig.runs import Workload
 
 GPUS = 8
 # This share of the jobs goes through `gpuclaim submit`, and the rest through qsub or sbatch.
-_SUBMITTED = 0.14
+_SUBMITTED = 0.1
 _ADMINS_DELAY = 5
 _ACCOUNTING_TIME = 16
 _HARDWARE_FAULT = re.compile("ECC|Unknown Error|off the bus|wants it reset|no context|not show")

@@ -1,7 +1,9 @@
 """The shepherd hook: every task of a parallel job sees its host's share of the job's GPUs."""
 
+import contextlib
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -237,6 +239,23 @@ def test_a_job_waits_out_a_slow_host(cell, driver, node2, slow, seconds):
     job.finish()
     assert seen(job, driver, node2) == [("node1", [0, 1]), ("node2", [0, 1])]
     wait_until_all_is_released(node2)
+
+
+@pytest.mark.parametrize("cause", ["shortage", "no Python"])
+@pytest.mark.no_sensor
+@pytest.mark.variants
+def test_a_requeued_job_is_not_sent_again_before_it_has_left_its_hosts(cell, driver, node2, cause):
+    configure(wait=0)
+    outsider(driver, 0, 1, 2)
+    with upgrades.Environment().without("") if cause == "no Python" else contextlib.nullcontext():
+        job = cell.submit(*WITH_GPUS)
+        job.wait_for(lambda: "goes back to the queue" in job.output)
+    record = run("qstat", "-xml", "-j", job.id).stdout
+    submitted, start = (
+        int(re.search(f"<JB_{name}_time>([0-9]+)", record)[1])
+        for name in ("submission", "execution")
+    )
+    assert start >= submitted + 20
 
 
 @pytest.mark.slow

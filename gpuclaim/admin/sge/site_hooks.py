@@ -82,6 +82,8 @@ def forbidden_by_jsv(host: str, spans_hosts: bool, has_sums: bool, cell: Cell) -
     needs = {"ac": "a job that was only requeued starts with RESTARTED=1"}
     if spans_hosts and host not in cell.admin_hosts:
         needs["pe"] = "a job on several hosts goes into error if it has to wait"
+    if spans_hosts:
+        needs["a"] = "a job on several hosts that is requeued may get stuck"
     if has_sums:
         needs["a"] = "a job that is over a quota is sent again and again, with no pause"
     allowed = (cell.configured("global", "jsv_allowed_mod") or "").split(",")

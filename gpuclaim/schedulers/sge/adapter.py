@@ -59,7 +59,7 @@ if TYPE_CHECKING:
 
 # Any other status from a hook, 0 apart, puts the whole queue in error.
 _RESCHEDULE, JOB_ERROR = 99, 100
-_LAST_WORDS_TIME, _TIME_TO_LEAVE_HOSTS = 0.4, 20
+_LAST_WORDS_TIME = 0.4
 
 
 class SgeAdapter(Adapter):
@@ -383,12 +383,11 @@ class SgeAdapter(Adapter):
 
     def finish(self, deadline: Deadline) -> None:
         if self._why_displaced() and self._spool.is_parallel:
-            from gpuclaim.schedulers.sge import preemption
+            from gpuclaim.schedulers.sge import preemption, qmaster
 
             preemption.end_tasks(self._spool.folder, deadline)
             if self._has_slaves:
-                # Sent again while its hosts still report its end, it could stay in state Rt.
-                self.postpone(_TIME_TO_LEAVE_HOSTS, deadline)
+                self.postpone(qmaster.TIME_TO_LEAVE_HOSTS, deadline)
 
     def _why_displaced(self) -> str:
         with contextlib.suppress(GpuClaimError, OSError):

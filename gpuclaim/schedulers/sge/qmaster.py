@@ -1,5 +1,6 @@
 """What a node may do to a running job. All of it works as root on a submit host."""
 
+import contextlib
 import os
 import re
 import time
@@ -9,6 +10,9 @@ from gpuclaim.base import commands
 from gpuclaim.base.deadline import Deadline
 from gpuclaim.base.errors import SchedulerError
 from gpuclaim.schedulers.sge import qstat_xml
+
+TIME_TO_LEAVE_HOSTS = 20
+"""An execd that is sent a job while it still reports that job's last run may never take it."""
 
 
 class RemoteJob:
@@ -53,8 +57,11 @@ class RemoteJob:
 
         qmaster would keep it off all but the first until they have reported its end, which they
         have done already. It skips that if the job names its parallel environment by a pattern. So
-        "mpi" becomes "[m]pi".
+        "mpi" becomes "[m]pi". Then nothing keeps the job from coming back too soon, and staying in
+        state Rt for good, so it is also postponed.
         """
+        with contextlib.suppress(SchedulerError):  # The doctor warns of a JSV that forbids this.
+            self.postpone(TIME_TO_LEAVE_HOSTS)
         record = self._record()
         name = record.partition("<JB_pe>")[2].partition("<")[0]
         if not name or re.search(r"[*?\[]", name):
