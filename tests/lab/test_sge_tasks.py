@@ -259,6 +259,22 @@ def test_a_requeued_job_is_not_sent_again_before_it_has_left_its_hosts(cell, dri
 
 
 @pytest.mark.slow
+def test_a_job_outlasts_an_execd_that_dies_as_its_task_begins(cell, driver, node2):
+    (flag := machine.WORK / "die").touch()
+    die = f"rm {flag}; sleep 1; kill -9 $PPID $(pgrep -f 'qrsh -inherit'); rm -r $PWD; exit"
+    hook = f"if [[ $PWD == *.node1 && -e {flag} ]]; then {die}; fi"
+    hook = machine.script(f"{hook}; exec {machine.BIN}/gpuclaim-shepherd", "/bin/bash")
+    cell.configure_host("node1", shepherd_cmd=hook)
+    job = cell.submit(*FROM_NODE2, script=ON_BOTH)
+    job.wait_for(cell.dead_execds)
+    cell.start_execd("node1")
+    wait_for(lambda: len(job.reports()) == 2, timeout=100, explain=job.explain)
+    job.finish()
+    assert "goes back to the queue" not in job.output
+    wait_until_all_is_released(node2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("qdel", ["qdel", "qdel -f"])
 def test_a_job_that_is_deleted_waits_no_longer_for_a_silent_host(cell, node2, qdel):
     is_first = "[[ $PWD == *.node1 ]] && kill -9 $$"

@@ -24,7 +24,7 @@ from gpuclaim.schedulers.sge.request import BY_UUID, FLAGS_VARIABLE, QUEUES_VARI
 
 _MOST_AT_ONCE, _MOST_NAMED = 128, 3
 _LONGEST_WAIT, _QUICK_REFUSAL = 600, 30
-_DELETION_INTERVAL = 10
+_RETRY_INTERVAL, _DELETION_INTERVAL = 5, 10
 _NO_HOOK = "no hook"
 _SHOW_CLAIM = (
     'echo "gpuclaim-claim=$GPUCLAIM_CLAIM devices=$CUDA_VISIBLE_DEVICES'
@@ -46,8 +46,8 @@ class NoShepherdHookError(SetUpError):
 class OtherHosts:
     """Runs a short task on each host, whose shepherd hook then claims the job's GPUs there.
 
-    A slow host is waited for. If the job were requeued while it had a task there, that execd would
-    never take the job again, and it would stay in state Rt.
+    A host that is slow, or breaks off, is waited for. If the job were requeued while it had a task
+    there, that execd would never take the job again, and it would stay in state Rt.
     """
 
     def __init__(self, job: JobClaim, granted: Sequence[Granted], programs: Programs) -> None:
@@ -110,7 +110,7 @@ class OtherHosts:
         if (output := job.details.output) and not output.startswith("/dev/"):
             qrsh += ["-v", job_files.output_variable(output)]
         qrsh += [host, "/bin/sh", "-c", _SHOW_CLAIM]
-        is_slow = False
+        may_have_task = False
         while True:
             quick = Deadline(_QUICK_REFUSAL)
             try:
@@ -119,9 +119,10 @@ class OtherHosts:
                 raise SchedulerError(f"{host} started no task: {error}") from None
             shown = re.search(r"(?m)^gpuclaim-claim=(\S*) devices=(\S*) fault=(.*)", done.stdout)
             # qrsh gives up after a minute. Its task may then still come, and take the only slot.
-            is_slow = not quick.left or (is_slow and "accept task" in done.stderr)
-            is_answered = shown or "gpuclaim: " in done.stderr
-            if is_answered or not is_slow or self._deleted.wait(1) or not self._deadline.left:
+            may_have_task |= not quick.left or done.returncode < 0 or "read error" in done.stderr
+            if shown or "gpuclaim: " in done.stderr or not may_have_task:
+                break
+            if self._deleted.wait(_RETRY_INTERVAL) or not self._deadline.left:
                 break
         if shown and shown[1].startswith(f"sge-{job.job}-"):
             return shown[2]

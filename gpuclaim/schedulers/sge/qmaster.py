@@ -49,8 +49,13 @@ class RemoteJob:
         self._alter(*(["-ac", f"{name}={value}"] if value else ["-dc", name]))
 
     def postpone(self, seconds: float) -> None:
-        """Keeps the job, once it is back in the queue, from starting for that long."""
-        self._alter("-a", time.strftime("%Y%m%d%H%M.%S", time.localtime(time.time() + seconds)))
+        """Keeps the job, once it is back in the queue, from starting for at least that long."""
+        start, planned = (
+            time.time() + seconds,
+            re.search("<JB_execution_time>([0-9]{1,10})<", self._record()),
+        )
+        if not planned or int(planned[1]) < start:
+            self._alter("-a", time.strftime("%Y%m%d%H%M.%S", time.localtime(start)))
 
     def allow_return_to_hosts(self) -> None:
         """Call this before a parallel job that has several queue instances is requeued.
