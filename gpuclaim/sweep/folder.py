@@ -236,8 +236,11 @@ class SweepFolder:
         return False
 
     def _is_running(self, name: str) -> bool:
-        with contextlib.suppress(OSError), files.opened(self.lock_path(name)) as fd:
-            return file_locks.has_writer(fd)
+        # A trial that began in a folder of version 1 or 2 holds the second.
+        for path in (self.lock_path(name), f"{self.trial_path(name)}/lock"):
+            with contextlib.suppress(OSError), files.opened(path) as fd:
+                if file_locks.has_writer(fd):
+                    return True
         return False
 
 
