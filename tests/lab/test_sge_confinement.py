@@ -195,6 +195,15 @@ def test_a_leftover_that_is_spared_stays_confined(cell, confining):
     wait_for(lambda: confining.children() == [])  # The load sensor removes it once it is empty.
 
 
+def test_the_sensor_clears_up_despite_a_mistake_in_the_configuration(cell):
+    job = cell.submit("-l", "gpu=1", hold=True)
+    orphan = job.started().pid
+    CONFIG.write_text("polcy = 1\n")
+    wait_for(lambda: "sensor: reports no free GPU" in text_of(LOG))
+    machine.kill(job.shepherd())
+    wait_for(lambda: not machine.alive(orphan) and not machine.claim_files())
+
+
 @pytest.mark.no_sensor
 def test_a_job_that_has_lost_its_shepherd_ends_before_the_next_one_starts(cell, driver):
     job = cell.submit("-l", "gpu=2", hold=True, open=True)

@@ -89,6 +89,13 @@ def _consumables(settings: config.Config) -> list[Consumable]:
     ]
 
 
+def _tidy_up(settings: config.Config) -> None:
+    """A node that reports no free GPU gets no prolog, so nobody else would do this."""
+    confining.remove_abandoned(settings.kill_leftovers)
+    schedulers.job_ledger().drop_dead(Deadline(settings.driver_wait))
+    history.save_unsaved()
+
+
 def _look(
     probe: Probe, settings: config.Config, on_asking_driver: Callable[[], None]
 ) -> tuple[dict[str, int], Sequence[Gpu]]:
@@ -96,10 +103,7 @@ def _look(
     if probe.stuck >= _MOST_STUCK_PROBES:
         raise DriverError("too many probes are stuck in the driver; reboot")
     ledger, deadline = schedulers.job_ledger(), Deadline(settings.driver_wait)
-    # A node that reports no free GPU gets no prolog, so nobody else would drop a dead claim.
-    confining.remove_abandoned(settings.kill_leftovers)
-    before = ledger.drop_dead(deadline)
-    history.save_unsaved()
+    before = ledger.read()
     probe.wait_until_ready(deadline)
     on_asking_driver()
     if hook_scripts.has_lost_shepherd_hook():
@@ -175,6 +179,7 @@ class _Watcher(threading.Thread):
             self._asked.clear()
             try:
                 settings, mistake = shell_settings.load_and_store()
+                _tidy_up(settings)
                 if mistake:
                     raise mistake
                 self._values, node = _look(self._probe, settings, self._at_driver.set)
