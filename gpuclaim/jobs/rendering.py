@@ -78,7 +78,9 @@ class Renderer:
         needs_supervisor = bool(job.requeue or job.grace or checked_jobs)
         is_local = not isinstance(self._client, BatchClient)
         awaits_gpus = is_local and " --notify " in self.draft(job)
-        options = _supervisor_options(job, self._client, record, checked_jobs)
+        # A local `run` block of the user's own keeps its own time, since it knows when that begins.
+        timed = job._replace(limit=None) if is_local and not awaits_gpus else job
+        options = _supervisor_options(timed, self._client, record, checked_jobs)
         options += ["--awaits-gpus"] if awaits_gpus else []
         variables = {
             "is_rendered": is_rendered,
@@ -93,8 +95,6 @@ class Renderer:
         ignored = [option for option in gpu_options if option not in text]
         if (job.launcher or job.nodes > 1) and "GPUCLAIM_NODES" not in text:
             ignored.append("nodes and launchers")
-        if is_local and job.limit and not awaits_gpus:
-            ignored.append("`time`")  # Only `gpuclaim run --notify` tells when that begins.
         if job.summary and not re.search(r" (--summary|summarise) ", text):
             ignored.append("summary")
         if save_once.cache_info().currsize and quoting.word(save_once()) not in text:
