@@ -1,7 +1,6 @@
 """gpuclaim doctor: checks this node and its scheduler, or runs the doctor on other hosts."""
 
 import os
-import pwd
 import stat
 import threading
 import time
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 from gpuclaim import config, schedulers
-from gpuclaim.admin import hardware, holder_check, job_check, node_setup, permissions
+from gpuclaim.admin import hardware, holder_check, idle_check, job_check, node_setup, permissions
 from gpuclaim.admin.findings import FAULT, OK, WARNING, Finding
 from gpuclaim.admin.sge import confinement_check, exec_hosts
 from gpuclaim.admin.sge import doctor as sge_doctor
@@ -18,11 +17,9 @@ from gpuclaim.admin.slurm import doctor as slurm_doctor
 from gpuclaim.base.errors import ConfigError, DriverError, GpuClaimError
 from gpuclaim.base.paths import RUNTIME_FOLDER
 from gpuclaim.base.text import comma_list, counted, short_host
-from gpuclaim.base.units import format_duration
 from gpuclaim.claims import drains, whole_node
 from gpuclaim.claims.availability import Rules, assess
 from gpuclaim.hosts import remote
-from gpuclaim.monitor import idle_command
 from gpuclaim.node.gpus import SPLIT, Gpu, cards, instances_of
 from gpuclaim.node.names import is_named
 from gpuclaim.node.probe import take_snapshot
@@ -47,8 +44,7 @@ def examine(scheduler: str | None, submit: bool, try_hardware: bool = False) -> 
             "config", FAULT, str(error), "correct the file; docs/configuration.md has the keys"
         )
     yield from _readable_config()
-    yield from _idle_limit(settings)
-    yield from _idle_command(settings)
+    yield from idle_check.examine(settings, client)
     if in_job := schedulers.is_confined():
         settings = whole_node.by_uuid(settings)
     node: tuple[Gpu, ...] = ()
@@ -112,32 +108,6 @@ def _readable_config() -> Iterator[Finding]:
         if os.path.exists(config.PATH) and not os.stat(path).st_mode & right:
             message = f"users cannot read {path}, so their commands fail"
             yield Finding("config", FAULT, message, f"chmod a+rX {path}")
-
-
-def _idle_limit(settings: config.Config) -> Iterator[Finding]:
-    """Says what is in force. A mistyped exemption would end the jobs that it was to spare."""
-    if not settings.idle_limit:
-        return
-    users = settings.idle_exempt_users
-    spared = ", ".join([*users, *settings.idle_exempt_queues, *settings.idle_exempt_projects])
-    message = f"idle jobs are ended after {format_duration(settings.idle_limit)}"
-    yield Finding("idle limit", OK, f"{message}, except for {spared}" if spared else message)
-    for user in users:
-        try:
-            pwd.getpwnam(user)
-        except KeyError:
-            message = f"there is no user {user} here"
-            yield Finding("idle limit", WARNING, message, "correct idle_exempt_users")
-
-
-def _idle_command(settings: config.Config) -> Iterator[Finding]:
-    if settings.idle_command:
-        try:
-            idle_command.check(settings.idle_command)
-            yield Finding("idle command", OK, settings.idle_command[0])
-        except ConfigError as error:
-            remedy = "name a program that only root can change"
-            yield Finding("idle command", FAULT, str(error), remedy)
 
 
 def _gpus(node: tuple[Gpu, ...], settings: config.Config, sees_all: bool) -> Iterator[Finding]:

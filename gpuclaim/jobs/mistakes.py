@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 
 from gpuclaim import config
@@ -14,6 +15,8 @@ from gpuclaim.schedulers.job_spec import JobSpec
 
 _RESOURCES = {"gpus", "nodes", "cpus", "memory", "time", "array"}
 _HEAD = 1 << 16
+# An option or a path, and not a line of code with braces of its own.
+_WITH_TASK = re.compile(r"[\w./=+-]*\{task\}[\w./-]*")
 
 
 def refuse(job: JobSpec, client: Client) -> None:
@@ -21,6 +24,11 @@ def refuse(job: JobSpec, client: Client) -> None:
     program = job.command[0]
     if not (job.launcher or job.setup) and (remedy := how_to_run(program)):
         raise RequestError(f"command: there is no program {program!r}", printable(remedy))
+    if job.array and (word := next(filter(_WITH_TASK.fullmatch, job.command), None)):
+        raise RequestError(
+            f"command: every task would get {word} as it is, since only the log's is filled in",
+            "use the variable, as in sh -c 'python train.py --seed $GPUCLAIM_TASK'",
+        )
     if isinstance(client, BatchClient) and not job.directives:
         is_shell = os.path.basename(program) in ("sh", "bash") and job.command[1:]
         _check_directives(job.command[1] if is_shell else shutil.which(program) or "", job, client)

@@ -208,6 +208,14 @@ class BatchClient(Client):
         """Returns the hosts that may have run GPU jobs then, and whether its accounts say so."""
 
     @abstractmethod
+    def queue_names(self) -> set[str]:
+        """Returns the names of its queues or partitions."""
+
+    @abstractmethod
+    def project_names(self) -> set[str]:
+        """Returns those of its projects or accounts. Raises SchedulerError if it will not tell."""
+
+    @abstractmethod
     def hosts_in(self, group: str) -> list[str]:
         """Returns the hosts of a host group or a partition, or none if there is no such thing."""
 

@@ -9,7 +9,7 @@ trials/NAME/trial.json  a copy of the record, and in versions 1 and 2 the only o
 trials/NAME/output.log  the trial's output, or a link to it while it runs
 trials/NAME/result.json what the trial itself reports
 batches/TIME.json       the trials of one array job
-batches/JOB.TASK.log    what a task printed before its trial began
+batches/JOB.TASK.log    which trial a task ran, and what it printed before that began
 """
 
 import contextlib

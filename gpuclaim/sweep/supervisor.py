@@ -131,6 +131,7 @@ def _array_task(folder: SweepFolder, batch: str) -> int:
     if lock is None or folder.record(trial.name).get("status") in FINISHED:
         return 0
     os.set_inheritable(lock, True)
+    say(f"the output of trial {trial.name} goes to {folder.trial_path(trial.name)}/output.log")
     return supervise(folder, trial, TrialOptions(is_array_task=True))
 
 

@@ -1,5 +1,9 @@
 """What a newcomer gets wrong is refused or explained at once."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
 
 from tests.lab.rig import machine, sites
@@ -53,6 +57,19 @@ def test_a_finished_sweep_says_how_to_run_its_failures_again(driver):
     assert "--extend" not in gpuclaim(*sweep, "-p", "a-b=1", "false").stderr
 
 
+def test_an_arrays_command_does_not_pass_for_having_the_logs_placeholder(driver):
+    submit = ["submit", "--scheduler=local", "--array=1", "--wait", "--"]
+    assert "$GPUCLAIM_TASK" in gpuclaim(*submit, "echo", "--seed={task}").stderr
+    assert "{task}\n" in gpuclaim(*submit, "sh", "-c", "echo '{task}'").stdout
+
+
+def test_the_log_of_a_sweeps_job_leads_to_the_trials_output(batch):
+    sweep = ["sweep", "--out=runs", "--scheduler", batch.name, "--wait", "--json", "-p", "n=7,8"]
+    (job,) = json.loads(gpuclaim(*sweep, "echo").stdout)["jobs"]
+    paths = re.findall(r"goes to (.*)", gpuclaim("logs", job).stdout)
+    assert [machine.text_of(Path(path)) for path in paths] == ["--n 7\n", "--n 8\n"]
+
+
 def test_a_typo_in_the_configuration_hides_no_job(cell):
     job = cell.submit("-h")
     machine.configure(idle_limt="2h")
@@ -66,3 +83,14 @@ def test_the_doctor_checks_who_can_read_the_settings_and_whom_they_exempt(cell):
     assert f"fault: users cannot read {machine.CONFIG}" in said
     assert "ok: idle jobs are ended after 2h00m, except for bobb" in said
     assert "warning: there is no user bobb" in said
+
+
+def test_the_doctor_names_an_exempt_queue_or_project_that_does_not_exist(batch):
+    real = {"sge": "all.q", "slurm": "main"}[batch.name]
+    machine.configure(
+        idle_limit="2h", idle_exempt_queues=[real, "debgu"], idle_exempt_projects=["vison"]
+    )
+    said = gpuclaim("doctor", "--json", "--scheduler", batch.name).stdout
+    # Without slurmdbd, a job may name any account.
+    expected = ["queue debgu", *["project vison"] * (batch.name == "sge")]
+    assert re.findall(r"there is no (\w+ \S+) here", said) == expected

@@ -60,6 +60,12 @@ class SgeClient(BatchClient):
         present = {host: False for host, each in published.read(name).items() if each.has_gpus}
         return present | dict.fromkeys(accounts.hosts_of_gpu_jobs(name, since, until), True)
 
+    def queue_names(self) -> set[str]:
+        return {queue for queue, _ in queues.instances("*")}
+
+    def project_names(self) -> set[str]:
+        return set(qconf.lines("-sprjl"))
+
     def hosts_in(self, group: str) -> list[str]:
         return queues.hosts(f"*@@{group}")
 

@@ -69,6 +69,13 @@ class SlurmClient(BatchClient):
         used = (hosts.get(node, node) for node in _nodes_of_gpu_jobs(since, until))
         return dict.fromkeys(present, False) | dict.fromkeys(used, True)
 
+    def queue_names(self) -> set[str]:
+        return set(programs.output("sinfo", "-ha", "--format=%R").split())
+
+    def project_names(self) -> set[str]:
+        listed = programs.output("sacctmgr", "-nP", "show", "account", "format=account")
+        return set(listed.splitlines())
+
     def hosts_in(self, group: str) -> list[str]:
         listed = programs.output("sinfo", "-hN", f"--partition={group}", "--format=%n")
         return list(dict.fromkeys(listed.split()))
