@@ -191,9 +191,11 @@ def _notes(hosts: list[RemoteStatus]) -> Iterator[str]:
 
 
 def _host_rows(host: RemoteStatus) -> list[list[object]]:
+    from gpuclaim.status.schema import SILENT
+
     if host["gpus"]:
         return [[host["host"], *row] for row in _rows(host["gpus"])]
-    is_silent = (host["error"] or "").startswith("it is silent")
+    is_silent = (host["error"] or "").startswith(SILENT)
     state = "silent" if is_silent else "no answer" if host["error"] else "no GPU"
     return [[host["host"], None, None, None, None, state, None, None, None, host["error"] or ""]]
 

@@ -14,7 +14,7 @@ from gpuclaim.hosts import names, remote, slurm_view
 from gpuclaim.schedulers.client import BatchClient
 from gpuclaim.schedulers.sge import published
 from gpuclaim.status import publishing
-from gpuclaim.status.schema import RemoteStatus
+from gpuclaim.status.schema import SILENT, RemoteStatus
 
 _TOO_OLD = 600
 Known = dict[str, RemoteStatus | None]
@@ -68,11 +68,11 @@ def of_published(name: str, host: published.Host) -> RemoteStatus | None:
         return {"host": name, "gpus": [], "queue": [], "error": error, "source": "sensor"}
 
     if not host.is_up:
-        return without_gpus("it is silent: qmaster does not hear from its execd")
+        return without_gpus(f"{SILENT}: qmaster does not hear from its execd")
     if not (publication := publishing.unpack(host)):
         return None
     if (age := max(0, int(time.time() - publication.time))) > _TOO_OLD:
-        return without_gpus(f"it is silent: its sensor last looked {format_duration(age)} ago")
+        return without_gpus(f"{SILENT}: its sensor last looked {format_duration(age)} ago")
     if not (status := publication.status):
         return without_gpus(printable(publication.error or "its sensor has no figures"))
     for device in publishing.devices(status):

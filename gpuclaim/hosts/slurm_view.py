@@ -13,7 +13,7 @@ from gpuclaim.schedulers.client import parse_time
 from gpuclaim.schedulers.slurm import gres, hostlist, programs
 from gpuclaim.schedulers.slurm.controller import GRANT_LINE
 from gpuclaim.schedulers.slurm.gres import Gres
-from gpuclaim.status.schema import ClaimEntry, GpuEntry, RemoteStatus
+from gpuclaim.status.schema import SILENT, ClaimEntry, GpuEntry, RemoteStatus
 
 _FIELDS = "NodeList:|,NodeHost:|,StateComplete:|,Gres:|,GresUsed:|,Reason:"
 _SHARED = ("shard", "mps")
@@ -46,7 +46,7 @@ def parse(nodes: str, jobs: str, settings: Config) -> list[RemoteStatus]:
             continue
         status: RemoteStatus = {"host": host, "gpus": [], "queue": [], "error": None}
         if re.search(r"not_responding|\*|unknown", state) and "powered_down" not in state:
-            status["error"] = "it is silent: Slurm does not hear from it"
+            status["error"] = f"{SILENT}: Slurm does not hear from it"
         else:
             is_out = re.search(r"\b(down|drain|drng|fail|inval|maint)", state)
             why = f"Slurm has the node as {state}: {reason}" if is_out else None

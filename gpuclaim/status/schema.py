@@ -129,6 +129,10 @@ class Status(TypedDict):
     """How old the driver's figures are. It is missing if the driver has just been asked."""
 
 
+SILENT = "it is silent"
+"""How a host's `error` begins if its scheduler has lost touch with it."""
+
+
 class RemoteStatus(Status):
     """Another machine. If there is an `error`, it has no GPUs."""
 
