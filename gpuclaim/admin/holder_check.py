@@ -59,6 +59,10 @@ class _HolderCheck:
         launch.start(ledger, claim, [self._gpu], self._settings, self._driver_wait())
         holder = ledger.holder_of(claim)
         logged = ledger.log_of(claim)
+        # A holder that has failed tests the GPU, so the driver may list a process all the same.
+        if launch.FAILURE_MESSAGE in logged:
+            yield self._finding(FAULT, f"the holder failed: {logged[-300:]}", _REPORT)
+            return
         listed = self._wait_until(lambda pids: bool(pids - earlier))
         if not holder or not listed.keys() - earlier:
             said = f": {logged[-300:]}" if logged else ""

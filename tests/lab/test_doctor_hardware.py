@@ -98,7 +98,24 @@ def test_a_holder_that_fails_is_a_fault_with_its_cause():
     configure(holder="torch", deadline=4)
     with without_package("torch"):
         faults = messages(examine(), "fault")
-    assert "never listed the holder: torch made no context" in faults[-1]
+    assert "the holder failed: torch made no context" in faults[-1]
+
+
+def test_a_holder_that_fails_is_a_fault_even_if_the_driver_lists_it():
+    """PyTorch opens a GPU before it finds that it has no kernels for it."""
+    Driver(jetson())
+    configure(holder="torch")
+    (WORK / "torch.py").write_text(
+        "import ctypes\n"
+        "def zeros(*_, **__):\n"
+        "    cuda = ctypes.CDLL('libcuda.so.1')\n"
+        "    cuda.cuInit(0)\n"
+        "    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)\n"
+        "    raise RuntimeError('no kernel image')\n"
+    )
+    fault = messages(examine(PYTHONPATH=str(WORK)), "fault")[-1]
+    assert fault.startswith("GPU 0: the holder failed: ")
+    assert "no kernel image" in fault
 
 
 def test_a_holder_that_stays_listed_after_its_end_is_a_fault():
