@@ -185,7 +185,8 @@ def stand_in_shepherd(folder):
     spool, qstat = folder / "1.1", folder / "bin/test/qstat"
     for path in (spool, qstat.parent):
         path.mkdir(parents=True)
-    (spool / "config").write_text("add_grp_id=0\njob_owner=root\n")
+    settings = "add_grp_id=0 job_owner=root host=node queue=all.q host_slots=1 acct_project=none"
+    (spool / "config").write_text("".join(f"{line}\n" for line in settings.split()))
     (spool / "environment").write_text("SGE_ARCH=test\n")
     qstat.write_text(QSTAT)
     qstat.chmod(0o755)

@@ -74,6 +74,7 @@ def assert_each_got_its_gpus(workloads, driver):
 @pytest.mark.parametrize("settings", [{}, {"confine": False}], ids=["confined", "unconfined"])
 def test_under_grid_engine(cell, driver, settings):
     configure(**settings)
+    driver.change(2, model=driver.gpus[1].model)  # Otherwise the two A100s would be preferred.
     cell.submit("-l", "gpu=1", hold=True, user=BOB).started()
     script, workloads = every_way()
     job = cell.submit("-l", "gpu=2", script=script)
