@@ -32,7 +32,9 @@ LONG_JOBS = {"abandoned": ["open", "work=1", "seconds=120"], "working": ["open",
 LONGEST_STALL = 720
 # Each breaks one thing in every Python of gpuclaim's, to show that the soak can fail.
 SABOTAGE = {
-    "lock": "import fcntl; fcntl.lockf = lambda *arguments: None",
+    # Writing a claim is also slowed down, since two prologs seldom meet within its millisecond.
+    "lock": "import fcntl, os, time; fcntl.lockf = lambda *arguments: None; link = os.link; "
+    "os.link = lambda *paths, **options: time.sleep(0.1) or link(*paths, **options)",
     "context-check": "import os, sys; sys.orig_argv[-1].endswith('context_check') and os._exit(1)",
     "status": "import os; os.waitstatus_to_exitcode = lambda status: 0",
     "history": "import os; real = os.write; os.write = lambda fd, text: len(text) "
