@@ -34,6 +34,13 @@ def owner(cell, request="gpu=1", *options):
     return cell.submit("-q", "all.q*", "-l", request, *options, hold=True, open=True)
 
 
+def finish_once_requeued(high, count=1):
+    """If a job comes back just as it is requeued, execd may ignore it for five minutes."""
+    high.started()
+    high.wait_for(lambda: run("qstat", "-u", "*").stdout.count(" Rq ") == count)
+    high.finish()
+
+
 def displaced(*jobs):
     return [job for job in jobs if f"job={job.id}.1 user={BOB} displaced" in text_of(LOG)]
 
@@ -178,7 +185,7 @@ def test_submit_and_a_sweep_follow_their_displaced_jobs(shared):
     sweep = machine.start("gpuclaim", "sweep", *low, *grid, "--", *command, "{n}", user=ALICE)
     runs = [WORK / "runs-3", WORK / "runs-0"]
     wait_for(lambda: all(map(text_of, runs)), explain=lambda: sweep.poll() and sweep.communicate())
-    owner(shared, "gpu=4").finish()
+    finish_once_requeued(owner(shared, "gpu=4"), 2)
     wait_for(lambda: all(text_of(path) == "run\nrun\n" for path in runs))
     (WORK / "go").touch()
     done, swept = machine.finish(waiting), machine.finish(sweep)
@@ -255,7 +262,7 @@ def test_a_job_whose_shepherd_has_lost_the_signal_is_still_displaced(shared):
     low = scavenger(shared, "gpu=4")
     for mark in ("gpuclaim.displaced", "noresources"):  # All that such an attempt leaves.
         (low.spool / mark).write_text("displaced")
-    owner(shared).finish()
+    finish_once_requeued(owner(shared))
     low.started(2)
 
 
@@ -268,7 +275,7 @@ def test_a_job_that_is_displaced_before_it_has_begun_is_requeued(shared):
     high = owner(shared)
     wait_for(lambda: displaced(low))
     (WORK / "go").touch()
-    high.finish()
+    finish_once_requeued(high)
     assert len(low.finish().bus_ids) == 4
 
 
