@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.timeout(900), pytest.mark.usefixtures("driver")]
 def make_hardware(python, *options, **variables):
     options = [f"--wheels={CACHE}/wheels", f"--environment={WORK}/hardware", *options]
     make = ["make", "-C", CHECKOUT, "hardware", f"PYTHON={python}", f"ARGS={' '.join(options)}"]
-    return run(*make, env=variables, check=False, timeout=800)
+    return run(*make, env={"MAKEFLAGS": "", **variables}, check=False, timeout=800)
 
 
 def host_with(*packages):

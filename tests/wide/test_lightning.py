@@ -13,9 +13,10 @@ from tests.wide.trainers import SETUP, VARIABLES
 
 SAMPLES = 64
 MODEL = f"""
-import json, os
+import faulthandler, json, os
 import gpuclaim, lightning, torch
 
+faulthandler.dump_traceback_later(160, exit=True)  # A rank that hangs shows where.
 loader = torch.utils.data.DataLoader(torch.arange({SAMPLES}.0), batch_size=4)
 
 class Model(lightning.LightningModule):
