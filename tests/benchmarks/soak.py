@@ -278,7 +278,8 @@ def main():
     if options.broken:
         (packages,) = BIN.parent.glob("lib/*/site-packages")
         (layer := machine.LAB / "sabotage").mkdir()
-        (layer / "sabotage.pth").write_text(f"{SABOTAGE[options.broken]}\n")
+        (layer / "sabotage.py").write_text(SABOTAGE[options.broken])
+        (layer / "sabotage.pth").write_text("import sabotage\n")
         overlay = ["-t", "overlay", "-o", f"ro,lowerdir={layer}:{packages}"]
         run("mount", *overlay, "lab", packages, cwd="/")
     print("Simulated GPUs")
