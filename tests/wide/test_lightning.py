@@ -9,14 +9,16 @@ from tests.lab.rig.hosts import second_host
 from tests.lab.rig.machine import ALICE, WORK
 from tests.lab.rig.recipes import recipe
 from tests.lab.rig.two_nodes import submit
-from tests.wide.trainers import SETUP, VARIABLES
+from tests.wide.trainers import HUNG, SETUP, VARIABLES
+
+pytestmark = pytest.mark.timeout(900)
 
 SAMPLES = 64
 MODEL = f"""
 import faulthandler, json, os
 import gpuclaim, lightning, torch
 
-faulthandler.dump_traceback_later(160, exit=True)  # A rank that hangs shows where.
+faulthandler.dump_traceback_later({HUNG // 2}, exit=True)  # A rank that hangs shows where.
 loader = torch.utils.data.DataLoader(torch.arange({SAMPLES}.0), batch_size=4)
 
 class Model(lightning.LightningModule):
@@ -56,7 +58,7 @@ def options(launcher, gpus=2):
 
 def one_run(process):
     """Checks that one model has been trained on everything. Returns each rank's host and GPUs."""
-    done = machine.finish(process, timeout=170)
+    done = machine.finish(process, timeout=HUNG)
     assert done.returncode == 0, done.stdout + done.stderr
     reports = [json.loads(path.read_text()) for path in WORK.glob("rank.*")]
     assert sorted(sample for each in reports for sample in each["seen"]) == list(range(SAMPLES))
@@ -65,7 +67,7 @@ def one_run(process):
 
 
 def failure(process):
-    done = machine.finish(process, timeout=170)
+    done = machine.finish(process, timeout=HUNG)
     assert done.returncode not in (0, 124)
     return done.stdout + done.stderr
 

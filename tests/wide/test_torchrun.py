@@ -9,7 +9,9 @@ from tests.lab.rig.helpers import AWKWARD
 from tests.lab.rig.machine import ALICE, LAB, WORK
 from tests.lab.rig.runs import Workload
 from tests.lab.rig.two_nodes import submit
-from tests.wide.trainers import SETUP, VARIABLES
+from tests.wide.trainers import HUNG, SETUP, VARIABLES
+
+pytestmark = pytest.mark.timeout(900)
 
 TORCHRUN = ["--launcher", "torchrun", *SETUP]
 TRAIN = f"""
@@ -40,7 +42,7 @@ def train(work, mode="open"):
 
 
 def assert_success(process):
-    done = machine.finish(process, timeout=170)
+    done = machine.finish(process, timeout=HUNG)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -56,14 +58,15 @@ def test_an_all_reduce_over_two_nodes(two_nodes):
 
 def test_a_rank_that_fails_fails_the_job(two_nodes):
     rank = '[ "$RANK" = 0 ] || exit 3; exec sleep 700'
-    assert machine.finish(two_nodes.submit(*TORCHRUN, "sh", "-c", rank)).returncode != 0
+    job = two_nodes.submit(*TORCHRUN, "sh", "-c", rank)
+    assert machine.finish(job, timeout=HUNG).returncode != 0
     machine.wait_for(lambda: not machine.find_processes("sleep 700"))
 
 
 def test_two_jobs_on_one_node_have_a_port_each(system):
     works = [Workload(), Workload()]
     jobs = [submit(system, *TORCHRUN, "--", "python", *train(work, "hold")) for work in works]
-    ports = {work.started().environment["MASTER_PORT"] for work in works}
+    ports = {work.started(timeout=HUNG).environment["MASTER_PORT"] for work in works}
     assert len(ports) == 2
     for work, job in zip(works, jobs, strict=True):
         work.let_go()
@@ -83,7 +86,7 @@ def test_two_launches_share_a_claim_each_and_keep_it_over_a_restart(driver):
     torchrun = ["torchrun", "--standalone", "--nproc_per_node=2", "--max_restarts=1", "train.py"]
     launches = [machine.start(*torchrun, w.folder, user=ALICE, env=VARIABLES) for w in works]
     for work in works:
-        work.started(2)
+        work.started(2, timeout=HUNG)
     seen = [[driver.indices(report.bus_ids) for report in work.reports()] for work in works]
     assert sorted(seen) == [[[0, 1]] * 2, [[2, 3]] * 2]
     assert [len(driver.pids(gpu)) for gpu in range(4)] == [1] * 4

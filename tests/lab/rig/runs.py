@@ -45,12 +45,12 @@ class Workload:
     def explain(self):
         return f"output:\n{self.output}\nlog:\n{machine.text_of(machine.LOG)}"
 
-    def wait_for(self, condition):
-        return machine.wait_for(condition, explain=self.explain)
+    def wait_for(self, condition, **options):
+        return machine.wait_for(condition, explain=self.explain, **options)
 
-    def started(self, count=1):
+    def started(self, count=1, **options):
         """The report of the `count`th run, once it has begun."""
-        self.wait_for(lambda: len(list(self.folder.glob("*.json"))) >= count)
+        self.wait_for(lambda: len(list(self.folder.glob("*.json"))) >= count, **options)
         return self.reports()[count - 1]
 
     def grow(self):
