@@ -7,7 +7,7 @@ import statistics
 import time
 from pathlib import Path
 
-from gpuclaim.sweep.planning import Plan
+from gpuclaim.sweep.planning import SweepPlan
 from tests.lab.rig import machine
 from tests.lab.rig.build import CHECKOUT
 from tests.lab.rig.driver import Driver, uniform_node
@@ -35,7 +35,7 @@ def cost(*command, output=os.devnull):
 
 def finished_sweep(out, parameters, result_of=None):
     """Writes the folder of a sweep that has run, without running it. Returns its first trial's."""
-    planned = Plan(["true"], parameters, WORK / out)
+    planned = SweepPlan(["true"], parameters, WORK / out)
     planned.check(workdir=WORK)
     trials, folder = planned.begin()[0], planned.folder
     for number, trial in enumerate(trials):
