@@ -2,7 +2,7 @@
 
 Only a claimant at the front watches the claims and the driver. One that is behind others cannot be
 served before them, so it sleeps until the nearest of those leaves, or rings to say that it sees
-other GPUs than before. A long queue thus costs little more than a short one.
+other GPUs than before. Most of a long queue is thus asleep at any time.
 """
 
 import contextlib
